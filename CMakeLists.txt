@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.21)
+project(pinwire LANGUAGES C)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "pinwire runs on Linux only")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Threads REQUIRED)
+
+set(source_root "${CMAKE_CURRENT_SOURCE_DIR}/src")
+set(directives
+    language_level=3 infer_types=True cdivision=True embedsignature=True
+    embedsignature.format=python auto_pickle=False)
+list(JOIN directives "," directives)
+
+# A module is compiled if a .pxd stands beside its .py.
+file(GLOB_RECURSE declarations CONFIGURE_DEPENDS RELATIVE "${source_root}" "src/*.pxd")
+foreach(declaration IN LISTS declarations)
+  string(REGEX REPLACE "\\.pxd$" "" module "${declaration}")
+  if(NOT EXISTS "${source_root}/${module}.py")
+    continue()
+  endif()
+  cmake_path(GET module PARENT_PATH package)
+  cmake_path(GET module FILENAME name)
+  string(REPLACE "/" "." target "${module}")
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${module}.c")
+  file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}")
+
+  # The depfile names every .pxd that the module reads.
+  add_custom_command(
+    OUTPUT "${generated}"
+    COMMAND Python::Interpreter -m cython -X "${directives}" --warning-errors --depfile
+            -I "${source_root}" "${source_root}/${module}.py" -o "${generated}"
+    DEPENDS "${source_root}/${module}.py"
+    DEPFILE "${generated}.dep"
+    VERBATIM)
+
+  Python_add_library(${target} MODULE WITH_SOABI "${generated}")
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME "${name}"
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}"
+    C_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE "${source_root}")
+  target_compile_definitions(${target} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  target_compile_options(${target} PRIVATE -O2 -fno-strict-aliasing -fwrapv -fno-plt)
+  target_link_libraries(${target} PRIVATE Python::NumPy Threads::Threads)
+  install(TARGETS ${target} DESTINATION "${package}")
+endforeach()

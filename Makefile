@@ -1,0 +1,44 @@
+# Every target makes the environment that it needs, in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip --quiet --disable-pip-version-check
+SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h') CMakeLists.txt
+# A module with a .pxd is compiled: Cython checks its types, and mypy reads its stub.
+COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
+STUBS := $(shell find src -name '*.pyi')
+
+.PHONY: demo test check bench build clean
+
+demo: build
+	$(BIN)/pinwire bench
+
+test: build .venv/test.stamp
+	$(BIN)/pytest
+
+check: build .venv/test.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/mypy $(filter-out $(COMPILED),$(filter %.py,$(SOURCES))) $(STUBS)
+	$(BIN)/python -m mypy.stubtest --concise --allowlist tools/stubtest-allowlist.txt \
+		$(subst /,.,$(patsubst src/%.pyi,%,$(STUBS)))
+	$(BIN)/python tools/check_layers.py
+
+build: .venv/build.stamp
+
+.venv/tools.stamp: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) install 'pip>=25.1'
+	$(PIP) install --group build
+	touch $@
+
+.venv/build.stamp: .venv/tools.stamp $(SOURCES)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation --editable .
+	touch $@
+
+.venv/test.stamp: .venv/tools.stamp
+	$(PIP) install --group test
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build

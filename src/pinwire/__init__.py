@@ -1,0 +1,53 @@
+"""Moves arrays and tensors between processes: the right bytes, fast, or an exception."""
+
+from pinwire._api.connecting import connect, pair
+from pinwire._api.connection import Connection
+from pinwire._api.listener import Listener, listen
+from pinwire._api.message import Message
+from pinwire._api.operation import Status
+from pinwire._api.readiness import wait
+from pinwire._api.request import Request, wait_all
+from pinwire.errors import (
+    AlreadyRegisteredError,
+    AuthError,
+    CancelledError,
+    ClosedError,
+    LimitError,
+    MismatchError,
+    PeerClosedError,
+    PeerLostError,
+    PinwireError,
+    ProtocolError,
+    RemoteError,
+    RevokedError,
+    UnavailableError,
+)
+
+from pinwire import aio  # isort: skip
+
+__all__ = [
+    "AlreadyRegisteredError",
+    "AuthError",
+    "CancelledError",
+    "ClosedError",
+    "Connection",
+    "LimitError",
+    "Listener",
+    "Message",
+    "MismatchError",
+    "PeerClosedError",
+    "PeerLostError",
+    "PinwireError",
+    "ProtocolError",
+    "RemoteError",
+    "Request",
+    "RevokedError",
+    "Status",
+    "UnavailableError",
+    "aio",
+    "connect",
+    "listen",
+    "pair",
+    "wait",
+    "wait_all",
+]

@@ -1,0 +1,119 @@
+"""Addresses, and the Unix sockets that they stand for."""
+
+import errno
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from pinwire._options import Options
+from pinwire.errors import UnavailableError
+
+_PREFIX = b"\0pinwire/"
+_LONGEST_PATH = 107
+_LONGEST_NAME = _LONGEST_PATH - len(_PREFIX)
+_LONGEST_FILE_NAME = 80  # leaves room for /proc/self/fd/N/
+_FORMS = "shm://name or shm:///folder/file"
+
+
+def check_transport(options: Options) -> None:
+    if options.transport not in ("auto", "shm"):
+        raise UnavailableError(f"there is no {options.transport} transport; those present: shm")
+
+
+@dataclass(frozen=True)
+class Address:
+    """A name in the abstract namespace or, if it starts with a slash, a socket file."""
+
+    name: str
+
+    @classmethod
+    def parse(cls, address: object) -> "Address":
+        if not isinstance(address, str):
+            raise TypeError(f"an address must be a str, {_FORMS}; got {type(address).__name__}")
+        scheme, separator, name = address.strip().partition("://")
+        if scheme.lower() == "tcp" and separator:
+            raise UnavailableError(f"{address!r}: there is no tcp transport; use {_FORMS}")
+        if scheme.lower() != "shm" or not name or "\0" in name or name.endswith("/"):
+            raise ValueError(f"an address must be {_FORMS}; got {address!r}")
+        parsed = cls(name)
+        size = len(os.fsencode(name))
+        if not parsed.is_file and size > _LONGEST_NAME:
+            raise ValueError(
+                f"the name in {address!r} has {size} bytes; the most is {_LONGEST_NAME}"
+            )
+        if size > _LONGEST_PATH and len(os.fsencode(os.path.basename(name))) > _LONGEST_FILE_NAME:
+            raise ValueError(f"the file name in {address!r} is over {_LONGEST_FILE_NAME} bytes")
+        return parsed
+
+    def __str__(self) -> str:
+        return f"shm://{self.name}"
+
+    @property
+    def is_file(self) -> bool:
+        return self.name.startswith("/")
+
+    def connect(self, sock: socket.socket) -> None:
+        with self._short_path() as path:
+            sock.connect(path)
+
+    def listen(self, sock: socket.socket, open_to_all: bool) -> os.stat_result | None:
+        """Returns what identifies the socket file, if there is one."""
+        try:
+            if self.is_file:
+                return self._listen_at_file(sock, open_to_all)
+            sock.bind(_PREFIX + os.fsencode(self.name))
+            sock.listen(socket.SOMAXCONN)
+        except OSError as error:
+            cause = "another listener has it" if error.errno == errno.EADDRINUSE else error.strerror
+            raise OSError(error.errno, f"cannot listen at {self}: {cause}") from None
+        return None
+
+    def remove(self, identity: os.stat_result) -> None:
+        with suppress(OSError):
+            if os.path.samestat(os.lstat(self.name), identity):
+                os.unlink(self.name)
+
+    def _listen_at_file(self, sock: socket.socket, open_to_all: bool) -> os.stat_result:
+        folder = os.open(os.path.dirname(self.name), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            # Without the lock, two new listeners could each take the other's file for a dead one.
+            with suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            self._remove_if_dead()
+            with self._short_path() as path:
+                sock.bind(path)
+            sock.listen(socket.SOMAXCONN)
+            if open_to_all:
+                os.chmod(self.name, 0o666)
+            return os.lstat(self.name)
+        finally:
+            with suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            os.close(folder)
+
+    def _remove_if_dead(self) -> None:
+        with suppress(FileNotFoundError, BlockingIOError), socket.socket(socket.AF_UNIX) as probe:
+            if not stat.S_ISSOCK(os.lstat(self.name).st_mode):
+                raise OSError(errno.EEXIST, "something that is not a socket has that name")
+            probe.setblocking(False)
+            try:
+                self.connect(probe)
+            except ConnectionRefusedError:
+                os.unlink(self.name)
+
+    @contextmanager
+    def _short_path(self) -> Iterator[bytes]:
+        """A socket's address holds 107 bytes, so a deep folder is reached by its descriptor."""
+        path = os.fsencode(self.name)
+        if not self.is_file or len(path) <= _LONGEST_PATH:
+            yield path if self.is_file else _PREFIX + path
+            return
+        folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield b"/proc/self/fd/%d/%s" % (folder, os.path.basename(path))
+        finally:
+            os.close(folder)

@@ -1,0 +1,91 @@
+"""Checks the arguments that many calls share."""
+
+import operator
+import re
+import time
+
+import cython
+from cython import address, pointer
+from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
+from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64_t
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._protocol.tags import Selector, Tag
+
+from pinwire._memory.frameworks import refuse_device
+
+TAG_BITS = 96
+
+
+class Deadline:
+    """One timeout, shared between the steps of a call."""
+
+    def __init__(self, timeout: float | None) -> None:
+        forever = read_deadline(timeout) == INT64_MAX
+        self._end = None if forever else time.monotonic() + float(timeout)
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
+
+    def at_most(self, seconds: float) -> float:
+        return seconds if self._end is None else min(self.left(), seconds)
+
+
+def read_tag(tag: pointer[Tag], value: object, name: str) -> cython.int:
+    if type(value) is not int:
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer; got {type(value).__name__}") from None
+    overflow: cython.int = 0
+    small = PyLong_AsLongLongAndOverflow(value, address(overflow))
+    if small >= 0:
+        tag.low, tag.high = small, 0
+    elif overflow > 0 and value.bit_length() <= TAG_BITS:
+        tag.low, tag.high = value & UINT64_MAX, value >> 64
+    else:
+        shown = value if value.bit_length() < 1000 else "a huge number"
+        raise ValueError(f"{name} must be from 0 to 2**96 - 1; got {shown}")
+    return 0
+
+
+def read_selector(selector: pointer[Selector], tag: object, mask: object) -> cython.int:
+    selector.mask.low, selector.mask.high = UINT64_MAX, UINT32_MAX
+    if mask is not None:
+        read_tag(address(selector.mask), mask, "mask")
+    if tag is None:
+        selector.tag.low = selector.tag.high = selector.mask.low = selector.mask.high = 0
+    else:
+        read_tag(address(selector.tag), tag, "tag")
+        selector.tag.low &= selector.mask.low
+        selector.tag.high &= selector.mask.high
+    return 0
+
+
+def tag_to_int(tag: Tag) -> object:
+    high: object = tag.high
+    return high << 64 | tag.low if tag.high else tag.low
+
+
+def read_deadline(timeout: object) -> int64_t:
+    """In the monotonic clock's nanoseconds; 0 for a timeout of 0."""
+    if timeout is None:
+        return INT64_MAX
+    try:
+        seconds: cython.double = timeout
+    except TypeError:
+        kind = type(timeout).__name__
+        raise TypeError(f"timeout must be a number of seconds or None; got {kind}") from None
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None; got {timeout}")
+    if seconds == 0:
+        return 0
+    return INT64_MAX if seconds > 1e9 else now() + cython.cast(int64_t, seconds * 1e9)
+
+
+def check_device(device: object) -> cython.int:
+    name = str(device).strip().lower()
+    if re.fullmatch(r"(cuda|rocm|neuron)(:\d+)?", name):
+        raise refuse_device(name)
+    if name not in ("cpu", "cpu:0"):
+        raise ValueError(f"device must be cpu, cuda:N, rocm:N or neuron:N; got {device!r}")
+    return 0

@@ -1,0 +1,102 @@
+"""`connect` and `pair`."""
+
+import math
+import select
+import socket
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+from pinwire._api import handshake
+from pinwire._api.address import Address, check_transport
+from pinwire._api.arguments import Deadline
+from pinwire._api.connection import Connection, from_endpoint, from_unused
+from pinwire._api.unused import Unused
+from pinwire._linux import fork
+from pinwire._linux.limits import explain_descriptors
+from pinwire._options import Options, resolve
+from pinwire._transport.segment import create_pair
+from pinwire.errors import AuthError, ProtocolError
+
+_LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
+
+# What a connection attempt waits for: a socket to read, or None, for at most so many seconds.
+Pause = tuple[socket.socket | None, float]
+
+
+def pair(**options: Any) -> tuple[Connection, Connection]:
+    """Two connected ends. An unused one can go to another process, like an end of a Pipe."""
+    settings = resolve(options)
+    check_transport(settings)
+    with explain_descriptors("a pair", 8):
+        first, second = create_pair()
+    return from_unused(Unused(first, settings)), from_unused(Unused(second, settings))
+
+
+def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Connection:
+    """Connects to a listener, trying again until it is up or `timeout` seconds have passed."""
+    with closing(attempts(address, timeout, resolve(options))) as steps:
+        while True:
+            try:
+                sock, seconds = next(steps)
+            except StopIteration as done:
+                connection: Connection = done.value
+                return connection
+            if sock is None:
+                time.sleep(seconds)
+            else:
+                poller = select.poll()
+                poller.register(sock, select.POLLIN)
+                poller.poll(math.ceil(seconds * 1000))
+
+
+def attempts(
+    address: str, timeout: float | None, options: Options
+) -> Generator[Pause, None, Connection]:
+    where, deadline, delay = Address.parse(address), Deadline(timeout), 0.001
+    check_transport(options)
+    while True:
+        try:
+            with explain_descriptors("a connection", 5):
+                return (yield from _attempt(where, options, deadline))
+        except (FileNotFoundError, ConnectionRefusedError):
+            cause = "nothing listens there"
+        except (ConnectionError, BlockingIOError, _StalledError) as error:
+            cause = str(error)
+        except (AuthError, ProtocolError) as error:
+            raise type(error)(f"cannot connect to {where}: {error}") from None
+        except PermissionError:
+            raise AuthError(f"cannot connect to {where}: permission denied") from None
+        if deadline.left() == 0:
+            raise TimeoutError(f"could not connect to {where} within {timeout} s: {cause}")
+        yield None, deadline.at_most(delay)
+        delay = min(2 * delay, 0.05)
+
+
+class _StalledError(Exception):
+    pass
+
+
+def _attempt(
+    where: Address, options: Options, deadline: Deadline
+) -> Generator[Pause, None, Connection]:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        fork.keep_from_children(sock.fileno())
+        sock.setblocking(False)
+        where.connect(sock)
+        if deadline.left() == 0:
+            deadline = Deadline(_LEAST_FOR_HANDSHAKE)
+        with closing(handshake.as_client(sock, options, str(where))) as steps:
+            while True:
+                try:
+                    next(steps)
+                except StopIteration as done:
+                    return from_endpoint(done.value)
+                if deadline.left() == 0:
+                    raise _StalledError("the listener does not answer")
+                yield sock, deadline.at_most(0.1)
+    finally:
+        fork.forget(sock.fileno())
+        sock.close()

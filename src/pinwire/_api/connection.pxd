@@ -1,0 +1,12 @@
+from pinwire._api.endpoint cimport Endpoint
+from pinwire._api.operation cimport Operation
+from pinwire._api.readiness cimport Waitable
+
+cdef class Connection(Waitable):
+    cdef object unused  # the end of a pair, until its first use
+    cdef object __weakref__
+
+    cdef Endpoint use(self)
+    cdef Operation sending(self, object obj, object tag, bint sync)
+    cdef Operation receiving(self, object tag, object mask, object device)
+    cdef Operation filling(self, object target, object tag, object mask, bint partial)

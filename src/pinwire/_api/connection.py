@@ -1,0 +1,252 @@
+"""The connection that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import cython
+from cython import NULL, address, bint, pointer
+from cython.cimports.pinwire._api import message, request
+from cython.cimports.pinwire._api.arguments import check_device, read_deadline, read_selector
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.message import Message
+from cython.cimports.pinwire._api.operation import Operation, Status, new_operation
+from cython.cimports.pinwire._api.readiness import Waitable, wait_for
+from cython.cimports.pinwire._api.request import Request
+from cython.cimports.pinwire._protocol import frames, posting, state
+from cython.cimports.pinwire._protocol.state import Envelope
+from cython.cimports.pinwire._protocol.tags import Selector
+
+from pinwire._api import handlers, lifetime
+from pinwire.errors import PeerClosedError
+
+
+def from_endpoint(endpoint: Endpoint) -> Connection:
+    connection: Connection = Connection.__new__(Connection)
+    connection.endpoint = endpoint
+    return connection
+
+
+def from_unused(unused: object) -> Connection:
+    connection: Connection = Connection.__new__(Connection)
+    connection.unused = unused
+    return connection
+
+
+@cython.final
+@cython.cclass
+class Connection(Waitable):
+    """One end of a two-way connection. Any thread may use it."""
+
+    def __init__(self) -> None:
+        raise TypeError("connections come from connect, accept and pair")
+
+    # Messages
+
+    def send(
+        self,
+        obj: object,
+        tag: object = 0,
+        *,
+        copy: bint = True,
+        sync: bint = False,
+        timeout: object = None,
+    ) -> None:
+        """Sends `obj`, and returns when it may be changed again.
+
+        A message above `eager_limit`, or with `sync`, waits for a matching receive. A send that
+        times out is never delivered.
+        """
+        self.sending(obj, tag, sync).run(timeout)
+
+    def recv(
+        self,
+        tag: object = None,
+        *,
+        mask: object = None,
+        device: object = None,
+        timeout: object = None,
+    ) -> object:
+        """Returns the oldest message whose tag equals `tag` in the bits of `mask`."""
+        return self.receiving(tag, mask, device).run(timeout)
+
+    def recv_into(
+        self,
+        target: object,
+        tag: object = None,
+        *,
+        mask: object = None,
+        partial: bint = False,
+        timeout: object = None,
+    ) -> Status:
+        """Receives into an array, or a structure of arrays matched by key, in place."""
+        return self.filling(target, tag, mask, partial).run(timeout)
+
+    def isend(
+        self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
+    ) -> Request:
+        """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
+        return request.start(self.sending(obj, tag, sync))
+
+    def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
+        """Starts a `recv`."""
+        return request.start(self.receiving(tag, mask, device))
+
+    def irecv_into(
+        self, target: object, tag: object = None, *, mask: object = None, partial: bint = False
+    ) -> Request:
+        """Starts a `recv_into`. Leave the target alone until the request has finished."""
+        return request.start(self.filling(target, tag, mask, partial))
+
+    def probe(
+        self, tag: object = None, *, mask: object = None, claim: bint = False, timeout: object = 0
+    ) -> Message | None:
+        """Describes the oldest matching message, or returns None at the timeout.
+
+        With `claim`, only the returned object can receive it.
+        """
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        deadline = read_deadline(timeout)
+        found = message.probe(self.use(), self, address(selector), claim)
+        while found is None and deadline and wait_for([self], address(selector), deadline):
+            found = message.probe(self.endpoint, self, address(selector), claim)
+        return found
+
+    def poll(self, timeout: object = 0) -> bool:
+        """Whether there is a message, or the peer is gone: `recv` would not have to wait."""
+        selector = cython.declare(Selector)
+        read_selector(address(selector), None, None)
+        return bool(wait_for([self], address(selector), read_deadline(timeout)))
+
+    def __iter__(self) -> Connection:
+        return self
+
+    def __next__(self) -> object:
+        try:
+            return self.receiving(None, None, None).run(None)
+        except PeerClosedError:
+            raise StopIteration from None
+
+    def sending(self, obj: object, tag: object, sync: bint) -> Operation:
+        operation = new_operation(self.use(), frames.USER)
+        operation.prepare_send(obj, tag, sync, None)
+        return operation
+
+    def receiving(self, tag: object, mask: object, device: object) -> Operation:
+        if device is not None:
+            check_device(device)
+        operation = new_operation(self.use(), frames.USER)
+        operation.prepare_receive(tag, mask)
+        return operation
+
+    def filling(self, target: object, tag: object, mask: object, partial: bint) -> Operation:
+        operation = self.receiving(tag, mask, None)
+        operation.aim(target, partial)
+        return operation
+
+    def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
+        if self.endpoint is None:
+            self.use()
+        self.endpoint.check()
+        if not (certain or self.endpoint.queued or self.endpoint.error or self.endpoint.closing):  # noqa: SIM102
+            if not self.endpoint.link.has_news():
+                return False
+        seen = cython.declare(Envelope)
+        outcome = posting.probe(self.endpoint, frames.USER, selector, address(seen), NULL)
+        if outcome == state.CLOSED_HERE:
+            raise self.endpoint.failure(outcome)
+        return outcome >= 0
+
+    # Active messages
+
+    def on(self, name: str, handler: Callable) -> None:
+        """Has `handler(obj)` serve the peer's calls of `name`, on a library thread, in order."""
+        handlers.register(self, name, handler, None)
+
+    def call(self, name: str, obj: object = None, *, timeout: object = None) -> object:
+        """Returns the result of the peer's handler, or raises RemoteError."""
+        return handlers.call(self, name, obj, timeout)
+
+    def notify(self, name: str, obj: object = None) -> None:
+        """Has the peer's handler run, without waiting for its result."""
+        handlers.check_name(name)
+        self._isend_named(frames.CALLS, 0, name, obj, True)
+
+    def _isend_named(
+        self, space: cython.int, tag: object, name: str, obj: object, block: bint = False
+    ) -> Request | None:
+        operation = new_operation(self.use(), space)
+        operation.prepare_send(obj, tag, False, name)
+        return operation.run(None) if block else request.start(operation)
+
+    def _irecv_named(self, space: cython.int, tag: object) -> Request:
+        operation = new_operation(self.use(), space)
+        operation.prepare_receive(tag, None)
+        return request.start(operation)
+
+    # Life
+
+    def use(self) -> Endpoint:
+        if self.endpoint is None:
+            self.endpoint = self.unused.open()
+        self.endpoint.check()
+        return self.endpoint
+
+    def _source(self) -> Endpoint:
+        return self.use()
+
+    def _in_use(self) -> Endpoint | None:
+        return self.endpoint if self.unused is None else self.unused.endpoint
+
+    @property
+    def closed(self) -> bool:
+        """Whether this end is closed. The peer's closing does not change it."""
+        endpoint = self._in_use()
+        return self.unused.closed if endpoint is None else endpoint.closed
+
+    @property
+    def transport(self) -> str:
+        return "shm" if self.endpoint is None else self.endpoint.transport
+
+    def stats(self) -> dict:
+        """Counts of messages and bytes by direction and path, queued messages and fallbacks."""
+        return self.use().stats()
+
+    def close(self, timeout: object = 30.0) -> None:
+        """Finishes the sends already posted, or raises TimeoutError. Either way it closes."""
+        read_deadline(timeout)
+        if self.unused is not None:
+            self.unused.close(True)
+        if self._in_use() is not None:
+            lifetime.close(self._in_use(), timeout)
+
+    def _abort(self) -> None:
+        if self.unused is not None:
+            self.unused.close(False)
+        if self._in_use() is not None:
+            self._in_use().shut_down(False)
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A generator that is closed early, or sys.exit(0), is no crash.
+        if lifetime.is_failure(error):
+            self._abort()
+        else:
+            self.close()
+
+    def __del__(self) -> None:
+        if lifetime is None or lifetime.drop is None:
+            return  # the interpreter is being torn down, and everything is closed
+        lifetime.drop(self.unused, self._in_use())
+
+    def __reduce__(self) -> tuple:
+        if self._in_use() is not None:
+            raise TypeError("only an unused end of pair() can go to another process")
+        return from_unused, (self.unused,)
+
+    def __repr__(self) -> str:
+        name = "an unused end of a pair" if self.endpoint is None else self.endpoint.name
+        return f"<pinwire.Connection: {name}{', closed' if self.closed else ''}>"

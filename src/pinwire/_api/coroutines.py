@@ -1,0 +1,280 @@
+"""The classes of `pinwire.aio`. Each wraps its blocking namesake, whose documentation applies."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing, suppress
+from types import TracebackType
+from typing import Any, Self
+
+from pinwire._api import awaiting, connecting, connection, handlers, lifetime, listener, message
+from pinwire._api.arguments import Deadline
+from pinwire._api.operation import Status
+from pinwire._api.request import Request
+from pinwire._options import resolve
+from pinwire.errors import PeerClosedError
+
+
+def _checked(timeout: float | None) -> float | None:
+    """Comes before a request is posted, so that a bad timeout leaves nothing behind."""
+    if timeout is None or Deadline(timeout).left() is None:
+        return None
+    return float(timeout)
+
+
+async def _complete(request: Request, timeout: float | None) -> Any:
+    try:
+        if not await awaiting.finished(request, timeout) and request.cancel():
+            name = request._source().name
+            raise TimeoutError(f"{name}: no message was transferred within {timeout} s")
+    except BaseException:
+        request._abandon()
+        raise
+    return request.wait()  # the last step, after which nothing can cancel the task
+
+
+class Message:
+    def __init__(self, inner: message.Message) -> None:
+        self._inner = inner
+
+    @property
+    def tag(self) -> int:
+        return self._inner.tag
+
+    @property
+    def nbytes(self) -> int:
+        return self._inner.nbytes
+
+    async def recv(self, *, device: object = None, timeout: float | None = None) -> Any:
+        timeout = _checked(timeout)
+        return await _complete(self._inner._irecv(device), timeout)
+
+    async def recv_into(
+        self, target: object, *, partial: bool = False, timeout: float | None = None
+    ) -> Status:
+        timeout = _checked(timeout)
+        status: Status = await _complete(self._inner._irecv_into(target, partial), timeout)
+        return status
+
+    def discard(self) -> None:
+        self._inner.discard()
+
+
+class Connection:
+    def __init__(self, inner: connection.Connection) -> None:
+        self._inner = inner
+
+    async def send(
+        self,
+        obj: object,
+        tag: int = 0,
+        *,
+        copy: bool = True,
+        sync: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        timeout = _checked(timeout)
+        await _complete(self._inner.isend(obj, tag, copy=copy, sync=sync), timeout)
+
+    async def recv(
+        self,
+        tag: int | None = None,
+        *,
+        mask: int | None = None,
+        device: object = None,
+        timeout: float | None = None,
+    ) -> Any:
+        timeout = _checked(timeout)
+        return await _complete(self._inner.irecv(tag, mask=mask, device=device), timeout)
+
+    async def recv_into(
+        self,
+        target: object,
+        tag: int | None = None,
+        *,
+        mask: int | None = None,
+        partial: bool = False,
+        timeout: float | None = None,
+    ) -> Status:
+        timeout = _checked(timeout)
+        request = self._inner.irecv_into(target, tag, mask=mask, partial=partial)
+        status: Status = await _complete(request, timeout)
+        return status
+
+    def isend(self, obj: object, tag: int = 0, *, copy: bool = True, sync: bool = False) -> Request:
+        return self._inner.isend(obj, tag, copy=copy, sync=sync)
+
+    def irecv(
+        self, tag: int | None = None, *, mask: int | None = None, device: object = None
+    ) -> Request:
+        return self._inner.irecv(tag, mask=mask, device=device)
+
+    def irecv_into(
+        self,
+        target: object,
+        tag: int | None = None,
+        *,
+        mask: int | None = None,
+        partial: bool = False,
+    ) -> Request:
+        return self._inner.irecv_into(target, tag, mask=mask, partial=partial)
+
+    async def probe(
+        self,
+        tag: int | None = None,
+        *,
+        mask: int | None = None,
+        claim: bool = False,
+        timeout: float | None = 0,
+    ) -> Message | None:
+        inner, deadline = self._inner, Deadline(timeout)
+        while (found := inner.probe(tag, mask=mask, claim=claim)) is None:
+            if deadline.left() == 0:
+                return None
+            await awaiting.until(
+                inner._source(), lambda: inner.probe(tag, mask=mask), deadline.left()
+            )
+        return Message(found)
+
+    def poll(self, timeout: float | None = 0) -> bool:
+        """Not awaited, so a timeout blocks the loop: await `probe` to wait."""
+        return self._inner.poll(timeout)
+
+    def on(self, name: str, handler: Callable[[Any], object]) -> None:
+        """A coroutine handler runs on the loop that is running now."""
+        loop = None
+        with suppress(RuntimeError):
+            loop = asyncio.get_running_loop()
+        handlers.register(self._inner, name, handler, loop)
+
+    async def call(self, name: str, obj: object = None, *, timeout: float | None = None) -> Any:
+        deadline = Deadline(timeout)
+        sent, reply = handlers.start_call(self._inner, name, obj)
+        try:
+            await _complete(sent, deadline.left())
+            if not await awaiting.finished(reply, deadline.left()):
+                raise TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+        except BaseException:
+            handlers.give_up_call(sent, reply)
+            raise
+        return handlers.read_reply(name, reply)
+
+    async def notify(self, name: str, obj: object = None) -> None:
+        handlers.check_name(name)
+        await _complete(self._inner._isend_named(handlers.CALLS, 0, name, obj), None)
+
+    @property
+    def closed(self) -> bool:
+        return self._inner.closed
+
+    @property
+    def transport(self) -> str:
+        return self._inner.transport
+
+    def stats(self) -> dict[str, Any]:
+        return self._inner.stats()
+
+    async def close(self, timeout: float | None = 30.0) -> None:
+        deadline, endpoint = Deadline(timeout), self._inner._in_use()
+        if endpoint is None:
+            self._inner.close()
+            return
+        try:
+            patience = Deadline(deadline.at_most(handlers.PATIENCE))
+            while endpoint.service and endpoint.service.is_busy_elsewhere() and patience.left():
+                await asyncio.sleep(0.001)
+            if not endpoint.stop_receiving():
+                return
+            if not endpoint.idle:
+                await awaiting.until(endpoint, lambda: endpoint.idle, deadline.left())
+        except BaseException:
+            endpoint.shut_down(False)
+            raise
+        endpoint.finish_closing(0)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if lifetime.is_failure(error):
+            self._inner._abort()
+        else:
+            await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await _complete(self._inner.irecv(), None)
+        except PeerClosedError:
+            raise StopAsyncIteration from None
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("pinwire", "pinwire.aio", 1)
+
+
+class Listener:
+    def __init__(self, inner: listener.Listener) -> None:
+        self._inner = inner
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    async def accept(self, timeout: float | None = None) -> Connection:
+        deadline, backlog = Deadline(timeout), self._inner._source()
+        while (accepted := backlog.take()) is None:
+            if deadline.left() == 0:
+                raise TimeoutError(f"nobody connected to {self.address} within {timeout} s")
+            await awaiting.until(backlog, backlog.is_ready, deadline.left())
+        return Connection(accepted)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+
+def listen(address: str, **options: Any) -> Listener:
+    return Listener(listener.listen(address, **options))
+
+
+def pair(**options: Any) -> tuple[Connection, Connection]:
+    first, second = connecting.pair(**options)
+    return Connection(first), Connection(second)
+
+
+async def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Connection:
+    loop = asyncio.get_running_loop()
+    with closing(connecting.attempts(address, timeout, resolve(options))) as steps:
+        while True:
+            try:
+                sock, seconds = next(steps)
+            except StopIteration as done:
+                return Connection(done.value)
+            if sock is None:
+                await asyncio.sleep(seconds)
+                continue
+            readable = asyncio.Event()
+            loop.add_reader(sock.fileno(), readable.set)
+            timer = loop.call_later(seconds, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                timer.cancel()
+                loop.remove_reader(sock.fileno())

@@ -1,0 +1,244 @@
+"""A channel in use, with its name, its errors, its counters and its closing."""
+
+import threading
+
+import cython
+from cython import NULL, address, bint, cast, pointer
+from cython.cimports.cpython.ref import Py_DECREF
+from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import load, swap
+from cython.cimports.pinwire._protocol import (
+    closing,
+    frames,
+    posting,
+    progress,
+    roster,
+    spin,
+    state,
+    waiting,
+)
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op, Tally
+from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._transport.segment import End
+from cython.cimports.pinwire._transport.shm import ShmLink
+
+from pinwire import errors
+from pinwire._api import reports
+from pinwire._api.reports import log, warn_of_fallback
+from pinwire._linux.limits import explain_descriptors
+from pinwire._options import Options
+
+CMA_SETTINGS = ("auto", "get", "put", "off")
+
+# Every endpoint that has not been closed. The progress thread relies on these references.
+open_endpoints = set()
+abandoned = cython.declare(set, set())
+opening = cython.declare(dict, {})  # a lock for each fork generation
+
+
+@cython.cclass
+class Held:
+    """The owner of an operation, which the channel keeps alive while that is pending."""
+
+    def retire(self) -> cython.int:
+        return 0
+
+
+@cython.final
+@cython.cclass
+class Endpoint(Channel):
+    def __init__(
+        self, end: End, options: Options, name: str, peer_max_queued: int, peer_pickles: bool
+    ) -> None:
+        """Takes over a claimed end."""
+        self.name, self.hooks, self.generation = name, [], fork.generation
+        self.may_pickle = options.allow_pickle and peer_pickles
+        self.max_message_bytes = options.max_message_bytes
+        self.eager_limit, self.strict = options.eager_limit, options.strict
+        self.max_queued, self.credit = options.max_queued_bytes, peer_max_queued
+        self.cma = CMA_SETTINGS.index(options.cma)
+        limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)
+        spin.set_limit(address(self.spin), limit)
+        prepare_process()
+        self.link = ShmLink(end, options.faults)
+        self.transport = self.link.name
+        open_endpoints.add(self)
+        try:
+            roster.enrol(self)
+        except BaseException:
+            open_endpoints.discard(self)
+            self.link.release()
+            raise
+        for other in list(abandoned):
+            cast(Endpoint, other).close_if_idle()
+        log.debug("%s: connected by %s, with cma=%s", name, self.transport, options.cma)
+
+    def check(self) -> cython.int:
+        """Comes before any use, since a forked child has neither the memory nor a sound lock."""
+        if self.generation != fork.generation:
+            raise errors.ClosedError(
+                f"{self.name} is in use by the process that this one forked from"
+            )
+        return 0
+
+    def reap(self) -> cython.int:
+        """Lets go of the operations that finished while nobody waited for them."""
+        if self.retired == NULL:
+            return 0
+        owners = []
+        op = posting.take_retired(self)
+        while op != NULL:
+            owners.append(cast(object, op.owner))
+            Py_DECREF(cast(object, op.owner))
+            op.held = False
+            op = cast(pointer[Op], op.node.next)
+        for owner in reversed(owners):
+            cast(Held, owner).retire()
+        return 0
+
+    def report(self, path: cython.int) -> cython.int:
+        if not self.logged_paths & 1 << path:
+            self.logged_paths |= 1 << path
+            log.debug("%s: first message by the path %s", self.name, reports.PATHS[path])
+        if load(address(self.unreported)):
+            reasons = swap(address(self.unreported), 0)
+            for reason in range(cast(cython.int, frames.FALLBACKS)):
+                if reasons & 1 << reason:
+                    warn_of_fallback(reason, self.name)
+        return 0
+
+    def failure(self, error: cython.int) -> object:
+        """The exception for an error of the channel as a whole."""
+        if error == state.PEER_CLOSED:
+            return errors.PeerClosedError(f"{self.name}: the peer has closed the connection")
+        if error == state.PEER_LOST:
+            return errors.PeerLostError(f"{self.name}: the peer died, or gave up on an error")
+        detail = "a malformed frame" if self.detail == NULL else self.detail.decode()
+        if error == state.MALFORMED:
+            return errors.ProtocolError(f"{self.name}: the peer sent {detail}")
+        if error == state.NO_MEMORY:
+            return MemoryError(f"{self.name} was given up: there was no memory for {detail}")
+        return errors.ClosedError(f"{self.name} is closed")
+
+    @property
+    def closed(self) -> bool:
+        return self.closing or self.trouble != 0 or self.generation != fork.generation
+
+    @property
+    def idle(self) -> bool:
+        return self.pending == 0
+
+    def stats(self) -> dict:
+        self.check()
+        self.reap()
+        return {
+            "sent": totals(self.sent),
+            "received": totals(self.received),
+            "unexpected": self.unexpected,
+            "queued": self.queued,
+            "fallbacks": {
+                text: self.fallbacks[reason]
+                for reason, text in enumerate(reports.FALLBACKS)
+                if self.fallbacks[reason]
+            },
+        }
+
+    def watch(self) -> int:
+        """Returns a descriptor that is signalled at the next news, or -1 once there can be none."""
+        if self.shut or self.generation != fork.generation:
+            return -1
+        self.link.watch()
+        return self.link.bell
+
+    def advance(self) -> None:
+        """Does the light work that pending requests wait for."""
+        self.check()
+        posting.make_progress(self, NULL)
+        self.reap()
+
+    def discard(self, space: cython.int, tag: object) -> None:
+        """Throws away the oldest message with that tag, if there is one."""
+        selector = cython.declare(Selector)
+        seen = cython.declare(Envelope)
+        claimed: pointer[Envelope] = NULL
+        read_selector(address(selector), tag, None)
+        posting.probe(self, space, address(selector), address(seen), address(claimed))
+        if claimed != NULL:
+            posting.unclaim(self, claimed, True)
+
+    def stop_receiving(self) -> bool:
+        """The first step of closing. False if there is nothing left for this caller to do."""
+        if self.generation != fork.generation:
+            self.release()
+            return False
+        first: bint
+        with cython.nogil:
+            first = closing.stop_receiving(self)
+        return first
+
+    def finish_closing(self, timeout: float | None) -> None:
+        """Waits for the sends that were posted. Whatever happens, the endpoint ends up closed."""
+        complete: bint = False
+        try:
+            complete = waiting.wait(self, NULL, read_deadline(timeout))
+        finally:
+            unsent = self.pending
+            self.shut_down(complete)
+        if not complete:
+            raise TimeoutError(f"{self.name} closed with {unsent} of its sends not yet received")
+
+    def shut_down(self, complete: bint) -> None:
+        """Unless the stream is `complete`, the peer gets a PeerLostError."""
+        if self.generation == fork.generation and not self.shutting:
+            self.shutting = True
+            with cython.nogil:
+                closing.stop_receiving(self)
+                closing.shut(self, complete)
+            self.release()
+            self.reap()
+            for hook in self.hooks[:]:
+                hook()
+        elif self.generation != fork.generation:
+            self.release()
+
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self.link.release()
+            self.service = None
+            open_endpoints.discard(self)
+            abandoned.discard(self)
+
+    def abandon(self) -> None:
+        """Its connection was dropped: it closes now, or by itself once its requests finish."""
+        if self.generation == fork.generation and closing.abandon(self):
+            abandoned.add(self)
+        elif self.stop_receiving():
+            self.shut_down(True)
+
+    def close_if_idle(self) -> None:
+        if self.idle or self.generation != fork.generation:
+            self.shut_down(True)
+
+
+def prepare_process() -> None:
+    """Starts the progress thread, which also holds the life page that peers watch."""
+    with (
+        opening.setdefault(fork.generation, threading.RLock()),
+        explain_descriptors("the first connection of a process", 4),
+    ):
+        progress.ensure_started()
+
+
+def totals(tallies: pointer[Tally]) -> dict:
+    paths = {
+        name: {"messages": tallies[index].messages, "bytes": tallies[index].nbytes}
+        for index, name in enumerate(reports.PATHS)
+        if tallies[index].messages
+    }
+    return {
+        "messages": sum([tally["messages"] for tally in paths.values()]),
+        "bytes": sum([tally["bytes"] for tally in paths.values()]),
+        "paths": paths,
+    }

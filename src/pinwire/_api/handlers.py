@@ -1,0 +1,284 @@
+"""Active messages: the calling side, and the one thread that runs handlers.
+
+A call is a named message in the CALLS space, tagged with a number that its reply carries back in
+the REPLIES space. A notification has the tag 0. A reply's name is empty, or the error's text.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import inspect
+import itertools
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from pinwire._api.arguments import Deadline
+from pinwire._api.readiness import Waitable, wait
+from pinwire._api.reports import log
+from pinwire._api.request import Request
+from pinwire._api.watcher import Bell
+from pinwire._linux import fork
+from pinwire.errors import (
+    ClosedError,
+    LimitError,
+    PinwireError,
+    ProtocolError,
+    RemoteError,
+)
+
+if TYPE_CHECKING:
+    from pinwire._api.connection import Connection
+
+CALLS, REPLIES = 1, 2
+SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
+PATIENCE = 1.0  # for a stopped caller to take its reply, and for a handler to end before a close
+_ENDED = (ClosedError, EOFError, ProtocolError)
+
+_numbers = itertools.count(1)
+_serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
+
+
+def check_name(name: object) -> None:
+    if type(name) is not str:
+        raise TypeError(f"a handler's name must be a str; got {type(name).__name__}")
+
+
+# Calling
+
+
+def start_call(connection: Connection, name: str, obj: object) -> tuple[Request, Request]:
+    """Returns the requests for the call and for its reply."""
+    check_name(name)
+    service = connection._source().service
+    if service is not None and service.is_serving_here():
+        raise PinwireError("a handler cannot call on its own connection; use notify or send")
+    number = next(_numbers)
+    sent = connection._isend_named(CALLS, number, name, obj)
+    return sent, connection._irecv_named(REPLIES, number)
+
+
+def give_up_call(sent: Request, reply: Request) -> None:
+    """If the call got through, its receive stays posted, to swallow the reply."""
+    if sent.cancel() or sent.status is None:
+        reply.cancel()
+
+
+def read_reply(name: str, reply: Request) -> Any:
+    try:
+        failure, result = _named(reply.wait())
+    except (LimitError, MemoryError):
+        reply._source().discard(REPLIES, reply._tag)
+        raise
+    if failure:
+        raise RemoteError(f"the call of {name!r} failed in the peer: {failure}")
+    return result
+
+
+def call(connection: Connection, name: str, obj: object, timeout: float | None) -> Any:
+    deadline = Deadline(timeout)
+    sent, reply = start_call(connection, name, obj)
+    try:
+        sent.wait(deadline.left())
+        if not reply._finish_by(deadline.left()):
+            raise TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+    except BaseException:
+        give_up_call(sent, reply)
+        raise
+    return read_reply(name, reply)
+
+
+def _named(value: Any) -> tuple[str, Any]:
+    if type(value) is not tuple or len(value) != 2 or type(value[0]) is not str:
+        raise PinwireError("the peer sent an active message without a name")
+    return value
+
+
+# Serving
+
+
+class Service:
+    """The handlers of one connection. It takes the next call only when the last is answered."""
+
+    def __init__(self, connection: Connection, runner: Runner) -> None:
+        self.connection, self._runner = connection, runner
+        self.handlers: dict[str, tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]] = {}
+        self.settled_at = 0.0
+        self.turn: object = None  # stands for the call in hand
+        self.request: Request | None = None
+
+    def is_serving_here(self) -> bool:
+        return self.turn is not None and _serving.get() == (self, self.turn)
+
+    def is_busy_elsewhere(self) -> bool:
+        return self.turn is not None and not self.is_serving_here()
+
+    def let_finish(self, deadline: Deadline) -> None:
+        """A handler often prompts the close itself, and its caller should still get the reply."""
+        patience = Deadline(deadline.at_most(PATIENCE))
+        while self.is_busy_elsewhere() and patience.left():
+            time.sleep(0.0005)
+
+    def listen(self) -> None:
+        self.turn = None
+        try:
+            self.request = self.connection._irecv_named(CALLS, None)
+        except ClosedError:
+            self._runner.remove(self)
+
+    def serve(self, request: Request) -> None:
+        self.request, self.turn = None, object()
+        name = "a message"
+        token = _serving.set((self, self.turn))
+        try:
+            try:
+                name, obj = _named(request.wait())
+            except _ENDED:
+                self.turn = None
+                self._runner.remove(self)
+                return
+            except (LimitError, MemoryError):
+                request._source().discard(CALLS, request._tag)
+                raise
+            handler, loop = self._find(name)
+            result = handler(obj)
+            if inspect.isawaitable(result):
+                self._continue_on(loop, result, request._tag, name)
+                return
+            self._reply(request._tag, result)
+        except BaseException as error:  # even SystemExit harms only its own call
+            self._fail(request._tag, name, error)
+        finally:
+            _serving.reset(token)
+        self.listen()
+
+    def _find(self, name: str) -> tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]:
+        while name not in self.handlers:
+            if time.monotonic() > self.settled_at:
+                raise LookupError(
+                    f"no handler is named {name!r}; there are {sorted(self.handlers)}"
+                )
+            time.sleep(0.001)
+        return self.handlers[name]
+
+    def _reply(self, number: int, result: object) -> None:
+        if not number:
+            return
+        with suppress(*_ENDED):
+            # The next handler may change the result, so it must have left by then.
+            sent = self.connection._isend_named(REPLIES, number, "", result)
+            if not sent._finish_by(PATIENCE) and sent.cancel():
+                self.connection._isend_named(REPLIES, number, "", copy.deepcopy(result))
+
+    def _fail(self, number: int, name: str, error: BaseException) -> None:
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        text = f"{summary}\n\n{''.join(traceback.format_exception(error))}"
+        if not number:
+            log.warning("the notification %r failed: %s", name, text)
+            return
+        with suppress(ClosedError):
+            self.connection._isend_named(REPLIES, number, text, None)
+
+    def _continue_on(
+        self, loop: asyncio.AbstractEventLoop | None, result: Awaitable[Any], number: int, name: str
+    ) -> None:
+        async def finish() -> None:
+            try:
+                value = await result
+                if number:
+                    with suppress(*_ENDED):
+                        await self.connection._isend_named(REPLIES, number, "", value)
+            except BaseException as error:
+                self._fail(number, name, error)
+
+        def resume(future: Future[None]) -> None:
+            if future.cancelled():
+                self._fail(number, name, asyncio.CancelledError())
+            self.listen()
+            self._runner.changed()
+
+        if loop is None or loop.is_closed():
+            if inspect.iscoroutine(result):
+                result.close()
+            raise TypeError("a coroutine handler needs a pinwire.aio connection and a running loop")
+        asyncio.run_coroutine_threadsafe(finish(), loop).add_done_callback(resume)
+
+
+class Runner(Waitable):
+    """The thread. It is itself ready when the set of requests to wait for has changed."""
+
+    def __init__(self) -> None:
+        self._bell, self._changed = Bell(), False
+        self._services: dict[Service, None] = {}
+        threading.Thread(target=self._run, name="pinwire-handlers", daemon=True).start()
+
+    def add(self, service: Service) -> None:
+        self._services[service] = None
+        service.listen()
+        self.changed()
+
+    def remove(self, service: Service) -> None:
+        self._services.pop(service, None)
+        service.connection = None  # type: ignore[assignment]  # its user may have dropped it
+
+    def changed(self) -> None:
+        self._changed = True
+        self._bell.ring()
+
+    def _ready(self) -> bool:
+        return self._changed
+
+    def _source(self) -> Bell:
+        return self._bell
+
+    def _run(self) -> None:
+        while True:
+            self._serve_ready()
+
+    def _serve_ready(self) -> None:
+        self._changed = False
+        waiting = {request: each for each in list(self._services) if (request := each.request)}
+        try:
+            ready = wait([*waiting, self])
+        except OSError as error:
+            log.warning("handlers are held up: %s", error)
+            time.sleep(PATIENCE)
+            return
+        for item in ready:
+            if isinstance(item, Request):
+                waiting[item].serve(item)
+
+
+_runners: dict[int, Runner] = {}  # by fork generation
+_guards: dict[int, threading.RLock] = {}
+
+
+def register(
+    connection: Connection,
+    name: str,
+    handler: Callable[[Any], Any],
+    loop: asyncio.AbstractEventLoop | None,
+) -> None:
+    check_name(name)
+    if not callable(handler):
+        raise TypeError(f"a handler must be callable; got {type(handler).__name__}")
+    if loop is None and inspect.iscoroutinefunction(handler):
+        raise TypeError("a coroutine handler needs a pinwire.aio connection and a running loop")
+    endpoint, generation = connection._source(), fork.current_generation()
+    if endpoint.closed:
+        raise ClosedError(f"{endpoint.name} is closed")
+    with _guards.setdefault(generation, threading.RLock()):
+        if generation not in _runners:
+            _runners[generation] = Runner()
+        first = endpoint.service is None
+        service = endpoint.service = endpoint.service or Service(connection, _runners[generation])
+        service.handlers[name] = handler, loop
+        service.settled_at = time.monotonic() + SETTLING_TIME
+        if first:
+            _runners[generation].add(service)

@@ -1,0 +1,162 @@
+"""The handshake of `connect` and `listen`. docs/architecture.md lists its steps.
+
+Each side is a generator over a non-blocking socket, which yields when it must wait to read. So
+the same code serves a blocking call, a coroutine, and the listeners' thread.
+"""
+
+import array
+import errno
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Generator
+from typing import NamedTuple
+
+from pinwire._api.endpoint import Endpoint, prepare_process
+from pinwire._linux import identity
+from pinwire._options import Options
+from pinwire._transport.segment import End, create_end
+from pinwire.errors import AuthError, ProtocolError
+
+MAGIC = b"pinwire\n"
+VERSION = 1
+_PREAMBLE = struct.Struct("<8sI")  # the same in every version
+_TERMS = struct.Struct("<??2xQ32s")  # has a key, allows pickle, max_queued_bytes, nonce
+_PROOF_SIZE = 32
+_YES, _NO, _EXHAUSTED = b"y", b"n", b"x"
+
+
+class Terms(NamedTuple):
+    """What the peer said of itself."""
+
+    pid: int
+    allows_pickle: bool
+    max_queued_bytes: int
+
+
+def as_client(sock: socket.socket, options: Options, name: str) -> Generator[None, None, Endpoint]:
+    terms = yield from _greet(sock, options, "client")
+    prepare_process()
+    end = yield from _receive_end(sock)
+    try:
+        end.claim()
+        sock.sendall(_YES, socket.MSG_NOSIGNAL)
+        yield from _read(sock, 1)  # the connection now waits in the listener's backlog
+        return open_endpoint(end, options, name, terms)
+    finally:
+        end.close()
+
+
+def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tuple[End, Terms]]:
+    """The caller finishes with `welcome`, and closes the end."""
+    terms = yield from _greet(sock, options, "server")
+    try:
+        prepare_process()
+        end = create_end(sock)
+    except OSError:
+        sock.sendall(_EXHAUSTED, socket.MSG_NOSIGNAL)
+        raise
+    try:
+        end.claim()
+        memory, bell, peer_bell = end.descriptors()
+        rights = array.array("i", [memory, peer_bell, bell])
+        sock.sendmsg([_YES], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)], socket.MSG_NOSIGNAL)
+        yield from _read(sock, 1)
+    except BaseException:
+        end.close()
+        raise
+    return end, terms
+
+
+def welcome(end: End, options: Options, name: str, terms: Terms) -> Endpoint:
+    end.socket.sendall(_YES, socket.MSG_NOSIGNAL)
+    return open_endpoint(end, options, name, terms)
+
+
+def open_endpoint(end: End, options: Options, address: str, terms: Terms) -> Endpoint:
+    name = f"{address} (peer pid {terms.pid})" if terms.pid else address
+    return Endpoint(end, options, name, terms.max_queued_bytes, terms.allows_pickle)
+
+
+def _greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:
+    """Both sides say the same things and make the same checks, so both know why it failed."""
+    key = options.authkey
+    ours = _TERMS.pack(bool(key), options.allow_pickle, options.max_queued_bytes, os.urandom(32))
+    sock.sendall(_PREAMBLE.pack(MAGIC, VERSION) + ours, socket.MSG_NOSIGNAL)
+    magic, version = _PREAMBLE.unpack((yield from _read(sock, _PREAMBLE.size)))
+    if magic != MAGIC:
+        raise ProtocolError("the peer does not speak pinwire's protocol")
+    if version != VERSION:
+        raise ProtocolError(
+            f"the peer speaks version {version} of the protocol and this side version {VERSION}; "
+            "install the same release of pinwire on both"
+        )
+    theirs = yield from _read(sock, _TERMS.size)
+    has_key, allows_pickle, max_queued_bytes, _ = _TERMS.unpack(theirs)
+    pid, uid = identity.peer_ids(sock)
+    if key and has_key:
+        yield from _prove(sock, key, role, ours + theirs if role == "client" else theirs + ours)
+    elif key or has_key:
+        holder, other = ("this side", "the peer") if key else ("the peer", "this side")
+        raise AuthError(f"{holder} has an authkey and {other} has none")
+    elif identity.may_be_anyone(uid):
+        raise AuthError("the peer's user is unknown in this user namespace; give both an authkey")
+    elif uid != os.geteuid():
+        raise AuthError(f"the peer is user {uid} and this is {os.geteuid()}; give both an authkey")
+    return Terms(pid, allows_pickle, max_queued_bytes)
+
+
+def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, None]:
+    """The client proves first, so a stranger gets nothing to test guesses against."""
+    client, server = (hmac.digest(key, side + said, "sha256") for side in (b"client", b"server"))
+    if role == "client":
+        sock.sendall(client, socket.MSG_NOSIGNAL)
+    proof = yield from _read(sock, _PROOF_SIZE)
+    right = hmac.compare_digest(proof, server if role == "client" else client)
+    if role == "server":
+        sock.sendall(server if right else _NO * _PROOF_SIZE, socket.MSG_NOSIGNAL)
+    if not right:
+        raise AuthError("the peer has another authkey")
+
+
+def _read(sock: socket.socket, size: int) -> Generator[None, None, bytes]:
+    data = b""
+    while len(data) < size:
+        try:
+            part = sock.recv(size - len(data))
+        except BlockingIOError:
+            yield
+            continue
+        if not part:
+            raise ConnectionResetError("the peer hung up during the handshake")
+        data += part
+    return data
+
+
+def _receive_end(sock: socket.socket) -> Generator[None, None, End]:
+    fds = array.array("i")
+    while True:
+        try:
+            room = socket.CMSG_SPACE(3 * fds.itemsize)
+            verdict, extras, flags, _ = sock.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+            break
+        except BlockingIOError:
+            yield
+    for _, kind, data in extras:
+        if kind == socket.SCM_RIGHTS:
+            fds.frombytes(data)
+    if verdict == _YES and len(fds) == 3:
+        for bell in fds[1:]:
+            os.set_blocking(bell, False)
+        return End(sock, fds[0], fds[1], fds[2], 1)
+    for fd in fds:
+        os.close(fd)
+    if flags & socket.MSG_CTRUNC:
+        raise OSError(errno.EMFILE, "descriptors were dropped")
+    if verdict == _EXHAUSTED:
+        raise OSError(errno.ENOBUFS, "the listener has run out of descriptors or memory")
+    if not verdict:
+        # It found no fault with what we did see, so its own check of our user failed, or it died.
+        raise ConnectionResetError("the listener hung up; if it is another user, use an authkey")
+    raise ProtocolError("the listener sent no shared memory")

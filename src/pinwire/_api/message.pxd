@@ -1,0 +1,16 @@
+from libc.stdint cimport int64_t, uint64_t
+from pinwire._api.endpoint cimport Endpoint
+from pinwire._api.operation cimport Claim, Operation
+from pinwire._protocol.tags cimport Selector, Tag
+
+cdef class Message:
+    cdef Endpoint endpoint
+    cdef object connection  # kept open for as long as the message can be received
+    cdef Claim claim
+    cdef Tag raw_tag
+    cdef readonly uint64_t nbytes
+
+    cdef int check(self) except -1
+    cdef Operation receive(self)
+
+cdef Message probe(Endpoint endpoint, object connection, Selector* selector, bint claim)

@@ -1,0 +1,107 @@
+"""What a probe finds."""
+
+from __future__ import annotations
+
+import cython
+from cython import NULL, address, bint, pointer
+from cython.cimports.pinwire._api import request
+from cython.cimports.pinwire._api.arguments import check_device, tag_to_int
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
+from cython.cimports.pinwire._api.request import Request
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._protocol import frames, posting
+from cython.cimports.pinwire._protocol.state import Envelope
+from cython.cimports.pinwire._protocol.tags import Selector
+
+
+def probe(
+    endpoint: Endpoint, connection: object, selector: pointer[Selector], claim: bint
+) -> Message:
+    """None if nothing matches yet."""
+    seen = cython.declare(Envelope)
+    message: Message = Message.__new__(Message)
+    claimed: pointer[pointer[Envelope]] = NULL
+    if claim:
+        message.endpoint, message.connection, message.claim = endpoint, connection, Claim()
+        claimed = address(message.claim.envelope)
+    error = posting.probe(endpoint, frames.USER, selector, address(seen), claimed)
+    if error > 0:
+        raise endpoint.failure(error)
+    if error:
+        return None
+    message.raw_tag, message.nbytes = seen.node.tag, seen.nbytes
+    return message
+
+
+@cython.final
+@cython.no_gc_clear
+@cython.cclass
+class Message:
+    """A message that has arrived. A claimed one that is dropped goes back to the queue."""
+
+    def __init__(self) -> None:
+        raise TypeError("messages come from probe")
+
+    @property
+    def tag(self) -> int:
+        return tag_to_int(self.raw_tag)
+
+    def recv(self, *, device: object = None, timeout: float | None = None) -> object:
+        """Receives this claimed message."""
+        if device is not None:
+            check_device(device)
+        return self.receive().run(timeout)
+
+    def recv_into(
+        self, target: object, *, partial: bint = False, timeout: float | None = None
+    ) -> Status:
+        """Receives this claimed message into `target`."""
+        operation = self.receive()
+        operation.aim(target, partial)
+        self.check()  # again: taking the target may have let another thread in
+        return operation.run(timeout)
+
+    def discard(self) -> None:
+        """Throws this claimed message away. Its sender succeeds."""
+        self.check()
+        envelope, self.claim.envelope = self.claim.envelope, NULL
+        posting.unclaim(self.endpoint, envelope, True)
+
+    def _irecv(self, device: object) -> Request:
+        if device is not None:
+            check_device(device)
+        return request.start(self.receive())
+
+    def _irecv_into(self, target: object, partial: bint) -> Request:
+        operation = self.receive()
+        operation.aim(target, partial)
+        self.check()
+        return request.start(operation)
+
+    def check(self) -> cython.int:
+        if self.claim is None:
+            raise ValueError(
+                "this message is not claimed: use probe(claim=True), or recv by its tag"
+            )
+        self.endpoint.check()
+        if self.claim.envelope == NULL or self.claim.busy:
+            raise ValueError("this message has already been received or discarded")
+        return 0
+
+    def receive(self) -> Operation:
+        self.check()
+        operation = new_operation(self.endpoint, frames.USER)
+        operation.prepare_receive(None, None)
+        operation.claim = self.claim
+        return operation
+
+    def __repr__(self) -> str:
+        return f"Message(tag={self.tag}, nbytes={self.nbytes})"
+
+    def __dealloc__(self) -> None:
+        claim = self.claim
+        if claim is None or claim.envelope == NULL or claim.busy:
+            return
+        if self.endpoint.generation == fork.generation:
+            posting.unclaim(self.endpoint, claim.envelope, False)

@@ -1,0 +1,48 @@
+from libc.stdint cimport int64_t, uint64_t
+from pinwire._api.endpoint cimport Endpoint, Held
+from pinwire._codec.landing cimport Landing
+from pinwire._codec.parcel cimport Parcel
+from pinwire._protocol.state cimport Envelope, Op
+from pinwire._protocol.tags cimport Tag
+
+cdef enum:
+    MOST_SPARE = 256
+
+cdef class Status:
+    cdef Tag raw_tag
+    cdef int raw_path
+    cdef readonly uint64_t nbytes
+    cdef readonly object value
+
+cdef class Claim:
+    cdef Envelope* envelope  # NULL once it has been received or discarded
+    cdef bint busy
+
+cdef class Operation(Held):
+    cdef Op op
+    cdef Endpoint endpoint
+    cdef Parcel parcel
+    cdef Landing landing
+    cdef object target
+    cdef Claim claim
+    cdef list kept
+    cdef bint is_send, has_target, orphaned
+    cdef bint spoiled  # the message was used up in making an error
+
+    cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
+    cdef int prepare_receive(self, object tag, object mask) except -1
+    cdef int aim(self, object target, bint partial) except -1
+    cdef void post(self, bint attended) noexcept
+    cdef object run(self, object timeout)
+    cdef bint withdraw(self) noexcept
+    cdef int abandon(self) except -1
+    cdef object result(self)
+    cdef Status status(self, object value)
+    cdef void clear(self) noexcept
+    cdef void recycle(self) noexcept
+
+    cdef bint wait_briefly(self) except -1
+    cdef object failure(self)
+    cdef object mismatch(self, object value, bint kept)
+
+cdef Operation new_operation(Endpoint endpoint, int space)

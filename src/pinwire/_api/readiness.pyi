@@ -1,0 +1,21 @@
+from collections.abc import Iterable
+from typing import TypeVar
+
+from typing_extensions import disjoint_base
+
+from pinwire._api.watcher import Source
+
+_Item = TypeVar("_Item", bound=Waitable)
+
+@disjoint_base
+class Waitable:
+    def _ready(self) -> bool: ...
+    def _source(self) -> Source: ...
+
+def wait(
+    items: Iterable[_Item],
+    timeout: float | None = None,
+    *,
+    tag: int | None = None,
+    mask: int | None = None,
+) -> list[_Item]: ...

@@ -1,0 +1,17 @@
+from libc.stdint cimport int64_t
+from pinwire._api.operation cimport Operation, Status
+from pinwire._api.readiness cimport Waitable
+
+cdef class Request(Waitable):
+    cdef Operation operation
+    cdef bint settled, settling, filled
+    cdef object value, error
+    cdef Status outcome
+    cdef object __weakref__
+
+    cdef bint finished(self) except -1
+    cdef bint finish_by(self, int64_t deadline) except -1
+    cdef int settle(self) except -1
+    cdef object wait_until(self, int64_t deadline, object timeout)
+
+cdef Request start(Operation operation)

@@ -1,0 +1,170 @@
+"""A send or receive that is under way."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterable
+
+import cython
+from cython import address, bint, cast, pointer
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
+from cython.cimports.pinwire._api.operation import Operation, Status
+from cython.cimports.pinwire._api.readiness import Waitable
+from cython.cimports.pinwire._protocol import posting, state, waiting
+from cython.cimports.pinwire._protocol.tags import Selector
+
+from pinwire._api import awaiting
+
+
+def start(operation: Operation) -> Request:
+    request: Request = Request.__new__(Request)
+    request.operation, request.endpoint = operation, operation.endpoint
+    operation.post(False)
+    if operation.is_send and not operation.op.held:
+        request.settle()  # so that the source is free at once
+    request.endpoint.reap()
+    return request
+
+
+@cython.final
+@cython.no_gc_clear
+@cython.cclass
+class Request(Waitable):
+    """What `isend`, `irecv` and `irecv_into` return. A dropped request carries on."""
+
+    def wait(self, timeout: float | None = None) -> object:
+        """Returns or raises what the blocking call would. A timeout leaves the request running."""
+        return self.wait_until(read_deadline(timeout), timeout)
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        if not self.finished():
+            return False
+        self.settle()
+        return True
+
+    def cancel(self) -> bool:
+        """True if this withdrew the request. A receive's message goes back to the queue."""
+        if self.settled:
+            return False
+        self.endpoint.check()
+        withdrawn = self.operation.withdraw()
+        self.settle()
+        return withdrawn
+
+    @property
+    def status(self) -> Status | None:
+        """None until the request has succeeded."""
+        if self.done() and self.outcome is None and self.error is None:
+            self.outcome = self.operation.status(self.value)
+        return self.outcome
+
+    def __await__(self) -> Generator:
+        return awaiting.result_of(self).__await__()
+
+    def __init__(self) -> None:
+        raise TypeError("requests come from isend, irecv and irecv_into")
+
+    def wait_until(self, deadline: int64_t, timeout: object) -> object:
+        if not self.settled:
+            if not self.finish_by(deadline):
+                raise TimeoutError(f"{self.endpoint.name}: a request did not end in {timeout} s")
+            self.settle()
+        if self.error is not None:
+            raise self.error
+        return self.outcome if self.filled else self.value
+
+    def finish_by(self, deadline: int64_t) -> bint:
+        self.endpoint.check()
+        return waiting.wait(self.endpoint, address(self.operation.op), deadline)
+
+    def finished(self) -> bint:
+        op = address(self.operation.op)
+        if not self.settled:
+            self.endpoint.check()
+        if not state.is_finished(op):
+            posting.make_progress(self.endpoint, op)
+        return state.is_finished(op)
+
+    def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
+        op, endpoint = address(self.operation.op), self.endpoint
+        if self.settled:
+            return True
+        endpoint.check()
+        if state.is_finished(op):
+            return True
+        return (certain or endpoint.shut or endpoint.link.has_news()) and self.finished()
+
+    def settle(self) -> cython.int:
+        """Makes the result, once. After an interrupt the next call makes it again."""
+        while self.settling:
+            time.sleep(0.0002)  # another thread is at it
+        if self.settled:
+            return 0
+        operation = self.operation
+        self.settling = True
+        try:
+            self.endpoint.reap()
+            self.value = operation.result()
+            if operation.has_target:
+                self.filled, self.outcome = True, operation.status(self.value)
+        except Exception as error:
+            if not (operation.op.error or operation.spoiled or isinstance(error, MemoryError)):
+                raise  # from a signal handler
+            self.error = error
+            operation.abandon()
+        finally:
+            self.settling = False
+        self.settled = True
+        operation.clear()
+        return 0
+
+    def _finished(self) -> bool:
+        """Like `done`, but leaves the message where `_abandon` can still give it back."""
+        return self.finished()
+
+    def _abandon(self) -> None:
+        if not self.settled:
+            self.endpoint.check()
+            self.operation.abandon()
+            self.operation.op.error = self.operation.op.error or state.CANCELLED
+            self.settle()
+
+    def _finish_by(self, timeout: float | None) -> bool:
+        return self.finish_by(read_deadline(timeout))
+
+    def _finish_now(self) -> bool:
+        """What a timeout of 0 allows a blocking call."""
+        return self.finished() or self.operation.wait_briefly()
+
+    def _when_finished(self, callback: Callable | None) -> None:
+        """The callback runs in whichever thread reaps the unfinished request."""
+        self.operation.callback = callback
+
+    @property
+    def _tag(self) -> int:
+        return tag_to_int(self.operation.op.node.tag)
+
+    def __dealloc__(self) -> None:
+        operation = self.operation
+        if operation is None:
+            return
+        if operation.op.held:
+            operation.orphaned = True
+            return
+        if not self.settled:
+            operation.orphaned = True
+            operation.retire()
+            operation.orphaned = False
+        operation.recycle()
+
+
+def wait_all(requests: Iterable, timeout: float | None = None) -> list:
+    """Returns the requests' results, in order. After an exception the others carry on."""
+    deadline = read_deadline(timeout)
+    waited = list(requests)
+    for request in waited:
+        if type(request) is not Request:
+            raise TypeError(f"wait_all takes requests; got {type(request).__name__}")
+    return [cast(Request, request).wait_until(deadline, timeout) for request in waited]

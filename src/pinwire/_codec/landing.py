@@ -1,0 +1,193 @@
+"""Decides, without the GIL, where each array of a message goes: into the target, or new memory."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._codec.landing import SMALL_ARRAY, SMALL_MESSAGE
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.places import same_place
+from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree, read_table
+from cython.cimports.pinwire._memory import blocks, layout
+from cython.cimports.pinwire._memory.blocks import Block
+from cython.cimports.pinwire._memory.buffers import (
+    empty_buffer,
+    extend,
+    extend_or_raise,
+    free_buffer,
+)
+from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._protocol.state import MALFORMED, MISMATCH, NO_MEMORY, OK, TOO_LARGE
+
+
+def place(
+    landing: p_void,
+    meta: p_char,
+    meta_size: uint64_t,
+    nbytes: uint64_t,
+    most_kept: uint64_t,
+    cursor: pointer[Cursor],
+) -> cython.int:
+    """The protocol's Placer."""
+    return cast(Landing, landing).place(meta, meta_size, nbytes, most_kept, cursor)
+
+
+@cython.final
+@cython.cclass
+class Landing:
+    def aim_at(self, target: Parcel, partial: bint) -> cython.int:
+        if read_table(address(self.target), target.meta.data, target.meta.size):
+            raise MemoryError(f"cannot allocate a table for {target.count} arrays")
+        self.target_pieces = cast(pointer[Piece], target.pieces.data) + self.target.is_structure
+        self.partial = partial
+        if self.target.count < 2:
+            return 0
+        # A hash table of entries by place, for a message that has them in another order.
+        size: uint64_t = 2 * self.target.count
+        slots = cast(pointer[int32_t], extend_or_raise(address(self.index), 4 * size))
+        memset(slots, -1, 4 * size)
+        for number in range(self.target.count):
+            slot: uint64_t = self.target.leaves[number].entry.place.low % size
+            while slots[slot] >= 0:
+                slot = (slot + 1) % size
+            slots[slot] = number
+        return 0
+
+    def place(
+        self,
+        meta: p_char,
+        meta_size: uint64_t,
+        nbytes: uint64_t,
+        most_kept: uint64_t,
+        cursor: pointer[Cursor],
+    ) -> cython.int:
+        self.release_blocks()
+        error = read_table(address(self.message), meta, meta_size)
+        if error or self.message.nbytes != nbytes:
+            return error or MALFORMED
+        self.fits = self.target_pieces != NULL and self.match()
+        mismatch: bint = self.target_pieces != NULL and not self.fits
+        if mismatch and nbytes > most_kept:
+            return MISMATCH
+        error = self.lay_out(nbytes if mismatch else self.most_allocated)
+        if error:
+            self.release_blocks()
+        layout.start(cursor, self.pieces)
+        return error
+
+    def match(self) -> bint:
+        """Pairs every array that it can, so that a mismatch can be explained in full."""
+        targets = self.target.leaves
+        for number in range(self.target.count):
+            targets[number].partner = targets[number].filled_from = -1
+        fits: bint = True
+        paired: uint64_t = 0
+        for number in range(self.message.count):
+            leaf: pointer[Leaf] = self.message.leaves + number
+            partner = -1 if leaf.entry.role == UNPLACED else self.find_target(number)
+            if partner < 0 or targets[partner].partner >= 0:
+                fits &= leaf.entry.role != REQUIRED
+                continue
+            leaf.partner, targets[partner].partner = partner, number
+            paired += 1
+            # Memory that the target shows twice cannot take two different arrays.
+            shared: pointer[Leaf] = targets + targets[partner].entry.source
+            if shared.filled_from < 0:
+                shared.filled_from = leaf.entry.source
+            fits &= shared.filled_from == leaf.entry.source
+            fits &= agree(leaf, targets + partner, self.partial)
+        return fits and paired == self.target.count
+
+    def find_target(self, number: uint64_t) -> int64_t:
+        wanted = self.message.leaves[number].entry.place
+        targets = self.target.leaves
+        if number < self.target.count and same_place(targets[number].entry.place, wanted):
+            return number
+        if self.target.count < 2:
+            return 0 if self.target.count and same_place(targets[0].entry.place, wanted) else -1
+        slots, size = cast(pointer[int32_t], self.index.data), self.index.size // 4
+        slot: uint64_t = wanted.low % size
+        while slots[slot] >= 0 and not same_place(targets[slots[slot]].entry.place, wanted):
+            slot = (slot + 1) % size
+        return slots[slot]
+
+    def lay_out(self, most: uint64_t) -> cython.int:
+        count: uint64_t = self.message.count
+        leaves = self.message.leaves
+        allocated: uint64_t = self.message.skeleton_size
+        scratch_size: uint64_t = allocated
+        for number in range(count):
+            if self.needs_memory(number):
+                allocated += leaves[number].nbytes
+                scratch_size += leaves[number].nbytes if self.in_scratch(leaves + number) else 0
+        if allocated > most:
+            return TOO_LARGE
+        self.memory.size = self.scratch.size = 0
+        size = (count + 1) * (sizeof(Piece) + sizeof(p_void))
+        self.pieces = cast(pointer[Piece], extend(address(self.memory), size))
+        scratch = extend(address(self.scratch), scratch_size)
+        if self.pieces == NULL or scratch == NULL:
+            return NO_MEMORY
+        self.blocks = cast(pointer[pointer[Block]], self.pieces + count + 1)
+        layout.set_flat(self.pieces, scratch, self.message.skeleton_size)
+        scratch += self.message.skeleton_size
+        for number in range(count):
+            leaf: pointer[Leaf] = leaves + number
+            piece: pointer[Piece] = self.pieces + number + 1
+            self.blocks[number], self.block_count = NULL, number + 1
+            if leaf.entry.source != number:
+                layout.set_flat(piece, NULL, 0)
+            elif not self.needs_memory(number):
+                piece[0] = self.target_pieces[leaf.partner]
+                piece.nbytes = leaf.nbytes
+            elif self.in_scratch(leaf):
+                layout.set_flat(piece, scratch, leaf.nbytes)
+                scratch += leaf.nbytes
+            else:
+                self.blocks[number] = blocks.allocate(leaf.nbytes)
+                if self.blocks[number] == NULL:
+                    return NO_MEMORY
+                layout.set_flat(piece, self.blocks[number].data, leaf.nbytes)
+        return OK
+
+    def needs_memory(self, number: uint64_t) -> bint:
+        leaf: pointer[Leaf] = self.message.leaves + number
+        return leaf.entry.source == number and not (self.fits and leaf.partner >= 0)
+
+    def in_scratch(self, leaf: pointer[Leaf]) -> bint:
+        return self.message.nbytes <= SMALL_MESSAGE or leaf.nbytes <= SMALL_ARRAY
+
+    def copy_repeats(self) -> cython.void:
+        """An array that travelled once goes to each of its other places in the target."""
+        for number in range(self.message.count):
+            leaf: pointer[Leaf] = self.message.leaves + number
+            if leaf.entry.source == number or leaf.partner < 0:
+                continue
+            first = self.message.leaves[leaf.entry.source].partner
+            own = self.target.leaves[leaf.partner].entry.source
+            if first < 0 or self.target.leaves[first].entry.source != own:
+                source = self.pieces + leaf.entry.source + 1
+                layout.copy_piece(self.target_pieces + leaf.partner, source)
+
+    def release_blocks(self) -> cython.void:
+        for number in range(self.block_count):
+            if self.blocks[number] != NULL:
+                blocks.release(self.blocks[number])
+        self.block_count = 0
+
+    def clear(self) -> cython.void:
+        self.release_blocks()
+        self.target_pieces, self.fits = NULL, False
+        empty_buffer(address(self.message.memory))
+        empty_buffer(address(self.target.memory))
+        empty_buffer(address(self.memory))
+        empty_buffer(address(self.scratch))
+        empty_buffer(address(self.index))
+
+    def __dealloc__(self) -> None:
+        self.release_blocks()
+        free_buffer(address(self.message.memory))
+        free_buffer(address(self.target.memory))
+        free_buffer(address(self.memory))
+        free_buffer(address(self.scratch))
+        free_buffer(address(self.index))

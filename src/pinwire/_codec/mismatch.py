@@ -1,0 +1,47 @@
+"""Says how a message differs from the target that it did not fit."""
+
+from cython import pointer
+from cython.cimports.pinwire._codec.landing import Landing
+from cython.cimports.pinwire._codec.packing import name_places
+from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
+from cython.cimports.pinwire._memory.views import BYTES
+
+MOST_SHOWN = 5
+
+
+def explain(landing: Landing, target: object, value: object) -> str:
+    """`value` is the message, if it was kept. Only it knows the keys that the target lacks."""
+    ours, theirs = name_places(target, "target"), name_places(value, "obj")
+    differences = []
+    for number in range(landing.target.count):
+        wanted: pointer[Leaf] = landing.target.leaves + number
+        name = ours.get(wanted.entry.place.low, "an array of the target")
+        if wanted.partner < 0:
+            differences.append(f"{name} is {describe(wanted)}, but the message has no array there")
+            continue
+        sent: pointer[Leaf] = landing.message.leaves + wanted.partner
+        shared: pointer[Leaf] = landing.target.leaves + wanted.entry.source
+        if not agree(sent, wanted, landing.partial):
+            differences.append(f"{name} is {describe(wanted)}, but {describe(sent)} was sent")
+        elif shared.filled_from != sent.entry.source:
+            differences.append(
+                f"{name} is the same memory as another array of the target, "
+                "but the message has two different arrays for them"
+            )
+    for number in range(landing.message.count):
+        sent = landing.message.leaves + number
+        if sent.partner < 0 and sent.entry.role == REQUIRED:
+            name = theirs.get(sent.entry.place.low, "an array of the message")
+            differences.append(f"{name} is {describe(sent)}, but the target has no array there")
+    more = len(differences) - MOST_SHOWN
+    return "; ".join(differences[:MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+
+
+def describe(leaf: pointer[Leaf]) -> str:
+    if leaf.form.kind >= BYTES:
+        return f"{leaf.nbytes} plain bytes"
+    try:
+        dtype = dtype_of(leaf)
+    except ValueError:
+        dtype = "an unknown dtype"
+    return f"{dtype} of shape {shape_of(leaf)} ({leaf.nbytes} bytes)"

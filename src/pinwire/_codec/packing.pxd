@@ -1,0 +1,37 @@
+from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.places cimport Place
+from pinwire._codec.table cimport MOST_DEPTH
+from pinwire._memory.buffers cimport Buffer
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_ASCII(object text)
+    const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
+
+cdef class Walk:
+    cdef Parcel parcel
+    cdef bint may_pickle
+    cdef list values
+    cdef Buffer steps
+    cdef Py_ssize_t items
+    cdef int depth
+    cdef void* parents[<int>MOST_DEPTH]
+    cdef list keys    # filled in, innermost first, as an error unwinds
+    cdef list trail   # the keys so far, kept only if `names` is
+    cdef dict names
+
+    cdef int step(self, int step) except -1
+    cdef int record(self, int step, object value) except -1
+    cdef bint visit_plain(self, object value) except -1
+    cdef int visit(self, object value, Place place, int role) except -1
+    cdef int visit_child(self, object key, object value, Place parent, int role) except -1
+    cdef int visit_container(self, object value, Place place, int role) except -1
+    cdef int visit_leaf(self, object value, Place place, int role) except -1
+
+cdef int pack(Parcel parcel, object value, bint may_pickle, str name) except -1
+cdef int aim(Parcel parcel, object target, bint may_pickle) except -1
+cdef dict name_places(object value, str root)
+
+cdef bint is_container(object value) noexcept
+cdef bint take_bare(Parcel parcel, object value) except -1
+cdef Walk walk_over(Parcel parcel, object value, bint may_pickle, str name)
+cdef Place place_under(Place parent, object key) except *

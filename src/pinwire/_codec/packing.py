@@ -1,0 +1,248 @@
+"""Walks an object to be sent, or a target to be filled, and puts its arrays in a parcel."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from contextlib import suppress
+
+import cython
+import msgspec
+from cython import address, bint, cast
+from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
+from cython.cimports.pinwire._codec import skeleton
+from cython.cimports.pinwire._codec.packing import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.places import Place, under_number, under_text
+from cython.cimports.pinwire._codec.table import MOST_DEPTH, MOST_ITEMS, REQUIRED, UNPLACED
+from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
+
+from pinwire._codec import extras, wording
+from pinwire._memory import frameworks
+from pinwire.errors import LimitError
+
+ORDERED_DICT = cython.declare(object, OrderedDict)
+encode = cython.declare(object, msgspec.msgpack.Encoder().encode)
+
+
+def pack(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> cython.int:
+    """An active message has a `name`, which travels beside the value."""
+    parcel.is_target = False
+    if name is None and take_bare(parcel, value):
+        return 0
+    walk = walk_over(parcel, value, may_pickle, name)
+    walk.values.append(walk.steps.data[: walk.steps.size])
+    try:
+        return parcel.end_structure(encode(walk.values))
+    except msgspec.EncodeError as error:
+        raise LimitError(f"a value is too large: {error}") from None
+
+
+def aim(parcel: Parcel, target: object, may_pickle: bint) -> cython.int:
+    parcel.is_target = True
+    if is_container(target):
+        walk_over(parcel, target, may_pickle, None)
+        parcel.end_structure(b"")
+    else:
+        try:
+            found = parcel.add_bare(target)
+        except (TypeError, ValueError) as error:
+            raise wording.locate(error, "target", []) from None
+        if not found:
+            raise TypeError(
+                f"target must be a writable array or buffer, or a list, tuple or dict of them; "
+                f"got {wording.type_name(target)}"
+            )
+    if parcel.tensors is not None:
+        frameworks.mark_written(parcel.tensors)
+    return 0
+
+
+def name_places(value: object, root: str) -> dict:
+    """What the user would write for each place of `value`, by the place's low word."""
+    walk = Walk()
+    walk.parcel, walk.values, walk.trail, walk.names = Parcel(), [], [], {}
+    walk.may_pickle = True
+    walk.parcel.begin_structure()
+    with suppress(Exception):  # names are a courtesy
+        walk.visit(value, Place(0, 0), REQUIRED)
+    return {0: root} | {low: wording.spell(root, keys) for low, keys in walk.names.items()}
+
+
+def is_container(value: object) -> bint:
+    kind = type(value)
+    return kind is dict or kind is list or kind is tuple or kind is ORDERED_DICT
+
+
+def take_bare(parcel: Parcel, value: object) -> bint:
+    kind = type(value)
+    if is_container(value) or value is None or kind is int or kind is str or kind is float:
+        return False
+    try:
+        return parcel.add_bare(value)
+    except TypeError:
+        return False  # the walk pickles it, or says what is wrong
+
+
+def walk_over(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> Walk:
+    walk: Walk = Walk.__new__(Walk)
+    walk.parcel, walk.may_pickle, walk.values = parcel, may_pickle, []
+    parcel.begin_structure()
+    try:
+        if name is not None:
+            walk.step(skeleton.NAMED)
+            walk.visit_plain(name)
+        if not walk.visit_plain(value):
+            walk.visit(value, Place(0, 0), REQUIRED)
+    except Exception as error:
+        root = "target" if parcel.is_target else "obj"
+        raise wording.locate(error, root, (walk.keys or [])[::-1]) from error.__cause__
+    return walk
+
+
+def place_under(parent: Place, key: object) -> Place:
+    size: cython.Py_ssize_t = 0
+    overflow: cython.int = 0
+    if type(key) is str and PyUnicode_IS_ASCII(key):
+        text = PyUnicode_AsUTF8AndSize(key, address(size))
+        return under_text(parent, 1, text, size)
+    if type(key) is not int:
+        key = wording.plain_key(key)
+        if type(key) is str and PyUnicode_IS_ASCII(key):
+            return place_under(parent, key)
+    if type(key) is int:
+        number = PyLong_AsLongLongAndOverflow(key, address(overflow))
+        if not overflow:
+            return under_number(parent, number)
+    spelled: bytes = (hex(key) if overflow else ascii(key)).encode()
+    return under_text(parent, 2, spelled, len(spelled))
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+@cython.cclass
+class Walk:
+    def step(self, step: cython.int) -> cython.int:
+        extend_or_raise(address(self.steps), 1)[0] = step
+        return 0
+
+    def record(self, step: cython.int, value: object) -> cython.int:
+        self.values.append(value)
+        return self.step(step)
+
+    def visit_plain(self, value: object) -> bint:
+        """Takes a value that can hold no array. False for any other."""
+        kind = type(value)
+        overflow: cython.int = 0
+        if kind is str:
+            if not PyUnicode_IS_ASCII(value):
+                try:
+                    value.encode()
+                except UnicodeEncodeError:
+                    self.record(skeleton.RAW_STR, value.encode("utf-8", "surrogatepass"))
+                    return True
+        elif kind is int:
+            PyLong_AsLongLongAndOverflow(value, address(overflow))
+            if overflow:
+                size = value.bit_length() // 8 + 1
+                self.record(skeleton.LONG_INT, value.to_bytes(size, "little", signed=True))
+                return True
+        elif kind is complex:
+            self.values.append(value.real)
+            self.record(skeleton.COMPLEX, value.imag)
+            return True
+        elif not (kind is float or kind is bool or value is None):
+            return False
+        self.record(skeleton.VALUE, value)
+        return True
+
+    def visit(self, value: object, place: Place, role: cython.int) -> cython.int:
+        if not is_container(value):
+            return self.visit_leaf(value, place, role)
+        self.items += len(value)
+        if self.items > MOST_ITEMS:
+            raise LimitError(f"a structure may hold {cast(cython.int, MOST_ITEMS):,} items")
+        if self.depth == MOST_DEPTH:
+            raise LimitError(f"a structure may nest {MOST_DEPTH} deep")
+        for level in range(self.depth):
+            if self.parents[level] == cast(cython.p_void, value):
+                raise LimitError("a structure may not contain itself (a cycle)")
+        self.parents[self.depth] = cast(cython.p_void, value)
+        self.depth += 1
+        self.visit_container(value, place, role)
+        self.depth -= 1
+        return 0
+
+    def visit_container(self, value: object, place: Place, role: cython.int) -> cython.int:
+        kind = type(value)
+        count: cython.Py_ssize_t = 0
+        count_at = len(self.values)  # written last: another thread may change a list meanwhile
+        if kind is list or kind is tuple:
+            self.record(skeleton.LIST if kind is list else skeleton.TUPLE, None)
+            for item in value:
+                if not self.visit_plain(item):
+                    self.visit_child(count, item, place, role)
+                count += 1
+        else:
+            self.record(skeleton.DICT if kind is dict else skeleton.ORDERED, None)
+            for key, item in value.items():
+                if not self.parcel.is_target and not self.visit_plain(key):
+                    self.visit(key, place, UNPLACED)
+                if not self.visit_plain(item):
+                    self.visit_child(key, item, place, role)
+                count += 1
+            if kind is not dict and not self.parcel.is_target:
+                # PyTorch keeps a state dict's layer versions there.
+                metadata = getattr(value, "_metadata", None)
+                if not self.visit_plain(metadata):
+                    self.visit(metadata, place, UNPLACED)
+        self.values[count_at] = count
+        return 0
+
+    def visit_child(
+        self, key: object, value: object, parent: Place, role: cython.int
+    ) -> cython.int:
+        try:
+            place = place_under(parent, key)
+            if self.names is not None:
+                self.trail.append(key)
+                self.names[place.low] = tuple(self.trail)
+            self.visit(value, place, role)
+            if self.names is not None:
+                self.trail.pop()
+        except Exception:
+            if self.keys is None:
+                self.keys = []
+            self.keys.append(key)
+            raise
+        return 0
+
+    def visit_leaf(self, value: object, place: Place, role: cython.int) -> cython.int:
+        if self.names is not None:
+            return 0
+        try:
+            entry = self.parcel.add_entry(value, place, role)
+            if entry >= 0:
+                return self.record(skeleton.ARRAY, entry)
+            raise TypeError(f"a {wording.type_name(value)}")
+        except TypeError:
+            if not self.parcel.is_target and extras.is_strings(value):
+                self.step(skeleton.STRINGS)
+                return self.visit(extras.split_strings(value), place, UNPLACED)
+            if not self.may_pickle:
+                raise
+        if self.parcel.is_target:
+            return 0
+        try:
+            return self.record(skeleton.PICKLE, extras.dump(value, self.add_unplaced))
+        except (MemoryError, LimitError):
+            raise
+        except Exception as error:
+            text = f"a {wording.type_name(value)} that cannot be pickled ({error})"
+            raise wording.UnpicklableError(text) from error
+
+    def add_unplaced(self, array: object) -> int:
+        return self.parcel.add_entry(array, Place(0, 0), UNPLACED)
+
+    def __dealloc__(self) -> None:
+        free_buffer(address(self.steps))

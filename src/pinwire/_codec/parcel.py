@@ -1,0 +1,155 @@
+"""The arrays of one message or target: their table, and where their bytes lie."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.libc.string import memcmp, memset
+from cython.cimports.pinwire._codec import table
+from cython.cimports.pinwire._codec.places import Place, under_text
+from cython.cimports.pinwire._codec.table import Contents, Entry
+from cython.cimports.pinwire._memory import layout, views
+from cython.cimports.pinwire._memory.buffers import empty_buffer, extend_or_raise, free_buffer
+from cython.cimports.pinwire._memory.layout import Axis, Piece
+from cython.cimports.pinwire._memory.views import View
+from cython.cimports.pinwire._protocol.frames import LARGEST_META
+
+from pinwire.errors import LimitError
+
+
+@cython.final
+@cython.no_gc
+@cython.cclass
+class Parcel:
+    """A structure's first piece is its skeleton, and each entry has one more."""
+
+    def add_bare(self, value: object) -> bint:
+        """False if the value is no array."""
+        view = cython.declare(View)
+        holder = views.inspect(value, address(view), self.is_target)
+        if holder is None:
+            return False
+        self.add_piece()[0] = view.piece
+        table.write_form(address(self.meta), address(view))
+        self.first, self.nbytes, self.count = holder, view.piece.nbytes, 1
+        if self.is_target:
+            self.root = value
+            self.check_target(value, address(view))
+        return True
+
+    def begin_structure(self) -> cython.int:
+        memset(extend_or_raise(address(self.meta), sizeof(Contents)), 0, sizeof(Contents))
+        self.add_piece()
+        self.holders = []
+        if self.is_target:
+            self.arrays = []
+        return 0
+
+    def add_entry(self, value: object, place: Place, role: cython.int) -> cython.long:
+        """Returns the entry's number, or -1 if the value is no array."""
+        view = cython.declare(View)
+        holder = views.inspect(value, address(view), self.is_target)
+        if holder is None:
+            return -1
+        if view.kind == views.NUMPY_SCALAR or view.kind == views.BYTES:
+            if self.is_target:
+                return 0  # in a target these are values, and not places to fill
+            role = max(role, cast(cython.int, table.OPTIONAL))
+        elif view.kind == views.BYTEARRAY:
+            role = max(role, cast(cython.int, table.OPTIONAL))
+        piece = self.add_piece()
+        piece[0] = view.piece
+        entry_at = self.meta.size
+        extend_or_raise(address(self.meta), sizeof(Entry))
+        table.write_form(address(self.meta), address(view))
+        if self.meta.size > LARGEST_META:
+            raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
+        self.holders.append(holder)
+        source = self.find_source(piece, entry_at + sizeof(Entry))
+        cast(pointer[Entry], self.meta.data + entry_at)[0] = Entry(place, source, role)
+        if self.is_target:
+            self.arrays.append(value)
+            self.check_target(value, address(view))
+        elif source != self.count:
+            piece.nbytes = 0
+        self.nbytes += piece.nbytes
+        self.count += 1
+        return self.count - 1
+
+    def find_source(self, piece: pointer[Piece], form_at: size_t) -> uint32_t:
+        """The first entry that shows the same memory in the same way, as tied weights do."""
+        cast(pointer[size_t], extend_or_raise(address(self.offsets), sizeof(size_t)))[0] = form_at
+        if piece.nbytes == 0:
+            return self.count
+        pieces = cast(pointer[Piece], self.pieces.data) + 1
+        offsets = cast(pointer[size_t], self.offsets.data)
+        form, form_size = self.meta.data + form_at, self.meta.size - form_at
+        axes_size: size_t = piece.ndim * sizeof(Axis)
+        first: uint32_t = 0
+        last: uint32_t = self.count
+        if self.count >= 16:  # the first few are simply compared
+            if self.seen is None:
+                self.seen = {}
+            key = under_text(Place(cast(uint64_t, piece.base), 0), 1, form, form_size)
+            key = under_text(key, 1, cast(p_char, piece.axes), axes_size)
+            first, last = self.seen.setdefault(key.low, self.count), 16
+        for turn in range(last + 1):
+            index: uint32_t = turn if turn < last else first
+            other: pointer[Piece] = pieces + index
+            if (
+                other.base == piece.base
+                and other.nbytes == piece.nbytes
+                and other.run == piece.run
+                and other.ndim == piece.ndim
+                and not memcmp(self.meta.data + offsets[index], form, form_size)
+                and not (axes_size and memcmp(other.axes, piece.axes, axes_size))
+            ):
+                return index
+        return self.count
+
+    def end_structure(self, skeleton: bytes) -> cython.int:
+        contents = cast(pointer[Contents], self.meta.data)
+        contents.kind, contents.count = table.STRUCTURE, self.count
+        contents.skeleton_size = len(skeleton)
+        piece = cast(pointer[Piece], self.pieces.data)
+        layout.set_flat(piece, PyBytes_AS_STRING(skeleton), len(skeleton))
+        self.first = skeleton
+        self.nbytes += piece.nbytes
+        self.seen = None
+        return 0
+
+    def check_target(self, value: object, view: pointer[View]) -> cython.int:
+        """A ValueError's text says what is wrong with the target."""
+        if not view.writable:
+            raise ValueError(f"a read-only {type(value).__name__}")
+        for index in range(view.piece.ndim):
+            if view.piece.axes[index].stride == 0:
+                raise ValueError("a broadcast view, whose items share memory")
+        if view.kind == views.TORCH:
+            if self.tensors is None:
+                self.tensors = []
+            self.tensors.append(value)
+        return 0
+
+    def add_piece(self) -> pointer[Piece]:
+        piece = cast(pointer[Piece], extend_or_raise(address(self.pieces), sizeof(Piece)))
+        layout.set_flat(piece, NULL, 0)
+        return piece
+
+    def clear(self) -> cython.void:
+        pieces = cast(pointer[Piece], self.pieces.data)
+        for index in range(self.pieces.size // sizeof(Piece)):
+            if pieces[index].axes != NULL:
+                free(pieces[index].axes)
+        empty_buffer(address(self.meta))
+        empty_buffer(address(self.pieces))
+        empty_buffer(address(self.offsets))
+        self.count = self.nbytes = 0
+        self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
+
+    def __dealloc__(self) -> None:
+        self.clear()
+        free_buffer(address(self.meta))
+        free_buffer(address(self.pieces))
+        free_buffer(address(self.offsets))

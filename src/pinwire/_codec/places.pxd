@@ -1,0 +1,42 @@
+# A place is a 128-bit hash of the keys that lead to an array, so that a message and a target can
+# be matched by key without the GIL, and a long key costs nothing for each array below it.
+
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+cdef struct Place:
+    uint64_t low
+    uint64_t high
+
+
+cdef inline uint64_t scramble(uint64_t bits) noexcept nogil:
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
+    return bits ^ bits >> 31
+
+
+cdef inline Place absorb(Place place, uint64_t word) noexcept nogil:
+    place.high ^= scramble(place.low + word + 0x9E3779B97F4A7C15ULL)
+    place.low += word + scramble(place.high)
+    return place
+
+
+cdef inline Place under_number(Place place, uint64_t number) noexcept nogil:
+    return absorb(absorb(place, 0), number)
+
+
+cdef inline Place under_text(Place place, int sort, const char* text, size_t size) noexcept nogil:
+    # `sort`, 1 or 2, keeps a str apart from another key that is spelled the same.
+    cdef uint64_t word
+    cdef size_t done = 0
+    place = absorb(place, size << 2 | sort)
+    while done < size:
+        word = 0
+        memcpy(&word, text + done, min(size - done, 8))
+        place = absorb(place, word)
+        done += 8
+    return place
+
+
+cdef inline bint same_place(Place one, Place other) noexcept nogil:
+    return one.low == other.low and one.high == other.high

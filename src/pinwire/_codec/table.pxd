@@ -1,0 +1,69 @@
+# The table that comes before a payload: what the receiver needs to place it without the GIL.
+#
+# A bare array is one Form. A structure is a Contents, and then an Entry and a Form for each
+# array; its payload is the skeleton and then the arrays. A Form is followed by its shape and,
+# if its code is 0, by the item size and the dtype's text, padded to 8 bytes.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from pinwire._codec.places cimport Place
+from pinwire._memory.buffers cimport Buffer
+from pinwire._memory.views cimport View
+
+cdef enum:
+    STRUCTURE = 255  # in place of a kind
+    MOST_ITEMS = 16000000
+    MOST_DEPTH = 200
+
+# Whether a target must have an array for an entry.
+cdef enum:
+    REQUIRED
+    OPTIONAL  # bytes and scalars, which may as well be plain values
+    UNPLACED  # in a key or a pickled object
+
+cdef struct Form:
+    uint8_t kind
+    uint8_t ndim
+    uint8_t code
+    uint8_t unused
+    uint32_t text_size
+
+cdef struct Contents:
+    uint8_t kind
+    uint8_t unused[3]
+    uint32_t count
+    uint64_t skeleton_size
+
+cdef struct Entry:
+    Place place
+    uint32_t source  # the entry that carries the bytes: itself, or an earlier one
+    uint32_t role
+
+# One array of a table that has been read and checked.
+cdef struct Leaf:
+    Entry entry
+    Form* form
+    int64_t* shape
+    char* text
+    int64_t itemsize
+    uint64_t nbytes
+    int64_t partner  # its match in the other table, or -1
+    int64_t filled_from
+
+cdef struct Table:
+    Buffer memory
+    Leaf* leaves
+    uint32_t count
+    bint is_structure
+    uint64_t skeleton_size
+    uint64_t nbytes
+
+cdef int write_form(Buffer* meta, View* view) except -1
+cdef int read_table(Table* table, char* meta, uint64_t size) noexcept nogil
+cdef bint agree(Leaf* message, Leaf* target, bint partial) noexcept nogil
+cdef object dtype_of(Leaf* leaf)
+cdef tuple shape_of(Leaf* leaf)
+
+cdef char* read_form(Leaf* leaf, char* position, char* end) noexcept nogil
+
+cdef extern from * nogil:
+    bint overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)

@@ -1,0 +1,22 @@
+from libc.stdint cimport uint64_t
+from pinwire._codec.landing cimport Landing
+from pinwire._codec.parcel cimport Parcel
+from pinwire._memory.layout cimport Piece
+
+cdef class Rebuild:
+    cdef list values, arrays
+    cdef bytes steps
+    cdef Py_ssize_t next_value, next_step, step_count
+    cdef bint may_pickle
+
+    cdef object node(self, int depth)
+    cdef object container(self, int step, int depth)
+    cdef object rare(self, int step, int depth)
+    cdef object take(self, object kind)
+
+cdef object unpack(Landing landing, Parcel target, bint may_pickle, list kept)
+
+cdef object build_leaf(Landing landing, uint64_t number, list kept)
+cdef object build_array(Landing landing, uint64_t number, list kept)
+cdef object build_bytes(Landing landing, uint64_t number, list kept)
+cdef void read_piece(Piece* piece, char* flat) noexcept

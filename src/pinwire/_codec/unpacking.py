@@ -1,0 +1,232 @@
+"""Builds the object of a message that has landed. The skeleton is the peer's word."""
+
+from collections import OrderedDict
+
+import cython
+import msgspec
+import numpy as np
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._codec import skeleton
+from cython.cimports.pinwire._codec.landing import Landing
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.table import MOST_DEPTH, Leaf, dtype_of, shape_of
+from cython.cimports.pinwire._memory import blocks, layout, views
+from cython.cimports.pinwire._memory.blocks import Owner
+from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
+
+from pinwire._codec import extras
+from pinwire._memory import frameworks
+from pinwire.errors import ProtocolError, UnavailableError
+
+cnp.import_array()
+
+decode = cython.declare(object, msgspec.msgpack.Decoder(list).decode)
+MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.DecodeError)
+
+
+class MalformedError(ProtocolError):
+    """From this connection's peer, unlike a ProtocolError that unpickling may raise."""
+
+
+def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> object:
+    """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
+    message = address(landing.message)
+    if not message.is_structure and not landing.fits:  # noqa: SIM102
+        if message.leaves.form.kind == views.NUMPY:
+            return build_array(landing, 0, kept)
+    arrays = []
+    missing = None
+    for number in range(message.count):
+        leaf: pointer[Leaf] = message.leaves + number
+        source: pointer[Leaf] = message.leaves + leaf.entry.source
+        if landing.fits and leaf.partner >= 0:
+            arrays.append(target.root if target.arrays is None else target.arrays[leaf.partner])
+        elif source != leaf and not (landing.fits and source.partner >= 0):
+            arrays.append(arrays[leaf.entry.source])
+        else:
+            try:
+                arrays.append(build_leaf(landing, leaf.entry.source, kept))
+            except UnavailableError as error:
+                missing = error
+                arrays.append(error.value)
+    if message.is_structure:
+        rebuild: Rebuild = Rebuild.__new__(Rebuild)
+        rebuild.arrays, rebuild.may_pickle = arrays, may_pickle
+        try:
+            rebuild.values = decode(landing.pieces.base[: message.skeleton_size])
+            rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
+            rebuild.step_count = len(rebuild.steps)
+        except MALFORMED:
+            raise MalformedError from None
+        value = rebuild.node(0)
+        if rebuild.next_step != rebuild.step_count or rebuild.next_value != len(rebuild.values):
+            raise MalformedError
+    else:
+        value = arrays[0]
+    if missing is not None:
+        missing.value = value
+        raise missing
+    return value
+
+
+def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
+    kind = landing.message.leaves[number].form.kind
+    if kind == views.BYTES or kind == views.BYTEARRAY:
+        return build_bytes(landing, number, kept)
+    array = build_array(landing, number, kept)
+    if kind == views.NUMPY_SCALAR:
+        return array[()]
+    if kind != views.TORCH and kind != views.JAX:
+        return array
+    try:
+        return frameworks.to_torch(array) if kind == views.TORCH else frameworks.to_jax(array)
+    except Exception as error:
+        name = "PyTorch (torch)" if kind == views.TORCH else "JAX (jax)"
+        missing = UnavailableError(
+            f"the message holds arrays of {name}, which cannot be made here: {error}. "
+            "This error's value is the message, with NumPy arrays in their places"
+        )
+        missing.value = array
+        raise missing from error
+
+
+def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
+    leaf: pointer[Leaf] = landing.message.leaves + number
+    block = landing.blocks[number]
+    try:
+        dtype = dtype_of(leaf)
+        if leaf.nbytes == 0:
+            return np.ndarray(shape_of(leaf), dtype)
+        if block == NULL:
+            array = new_array(dtype, leaf.form.ndim, leaf.shape)
+            read_piece(landing.pieces + number + 1, cnp.PyArray_BYTES(cast(cnp.ndarray, array)))
+            return array
+        owner: Owner = Owner.__new__(Owner)
+        kept.append(owner)
+        owner.block, owner.size, landing.blocks[number] = block, leaf.nbytes, NULL
+        return array_over(block.data, owner, dtype, leaf.form.ndim, leaf.shape, NULL, True)
+    except MALFORMED:
+        raise MalformedError from None
+
+
+def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
+    piece: pointer[Piece] = landing.pieces + number + 1
+    block, size = landing.blocks[number], piece.nbytes
+    data: p_char
+    try:
+        if landing.message.leaves[number].form.kind == views.BYTES:
+            result = PyBytes_FromStringAndSize(NULL, size)
+            data = PyBytes_AS_STRING(result)
+        else:
+            result = PyByteArray_FromStringAndSize(NULL, size)
+            data = PyByteArray_AS_STRING(result)
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {size} bytes for a message") from None
+    step: uint64_t = 32 << 20
+    if block == NULL or size <= step:
+        read_piece(piece, data)
+        return result
+    # These types cannot adopt memory, so the block shrinks as the copy grows.
+    kept.append(result)
+    done: uint64_t = 0
+    with cython.nogil:
+        while size - done > step:
+            memcpy(data + done, block.data + done, step)
+            blocks.discard_pages(block, done, done + step)
+            done += step
+        memcpy(data + done, block.data + done, size - done)
+        blocks.release(block)
+    piece.base, landing.blocks[number] = data, NULL
+    return result
+
+
+def read_piece(piece: pointer[Piece], flat: p_char) -> cython.void:
+    cursor = cython.declare(Cursor)
+    layout.start(address(cursor), piece)
+    if piece.nbytes <= 128 << 10:
+        layout.copy(address(cursor), flat, piece.nbytes, layout.GATHER)
+    else:
+        with cython.nogil:
+            layout.copy(address(cursor), flat, piece.nbytes, layout.GATHER)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+@cython.cclass
+class Rebuild:
+    def take(self, kind: object) -> object:
+        """The next value, which must be of that type or, for None, a plain one."""
+        if self.next_value == len(self.values):
+            raise MalformedError
+        value = self.values[self.next_value]
+        self.next_value += 1
+        found = type(value)
+        if found is kind:
+            return value
+        if kind is None and (
+            found is str or found is int or found is float or found is bool or value is None
+        ):
+            return value
+        raise MalformedError
+
+    def node(self, depth: cython.int) -> object:
+        if self.next_step == self.step_count or depth > MOST_DEPTH + 2:
+            raise MalformedError
+        step: cython.int = PyBytes_AS_STRING(self.steps)[self.next_step]
+        self.next_step += 1
+        if step == skeleton.VALUE:
+            return self.take(None)
+        if step == skeleton.ARRAY:
+            number = self.take(int)
+            if not 0 <= number < len(self.arrays):
+                raise MalformedError
+            return self.arrays[number]
+        if skeleton.LIST <= step <= skeleton.ORDERED:
+            return self.container(step, depth + 1)
+        return self.rare(step, depth + 1)
+
+    def container(self, step: cython.int, depth: cython.int) -> object:
+        length = self.take(int)
+        if not 0 <= length <= self.step_count:
+            raise MalformedError
+        count: cython.Py_ssize_t = length
+        if step == skeleton.LIST or step == skeleton.TUPLE:
+            items = [self.node(depth) for _ in range(count)]
+            return items if step == skeleton.LIST else tuple(items)
+        mapping = {} if step == skeleton.DICT else OrderedDict()
+        for _ in range(count):
+            key, item = self.node(depth), self.node(depth)
+            try:
+                mapping[key] = item
+            except TypeError:
+                raise MalformedError from None
+        if step == skeleton.ORDERED:
+            metadata = self.node(depth)
+            if metadata is not None:
+                mapping._metadata = metadata
+        return mapping
+
+    def rare(self, step: cython.int, depth: cython.int) -> object:
+        if step == skeleton.NAMED and depth == 1:
+            return self.node(depth), self.node(depth)
+        if step == skeleton.PICKLE and self.may_pickle:
+            return extras.load(self.take(bytes), self.arrays)
+        try:
+            if step == skeleton.COMPLEX:
+                return complex(self.take(float), self.take(float))
+            if step == skeleton.LONG_INT:
+                return int.from_bytes(self.take(bytes), "little", signed=True)
+            if step == skeleton.RAW_STR:
+                return self.take(bytes).decode("utf-8", "surrogatepass")
+            if step == skeleton.STRINGS:
+                return extras.join_strings(*self.node(depth))
+        except MALFORMED:
+            pass
+        raise MalformedError

@@ -1,0 +1,2 @@
+cdef extern from "pinwire/_linux/copies.h" nogil:
+    void copy_past_cache "pw_copy_past_cache"(char* target, const char* source, size_t size)

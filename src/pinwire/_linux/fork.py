@@ -1,0 +1,76 @@
+"""Keeps a forked child away from its parent's descriptors, even when C code does the fork.
+
+The child's copies are replaced with a dummy and not closed: their owners still hold the numbers,
+and will close them.
+"""
+
+import os
+
+import cython
+from cython import NULL, address, cast, p_char
+from cython.cimports.libc.stdlib import realloc
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
+from cython.cimports.pinwire._linux.calls import O_CLOEXEC, dup3, pthread_atfork
+from cython.cimports.posix.unistd import close
+
+generation = 0
+guard = cython.declare(Mutex)
+kept = cython.declare(p_char, NULL)  # one flag for each descriptor number
+capacity = cython.declare(cython.int, 0)
+dummy = cython.declare(cython.int, -1)
+
+
+def current_generation() -> cython.int:
+    return generation
+
+
+def keep_from_children(fd: cython.int) -> cython.int:
+    global kept, capacity, dummy
+    if dummy < 0:
+        dummy = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    lock(address(guard))
+    if fd >= capacity:
+        size: cython.int = 2 * fd + 64
+        grown = cast(p_char, realloc(kept, size))
+        if grown == NULL:
+            unlock(address(guard))
+            raise MemoryError(f"cannot allocate {size} bytes to track descriptors")
+        memset(grown + capacity, 0, size - capacity)
+        kept, capacity = grown, size
+    kept[fd] = 1
+    unlock(address(guard))
+    return fd
+
+
+def forget(fd: cython.int) -> cython.void:
+    """Must come before the descriptor is closed, since its number will be used again."""
+    if 0 <= fd < capacity:
+        kept[fd] = 0
+
+
+def close_kept(fd: cython.int) -> cython.void:
+    if fd >= 0:
+        forget(fd)
+        close(fd)
+
+
+def before_fork() -> cython.void:
+    lock(address(guard))
+
+
+def in_parent() -> cython.void:
+    unlock(address(guard))
+
+
+def in_child() -> cython.void:
+    global generation
+    generation += 1
+    guard.state = guard.waiters = 0
+    for fd in range(capacity):
+        if kept[fd]:
+            dup3(dummy, fd, O_CLOEXEC)
+            kept[fd] = 0
+
+
+pthread_atfork(before_fork, in_parent, in_child)

@@ -1,0 +1,41 @@
+"""Shared memory without a name, so that nothing outlives the processes that use it."""
+
+import fcntl
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_char, size_t
+from cython.cimports.libc import errno
+from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK
+from cython.cimports.posix import fcntl as c_fcntl
+from cython.cimports.posix import mman
+from cython.cimports.posix.stat import fstat, struct_stat
+
+
+def create(name: str, size: int) -> int:
+    """Returns the descriptor of `size` zeroed bytes that can neither shrink nor grow."""
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_sealed(fd: cython.int, size: size_t, writable: bint) -> p_char:
+    """Maps the memory for this process alone, not its children. NULL, with errno, on failure."""
+    status = cython.declare(struct_stat)
+    # Memory that is too short, or that a peer can shrink, would be a SIGBUS later.
+    seals = c_fcntl.fcntl(fd, F_GET_SEALS)
+    sealed: bint = seals >= 0 and seals & F_SEAL_SHRINK != 0
+    if not sealed or fstat(fd, address(status)) or cast(size_t, status.st_size) < size:
+        errno.errno = errno.EPROTO
+        return NULL
+    access = mman.PROT_READ | (mman.PROT_WRITE if writable else 0)
+    memory = mman.mmap(NULL, size, access, mman.MAP_SHARED, fd, 0)
+    if memory == mman.MAP_FAILED:
+        return NULL
+    mman.madvise(memory, size, mman.MADV_DONTFORK)
+    return cast(p_char, memory)

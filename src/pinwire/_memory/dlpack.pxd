@@ -1,0 +1,35 @@
+# The structs of DLPack 1.x.
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+cdef struct DLTensor:
+    char* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides  # in elements; NULL means C order
+    uint64_t byte_offset
+
+cdef struct Legacy:
+    DLTensor tensor
+    void* manager
+    void* deleter
+
+cdef struct Versioned:
+    uint32_t major
+    uint32_t minor
+    void* manager
+    void* deleter
+    uint64_t flags
+    DLTensor tensor
+
+cdef enum:
+    READ_ONLY = 1
+    COPIED = 2
+
+cdef object import_array(object producer)
+cdef object wrap(DLTensor* tensor, object capsule, bint writable)

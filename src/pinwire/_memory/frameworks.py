@@ -1,0 +1,93 @@
+"""PyTorch and JAX, neither of which is imported until one of its arrays is met."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pinwire._memory.dtypes import EXTENDED
+from pinwire.errors import UnavailableError
+
+_OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a PyTorch-only one
+
+
+def refuse_device(device: object) -> UnavailableError:
+    return UnavailableError(f"pinwire moves host memory only, and has no back end for {device}")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that may not have been imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def explain_tensor(tensor: Any) -> Exception:
+    """The error for a tensor that is not dense host memory."""
+    if tensor.is_meta:
+        return TypeError("a tensor on the meta device, which has no data")
+    if not tensor.is_cpu:
+        return refuse_device(tensor.device)
+    kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+    return TypeError(f"a {kind} tensor")
+
+
+def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
+    """None for a quantized dtype, whose bytes mean nothing without their scale."""
+    name = str(torch_dtype).removeprefix(_OPAQUE)
+    if name.startswith(("qint", "quint")):
+        return None
+    if name.startswith(("bfloat", "float8")) and name in EXTENDED:
+        return EXTENDED[name]
+    if name in np.sctypeDict and name not in EXTENDED:
+        return np.dtype(name)
+    return np.dtype([(_OPAQUE + name, f"V{torch_dtype.itemsize}")])
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    torch = sys.modules["torch"]
+    name = dtype.names[0].removeprefix(_OPAQUE) if dtype.names else dtype.name
+    found = vars(torch).get(name)
+    if not isinstance(found, torch.dtype) or numpy_dtype(found) != dtype:
+        raise ImportError(f"this version has no dtype {name!r}")
+    return found
+
+
+def to_torch(array: np.ndarray[Any, Any]) -> Any:
+    torch = sys.modules.get("torch") or __import__("torch")
+    dtype = _torch_dtype(array.dtype)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(dtype)
+
+
+def mark_written(tensors: list[Any]) -> None:
+    """So that autograd notices a saved tensor that a receive has overwritten."""
+    increment = sys.modules["torch"].autograd.graph.increment_version
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment(tensor)
+
+
+def from_jax(array: Any) -> np.ndarray[Any, Any]:
+    if not isinstance(array.dtype, np.dtype):
+        raise TypeError(f"a JAX array of dtype {array.dtype}")
+    for device in array.devices():
+        if device.platform != "cpu":
+            raise refuse_device(device)
+    return np.asarray(array)  # a read-only view, made once the array is ready
+
+
+def to_jax(array: np.ndarray[Any, Any]) -> Any:
+    jax = sys.modules.get("jax") or __import__("jax")
+    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+    with enable_x64(True):  # or JAX would narrow 64-bit values without a word
+        return jax.device_put(array, jax.devices("cpu")[0])

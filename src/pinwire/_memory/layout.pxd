@@ -1,0 +1,60 @@
+from libc.stdint cimport int64_t, uint64_t
+from posix.uio cimport iovec
+
+cdef enum:
+    MOST_AXES = 64
+
+cdef struct Axis:
+    int64_t length
+    int64_t stride
+
+# The bytes of one array in C order: contiguous runs, repeated along the axes.
+cdef struct Piece:
+    char* base
+    uint64_t nbytes  # may stop short of the whole array
+    uint64_t run
+    Axis* axes       # innermost first; NULL if there is one run
+    int ndim
+
+# A position in a row of pieces.
+cdef struct Cursor:
+    Piece* first
+    Piece* piece
+    uint64_t offset  # within `piece`
+
+cdef enum Copy:
+    GATHER
+    GATHER_PAST_CACHE
+    SCATTER
+    SCATTER_PAST_CACHE
+
+cdef int describe(
+    Piece* piece, char* base, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
+) except -1
+cdef void copy(Cursor* cursor, char* flat, uint64_t size, Copy how) noexcept nogil
+cdef void skip(Cursor* cursor, uint64_t size) noexcept nogil
+cdef uint64_t list_runs(Cursor cursor, uint64_t size, iovec* runs, uint64_t* count) noexcept nogil
+cdef uint64_t count_runs(Piece* pieces, uint64_t size) noexcept nogil
+cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
+
+cdef char* locate(Piece* piece, uint64_t offset, uint64_t* row_left) noexcept nogil
+cdef void copy_flat(char* array, char* flat, uint64_t size, Copy how) noexcept nogil
+cdef void copy_strided(
+    Piece* piece, uint64_t offset, char* flat, uint64_t size, Copy how
+) noexcept nogil
+cdef void copy_runs(
+    char* target, int64_t target_step, char* source, int64_t source_step, uint64_t run,
+    uint64_t count
+) noexcept nogil
+
+
+cdef inline void set_flat(Piece* piece, char* base, uint64_t nbytes) noexcept nogil:
+    piece.base = base
+    piece.nbytes = piece.run = nbytes
+    piece.axes = NULL
+    piece.ndim = 0
+
+
+cdef inline void start(Cursor* cursor, Piece* pieces) noexcept nogil:
+    cursor.first = cursor.piece = pieces
+    cursor.offset = 0

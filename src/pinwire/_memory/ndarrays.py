@@ -1,0 +1,45 @@
+"""Makes NumPy arrays without calling Python code."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.ref import Py_INCREF
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._memory.ndarrays import (
+    PyArray_Descr,
+    PyArray_NewFromDescr,
+    PyArray_Type,
+    npy_intp,
+)
+
+cnp.import_array()
+
+
+def new_array(dtype: object, ndim: cython.int, shape: pointer[int64_t]) -> object:
+    return array_over(NULL, None, dtype, ndim, shape, NULL, False)
+
+
+def array_over(
+    data: p_char,
+    owner: object,
+    dtype: object,
+    ndim: cython.int,
+    shape: pointer[int64_t],
+    strides: pointer[int64_t],
+    writable: bint,
+) -> object:
+    """An array of memory that `owner` keeps alive. NULL strides mean C order."""
+    Py_INCREF(dtype)  # NumPy takes this reference
+    array = PyArray_NewFromDescr(
+        address(PyArray_Type),
+        cast(pointer[PyArray_Descr], dtype),
+        ndim,
+        cast(pointer[npy_intp], shape),
+        cast(pointer[npy_intp], strides),
+        data,
+        cnp.NPY_ARRAY_WRITEABLE if writable else 0,
+        NULL,
+    )
+    if owner is not None:
+        cnp.set_array_base(cast(cnp.ndarray, array), owner)
+    return array

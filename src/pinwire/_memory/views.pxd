@@ -1,0 +1,34 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from pinwire._memory.layout cimport MOST_AXES, Piece
+
+# What an array arrives as. The values are part of the protocol.
+cdef enum:
+    NUMPY
+    NUMPY_SCALAR
+    TORCH
+    JAX
+    BYTES      # from here on: plain bytes, which agree with any dtype and shape
+    BYTEARRAY
+    RAW        # an mmap or a memoryview of bytes; arrives as a NumPy array
+    KINDS
+
+cdef struct View:
+    Piece piece
+    int kind
+    bint writable
+    int code           # 0 if the dtype travels as text
+    const char* text   # good until Python code next runs
+    size_t text_size
+    int64_t itemsize
+    int ndim
+    int64_t shape[<int>MOST_AXES]
+
+cdef object inspect(object value, View* view, bint as_target)
+
+cdef object inspect_other(object value, View* view, bint as_target)
+cdef object inspect_numpy(cnp.ndarray array, View* view, int kind)
+cdef object inspect_bytes(object holder, char* data, int64_t size, View* view, int kind)
+cdef object inspect_buffer(object value, View* view)
+cdef object inspect_torch(object tensor, View* view, bint as_target)
+cdef int set_dtype(View* view, cnp.dtype dtype) except -1

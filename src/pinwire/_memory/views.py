@@ -1,0 +1,164 @@
+"""Finds where the bytes of any kind of host array lie."""
+
+import mmap
+import sys
+
+import cython
+import numpy as np
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.buffer import PyObject_CheckBuffer
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING
+from cython.cimports.cpython.memoryview import PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cython.cimports.libc.stdint import int64_t, uintptr_t
+from cython.cimports.pinwire._memory import dlpack, layout
+from cython.cimports.pinwire._memory.layout import MOST_AXES
+from cython.cimports.pinwire._memory.views import (
+    BYTEARRAY,
+    BYTES,
+    JAX,
+    NUMPY,
+    NUMPY_SCALAR,
+    RAW,
+    TORCH,
+    View,
+)
+
+from pinwire._memory import dtypes, frameworks
+
+cnp.import_array()
+
+codes = cython.declare(cython.char[32])  # by NumPy's type number
+for letter in "?bBhHiIlLqQefdFD":
+    codes[np.dtype(letter).num] = dtypes.CODED.index(np.dtype(letter)) + 1
+BYTE_CODE = cython.declare(cython.int, codes[np.dtype("u1").num])
+
+tensor_types = cython.declare(set, set())
+torch_dtypes = cython.declare(dict, {})
+strided = cython.declare(object, None)
+
+
+def inspect(value: object, view: pointer[View], as_target: bint) -> object:
+    """Fills in `view`, and returns what keeps its memory in place, or None if it is no array.
+
+    The caller frees `view.piece.axes`. A TypeError's text says what the value is, as a noun.
+    """
+    if cnp.PyArray_CheckExact(value):
+        return inspect_numpy(cast(cnp.ndarray, value), view, NUMPY)
+    if type(value) is bytes:
+        view.writable = False
+        return inspect_bytes(value, PyBytes_AS_STRING(value), len(value), view, BYTES)
+    if type(value) in tensor_types:
+        return inspect_torch(value, view, as_target)
+    return inspect_other(value, view, as_target)
+
+
+def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
+    global strided
+    if isinstance(value, np.generic):
+        if type(value) is not value.dtype.type:
+            return None
+        holder = inspect_numpy(np.array(value), view, NUMPY_SCALAR)
+        view.writable = False
+        return holder
+    if type(value) is np.memmap:
+        return inspect_numpy(value, view, NUMPY)
+    if type(value) is bytearray or isinstance(value, (mmap.mmap, memoryview)):
+        return inspect_buffer(value, view)
+    if isinstance(value, (np.ndarray, bytes, bytearray)):
+        return None  # a subclass would lose its meaning
+    if frameworks.is_instance(value, "torch", "Tensor"):
+        if not frameworks.is_plain_tensor(value):
+            return None
+        strided = sys.modules["torch"].strided
+        tensor_types.add(type(value))
+        return inspect_torch(value, view, as_target)
+    if frameworks.is_instance(value, "jax", "Array"):
+        holder = inspect_numpy(frameworks.from_jax(value), view, JAX)
+        view.writable = False
+        return holder
+    if PyObject_CheckBuffer(value):
+        return inspect_buffer(value, view)
+    if hasattr(type(value), "__dlpack__"):
+        return inspect_numpy(dlpack.import_array(value), view, NUMPY)
+    if hasattr(value, "__cuda_array_interface__"):
+        raise frameworks.refuse_device("CUDA")
+    return None
+
+
+def inspect_numpy(array: cnp.ndarray, view: pointer[View], kind: cython.int) -> object:
+    set_dtype(view, array.descr)
+    view.kind, view.writable = kind, cnp.PyArray_ISWRITEABLE(array)
+    view.ndim, view.itemsize = cnp.PyArray_NDIM(array), cnp.PyArray_ITEMSIZE(array)
+    shape = cast(pointer[int64_t], cnp.PyArray_DIMS(array))
+    strides = cast(pointer[int64_t], cnp.PyArray_STRIDES(array))
+    for axis in range(view.ndim):
+        view.shape[axis] = shape[axis]
+    data = cnp.PyArray_BYTES(array)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, shape, strides)
+    return array
+
+
+def inspect_bytes(
+    holder: object, data: p_char, size: int64_t, view: pointer[View], kind: cython.int
+) -> object:
+    view.kind, view.code, view.itemsize, view.ndim = kind, BYTE_CODE, 1, 1
+    view.shape[0] = size
+    layout.set_flat(address(view.piece), data, size)
+    return holder
+
+
+def inspect_buffer(value: object, view: pointer[View]) -> object:
+    # The memoryview stops a bytearray or an mmap from being resized or closed meanwhile.
+    memory = PyMemoryView_FromObject(value)
+    if type(value) is bytearray:
+        view.writable = True
+        buffer = PyMemoryView_GET_BUFFER(memory)
+        return inspect_bytes(memory, cast(p_char, buffer.buf), buffer.len, view, BYTEARRAY)
+    plain = isinstance(value, (mmap.mmap, memoryview)) and memory.format[-1:] in "Bbc"
+    try:
+        array = np.asarray(memory)
+    except (ValueError, RuntimeError, NotImplementedError, BufferError):
+        raise TypeError(f"a buffer of format {memory.format!r}") from None
+    return inspect_numpy(array, view, RAW if plain and memory.itemsize == 1 else NUMPY)
+
+
+def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> object:
+    torch_dtype = tensor.dtype
+    dtype = torch_dtypes.get(torch_dtype)
+    if dtype is None:
+        dtype = torch_dtypes[torch_dtype] = frameworks.numpy_dtype(torch_dtype)
+    if dtype is None or not tensor.is_cpu or tensor.layout is not strided or tensor.is_nested:
+        raise frameworks.explain_tensor(tensor)
+    view.writable = True
+    if tensor.is_neg() or (torch_dtype.is_complex and tensor.is_conj()):
+        # Its memory holds other values than it shows.
+        view.writable = False
+        if not as_target:
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+    shape, steps = tensor.shape, tensor.stride()
+    if len(shape) > MOST_AXES:
+        raise TypeError(f"a tensor of more than {MOST_AXES} dimensions")
+    view.kind, view.ndim, view.itemsize = TORCH, len(shape), cast(cnp.dtype, dtype).itemsize
+    strides = cython.declare(int64_t[MOST_AXES])
+    empty: bint = False
+    for axis in range(view.ndim):
+        view.shape[axis] = shape[axis]
+        strides[axis] = cast(int64_t, steps[axis]) * view.itemsize
+        empty |= view.shape[axis] == 0
+    storage = tensor.untyped_storage()  # outlives `tensor.data = ...`
+    data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
+    if not empty and (data == NULL or not storage.nbytes()):
+        raise TypeError("a tensor whose storage has been freed")
+    set_dtype(view, dtype)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
+    return storage
+
+
+def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
+    native: bint = cnp.PyArray_ISNBO(dtype.byteorder) and not cnp.PyDataType_HASFIELDS(dtype)
+    view.code = codes[dtype.type_num] if 0 <= dtype.type_num < 32 and native else 0
+    if not view.code:
+        text: bytes = dtypes.to_text(dtype)  # which its cache keeps alive
+        view.text, view.text_size = PyBytes_AS_STRING(text), len(text)
+    return 0

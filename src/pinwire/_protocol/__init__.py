@@ -1,0 +1,1 @@
+"""Matching, flow control, eager and rendezvous transfers, written once for every transport."""

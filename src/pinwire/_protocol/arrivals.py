@@ -1,0 +1,201 @@
+"""Reads the message lane. Every field is the peer's word, and is copied and checked first."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_const_char, pointer, sizeof
+from cython.cimports.libc.stdint import INT64_MAX, uint32_t, uint64_t
+from cython.cimports.libc.stdlib import malloc
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._protocol import frames, matching, state
+from cython.cimports.pinwire._protocol.arrivals import MOST_READ
+from cython.cimports.pinwire._protocol.frames import Head, Label
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
+from cython.cimports.pinwire._protocol.tags import Tag
+from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES, SLOTS
+
+
+def read_messages(channel: Channel, goal: pointer[Op], for_receives: bint) -> bint:
+    """True if the lane was left empty.
+
+    A message that stays in the lane can later go straight to its target, so reading stops when
+    `goal` has finished or, if it is only `for_receives`, when nothing is pending.
+    """
+    size: uint32_t = 0
+    read: uint64_t = 0
+    while not channel.trouble and (goal == NULL or goal.state != state.FINISHED):
+        if for_receives and not channel.pending:
+            break
+        frame = channel.link.peek(MESSAGES, address(size))
+        if frame == NULL:
+            return True
+        if read > MOST_READ:
+            channel.behind = True
+            break
+        if not on_frame(channel, frame, size):
+            break
+        channel.link.consume(MESSAGES, size)
+        read += max(size, 64)
+    return False
+
+
+def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
+    """False if the frame must stay in the lane."""
+    head = cython.declare(Head)
+    memset(address(head), 0, sizeof(Head))
+    if size >= sizeof(Label):
+        memcpy(address(head.label), frame, sizeof(Label))
+    barrier()
+    kind = head.label.kind
+    if channel.arriving != NULL:
+        if kind == frames.ABORT:
+            matching.drop_message(channel, channel.arriving, state.SENDER_WITHDREW)
+            return True
+        if kind == frames.MORE and size >= FRAME_ALIGNMENT:
+            on_body(channel, frame + FRAME_ALIGNMENT, size - FRAME_ALIGNMENT)
+            return True
+    elif kind == frames.WHOLE and head.label.flags <= size - sizeof(Label):
+        head.meta_size, head.label.flags = head.label.flags, 0
+        head.nbytes = size - sizeof(Label) - head.meta_size
+        return on_start(channel, address(head), frame + sizeof(Label), size - sizeof(Label))
+    elif kind == frames.START and size >= sizeof(Head):
+        memcpy(address(head), frame, sizeof(Head))
+        barrier()
+        return on_start(channel, address(head), frame + sizeof(Head), size - sizeof(Head))
+    state.break_off(channel, state.MALFORMED, b"a message frame of the wrong kind or size")
+    return False
+
+
+def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t) -> bint:
+    fault = fault_in(channel, head)
+    if fault != NULL:
+        state.break_off(channel, state.MALFORMED, fault)
+        return False
+    is_offer: bint = head.label.flags & frames.OFFER
+    if not is_offer and size >= head.meta_size and land(channel, head, body):
+        body += head.meta_size
+        size -= head.meta_size
+    else:
+        envelope = new_envelope(head, head.meta_size + (0 if is_offer else head.nbytes), NULL)
+        if envelope == NULL:
+            # The message waits in the lane, and the receives cannot see past it.
+            channel.unplaced = head.meta_size + (0 if is_offer else head.nbytes)
+            matching.end_posted(channel, state.NO_ROOM)
+            return False
+        if not is_offer:
+            envelope.data = state.meta_of(envelope) + head.meta_size
+        channel.arriving, channel.arrived = envelope, 0
+    channel.order += 1
+    channel.arriving.node.order = channel.order
+    channel.charged += channel.arriving.cost
+    on_body(channel, body, size)
+    return True
+
+
+def fault_in(channel: Channel, head: pointer[Head]) -> p_const_char:
+    if head.label.space >= frames.SPACES:
+        return b"a message in an unknown space"
+    if not 0 < head.meta_size <= frames.LARGEST_META or head.nbytes > INT64_MAX // 2:
+        return b"a message of an impossible size"
+    if not head.label.flags & frames.OFFER:
+        cost = head.meta_size + head.nbytes + frames.ENVELOPE_COST
+        if channel.charged + cost > channel.max_queued:
+            return b"more eager data than max_queued_bytes allows"
+    elif head.slot >= SLOTS or channel.envelope_meta > frames.LARGEST_META:
+        return b"more offers than are allowed"
+    elif head.runs > max(head.nbytes // frames.SHORTEST_RUN, 1):
+        return b"an offer with too many runs"
+    return NULL
+
+
+def land(channel: Channel, head: pointer[Head], body: p_char) -> bint:
+    """Starts an eager message straight into a posted receive, if there is one."""
+    tag = Tag(head.label.tag_low, head.label.tag_high)
+    op = matching.take_receive(channel, head.label.space, tag)
+    if op == NULL:
+        return False
+    envelope = new_envelope(head, head.meta_size, op.spare)
+    if envelope == NULL:
+        matching.seek_message(channel, op)
+        return False
+    if envelope == op.spare:
+        op.spare = NULL
+    memcpy(state.meta_of(envelope), body, head.meta_size)
+    if not matching.bind(channel, op, envelope):
+        state.free_envelope(envelope)
+        return False
+    op.state = state.LANDING
+    channel.arriving, channel.arrived = envelope, head.meta_size
+    return True
+
+
+def new_envelope(
+    head: pointer[Head], capacity: uint64_t, spare: pointer[Envelope]
+) -> pointer[Envelope]:
+    envelope = spare
+    if spare != NULL and spare.capacity >= capacity:
+        capacity = spare.capacity
+    else:
+        envelope = cast(pointer[Envelope], malloc(sizeof(Envelope) + capacity))
+        if envelope == NULL:
+            return NULL
+    envelope.node.tag.low, envelope.node.tag.high = head.label.tag_low, head.label.tag_high
+    envelope.space, envelope.flags = head.label.space, head.label.flags
+    envelope.meta_size, envelope.nbytes, envelope.capacity = head.meta_size, head.nbytes, capacity
+    envelope.slot, envelope.id = head.slot, head.id
+    envelope.address, envelope.runs = head.address, head.runs
+    envelope.data, envelope.op = NULL, NULL
+    envelope.offered = envelope.queued = envelope.claimed = envelope.owns_data = False
+    envelope.error = state.OK
+    if head.label.flags & frames.OFFER:
+        envelope.cost, envelope.path = 0, state.VIA_STREAM
+    else:
+        envelope.cost = head.meta_size + head.nbytes + frames.ENVELOPE_COST
+        inline: bint = head.nbytes <= frames.LARGEST_INLINE
+        envelope.path = state.VIA_INLINE if inline else state.VIA_EAGER
+    return envelope
+
+
+def on_body(channel: Channel, body: p_char, size: uint64_t) -> cython.void:
+    envelope = channel.arriving
+    is_offer: bint = envelope.flags & frames.OFFER
+    total = envelope.meta_size + (0 if is_offer else envelope.nbytes)
+    if size > total - channel.arrived:
+        state.break_off(channel, state.MALFORMED, b"a message longer than it said")
+        return
+    op = envelope.op
+    if op != NULL:
+        layout.copy(address(op.cursor), body, size, layout.SCATTER)
+    elif envelope.owns_data:
+        memcpy(envelope.data + channel.arrived - envelope.meta_size, body, size)
+    else:
+        memcpy(state.meta_of(envelope) + channel.arrived, body, size)
+    channel.arrived += size
+    if channel.arrived < total:
+        return
+    channel.arriving = NULL
+    if op != NULL:
+        matching.complete(channel, op, state.OK)
+        return
+    queued = channel.queued
+    if is_offer:
+        on_offer(channel, envelope)
+    else:
+        matching.deliver(channel, envelope)
+    channel.unexpected += channel.queued > queued
+
+
+def on_offer(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    # Its CANCEL travels in another lane, so a withdrawn offer may still hold the slot.
+    old = cast(pointer[Envelope], state.slot_holder(address(channel.envelopes), envelope.slot))
+    if old != NULL:
+        matching.drop_message(channel, old, state.SENDER_WITHDREW)
+    if not channel.link.still_offered(envelope.slot, envelope.id):
+        state.free_envelope(envelope)
+    elif not state.hold_slot(address(channel.envelopes), envelope.slot, envelope):
+        state.free_envelope(envelope)
+        state.break_off(channel, state.NO_MEMORY, b"a table of at most 256 KiB")
+    else:
+        envelope.offered = True
+        channel.envelope_meta += envelope.meta_size
+        matching.deliver(channel, envelope)

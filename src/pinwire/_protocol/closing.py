@@ -1,0 +1,65 @@
+"""Closing a channel from this side. Each function takes the lock itself."""
+
+import cython
+from cython import NULL, address, bint, cast, pointer
+from cython.cimports.pinwire._linux.atomics import load, lock, unlock
+from cython.cimports.pinwire._memory.buffers import free_buffer
+from cython.cimports.pinwire._protocol import frames, matching, pump, roster, state
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
+from cython.cimports.pinwire._transport import link
+from cython.cimports.posix.unistd import usleep
+
+
+def stop_receiving(channel: Channel) -> bint:
+    """The first step: only the sends already posted go on. False if another caller took it."""
+    lock(address(channel.mutex))
+    first: bint = not channel.closing
+    if first:
+        channel.closing = channel.news = True
+        matching.end_posted(channel, state.CLOSED_HERE)
+        while channel.transfers.last != NULL:
+            op = cast(pointer[Op], channel.transfers.last)
+            matching.end_receive(channel, op, state.CLOSED_HERE)
+        if channel.arriving != NULL and channel.arriving.op != NULL:
+            matching.end_receive(channel, channel.arriving.op, state.CLOSED_HERE)
+        if channel.pending and not channel.error:
+            # Or two sides that close with sends outstanding would wait for each other.
+            channel.link.announce(link.CLOSING)
+        pump.publish(channel)
+    unlock(address(channel.mutex))
+    return first
+
+
+def shut(channel: Channel, complete: bint) -> cython.void:
+    """The last step. When it returns no thread uses the link, which can then be released."""
+    lock(address(channel.mutex))
+    if not channel.error:
+        pump.end_channel(channel, state.CLOSED_HERE)
+        channel.link.announce(link.CLOSED if complete else link.LOST)
+    space: cython.int
+    for space in range(frames.SPACES):
+        messages = address(channel.matchers[space].messages.nodes)
+        while messages.first != NULL:
+            envelope = cast(pointer[Envelope], messages.first)
+            matching.drop_message(channel, envelope, state.CLOSED_HERE)
+    channel.link.wake_own()
+    channel.shut = True
+    channel.max_queued = ~cast(cython.ulonglong, 0)  # no more credit is returned
+    free_buffer(address(channel.notes))
+    free_buffer(address(channel.offers))
+    free_buffer(address(channel.free_slots))
+    free_buffer(address(channel.envelopes))
+    free_buffer(address(channel.transfer.remote_pieces))
+    unlock(address(channel.mutex))
+    roster.strike(channel)
+    while load(address(channel.attending)):
+        usleep(20)
+
+
+def abandon(channel: Channel) -> bint:
+    """Has the channel close itself once its requests have finished. False if it has none."""
+    lock(address(channel.mutex))
+    channel.abandoned = channel.pending != 0
+    abandoned = channel.abandoned
+    unlock(address(channel.mutex))
+    return abandoned

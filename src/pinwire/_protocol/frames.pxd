@@ -1,0 +1,96 @@
+# The frames, in the host's byte order. docs/architecture.md describes them.
+
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+cdef enum:
+    # The message lane
+    WHOLE = 1   # Label, then the whole table and payload
+    START = 2   # Head, then the first bytes of the table and, unless it is an offer, the payload
+    MORE = 3    # the next bytes
+    ABORT = 4   # the message in progress will not be finished
+    # The control lane: each is a Note
+    CLEAR = 5   # receiver: move the offer this way, from `offset`
+    STOP = 6    # receiver: that attempt is off; the offer stands
+    DONE = 7    # receiver: the offer has its verdict
+    CANCEL = 8  # sender: the offer is withdrawn
+    PUSHED = 9  # sender: a put wrote `value` bytes, or failed with errno -`value`
+    CREDIT = 10 # receiver: `value` bytes have left the queue
+    # The bulk lane
+    DATA = 11   # Note, then payload from `offset`
+
+# Each space has its own tags and queues.
+cdef enum:
+    USER
+    CALLS
+    REPLIES
+    SPACES
+
+# How an offer's payload moves.
+cdef enum:
+    STREAM
+    STREAM_PAST_CACHE  # the sender fills the ring with non-temporal stores
+    STREAM_TO_MEMORY   # the receiver fills the target with them
+    GET
+    PUT
+    WAYS
+
+# The `cma` option.
+cdef enum:
+    CMA_AUTO
+    CMA_GET
+    CMA_PUT
+    CMA_OFF
+
+# Head.label.flags
+cdef enum:
+    CMA_BITS = 3  # the sender's option
+    OFFER = 4     # a rendezvous: the payload waits for a receive
+    SMALL = 8     # offered only for `sync` or for lack of credit
+    STRICT = 16
+
+# Why cross-memory attach gave way to streaming.
+cdef enum:
+    NO_FALLBACK
+    CMA_DENIED
+    CMA_ABSENT
+    CMA_UNSEEN
+    CMA_FAILED
+    CMA_SCATTERED
+    FALLBACKS
+
+cdef enum:
+    LARGEST_INLINE = 2048
+    LARGEST_WHOLE = 4096
+    FRAGMENT = 8192          # small, so that the receiver copies one while the next is written
+    CHUNK = 31 << 10
+    SHORTEST_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
+    ENVELOPE_COST = 256      # charged against the credit for each message, beside its bytes
+    MOST_OFFERED_META = 64 << 20
+    LARGEST_META = 2047 << 20
+
+cdef struct Label:
+    uint8_t kind
+    uint8_t space
+    uint16_t flags  # in a WHOLE frame, the size of the table
+    uint32_t tag_high
+    uint64_t tag_low
+
+cdef struct Head:
+    Label label
+    uint64_t meta_size
+    uint64_t nbytes
+    uint32_t slot
+    uint32_t id
+    uint64_t address  # of the payload if it is one run, else of a list of iovecs
+    uint64_t runs     # 0 if the payload is not to be read directly
+
+cdef struct Note:
+    uint8_t kind
+    uint8_t way
+    uint8_t fallback
+    uint8_t unused
+    uint32_t slot
+    uint32_t id
+    uint32_t attempt
+    uint64_t offset
+    int64_t value

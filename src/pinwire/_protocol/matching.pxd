@@ -1,0 +1,27 @@
+from libc.stdint cimport uint64_t
+from pinwire._protocol.state cimport Channel, Envelope, Op
+from pinwire._protocol.tags cimport Selector, Tag
+
+cdef enum:
+    LARGEST_QUICK_COPY = 128 << 10  # more than this is not copied while the GIL is held
+
+cdef void seek_message(Channel channel, Op* op) noexcept nogil
+cdef void receive_claimed(Channel channel, Op* op, Envelope* envelope) noexcept nogil
+cdef void deliver(Channel channel, Envelope* envelope) noexcept nogil
+cdef Op* take_receive(Channel channel, int space, Tag tag) noexcept nogil
+cdef bint bind(Channel channel, Op* op, Envelope* envelope) noexcept nogil
+cdef void complete(Channel channel, Op* op, int error) noexcept nogil
+cdef Envelope* find_message(Channel channel, int space, Selector* selector) noexcept nogil
+cdef void unqueue(Channel channel, Envelope* envelope) noexcept nogil
+cdef void drop_message(Channel channel, Envelope* envelope, int error) noexcept nogil
+cdef void discard(Channel channel, Envelope* envelope) noexcept nogil
+cdef void end_receive(Channel channel, Op* op, int error) noexcept nogil
+cdef void end_posted(Channel channel, int error) noexcept nogil
+cdef void give_back(Channel channel, Op* op) noexcept nogil
+cdef void stop_transfer(Channel channel) noexcept nogil
+
+cdef bint start_receiving(Channel channel, Op* op, Envelope* envelope) noexcept nogil
+cdef void unpost(Channel channel, Op* op) noexcept nogil
+cdef void unbind(Channel channel, Op* op) noexcept nogil
+cdef void account(Channel channel, Envelope* envelope) noexcept nogil
+cdef bint read_back(Channel channel, Op* op, Envelope* envelope, uint64_t size) noexcept nogil

@@ -1,0 +1,260 @@
+"""Pairs messages with receives, and parts them again when either side gives up.
+
+A message takes the oldest matching receive, and a receive the oldest matching message. Whichever
+is left when a pair is parted goes back to its old place.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports.libc.stdint import UINT64_MAX, uint64_t
+from cython.cimports.libc.stdlib import malloc
+from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.buffers import empty_buffer
+from cython.cimports.pinwire._protocol import frames, state, tags
+from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op
+from cython.cimports.pinwire._protocol.tags import Selector, Tag
+from cython.cimports.pinwire._transport import link
+
+
+def seek_message(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Gives the receive a queued message, or else posts it."""
+    envelope = find_message(channel, op.space, address(op.selector))
+    if envelope != NULL:
+        unqueue(channel, envelope)
+        if not start_receiving(channel, op, envelope):
+            deliver(channel, envelope)
+        return
+    if channel.error:
+        state.finish(channel, op, channel.error)
+        return
+    matcher: pointer[Matcher] = channel.matchers + op.space
+    op.state = state.POSTED
+    op.node.tag = op.selector.tag
+    if tags.is_exact(address(op.selector)):
+        tags.enqueue(address(matcher.exact_receives), address(op.node))
+    else:
+        tags.insert_by_age(address(matcher.masked_receives), address(op.node))
+
+
+def receive_claimed(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> cython.void:
+    if envelope.error:
+        state.finish(channel, op, envelope.error)
+    else:
+        start_receiving(channel, op, envelope)
+
+
+def deliver(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    """Gives a whole message to a posted receive, or else queues it."""
+    op = take_receive(channel, envelope.space, envelope.node.tag)
+    while op != NULL:
+        if start_receiving(channel, op, envelope):
+            return
+        op = take_receive(channel, envelope.space, envelope.node.tag)
+    tags.enqueue(address(channel.matchers[envelope.space].messages), address(envelope.node))
+    envelope.queued = channel.news = True
+    channel.queued += 1
+
+
+def take_receive(channel: Channel, space: cython.int, tag: Tag) -> pointer[Op]:
+    matcher: pointer[Matcher] = channel.matchers + space
+    oldest = tags.oldest_with(address(matcher.exact_receives), tag)
+    node = matcher.masked_receives.first
+    while node != NULL and (oldest == NULL or node.order < oldest.order):
+        if tags.matches(address(cast(pointer[Op], node).selector), tag):
+            oldest = node
+            break
+        node = node.next
+    op = cast(pointer[Op], oldest)
+    if op != NULL:
+        unpost(channel, op)
+    return op
+
+
+def unpost(channel: Channel, op: pointer[Op]) -> cython.void:
+    matcher: pointer[Matcher] = channel.matchers + op.space
+    if tags.is_exact(address(op.selector)):
+        tags.dequeue(address(matcher.exact_receives), address(op.node))
+    else:
+        tags.remove(address(matcher.masked_receives), address(op.node))
+
+
+def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
+    """Finds the payload a place. If there is none the receive fails and the message is free."""
+    op.node.tag, op.nbytes, op.path = envelope.node.tag, envelope.nbytes, envelope.path
+    most_kept = channel.max_queued if envelope.offered else UINT64_MAX
+    meta = state.meta_of(envelope)
+    error = op.place(op.context, meta, envelope.meta_size, op.nbytes, most_kept, address(op.cursor))
+    if error != state.OK and error != state.MISMATCH:
+        if error == state.MALFORMED:
+            state.break_off(channel, error, b"a table of arrays that makes no sense")
+        state.finish(channel, op, error)
+        return False
+    op.refusal = error
+    op.envelope, envelope.op = envelope, op
+    return True
+
+
+def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
+    if not bind(channel, op, envelope):
+        return False
+    if envelope.offered or envelope.nbytes > LARGEST_QUICK_COPY:
+        op.state = state.MATCHED
+        tags.append(address(channel.transfers), address(op.node))
+        channel.behind = True
+    else:
+        layout.copy(address(op.cursor), envelope.data, envelope.nbytes, layout.SCATTER)
+        complete(channel, op, state.OK)
+    return True
+
+
+def complete(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
+    """Ends a receive that has used up its message. The envelope now belongs to it."""
+    account(channel, op.envelope)
+    op.envelope.op = NULL
+    if error:
+        state.finish(channel, op, error)
+    else:
+        op.envelope.path = op.path
+        state.succeed(channel, op, channel.received)
+
+
+def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    """Frees the slot or the credit that a message took."""
+    if envelope.offered:
+        state.hold_slot(address(channel.envelopes), envelope.slot, NULL)
+        channel.envelope_meta -= envelope.meta_size
+        envelope.offered = False
+    channel.owed += envelope.cost
+    envelope.cost = 0
+    if channel.owed > channel.max_queued // 16:
+        note = state.new_note(frames.CREDIT, 0, 0, 0)
+        note.value = channel.owed
+        state.add_note(channel, address(note))
+        channel.charged -= channel.owed
+        channel.owed = 0
+
+
+def find_message(
+    channel: Channel, space: cython.int, selector: pointer[Selector]
+) -> pointer[Envelope]:
+    messages = address(channel.matchers[space].messages)
+    while messages.nodes.first != NULL:
+        envelope = cast(pointer[Envelope], tags.oldest_matching(messages, selector))
+        if envelope == NULL or not envelope.offered:
+            return envelope
+        if channel.link.still_offered(envelope.slot, envelope.id):
+            return envelope
+        drop_message(channel, envelope, state.SENDER_WITHDREW)
+    return NULL
+
+
+def unqueue(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    tags.dequeue(address(channel.matchers[envelope.space].messages), address(envelope.node))
+    envelope.queued = False
+    channel.queued -= 1
+
+
+def drop_message(channel: Channel, envelope: pointer[Envelope], error: cython.int) -> cython.void:
+    """Forgets a message that will never be whole. A receive that had it looks for another."""
+    op = envelope.op
+    if envelope.queued:
+        unqueue(channel, envelope)
+    if op != NULL:
+        unbind(channel, op)
+    if channel.arriving == envelope:
+        channel.arriving = NULL
+    account(channel, envelope)
+    if envelope.claimed:
+        envelope.error = error
+        if op != NULL:
+            state.finish(channel, op, error)
+        return
+    state.free_envelope(envelope)
+    if op != NULL:
+        seek_message(channel, op)
+
+
+def discard(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    """Throws a claimed message away. To its sender it has been received."""
+    if envelope.offered:
+        channel.link.settle(False, envelope.slot, envelope.id, link.TAKEN)
+        note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
+        state.add_note(channel, address(note))
+    account(channel, envelope)
+
+
+def unbind(channel: Channel, op: pointer[Op]) -> cython.void:
+    envelope = op.envelope
+    if channel.transfer.op == op:
+        if envelope.offered:
+            note = state.new_note(frames.STOP, envelope.slot, envelope.id, 0)
+            state.add_note(channel, address(note))
+        stop_transfer(channel)
+    if op.state == state.MATCHED:
+        tags.remove(address(channel.transfers), address(op.node))
+    op.envelope, envelope.op = NULL, NULL
+
+
+def stop_transfer(channel: Channel) -> cython.void:
+    transfer = address(channel.transfer)
+    if transfer.granted:
+        channel.link.revoke()
+    transfer.op, transfer.granted = NULL, 0
+    empty_buffer(address(transfer.remote_pieces))
+    channel.behind |= channel.transfers.first != channel.transfers.last
+
+
+def end_receive(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
+    """Withdraws a receive at any stage. Its message, if it has one, is not lost."""
+    if op.state == state.POSTED:
+        unpost(channel, op)
+        state.finish(channel, op, error)
+        return
+    envelope = op.envelope
+    landing: bint = op.state == state.LANDING
+    if landing and not read_back(channel, op, envelope, channel.arrived - envelope.meta_size):
+        channel.arriving = NULL
+    unbind(channel, op)
+    state.finish(channel, op, error)
+    if landing and channel.arriving == NULL:
+        state.free_envelope(envelope)
+    elif not landing and not envelope.claimed:
+        deliver(channel, envelope)
+
+
+def end_posted(channel: Channel, error: cython.int) -> cython.void:
+    """Fails every receive that has no message."""
+    space: cython.int
+    for space in range(frames.SPACES):
+        matcher: pointer[Matcher] = channel.matchers + space
+        while matcher.masked_receives.first != NULL:
+            end_receive(channel, cast(pointer[Op], matcher.masked_receives.first), error)
+        while matcher.exact_receives.nodes.first != NULL:
+            end_receive(channel, cast(pointer[Op], matcher.exact_receives.nodes.first), error)
+
+
+def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Undoes a finished receive whose caller was interrupted before it could take the result."""
+    envelope = op.envelope
+    if envelope.data == NULL and not read_back(channel, op, envelope, envelope.nbytes):
+        return
+    channel.received[op.path].messages -= 1
+    channel.received[op.path].nbytes -= op.nbytes
+    op.envelope = NULL
+    if not envelope.claimed:
+        deliver(channel, envelope)
+
+
+def read_back(
+    channel: Channel, op: pointer[Op], envelope: pointer[Envelope], size: uint64_t
+) -> bint:
+    """Gives the envelope its own copy of the payload, of which `size` bytes are in the target."""
+    envelope.data = cast(p_char, malloc(envelope.nbytes + 1))
+    if envelope.data == NULL:
+        state.break_off(channel, state.NO_MEMORY, b"the message of a withdrawn receive")
+        return False
+    envelope.owns_data = True
+    layout.start(address(op.cursor), op.cursor.first)
+    layout.copy(address(op.cursor), envelope.data, size, layout.GATHER)
+    return True

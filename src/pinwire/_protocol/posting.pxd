@@ -1,0 +1,16 @@
+from pinwire._protocol.state cimport Channel, Envelope, Op
+from pinwire._protocol.tags cimport Selector
+
+cdef void post_send(Channel channel, Op* op, bint attended) noexcept nogil
+cdef void post_receive(Channel channel, Op* op, Envelope* claimed, bint attended) noexcept nogil
+cdef bint withdraw(Channel channel, Op* op) noexcept nogil
+cdef void give_back(Channel channel, Op* op) noexcept nogil
+cdef void make_progress(Channel channel, Op* goal) noexcept nogil
+cdef int probe(
+    Channel channel, int space, Selector* selector, Envelope* seen, Envelope** claimed
+) noexcept nogil
+cdef void unclaim(Channel channel, Envelope* envelope, bint discard) noexcept nogil
+cdef void reject(Channel channel, const char* detail) noexcept nogil
+cdef Op* take_retired(Channel channel) noexcept nogil
+
+cdef void leave(Channel channel, Op* op, bint attended) noexcept nogil

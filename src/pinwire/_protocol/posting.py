@@ -1,0 +1,142 @@
+"""The ways into a channel from above. Each takes the lock itself, and none waits."""
+
+import cython
+from cython import NULL, address, bint, p_const_char, pointer
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._protocol import matching, pump, sending, state, tags
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
+from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._transport import link
+
+
+def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
+    """`attended` says that the caller will wait for it, so nobody else need be called."""
+    lock(address(channel.mutex))
+    state.begin(channel, op, state.WAITING)
+    fate: link.Fate = link.OPEN if channel.error else channel.link.fate()
+    if channel.closing or channel.error:
+        state.finish(channel, op, state.CLOSED_HERE if channel.closing else channel.error)
+    elif fate != link.OPEN:
+        state.finish(channel, op, pump.send_error(channel, fate))
+    else:
+        if channel.credit < sending.cost_of(op):
+            pump.read_control(channel)
+            channel.behind |= channel.streaming != NULL
+        tags.append(address(channel.outbox), address(op.node))
+        sending.write_messages(channel)
+    channel.woke_peer = False
+    leave(channel, op, attended)
+
+
+def post_receive(
+    channel: Channel, op: pointer[Op], claimed: pointer[Envelope], attended: bint
+) -> cython.void:
+    lock(address(channel.mutex))
+    state.begin(channel, op, state.POSTED)
+    if channel.closing:
+        state.finish(channel, op, state.CLOSED_HERE)
+    elif claimed != NULL:
+        matching.receive_claimed(channel, op, claimed)
+    else:
+        matching.seek_message(channel, op)
+    if op.state != state.FINISHED and (channel.behind or channel.link.has_news()):
+        pump.pump(channel, op, pump.LIGHT)
+    leave(channel, op, attended)
+
+
+def leave(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
+    pump.publish(channel)
+    if not attended or op.state == state.FINISHED:
+        pump.hand_over(channel)
+    if not attended and op.state != state.FINISHED:
+        op.held = True
+    unlock(address(channel.mutex))
+
+
+def withdraw(channel: Channel, op: pointer[Op]) -> bint:
+    """False if the operation finished first. It may copy or wait briefly: release the GIL."""
+    lock(address(channel.mutex))
+    pending: bint = op.state != state.FINISHED
+    if op.state >= state.POSTED:
+        matching.end_receive(channel, op, state.CANCELLED)
+    elif pending:
+        sending.end_send(channel, op, state.CANCELLED)
+    leave(channel, op, False)
+    return pending and op.error == state.CANCELLED
+
+
+def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
+    lock(address(channel.mutex))
+    if not channel.closing:
+        matching.give_back(channel, op)
+    leave(channel, op, False)
+
+
+def make_progress(channel: Channel, goal: pointer[Op]) -> cython.void:
+    """Does the light work towards one operation or, if `goal` is NULL, towards all."""
+    lock(address(channel.mutex))
+    if not channel.shut and channel.link.has_news():
+        pump.pump(channel, goal, pump.POSTED_ONLY)
+        pump.hand_over(channel)
+    unlock(address(channel.mutex))
+
+
+def probe(
+    channel: Channel,
+    space: cython.int,
+    selector: pointer[Selector],
+    seen: pointer[Envelope],
+    claimed: pointer[pointer[Envelope]],
+) -> cython.int:
+    """Copies the oldest matching envelope to `seen`, and takes it if `claimed` is not NULL.
+
+    Returns OK, the error that says why none will come, or -1 if there is none yet.
+    """
+    lock(address(channel.mutex))
+    if channel.closing:
+        unlock(address(channel.mutex))
+        return state.CLOSED_HERE
+    envelope = matching.find_message(channel, space, selector)
+    if (envelope == NULL or envelope.offered) and channel.link.has_news():
+        pump.pump(channel, NULL, pump.LIGHT)
+        pump.hand_over(channel)
+        envelope = matching.find_message(channel, space, selector)
+    outcome: cython.int = channel.error or -1
+    if envelope != NULL:
+        outcome, seen[0] = state.OK, envelope[0]
+        if claimed != NULL:
+            matching.unqueue(channel, envelope)
+            envelope.claimed, claimed[0] = True, envelope
+    unlock(address(channel.mutex))
+    return outcome
+
+
+def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cython.void:
+    """Returns a claimed message to its place in the queue, or throws it away."""
+    lock(address(channel.mutex))
+    envelope.claimed = False
+    if discard or envelope.error or channel.shut:
+        matching.discard(channel, envelope)
+        state.free_envelope(envelope)
+    else:
+        matching.deliver(channel, envelope)
+    pump.publish(channel)
+    pump.hand_over(channel)
+    unlock(address(channel.mutex))
+
+
+def reject(channel: Channel, detail: p_const_char) -> cython.void:
+    """Ends the channel over something malformed that only the layers above could see."""
+    lock(address(channel.mutex))
+    state.break_off(channel, state.MALFORMED, detail)
+    pump.pump(channel, NULL, pump.LIGHT)
+    unlock(address(channel.mutex))
+
+
+def take_retired(channel: Channel) -> pointer[Op]:
+    """The held operations that have finished, newest first, linked through `node.next`."""
+    lock(address(channel.mutex))
+    retired = channel.retired
+    channel.retired = NULL
+    unlock(address(channel.mutex))
+    return retired

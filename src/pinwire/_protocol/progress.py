@@ -1,0 +1,91 @@
+"""The progress thread. It moves bytes for channels that nobody attends, and never takes the GIL."""
+
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_void
+from cython.cimports.libc.stdint import SIZE_MAX, int64_t
+from cython.cimports.pinwire._linux import calls, fork, life
+from cython.cimports.pinwire._linux.atomics import load, lock_last, swap, unlock
+from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
+from cython.cimports.pinwire._memory import blocks
+from cython.cimports.pinwire._protocol import roster, waiting
+from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
+from cython.cimports.pinwire._protocol.pump import HEAVY, pump
+from cython.cimports.pinwire._protocol.state import Channel
+from cython.cimports.posix.unistd import usleep
+
+started_in = cython.declare(int64_t, -1)  # the fork generation
+
+
+def ensure_started() -> cython.int:
+    """The caller keeps other threads out."""
+    global started_in
+    if started_in == fork.generation:
+        return 0
+    roster.reset()
+    life.prepare()
+    error = calls.start_thread(run, b"pinwire-io")
+    if error:
+        raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
+    while not load(address(life.own.held)):
+        usleep(10)
+    started_in = fork.generation
+    return 0
+
+
+def run(unused: p_void) -> p_void:
+    life.hold()
+    ready = cython.declare(cython.int[EPOLL_BATCH])
+    next_tick: int64_t = 0
+    while True:
+        count = calls.epoll_wait(roster.epoll, ready, -1 if roster.is_empty() else TICK_MS)
+        for index in range(count):
+            if ready[index] == roster.kicks:
+                serve_needy(False)
+                continue
+            channel = roster.borrow(ready[index])
+            if channel != NULL:
+                serve(cast(Channel, channel), True)
+        time = now()
+        if time >= next_tick:
+            next_tick = time + TICK_MS * 900_000
+            serve_needy(True)
+            blocks.trim(time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000, SIZE_MAX)
+
+
+def serve_needy(check_peers: bint) -> cython.void:
+    descriptor: cython.int = 0
+    channel = roster.borrow_needy(address(descriptor), check_peers)
+    while channel != NULL:
+        serve(cast(Channel, channel), False)
+        channel = roster.borrow_needy(address(descriptor), check_peers)
+
+
+def serve(channel: Channel, called: bint) -> cython.void:
+    swap(address(channel.kicked), 0)
+    lock_last(address(channel.mutex))
+    if called and not channel.shut:
+        channel.link.hear()
+    if channel.attending:
+        if not channel.shut:
+            channel.link.wake_own()  # the caller does the work, but `hear` may have found news
+    else:
+        waiting.start_attending(channel)
+        end = now() + TURN
+        while True:
+            pump(channel, NULL, HEAVY)
+            moving: bint = channel.transfer.op != NULL or channel.streaming != NULL
+            if channel.shut or channel.attending > 1 or now() > end:
+                break
+            if not channel.behind and (not moving or channel.link.shares_core()):
+                break
+            unlock(address(channel.mutex))
+            linger: int64_t = min(channel.spin.limit, cast(int64_t, LINGER))
+            more = waiting.spin_for_news(channel, NULL, now() + linger)
+            lock_last(address(channel.mutex))
+            if not more:
+                break
+        waiting.stop_attending(channel)
+    unlock(address(channel.mutex))
+    roster.put_down()

@@ -1,0 +1,165 @@
+"""One bounded pass over a channel's work, by whichever thread is at hand."""
+
+import cython
+from cython import NULL, address, bint, cast, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._protocol import (
+    arrivals,
+    frames,
+    matching,
+    roster,
+    sending,
+    state,
+    transfers,
+)
+from cython.cimports.pinwire._protocol.frames import Note
+from cython.cimports.pinwire._protocol.pump import HEAVY, POSTED_ONLY
+from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
+from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._transport.link import BULK, CONTROL
+
+
+def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void:
+    """Leaves `channel.behind` set if another pass could do more without the peer."""
+    if channel.shut:
+        return
+    channel.behind = False
+    fate: link.Fate = link.OPEN
+    drained: bint = False
+    if not channel.error:
+        fate = channel.link.refresh()
+        if fate == link.GARBLED:
+            state.break_off(channel, state.MALFORMED, b"a frame that does not fit its ring")
+        read_control(channel)
+        if fate != link.OPEN:
+            sending.end_sends(channel, send_error(channel, fate))
+        elif channel.outbox.first != NULL or channel.owes_abort:
+            sending.write_messages(channel)
+        drained = arrivals.read_messages(channel, goal, effort == POSTED_ONLY)
+    if not channel.trouble or channel.error:
+        move_payloads(channel, effort)
+    if channel.trouble and not channel.error:
+        end_channel(channel, channel.trouble)
+        channel.link.announce(link.LOST)
+    elif drained and fate >= link.CLOSED:
+        end_channel(channel, send_error(channel, fate))
+    elif channel.abandoned and not channel.pending and not channel.error:
+        end_channel(channel, state.CLOSED_HERE)
+        channel.link.announce(link.CLOSED)
+    publish(channel)
+
+
+def read_control(channel: Channel) -> cython.void:
+    note = cython.declare(Note)
+    size: uint32_t = 0
+    for _ in range(512):  # more than a full lane
+        frame = channel.link.peek(CONTROL, address(size))
+        if frame == NULL or channel.trouble:
+            return
+        note.kind = 0
+        if size == sizeof(Note):
+            memcpy(address(note), frame, sizeof(Note))
+        barrier()
+        channel.link.consume(CONTROL, size)
+        on_note(channel, address(note))
+    channel.behind = True
+
+
+def on_note(channel: Channel, note: pointer[Note]) -> cython.void:
+    if frames.CLEAR <= note.kind <= frames.DONE:
+        sending.on_answer(channel, note)
+    elif note.kind == frames.CANCEL:
+        offer = cast(pointer[Envelope], state.slot_holder(address(channel.envelopes), note.slot))
+        if offer != NULL and offer.id == note.id:
+            matching.drop_message(channel, offer, state.SENDER_WITHDREW)
+    elif note.kind == frames.PUSHED:
+        transfers.on_pushed(channel, note)
+    elif note.kind == frames.CREDIT and note.value > 0:
+        channel.credit += note.value
+    else:
+        state.break_off(channel, state.MALFORMED, b"a control frame of the wrong kind or size")
+
+
+def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
+    size: uint32_t = 0
+    if channel.transfers.first != NULL:
+        transfers.start_transfers(channel)
+    streamed: bint = not channel.error and channel.link.peek(BULK, address(size)) != NULL
+    copying: bint = channel.transfer.op != NULL and transfers.is_copying(channel)
+    if not (streamed or copying or channel.streaming != NULL):
+        return
+    if effort != HEAVY:
+        channel.behind = True
+        return
+    publish(channel)  # so that the peer does not wait for our copy
+    if channel.streaming != NULL:
+        channel.behind |= sending.write_stream(channel)
+    if streamed:
+        transfers.read_stream(channel)
+    if copying:
+        transfers.copy_step(channel)
+        channel.behind |= transfers.is_copying(channel)
+
+
+def publish(channel: Channel) -> cython.void:
+    """Sends the queued notes, and wakes whoever waits for what was done, there or here."""
+    if channel.shut:
+        return
+    if channel.notes.size and not channel.error:
+        state.write_notes(channel)
+    channel.woke_peer |= channel.link.flush(channel.urgent)
+    channel.urgent = False
+    if channel.news:
+        channel.news = False
+        channel.link.wake_own()
+
+
+def hand_over(channel: Channel) -> cython.void:
+    """For a thread that is leaving: makes sure that pending work goes on without it."""
+    if channel.shut:
+        return
+    if channel.attending:
+        if channel.behind:
+            channel.link.wake_own()
+    else:
+        for turn in range(4):
+            needed: bint = channel.pending or channel.notes.size != 0 or channel.owes_abort
+            needed &= not channel.error
+            if not needed and not channel.delegated:
+                break
+            channel.delegated = needed
+            # What came while nobody was delegated has called nobody.
+            if not channel.link.delegate(needed) or channel.behind or not channel.link.has_news():
+                break
+            if turn == 3 or not channel.pending:
+                channel.behind = True
+            else:
+                channel.link.delegate(False)
+                pump(channel, NULL, POSTED_ONLY)
+        if channel.behind or (channel.abandoned and not channel.pending and not channel.error):
+            roster.kick(channel)
+    if channel.outbox.first != NULL:
+        channel.link.call_for_room()
+
+
+def send_error(channel: Channel, fate: link.Fate) -> cython.int:
+    if channel.trouble or fate == link.GARBLED:
+        return channel.trouble or state.MALFORMED
+    return state.PEER_LOST if fate == link.LOST else state.PEER_CLOSED
+
+
+def end_channel(channel: Channel, error: cython.int) -> cython.void:
+    """Nothing more will move. Messages that are wholly here can still be received."""
+    channel.error, channel.news = error, True
+    sending.end_sends(channel, error)
+    # Unmatched offers go first, so that a receive which loses its own does not take another.
+    for matched in range(2):
+        for slot in range(channel.envelopes.size // sizeof(pointer[Envelope])):
+            offer = cast(pointer[Envelope], state.slot_holder(address(channel.envelopes), slot))
+            if offer != NULL and (matched or offer.op == NULL):
+                matching.drop_message(channel, offer, error)
+    if channel.arriving != NULL:
+        matching.drop_message(channel, channel.arriving, error)
+    matching.end_posted(channel, error)

@@ -1,0 +1,114 @@
+"""The channels that the progress thread looks after, by descriptor. It has its own lock."""
+
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_int, p_void, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.pinwire._linux import calls, fork
+from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
+from cython.cimports.pinwire._memory import blocks
+from cython.cimports.pinwire._memory.buffers import Buffer
+from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
+from cython.cimports.pinwire._transport.link import CLOSED
+from cython.cimports.posix.unistd import usleep
+
+epoll = -1
+kicks = -1
+guard = cython.declare(Mutex)
+channels = cython.declare(Buffer)
+count = cython.declare(cython.int, 0)
+borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in hand
+
+
+def reset() -> cython.int:
+    """Starts an empty roster, in place of one that came from a parent."""
+    global epoll, kicks, count, borrowed
+    fork.close_kept(epoll)
+    fork.close_kept(kicks)
+    epoll = kicks = -1
+    guard.state = guard.waiters = channels.size = count = borrowed = 0
+    kicks = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+    epoll = calls.epoll_create1(calls.EPOLL_CLOEXEC)
+    if epoll < 0 or calls.epoll_add(epoll, kicks):
+        raise OSError(errno.errno, os.strerror(errno.errno))
+    fork.keep_from_children(epoll)
+    return 0
+
+
+def enrol(channel: Channel) -> cython.int:
+    """The caller keeps the channel alive until it is struck off."""
+    global count
+    lock(address(guard))
+    error = errno.ENOMEM
+    if hold_slot(address(channels), channel.link.descriptor, cast(p_void, channel)):
+        error = errno.errno if calls.epoll_add(epoll, channel.link.descriptor) else 0
+        if error:
+            hold_slot(address(channels), channel.link.descriptor, NULL)
+    if not error:
+        count += 1
+        if count == 1:
+            blocks.set_recycling(True)
+            calls.eventfd_write(kicks, 1)  # the thread starts to tick
+    unlock(address(guard))
+    if error:
+        raise OSError(error, f"cannot watch a connection: {os.strerror(error)}")
+    return 0
+
+
+def strike(channel: Channel) -> cython.void:
+    """When this returns the thread has let go of the channel. The channel's lock is not held."""
+    global count
+    lock(address(guard))
+    hold_slot(address(channels), channel.link.descriptor, NULL)
+    calls.epoll_remove(epoll, channel.link.descriptor)
+    count -= 1
+    if count == 0:
+        blocks.set_recycling(False)
+    unlock(address(guard))
+    while load64(address(borrowed)) == cast(uint64_t, cast(p_void, channel)):
+        usleep(20)
+
+
+def kick(channel: Channel) -> cython.void:
+    """Asks this process's own thread to serve the channel."""
+    if not swap(address(channel.kicked), 1):
+        calls.eventfd_write(kicks, 1)
+
+
+def is_empty() -> bint:
+    return count == 0
+
+
+def borrow(descriptor: cython.int) -> p_void:
+    """The channel, if it is still there. It stays alive until `put_down`."""
+    lock(address(guard))
+    channel = slot_holder(address(channels), descriptor)
+    store64(address(borrowed), cast(uint64_t, channel))
+    unlock(address(guard))
+    return channel
+
+
+def borrow_needy(descriptor: p_int, check_peers: bint) -> p_void:
+    """Borrows the next channel, from `descriptor` on, that was kicked or whose peer has gone."""
+    found: p_void = NULL
+    lock(address(guard))
+    while found == NULL and descriptor[0] * sizeof(p_void) < channels.size:
+        channel = slot_holder(address(channels), descriptor[0])
+        descriptor[0] += 1
+        if channel != NULL and is_needy(cast(Channel, channel), check_peers):
+            found = channel
+    store64(address(borrowed), cast(uint64_t, found))
+    unlock(address(guard))
+    return found
+
+
+def is_needy(channel: Channel, check_peers: bint) -> bint:
+    if load(address(channel.kicked)):
+        return True
+    return check_peers and not channel.error and channel.link.fate() >= CLOSED
+
+
+def put_down() -> cython.void:
+    store64(address(borrowed), 0)

@@ -1,0 +1,279 @@
+"""The sender's half: eager messages, offers, and what the receiver asks of an offer."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.buffers import extend
+from cython.cimports.pinwire._protocol import frames, state
+from cython.cimports.pinwire._protocol.frames import Head, Label, Note
+from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol.tags import remove
+from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, MESSAGES
+from cython.cimports.posix.uio import iovec
+
+
+def cost_of(op: pointer[Op]) -> uint64_t:
+    return op.meta_size + op.nbytes + frames.ENVELOPE_COST
+
+
+def write_messages(channel: Channel) -> cython.void:
+    """Writes the outbox, in order, for as long as there is room."""
+    if channel.owes_abort:
+        label = cast(pointer[Label], channel.link.reserve(MESSAGES, sizeof(Label)))
+        if label == NULL:
+            return
+        label.kind = frames.ABORT
+        channel.link.commit(MESSAGES, sizeof(Label))
+        channel.owes_abort = False
+    for _ in range(64):
+        op = cast(pointer[Op], channel.outbox.first)
+        if op == NULL or not (write_more(channel, op) if op.written else write_first(channel, op)):
+            return
+        if op.written < body_size(op):
+            continue
+        remove(address(channel.outbox), address(op.node))
+        if op.is_offer:
+            op.state = state.OFFERED
+            channel.urgent = True
+        else:
+            op.path = state.VIA_INLINE if op.nbytes <= frames.LARGEST_INLINE else state.VIA_EAGER
+            state.succeed(channel, op, channel.sent)
+    channel.behind = True
+
+
+def write_first(channel: Channel, op: pointer[Op]) -> bint:
+    small: bint = op.nbytes <= channel.eager_limit
+    if not op.is_offer and (op.sync or not small or cost_of(op) > channel.credit):  # noqa: SIM102
+        if not take_slot(channel, op):
+            return False
+    if not op.is_offer and body_size(op) <= frames.LARGEST_WHOLE:
+        return write_whole(channel, op)
+    size: uint32_t = min(body_size(op), cast(uint64_t, frames.FRAGMENT))
+    head = cast(pointer[Head], channel.link.reserve(MESSAGES, sizeof(Head) + size))
+    if head == NULL:
+        return False
+    head.meta_size, head.nbytes = op.meta_size, op.nbytes
+    flags: cython.int = 0
+    if op.is_offer:
+        flags = frames.OFFER | channel.cma | (frames.STRICT if channel.strict else 0)
+        flags |= frames.SMALL if small else 0
+        head.slot, head.id, head.address, head.runs = op.slot, op.id, 0, 0
+        if not small:
+            describe_source(channel, op, head)
+    else:
+        channel.credit -= cost_of(op)
+    fill_label(address(head.label), op, frames.START, flags)
+    fill_body(op, cast(p_char, head + 1), size)
+    channel.link.commit(MESSAGES, sizeof(Head) + size)
+    return True
+
+
+def write_whole(channel: Channel, op: pointer[Op]) -> bint:
+    size: uint32_t = body_size(op)
+    label = cast(pointer[Label], channel.link.reserve(MESSAGES, sizeof(Label) + size))
+    if label == NULL:
+        return False
+    channel.credit -= cost_of(op)
+    fill_body(op, cast(p_char, label + 1), size)
+    fill_label(label, op, frames.WHOLE, op.meta_size)
+    channel.link.commit(MESSAGES, sizeof(Label) + size)
+    return True
+
+
+def write_more(channel: Channel, op: pointer[Op]) -> bint:
+    size: uint32_t = min(body_size(op) - op.written, cast(uint64_t, frames.FRAGMENT))
+    frame = channel.link.reserve(MESSAGES, FRAME_ALIGNMENT + size)
+    if frame == NULL:
+        return False
+    fill_body(op, frame + FRAME_ALIGNMENT, size)
+    cast(pointer[Label], frame).kind = frames.MORE
+    channel.link.commit(MESSAGES, FRAME_ALIGNMENT + size)
+    return True
+
+
+def fill_label(
+    label: pointer[Label], op: pointer[Op], kind: cython.int, flags: cython.int
+) -> cython.void:
+    label.kind, label.space, label.flags = kind, op.space, flags
+    label.tag_high, label.tag_low = op.node.tag.high, op.node.tag.low
+
+
+def fill_body(op: pointer[Op], body: p_char, size: uint64_t) -> cython.void:
+    of_meta: uint64_t = 0
+    if op.written < op.meta_size:
+        of_meta = min(size, op.meta_size - op.written)
+        memcpy(body, op.meta + op.written, of_meta)
+    layout.copy(address(op.cursor), body + of_meta, size - of_meta, layout.GATHER)
+    op.written += size
+
+
+def body_size(op: pointer[Op]) -> uint64_t:
+    return op.meta_size if op.is_offer else op.meta_size + op.nbytes
+
+
+def take_slot(channel: Channel, op: pointer[Op]) -> bint:
+    """Makes the send an offer. False while too many are out; one that ends tries again."""
+    if channel.offered_meta and channel.offered_meta + op.meta_size > frames.MOST_OFFERED_META:
+        return False
+    free_slots = address(channel.free_slots)
+    if free_slots.size:
+        free_slots.size -= sizeof(uint32_t)
+        op.slot = cast(pointer[uint32_t], free_slots.data + free_slots.size)[0]
+    else:
+        op.slot = channel.offers.size // sizeof(pointer[Op])
+        if op.slot == link.SLOTS:
+            return False
+    if not state.hold_slot(address(channel.offers), op.slot, op):
+        state.break_off(channel, state.NO_MEMORY, b"a table of at most 256 KiB")
+        return False
+    channel.last_id = (channel.last_id + 1) & link.ID_MASK
+    channel.offered_meta += op.meta_size
+    op.id, op.is_offer, op.path = channel.last_id, True, state.VIA_STREAM
+    channel.link.offer(op.slot, op.id)
+    return True
+
+
+def free_slot(channel: Channel, op: pointer[Op]) -> cython.void:
+    state.hold_slot(address(channel.offers), op.slot, NULL)
+    place = cast(pointer[uint32_t], extend(address(channel.free_slots), sizeof(uint32_t)))
+    if place != NULL:
+        place[0] = op.slot
+    channel.offered_meta -= op.meta_size
+    channel.behind |= channel.outbox.first != NULL
+    free(op.runs)
+    op.runs = NULL
+    if channel.streaming == op:
+        channel.streaming = NULL
+
+
+def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> cython.void:
+    """Tells the receiver where to read the payload, if its runs are long enough for that."""
+    count = layout.count_runs(op.cursor.first, op.nbytes)
+    if channel.cma == frames.CMA_OFF or (count > 1 and count > op.nbytes // frames.SHORTEST_RUN):
+        return
+    only = cython.declare(iovec)
+    if count == 1:
+        layout.list_runs(op.cursor, op.nbytes, address(only), address(count))
+        head.address, head.runs = cast(uint64_t, only.iov_base), 1
+        return
+    op.runs = cast(pointer[iovec], malloc(count * sizeof(iovec)))
+    if op.runs != NULL:
+        layout.list_runs(op.cursor, op.nbytes, op.runs, address(count))
+        head.address, head.runs = cast(uint64_t, op.runs), count
+
+
+def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
+    op = cast(pointer[Op], state.slot_holder(address(channel.offers), note.slot))
+    if op == NULL or op.id != note.id:
+        return  # it has ended here already
+    if op.state == state.WAITING:
+        state.break_off(channel, state.MALFORMED, b"an answer to an offer not yet made")
+    elif note.kind == frames.CLEAR:
+        on_clear(channel, op, note)
+    elif note.kind == frames.DONE:
+        op.fallback = note.fallback if note.fallback < frames.FALLBACKS else 0
+        end_send(channel, op, state.MALFORMED)
+    else:
+        op.state = state.OFFERED
+        if channel.streaming == op:
+            channel.streaming = NULL
+
+
+def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    if note.way >= frames.WAYS or note.fallback >= frames.FALLBACKS or note.offset > op.nbytes:
+        state.break_off(channel, state.MALFORMED, b"a clear-to-send out of range")
+        return
+    if note.fallback:
+        state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
+    # A put comes in many steps, and each goes on from where the last one ended.
+    if op.state != state.ANSWERED or note.offset != channel.stream.offset:
+        layout.start(address(op.cursor), op.cursor.first)
+        layout.skip(address(op.cursor), note.offset)
+    op.state = state.ANSWERED
+    channel.stream = note[0]
+    channel.streaming = NULL
+    if note.way == frames.GET:
+        op.path = state.VIA_GET
+    elif note.way == frames.PUT and not 0 < cast(uint64_t, note.value) <= op.nbytes - note.offset:
+        state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
+    else:
+        op.path = state.VIA_PUT if note.way == frames.PUT else state.VIA_STREAM
+        channel.streaming = op
+
+
+def write_stream(channel: Channel) -> bint:
+    """Moves some of the payload that the receiver has asked for. True if it moved any."""
+    op = channel.streaming
+    note = address(channel.stream)
+    if note.way == frames.PUT:
+        channel.streaming = NULL
+        push(channel, op, note)
+        return True
+    how = layout.GATHER_PAST_CACHE if note.way == frames.STREAM_PAST_CACHE else layout.GATHER
+    note.kind = frames.DATA
+    for turn in range(16):
+        size: uint32_t = min(op.nbytes - note.offset, cast(uint64_t, frames.CHUNK))
+        if size == 0:
+            channel.streaming = NULL
+            return turn > 0
+        frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
+        if frame == NULL:
+            return turn > 0
+        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+        memcpy(frame, note, sizeof(Note))
+        channel.link.commit(BULK, FRAME_ALIGNMENT + size)
+        channel.urgent = True
+        note.offset += size
+    return True
+
+
+def push(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    runs = cython.declare(iovec[256])
+    count: uint64_t = 256
+    layout.list_runs(op.cursor, min(note.value, 4 << 20), runs, address(count))
+    reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
+    reply.value = channel.link.push(note.attempt, runs, count)
+    state.add_note(channel, address(reply))
+    if reply.value > 0:
+        layout.skip(address(op.cursor), reply.value)
+        note.offset += reply.value
+
+
+def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
+    """Withdraws the send, which then ends with `error`, unless the receiver has decided first."""
+    if op.state == state.WAITING:
+        remove(address(channel.outbox), address(op.node))
+        channel.owes_abort |= op.written != 0
+        channel.behind |= channel.owes_abort or channel.outbox.first != NULL
+    verdict: link.Verdict = link.WITHDRAWN
+    if op.is_offer:
+        verdict = channel.link.settle(True, op.slot, op.id, link.WITHDRAWN)
+        free_slot(channel, op)
+    if verdict == link.TAKEN:
+        state.succeed(channel, op, channel.sent)
+    elif verdict == link.REFUSED_MISMATCH:
+        state.finish(channel, op, state.MISMATCH)
+    elif verdict == link.REFUSED_PATH:
+        state.finish(channel, op, state.PATH_REFUSED)
+    else:
+        if error == state.MALFORMED:
+            state.break_off(channel, error, b"an offer that is done but has no verdict")
+        elif op.is_offer and op.state != state.WAITING:
+            note = state.new_note(frames.CANCEL, op.slot, op.id, 0)
+            state.add_note(channel, address(note))
+        state.finish(channel, op, error)
+
+
+def end_sends(channel: Channel, error: cython.int) -> cython.void:
+    while channel.outbox.first != NULL:
+        end_send(channel, cast(pointer[Op], channel.outbox.first), error)
+    slot: uint32_t = 0
+    while channel.offered_meta and slot < link.SLOTS:
+        op = cast(pointer[Op], state.slot_holder(address(channel.offers), slot))
+        if op != NULL:
+            end_send(channel, op, error)
+        slot += 1

@@ -1,0 +1,198 @@
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from pinwire._linux.atomics cimport Mutex, load
+from pinwire._memory.buffers cimport Buffer
+from pinwire._memory.layout cimport Cursor
+from pinwire._protocol.frames cimport FALLBACKS, SPACES, Note
+from pinwire._protocol.tags cimport List, Node, Queue, Selector
+from pinwire._protocol.ways cimport Ways
+from pinwire._transport.link cimport Link
+from posix.uio cimport iovec
+
+# How an operation ended, or why a channel did.
+cdef enum:
+    OK
+    CLOSED_HERE
+    PEER_CLOSED
+    PEER_LOST
+    MALFORMED
+    CANCELLED
+    SENDER_WITHDREW  # a claimed message
+    MISMATCH         # and too large to keep, so the sender is told
+    PATH_REFUSED     # `strict`
+    TOO_LARGE        # the message stays queued
+    NO_MEMORY        # the message stays queued
+    NO_ROOM          # no memory to queue an earlier message, which stays in its lane
+
+cdef enum:
+    VIA_INLINE
+    VIA_EAGER
+    VIA_STREAM
+    VIA_GET
+    VIA_PUT
+    PATHS
+
+# Where an operation is.
+cdef enum:
+    FINISHED
+    WAITING   # a send in the outbox
+    OFFERED   # a send that waits for a receive
+    ANSWERED  # a send that a receive has begun to take
+    POSTED    # a receive without a message
+    LANDING   # a receive that an eager message is arriving in
+    MATCHED   # a receive in the list of transfers
+
+# A message from its first frame until it is received. The table follows the struct.
+cdef struct Envelope:
+    Node node
+    uint64_t meta_size
+    uint64_t nbytes
+    uint64_t capacity  # of what follows the struct
+    char* data         # the payload, where it waits on this side
+    Op* op             # the receive that has it
+    uint64_t cost      # credit that the sender gets back
+    uint64_t address
+    uint64_t runs
+    uint32_t slot
+    uint32_t id
+    uint8_t space
+    uint8_t flags
+    uint8_t path
+    uint8_t offered    # the payload is still with the sender
+    uint8_t queued
+    uint8_t claimed    # owned by a probe, and not by the channel
+    uint8_t error      # why a claimed message can no longer be had
+    uint8_t owns_data
+
+# Points the cursor at where a payload is to go. Runs without the GIL, perhaps more than once.
+# A message that does not fit is kept if it has at most `most_kept` bytes. Returns OK, MISMATCH,
+# TOO_LARGE, NO_MEMORY or MALFORMED.
+ctypedef int (*Placer)(
+    void* context, char* meta, uint64_t meta_size, uint64_t nbytes, uint64_t most_kept,
+    Cursor* cursor
+) noexcept nogil
+
+# A send or a receive. The channel touches neither it nor its memory once it is FINISHED.
+cdef struct Op:
+    Node node
+    uint32_t state
+    int error
+    int path
+    int fallback
+    int space
+    bint held     # its owner is kept alive for it, and is to be let go from the retired list
+    void* owner
+    Cursor cursor
+    uint64_t nbytes
+    # Sends
+    bint sync
+    bint is_offer
+    char* meta
+    uint64_t meta_size
+    uint64_t written  # of the table and, if eager, the payload
+    uint32_t slot
+    uint32_t id
+    iovec* runs
+    # Receives
+    Selector selector
+    Placer place
+    void* context
+    Envelope* envelope
+    Envelope* spare
+    int refusal
+
+cdef struct Matcher:
+    Queue messages
+    Queue exact_receives
+    List masked_receives
+
+# The one inbound transfer that is under way.
+cdef struct Transfer:
+    Op* op
+    int way
+    uint32_t attempt
+    uint64_t moved
+    uint64_t granted
+    int64_t began  # 0 if its time says nothing about the way
+    Buffer remote_pieces
+    Cursor remote
+
+cdef struct Tally:
+    uint64_t messages
+    uint64_t nbytes
+
+cdef struct Spin:
+    int64_t limit
+    int64_t budget
+    int misses
+    int patience
+
+cdef class Channel:
+    cdef Link link
+    cdef Mutex mutex
+    cdef uint32_t generation
+    # Settings
+    cdef uint64_t eager_limit, max_queued
+    cdef int cma
+    cdef bint strict
+    # Life
+    cdef int error        # set once nothing more can arrive
+    cdef int trouble      # an error that is about to end the channel
+    cdef const char* detail
+    cdef bint closing, abandoned
+    cdef readonly bint shut
+    # Work
+    cdef uint32_t pending, attending, kicked, behind
+    cdef bint news, urgent, delegated, woke_peer
+    cdef Op* retired
+    cdef Spin spin
+    cdef uint64_t order
+    cdef Buffer notes
+    cdef size_t notes_sent
+    # Sending
+    cdef List outbox
+    cdef bint owes_abort
+    cdef uint64_t credit, offered_meta
+    cdef Buffer offers, free_slots
+    cdef uint32_t last_id
+    cdef Op* streaming
+    cdef Note stream
+    # Receiving
+    cdef Matcher matchers[<int>SPACES]
+    cdef Envelope* arriving
+    cdef uint64_t arrived, unplaced
+    cdef uint64_t charged, owed, envelope_meta
+    cdef Buffer envelopes
+    cdef List transfers
+    cdef Transfer transfer
+    cdef int cma_obstacle
+    cdef Ways ways
+    # Counters
+    cdef Tally sent[<int>PATHS]
+    cdef Tally received[<int>PATHS]
+    cdef uint64_t unexpected, queued
+    cdef uint64_t fallbacks[<int>FALLBACKS]
+    cdef uint32_t unreported
+
+cdef void begin(Channel channel, Op* op, uint32_t state) noexcept nogil
+cdef void finish(Channel channel, Op* op, int error) noexcept nogil
+cdef void succeed(Channel channel, Op* op, Tally* tallies) noexcept nogil
+cdef void break_off(Channel channel, int error, const char* detail) noexcept nogil
+cdef void count_fallback(Channel channel, int reason, bint report) noexcept nogil
+cdef void add_note(Channel channel, Note* note) noexcept nogil
+cdef void write_notes(Channel channel) noexcept nogil
+cdef void* slot_holder(Buffer* table, uint32_t slot) noexcept nogil
+cdef bint hold_slot(Buffer* table, uint32_t slot, void* holder) noexcept nogil
+cdef void free_envelope(Envelope* envelope) noexcept nogil
+cdef void free_data(Envelope* envelope) noexcept nogil
+
+
+cdef inline char* meta_of(Envelope* envelope) noexcept nogil:
+    return <char*>(envelope + 1)
+
+
+cdef inline bint is_finished(Op* op) noexcept nogil:
+    return load(&op.state) == FINISHED
+
+
+cdef inline Note new_note(int kind, uint32_t slot, uint32_t id, uint32_t attempt) noexcept nogil:
+    return Note(kind, 0, 0, 0, slot, id, attempt, 0, 0)

@@ -1,0 +1,111 @@
+"""A queue in order of age, where the oldest node with a given tag is found in constant time."""
+
+import cython
+from cython import NULL, address, cast, pointer, sizeof
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.pinwire._protocol.tags import (
+    List,
+    Node,
+    Queue,
+    Selector,
+    Tag,
+    insert_after,
+    is_exact,
+    matches,
+    remove,
+)
+
+
+def insert_by_age(nodes: pointer[List], node: pointer[Node]) -> cython.void:
+    """A new node goes last. One that comes back goes to its old place, most often the first."""
+    before: pointer[Node] = nodes.last
+    if before != NULL and node.order < before.order and node.order < nodes.first.order:
+        before = NULL
+    while before != NULL and before.order > node.order:
+        before = before.prev
+    insert_after(nodes, before, node)
+
+
+def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
+    insert_by_age(address(queue.nodes), node)
+    place = find_place(queue, node.tag)
+    oldest = place[0]
+    if oldest == NULL:
+        node.twin_prev = node.twin_next = place[0] = node
+        node.chain = NULL
+        queue.tags += 1
+        if queue.tags > queue.bucket_mask + 4:
+            grow(queue)
+        return
+    before = oldest.twin_prev
+    if node.order < oldest.order:
+        node.chain = oldest.chain
+        place[0] = node
+    else:
+        while before.order > node.order:
+            before = before.twin_prev
+    node.twin_prev, node.twin_next = before, before.twin_next
+    before.twin_next = node
+    node.twin_next.twin_prev = node
+
+
+def dequeue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
+    remove(address(queue.nodes), node)
+    place = find_place(queue, node.tag)
+    if node.twin_next == node:
+        place[0] = node.chain
+        queue.tags -= 1
+        if queue.tags == 0 and queue.buckets != NULL:
+            free(queue.buckets)
+            queue.buckets, queue.bucket_mask = NULL, 0
+        return
+    node.twin_prev.twin_next = node.twin_next
+    node.twin_next.twin_prev = node.twin_prev
+    if place[0] == node:
+        node.twin_next.chain = node.chain
+        place[0] = node.twin_next
+
+
+def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
+    return find_place(queue, tag)[0]
+
+
+def oldest_matching(queue: pointer[Queue], selector: pointer[Selector]) -> pointer[Node]:
+    if is_exact(selector):
+        return oldest_with(queue, selector.tag)
+    node = queue.nodes.first
+    while node != NULL and not matches(selector, node.tag):
+        node = node.next
+    return node
+
+
+def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
+    """The link that points to the tag's oldest node, or the empty one where it would go."""
+    place = address(queue.only_bucket)
+    if queue.buckets != NULL:
+        # Consecutive tags stay neighbours in memory; the other bits are mixed.
+        odd: uint64_t = 0x9E3779B97F4A7C15
+        mixed: uint64_t = ((tag.low >> 6) + tag.high * odd) * odd
+        mixed = (mixed ^ mixed >> 32) * odd
+        place = queue.buckets + ((tag.low + (mixed >> 32)) & queue.bucket_mask)
+    while place[0] != NULL and (place[0].tag.low != tag.low or place[0].tag.high != tag.high):
+        place = address(place[0].chain)
+    return place
+
+
+def grow(queue: pointer[Queue]) -> cython.void:
+    """Without memory the queue is slower, and still right."""
+    count: uint64_t = max(64, 4 * (queue.bucket_mask + 1))
+    buckets = cast(pointer[pointer[Node]], calloc(count, sizeof(pointer[Node])))
+    if buckets == NULL:
+        return
+    free(queue.buckets)
+    queue.buckets, queue.bucket_mask, queue.only_bucket = buckets, count - 1, NULL
+    node = queue.nodes.first
+    while node != NULL:
+        place = find_place(queue, node.tag)
+        if place[0] == NULL:
+            node.chain = NULL
+            place[0] = node
+        node = node.next

@@ -1,0 +1,262 @@
+"""The receiver's half of a rendezvous. It picks the way, and moves one message at a time."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.buffers import extend
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._protocol import frames, matching, state, tags, ways
+from cython.cimports.pinwire._protocol.frames import Note
+from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol.transfers import COPY, MOST_RUNS, STEP
+from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
+from cython.cimports.posix.uio import iovec
+
+
+def start_transfers(channel: Channel) -> cython.void:
+    while channel.transfer.op == NULL and channel.transfers.first != NULL:
+        start(channel, cast(pointer[Op], channel.transfers.first))
+
+
+def start(channel: Channel, op: pointer[Op]) -> cython.void:
+    transfer, envelope = address(channel.transfer), op.envelope
+    transfer.op, transfer.way, transfer.moved, transfer.began = op, COPY, 0, 0
+    if not envelope.offered:
+        return
+    if op.refusal or op.nbytes == 0:
+        conclude(channel, op.refusal)
+        return
+    cma = wanted_cma(channel, envelope.flags)
+    reason = channel.cma_obstacle
+    if cma != frames.CMA_OFF and not reason:
+        runs = layout.count_runs(op.cursor.first, op.nbytes)
+        if not envelope.runs or runs > max(op.nbytes // frames.SHORTEST_RUN, 1):
+            reason = frames.CMA_SCATTERED
+    if envelope.flags & frames.SMALL:
+        clear(channel, frames.STREAM, 0)
+    elif cma == frames.CMA_AUTO or cma == frames.CMA_OFF:
+        transfer.began = now()
+        may_get: bint = cma == frames.CMA_AUTO and not reason
+        clear(channel, ways.choose(address(channel.ways), op.nbytes, may_get), 0)
+    elif reason:
+        fall_back(channel, reason)
+    else:
+        clear(channel, frames.GET if cma == frames.CMA_GET else frames.PUT, 0)
+
+
+def wanted_cma(channel: Channel, flags: cython.int) -> cython.int:
+    """Either side may turn it off. Otherwise a side that names a way wins, the receiver first."""
+    theirs = flags & frames.CMA_BITS
+    if flags & frames.SMALL or theirs == frames.CMA_OFF:
+        return frames.CMA_OFF
+    return theirs if channel.cma == frames.CMA_AUTO else channel.cma
+
+
+def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.void:
+    """Tells the sender how the rest will move. Frames of earlier attempts are then ignored."""
+    transfer = address(channel.transfer)
+    op = transfer.op
+    transfer.attempt += 1
+    note = state.new_note(frames.CLEAR, op.envelope.slot, op.envelope.id, transfer.attempt)
+    if way == frames.PUT:
+        runs = cython.declare(iovec[MOST_RUNS])
+        count: uint64_t = link.MOST_GRANTED_RUNS
+        size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
+        size = layout.list_runs(op.cursor, size, runs, address(count))
+        error = channel.link.grant(transfer.attempt, runs, count)
+        if error == -errno.EBUSY:
+            way = frames.STREAM
+        elif error:
+            on_cma_error(channel, -error)
+            return
+        else:
+            note.value = transfer.granted = size
+    transfer.way = way
+    op.path = state.VIA_STREAM
+    if way >= frames.GET:
+        op.path = state.VIA_GET if way == frames.GET else state.VIA_PUT
+    note.way, note.fallback, note.offset = way, fallback, transfer.moved
+    state.add_note(channel, address(note))
+
+
+def is_copying(channel: Channel) -> bint:
+    """Whether the transfer in hand waits for this side alone."""
+    way = channel.transfer.way
+    return channel.transfer.op != NULL and (way == frames.GET or way == COPY)
+
+
+def copy_step(channel: Channel) -> cython.void:
+    transfer = address(channel.transfer)
+    op = transfer.op
+    if transfer.way == COPY:
+        size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
+        layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
+        advance(channel, size)
+        return
+    pulled = pull(channel)
+    if pulled < 0:
+        on_cma_error(channel, -pulled)
+    else:
+        layout.skip(address(op.cursor), pulled)
+        layout.skip(address(transfer.remote), pulled)
+        advance(channel, pulled)
+
+
+def pull(channel: Channel) -> int64_t:
+    transfer = address(channel.transfer)
+    if transfer.remote_pieces.size == 0:
+        error = locate_source(channel)
+        if error < 0:
+            return error
+    local = cython.declare(iovec[MOST_RUNS])
+    remote = cython.declare(iovec[MOST_RUNS])
+    local_count: uint64_t = MOST_RUNS
+    remote_count: uint64_t = MOST_RUNS
+    size: uint64_t = min(transfer.op.nbytes - transfer.moved, cast(uint64_t, STEP))
+    size = layout.list_runs(transfer.op.cursor, size, local, address(local_count))
+    layout.list_runs(transfer.remote, size, remote, address(remote_count))
+    return channel.link.pull(local, local_count, remote, remote_count)
+
+
+def locate_source(channel: Channel) -> int64_t:
+    """Makes pieces of the sender's runs, reading their list from its memory if it has several."""
+    transfer = address(channel.transfer)
+    envelope = transfer.op.envelope
+    size = envelope.runs * (sizeof(Piece) + sizeof(iovec))
+    pieces = cast(pointer[Piece], extend(address(transfer.remote_pieces), size))
+    if pieces == NULL:
+        return -errno.ENOMEM
+    runs = cast(pointer[iovec], pieces + envelope.runs)
+    runs[0] = iovec(cast(p_void, envelope.address), envelope.nbytes)
+    if envelope.runs > 1:
+        local = iovec(runs, envelope.runs * sizeof(iovec))
+        remote = iovec(cast(p_void, envelope.address), local.iov_len)
+        pulled = channel.link.pull(address(local), 1, address(remote), 1)
+        if pulled != cast(int64_t, local.iov_len):
+            return pulled if pulled < 0 else -errno.EFAULT
+    left: uint64_t = envelope.nbytes
+    for index in range(envelope.runs):
+        if runs[index].iov_len > left:
+            return -errno.EFAULT
+        layout.set_flat(pieces + index, cast(p_char, runs[index].iov_base), runs[index].iov_len)
+        left -= runs[index].iov_len
+    layout.start(address(transfer.remote), pieces)
+    return -errno.EFAULT if left else 0
+
+
+def read_stream(channel: Channel) -> bint:
+    """True if it read anything."""
+    transfer = address(channel.transfer)
+    note = cython.declare(Note)
+    size: uint32_t = 0
+    for turn in range(16):
+        frame = channel.link.peek(BULK, address(size))
+        if frame == NULL:
+            return turn > 0
+        note.kind = 0
+        if size > FRAME_ALIGNMENT:
+            memcpy(address(note), frame, sizeof(Note))
+        barrier()
+        op, part = transfer.op, size - FRAME_ALIGNMENT
+        current: bint = (
+            op != NULL and transfer.way < frames.GET and note.attempt == transfer.attempt
+        )
+        if note.kind != frames.DATA or (
+            current and (note.offset != transfer.moved or part > op.nbytes - transfer.moved)
+        ):
+            state.break_off(channel, state.MALFORMED, b"streamed data out of place")
+            return False
+        if current:
+            to_memory: bint = transfer.way == frames.STREAM_TO_MEMORY
+            how = layout.SCATTER_PAST_CACHE if to_memory else layout.SCATTER
+            layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, part, how)
+        channel.link.consume(BULK, size)
+        if current:
+            advance(channel, part)
+    return True
+
+
+def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
+    transfer = address(channel.transfer)
+    if not transfer.granted or note.attempt != transfer.attempt:
+        return
+    if note.value > cast(int64_t, transfer.granted):
+        state.break_off(channel, state.MALFORMED, b"a put of more than was granted")
+        return
+    channel.link.revoke()
+    transfer.granted = 0
+    if note.value <= 0:
+        on_cma_error(channel, -note.value)
+        return
+    layout.skip(address(transfer.op.cursor), note.value)
+    advance(channel, note.value)
+    if transfer.op != NULL:
+        clear(channel, frames.PUT, 0)
+
+
+def on_cma_error(channel: Channel, code: int64_t) -> cython.void:
+    envelope = channel.transfer.op.envelope
+    if not channel.link.still_offered(envelope.slot, envelope.id):
+        # The sender gave up and freed its array, which says nothing against CMA.
+        matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
+    elif channel.link.fate() >= link.CLOSED:
+        clear(channel, frames.STREAM, 0)  # the pump is about to drop the offer
+    else:
+        channel.cma_obstacle = frames.CMA_FAILED
+        if code == errno.EPERM or code == errno.EACCES:
+            channel.cma_obstacle = frames.CMA_DENIED
+        elif code == errno.ENOSYS:
+            channel.cma_obstacle = frames.CMA_ABSENT
+        elif code == errno.ESRCH:
+            channel.cma_obstacle = frames.CMA_UNSEEN
+        fall_back(channel, channel.cma_obstacle)
+
+
+def fall_back(channel: Channel, reason: cython.int) -> cython.void:
+    """Streams the rest, unless a side that asked for CMA by name is strict."""
+    op = channel.transfer.op
+    flags = op.envelope.flags
+    channel.transfer.began = 0
+    if (channel.strict and channel.cma != frames.CMA_AUTO) or (
+        flags & frames.STRICT and flags & frames.CMA_BITS != frames.CMA_AUTO
+    ):
+        op.fallback = reason
+        conclude(channel, state.PATH_REFUSED)
+    else:
+        state.count_fallback(channel, reason, True)
+        clear(channel, frames.STREAM, reason)
+
+
+def advance(channel: Channel, size: uint64_t) -> cython.void:
+    transfer = address(channel.transfer)
+    transfer.moved += size
+    if transfer.moved < transfer.op.nbytes:
+        return
+    if transfer.began:
+        ways.measure(address(channel.ways), transfer.moved, transfer.way, now() - transfer.began)
+    conclude(channel, state.OK)
+
+
+def conclude(channel: Channel, error: cython.int) -> cython.void:
+    """Gives the verdict. If the sender withdrew first, the bytes may be torn and do not count."""
+    op = channel.transfer.op
+    envelope = op.envelope
+    if envelope.offered:
+        verdict: link.Verdict = link.TAKEN
+        if error:
+            verdict = link.REFUSED_MISMATCH if error == state.MISMATCH else link.REFUSED_PATH
+        if channel.link.settle(False, envelope.slot, envelope.id, verdict) != verdict:
+            matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
+            return
+        note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
+        note.fallback = op.fallback
+        state.add_note(channel, address(note))
+    matching.stop_transfer(channel)
+    tags.remove(address(channel.transfers), address(op.node))
+    matching.complete(channel, op, error)

@@ -1,0 +1,124 @@
+"""A caller that waits does the channel's work itself: it spins briefly, and then sleeps.
+
+It waits for one operation or, where that is NULL, for all of them.
+"""
+
+import cython
+from cython import NULL, address, bint, pointer
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._linux.atomics import load, lock, lock_last, pause, unlock
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._protocol import spin, state
+from cython.cimports.pinwire._protocol.pump import HEAVY, LIGHT, hand_over, pump
+from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
+
+
+def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
+    """False at the deadline; raises what a signal handler raises. Takes the lock itself."""
+    if op != NULL and deadline and not state.is_finished(op):
+        spin_with_gil(channel, op)
+    while not reached(channel, op):
+        with cython.nogil:
+            attend(channel, op, min(deadline, now() + LONGEST_SLEEP))
+        if reached(channel, op):
+            break
+        PyErr_CheckSignals()
+        if now() >= deadline:
+            return False
+    return True
+
+
+def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Beside a busy thread the GIL takes 5 ms to get back, so a quick answer is awaited with it."""
+    if channel.shut or not channel.spin.limit or channel.link.shares_core():
+        return
+    end: int64_t = 0
+    while not channel.behind and (op.state == state.POSTED or op.state == state.LANDING):
+        for _ in range(32):
+            if channel.link.has_news():
+                lock(address(channel.mutex))
+                pump(channel, op, LIGHT)
+                finished = state.is_finished(op)
+                if finished:
+                    hand_over(channel)
+                unlock(address(channel.mutex))
+                if finished:
+                    spin.paid(address(channel.spin))
+                    return
+                break
+            pause()
+        if not end:
+            end = now() + min(channel.spin.limit, spin.SHORTEST)
+        elif now() > end:
+            return
+
+
+def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> cython.void:
+    lock(address(channel.mutex))
+    start_attending(channel)
+    interrupted: bint = False
+    while not reached(channel, op):
+        pump(channel, op, HEAVY)
+        if reached(channel, op) or interrupted or now() >= deadline:
+            break
+        unlock(address(channel.mutex))
+        interrupted = not stirred(channel, op) and idle(channel, op, deadline)
+        lock_last(address(channel.mutex))
+    stop_attending(channel)
+    unlock(address(channel.mutex))
+
+
+def start_attending(channel: Channel) -> cython.void:
+    """While a thread attends, the link stays open and the progress thread is not called."""
+    channel.attending += 1
+    if channel.delegated and not channel.shut:
+        channel.delegated = False
+        channel.link.delegate(False)
+
+
+def stop_attending(channel: Channel) -> cython.void:
+    channel.attending -= 1
+    hand_over(channel)
+
+
+def idle(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
+    """Waits for something to do, without the lock. True if a signal came."""
+    if channel.spin.limit and not channel.link.shares_core():
+        if spin_for_news(channel, op, min(now() + spin.budget(address(channel.spin)), deadline)):
+            spin.paid(address(channel.spin))
+            return False
+        spin.wasted(address(channel.spin))
+    ticket = channel.link.prepare_sleep()
+    lock(address(channel.mutex))
+    busy = stirred(channel, op)
+    if not busy:
+        channel.link.call_for_room()
+    unlock(address(channel.mutex))
+    left = deadline - now()
+    return not busy and left > 0 and channel.link.sleep(ticket, left)
+
+
+def spin_for_news(channel: Channel, op: pointer[Op], end: int64_t) -> bint:
+    polite_from = now() + 4 * spin.SHORTEST
+    while True:
+        for _ in range(32):
+            if stirred(channel, op):
+                return True
+            pause()
+        time = now()
+        if time >= end:
+            return False
+        if time >= polite_from:
+            if spin.give_way():
+                return False
+            polite_from = time + 4 * spin.SHORTEST
+
+
+def reached(channel: Channel, op: pointer[Op]) -> bint:
+    return load(address(channel.pending)) == 0 if op == NULL else state.is_finished(op)
+
+
+def stirred(channel: Channel, op: pointer[Op]) -> bint:
+    return reached(channel, op) or load(address(channel.behind)) or channel.link.has_news()

@@ -1,0 +1,80 @@
+"""Picks the way for a large message by timing this connection's own transfers.
+
+Which way is fastest depends on the machine, on the size, on which cores the two processes have
+at the moment and on whether the sender is awake. So the slower ways are tried again now and then.
+"""
+
+import cython
+from cython import bint, pointer
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._protocol.frames import GET, STREAM, STREAM_TO_MEMORY
+from cython.cimports.pinwire._protocol.ways import (
+    CANDIDATES,
+    SIZE_CLASSES,
+    SMALLEST_BITS,
+    TRIAL_LENGTH,
+    Record,
+    Ways,
+)
+
+
+def choose(ways: pointer[Ways], nbytes: uint64_t, may_get: bint) -> cython.int:
+    record = record_for(ways, nbytes)
+    if record.trial_left and suits(record.trial, nbytes, may_get):
+        return record.trial
+    record.trial_left = 0
+    best: cython.int = STREAM
+    way: cython.int
+    for way in range(CANDIDATES):
+        if suits(way, nbytes, may_get) and 0 < record.cost[way] < record.cost[best]:
+            best = way
+    for way in range(CANDIDATES):
+        if not suits(way, nbytes, may_get) or (way == best and record.cost[way]):
+            continue
+        record.due[way] -= 1
+        if record.due[way] <= 0:
+            record.trial, record.trial_left = way, TRIAL_LENGTH
+            return way
+    return best
+
+
+def measure(ways: pointer[Ways], nbytes: uint64_t, way: cython.int, ns: int64_t) -> cython.void:
+    record = record_for(ways, nbytes)
+    cost: cython.float = max(ns, 1)
+    cost /= nbytes
+    if not record.trial_left or way != record.trial:
+        # One preemption must not unseat the best way, but a few slow transfers do.
+        record.cost[way] += (min(cost, 2 * record.cost[way]) - record.cost[way]) / 4
+        return
+    # A trial counts its best transfer: the first one pays for cold caches and pages.
+    first: bint = record.trial_left == TRIAL_LENGTH
+    known: bint = record.cost[way] != 0
+    record.cost[way] = cost if first else min(cost, record.cost[way])
+    record.trial_left -= 1
+    if first:
+        # The first verdict may rest on pages that were never touched, so it is soon checked.
+        record.due[way] = 0 if known else 4
+    if record.trial_left or record.due[way]:
+        return
+    least = record.cost[way]
+    other: cython.int
+    for other in range(CANDIDATES):
+        if 0 < record.cost[other] < least:
+            least = record.cost[other]
+    # The worse a way is, the rarer its trials, so that each way costs about 1% of the time.
+    loss = TRIAL_LENGTH * (record.cost[way] / least - 1)
+    record.due[way] = cython.cast(cython.int, min(16 + 100 * loss, 500.0))
+
+
+def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:
+    index: cython.int = 0
+    while index < SIZE_CLASSES - 1 and nbytes >> (SMALLEST_BITS + index + 1):
+        index += 1
+    return ways.records + index
+
+
+def suits(way: cython.int, nbytes: uint64_t, may_get: bint) -> bint:
+    if way == STREAM_TO_MEMORY:
+        # A smaller target could have stayed in cache for its reader, which no timing here shows.
+        return nbytes >= 8 << 20
+    return way != GET or may_get

@@ -1,0 +1,1 @@
+"""Ways to carry frames to one peer. A transport reports events and never calls upward."""

@@ -1,0 +1,31 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._linux.life cimport Life
+from pinwire._transport.dice cimport Dice
+from pinwire._transport.segment cimport Grant
+from posix.uio cimport iovec
+
+cdef struct Peer:
+    int pid     # from the kernel; 0 where it lies outside our PID namespace
+    Life* life  # NULL until it has introduced itself
+    bint probed
+    int obstacle
+    Dice errors
+
+# The low bits of a grant's state; the rest is the attempt.
+cdef enum:
+    IDLE = 0
+    GRANTED = 1
+    WRITING = 2
+    PHASE = 3
+
+cdef int64_t pull(
+    Peer* peer, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
+) noexcept nogil
+cdef int grant(Peer* peer, Grant* own, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+cdef void revoke(Peer* peer, Grant* own) noexcept nogil
+cdef int64_t push(
+    Peer* peer, Grant* theirs, uint32_t attempt, iovec* local, uint64_t count
+) noexcept nogil
+
+cdef int obstacle(Peer* peer) noexcept nogil
+cdef int probe(Peer* peer) noexcept nogil

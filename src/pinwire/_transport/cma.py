@@ -1,0 +1,116 @@
+"""Cross-memory attach: one copy, by the kernel, between this process and its peer."""
+
+import cython
+from cython import NULL, address, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux.atomics import fence, load, replace, store
+from cython.cimports.pinwire._linux.calls import now, process_vm_readv, process_vm_writev
+from cython.cimports.pinwire._linux.life import has_ended
+from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
+from cython.cimports.pinwire._transport.cma import GRANTED, IDLE, PHASE, WRITING, Peer
+from cython.cimports.pinwire._transport.dice import fires
+from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
+from cython.cimports.pinwire._transport.segment import Grant
+from cython.cimports.posix.uio import iovec
+from cython.cimports.posix.unistd import usleep
+
+# One write takes about a millisecond. A peer that claims to be in it for this long is lying.
+LONGEST_WRITE_NS = cython.declare(int64_t, 10_000_000_000)
+
+
+def pull(
+    peer: pointer[Peer],
+    local: pointer[iovec],
+    local_count: uint64_t,
+    remote: pointer[iovec],
+    remote_count: uint64_t,
+) -> int64_t:
+    error = obstacle(peer)
+    if error:
+        return -error
+    size = process_vm_readv(peer.pid, local, local_count, remote, remote_count, 0)
+    if size <= 0:
+        return -errno.errno if size else -errno.EIO
+    # If it is alive now, its pid cannot have passed to another process during the call.
+    return -errno.ESRCH if has_ended(peer.life) else size
+
+
+def grant(
+    peer: pointer[Peer],
+    own: pointer[Grant],
+    attempt: uint32_t,
+    runs: pointer[iovec],
+    count: uint64_t,
+) -> cython.int:
+    if peer.pid == 0 or not proc_is_ours():
+        return -errno.ESRCH  # `revoke` could not tell a stopped peer from a busy one
+    if peer.probed and peer.obstacle:
+        return -peer.obstacle
+    if load(address(own.state)) & PHASE == WRITING:
+        return -errno.EBUSY  # a stopped peer would resume an old write into the new runs
+    memset(own.runs, 0, sizeof(own.runs))
+    memcpy(own.runs, runs, count * sizeof(iovec))
+    store(address(own.state), attempt << 2 | GRANTED)
+    return 0
+
+
+def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
+    """The peer hands the kernel our own list of runs, so emptying it disarms a call not begun.
+
+    A call that has begun ends before its thread can stop or sleep, and we wait for that.
+    """
+    state = load(address(own.state))
+    if state & PHASE == GRANTED and replace(address(own.state), state, IDLE) == state:
+        return
+    memset(own.runs, 0, sizeof(own.runs))
+    fence()
+    deadline = now() + LONGEST_WRITE_NS
+    while load(address(own.state)) & PHASE == WRITING and now() < deadline:
+        if is_halted(peer.pid):
+            return
+        usleep(50)
+
+
+def push(
+    peer: pointer[Peer],
+    theirs: pointer[Grant],
+    attempt: uint32_t,
+    local: pointer[iovec],
+    count: uint64_t,
+) -> int64_t:
+    error = obstacle(peer)
+    if error:
+        return -error
+    granted: uint32_t = attempt << 2 | GRANTED
+    if replace(address(theirs.state), granted, attempt << 2 | WRITING) != granted:
+        return 0
+    size: int64_t = process_vm_writev(peer.pid, local, count, theirs.runs, MOST_GRANTED_RUNS, 0)
+    if size < 0:
+        size = -errno.errno
+    store(address(theirs.state), IDLE)
+    return size
+
+
+def obstacle(peer: pointer[Peer]) -> cython.int:
+    """Why the next call cannot be made, as an errno, or 0."""
+    if peer.pid == 0 or peer.life == NULL or has_ended(peer.life):
+        return errno.ESRCH
+    if not peer.probed:
+        peer.probed = True
+        peer.obstacle = probe(peer)
+    if peer.obstacle:
+        return peer.obstacle
+    return errno.EIO if fires(address(peer.errors)) else 0
+
+
+def probe(peer: pointer[Peer]) -> cython.int:
+    """Reads the peer's nonce from its own memory: policy differs by peer and by direction."""
+    seen: uint64_t = 0
+    offset = cast(p_char, address(peer.life.nonce)) - cast(p_char, peer.life)
+    local = iovec(address(seen), sizeof(seen))
+    remote = iovec(cast(p_void, peer.life.home + offset), sizeof(seen))
+    if process_vm_readv(peer.pid, address(local), 1, address(remote), 1, 0) < 0:
+        return errno.errno
+    return 0 if seen == peer.life.nonce else errno.ESRCH

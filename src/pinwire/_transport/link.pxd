@@ -1,0 +1,70 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from posix.uio cimport iovec
+
+# Frames keep their order within a lane, and a full lane holds up no other.
+ctypedef unsigned int Lane
+cdef enum:
+    MESSAGES
+    CONTROL
+    BULK
+    LANES
+
+ctypedef unsigned int Fate
+cdef enum:
+    OPEN
+    CLOSING  # it receives no more, but is finishing its sends
+    CLOSED
+    LOST
+    GARBLED  # it broke the transport's own framing
+
+# How an offered message ended. Whichever side gives its verdict first decides.
+ctypedef unsigned int Verdict
+cdef enum:
+    UNDECIDED
+    TAKEN
+    WITHDRAWN
+    REFUSED_MISMATCH
+    REFUSED_PATH
+
+cdef enum:
+    SLOTS = 32768           # offers that one side may have out
+    ID_MASK = (1 << 29) - 1
+    FRAME_ALIGNMENT = 56    # this far into a frame, a cache line starts
+    MOST_GRANTED_RUNS = 64
+
+cdef class Link:
+    cdef readonly str name
+    cdef int descriptor  # readable when the peer calls for the progress thread, or has gone
+    cdef int bell        # signalled once after each `watch`
+
+    cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
+    cdef void commit(self, Lane lane, uint32_t size) noexcept nogil
+    cdef char* peek(self, Lane lane, uint32_t* size) noexcept nogil
+    cdef void consume(self, Lane lane, uint32_t size) noexcept nogil
+    cdef bint flush(self, bint urgent) noexcept nogil
+    cdef void call_for_room(self) noexcept nogil
+
+    cdef Fate fate(self) noexcept nogil
+    cdef Fate refresh(self) noexcept nogil
+    cdef bint has_news(self) noexcept nogil
+    cdef void hear(self) noexcept nogil
+    cdef void announce(self, Fate fate) noexcept nogil
+    cdef void release(self) noexcept
+
+    cdef bint shares_core(self) noexcept nogil
+    cdef uint32_t prepare_sleep(self) noexcept nogil
+    cdef bint sleep(self, uint32_t ticket, int64_t ns) noexcept nogil
+    cdef void watch(self) noexcept nogil
+    cdef bint delegate(self, bint on) noexcept nogil
+    cdef void wake_own(self) noexcept nogil
+
+    cdef void offer(self, uint32_t slot, uint32_t id) noexcept nogil
+    cdef bint still_offered(self, uint32_t slot, uint32_t id) noexcept nogil
+    cdef Verdict settle(self, bint ours, uint32_t slot, uint32_t id, Verdict verdict) noexcept nogil
+
+    cdef int64_t pull(
+        self, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
+    ) noexcept nogil
+    cdef int grant(self, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+    cdef void revoke(self) noexcept nogil
+    cdef int64_t push(self, uint32_t attempt, iovec* local, uint64_t count) noexcept nogil

@@ -1,0 +1,104 @@
+"""What the protocol needs from a transport. A transport overrides every method.
+
+The protocol holds the connection's lock around each call, except those that say otherwise.
+"""
+
+import cython
+from cython import bint, p_char, pointer
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.pinwire._transport.link import Fate, Lane, Verdict
+from cython.cimports.posix.uio import iovec
+
+
+@cython.cclass
+class Link:
+    # Frames
+
+    def reserve(self, lane: Lane, size: uint32_t) -> p_char:
+        """Room for a frame, or NULL. After NULL, new room counts as news."""
+
+    def commit(self, lane: Lane, size: uint32_t) -> cython.void:
+        """Sends the frame that was just reserved."""
+
+    def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
+        """The next frame, or NULL. The peer can still write to it: copy before checking."""
+
+    def consume(self, lane: Lane, size: uint32_t) -> cython.void:
+        """Drops the frame that was just seen."""
+
+    def flush(self, urgent: bint) -> bint:
+        """Wakes those in the peer who wait, and if urgent its progress thread. True if any."""
+
+    def call_for_room(self) -> cython.void:
+        """If the message lane is full, asks the peer's progress thread to empty it."""
+
+    # The peer
+
+    def fate(self) -> Fate:
+        """Frames that the peer sent before its fate was read can still be seen. No lock."""
+
+    def refresh(self) -> Fate:
+        """Takes note of new room and of the peer's fate, so that they are no longer news."""
+
+    def has_news(self) -> bint:
+        """Whether there is a frame, new room or a new fate. A hint for spinning; no lock."""
+
+    def hear(self) -> cython.void:
+        """Reads what made `descriptor` readable."""
+
+    def announce(self, fate: Fate) -> cython.void:
+        """Tells the peer our own fate. Never needs room."""
+
+    def release(self) -> cython.void:
+        """Frees descriptors and memory. Nothing may be called afterwards."""
+
+    # Waiting. Each way is: say so, look once more, then wait.
+
+    def shares_core(self) -> bint:
+        """Whether the peer last ran on this core, where spinning only holds it up. No lock."""
+
+    def prepare_sleep(self) -> uint32_t:
+        """Returns the ticket for `sleep`. No lock."""
+
+    def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
+        """Returns at any news since the ticket was taken. True if a signal ended it. No lock."""
+
+    def watch(self) -> cython.void:
+        """Asks for `bell` to be signalled at the next news. No lock."""
+
+    def delegate(self, on: bint) -> bint:
+        """Sets whether urgent frames call the progress thread. True if that was off."""
+
+    def wake_own(self) -> cython.void:
+        """Wakes this side's sleepers and watchers."""
+
+    # Offers
+
+    def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:
+        """Opens one of our slots for a verdict."""
+
+    def still_offered(self, slot: uint32_t, id: uint32_t) -> bint:
+        """Whether one of the peer's offers is undecided."""
+
+    def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
+        """Gives a verdict, without waiting for the peer. Returns the one that stands."""
+
+    # Direct access to the peer's memory. Failures are negative errnos.
+
+    def pull(
+        self,
+        local: pointer[iovec],
+        local_count: uint64_t,
+        remote: pointer[iovec],
+        remote_count: uint64_t,
+    ) -> int64_t:
+        """Reads from the peer. Returns the bytes read: perhaps short, never 0."""
+
+    def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
+        """Lets the peer `push` once into these runs. EBUSY passes; other failures last."""
+
+    def revoke(self) -> cython.void:
+        """Ends the grant. Nothing lands afterwards, even from a peer that was stopped."""
+
+    def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
+        """Writes to what the peer granted. Returns the bytes written, or 0 if it was revoked."""

@@ -1,0 +1,43 @@
+from libc.stdint cimport uint32_t
+from pinwire._transport.link cimport LANES, MOST_GRANTED_RUNS, SLOTS
+from pinwire._transport.ring cimport Tail
+from posix.uio cimport iovec
+
+cdef enum:
+    MESSAGES_SIZE = 320 << 10  # four messages of 64 KiB, wherever the ring stands
+    CONTROL_SIZE = 16 << 10
+    BULK_SIZE = 512 << 10
+
+cdef struct Grant:
+    uint32_t state
+    char padding[124]
+    iovec runs[<int>MOST_GRANTED_RUNS]
+
+# What one end writes, and the words that it waits on. Groups that change at different times
+# lie two cache lines apart, since processors fetch lines in pairs.
+cdef struct Side:
+    uint32_t fate
+    uint32_t claimed
+    uint32_t copies     # of this end, while it is unused, that nobody has closed
+    uint32_t core       # 1 + the core that it last waited on
+    char padding1[112]
+    uint32_t alert      # who sleeps or watches; also the futex
+    char padding2[124]
+    uint32_t delegated  # urgent frames are to call the progress thread
+    char padding3[124]
+    Tail tails[<int>LANES]
+    Grant grant
+    char padding4[2176]
+    char messages[<int>MESSAGES_SIZE]
+    char control[<int>CONTROL_SIZE]
+    char bulk[<int>BULK_SIZE]
+    uint32_t slots[<int>SLOTS]
+
+cdef class End:
+    cdef readonly object socket
+    cdef readonly int memory, bell, peer_bell, side
+    cdef Side* sides
+    cdef uint32_t generation
+
+    cdef Side* own(self) except NULL
+    cdef Side* take_mapping(self) except NULL

@@ -1,0 +1,99 @@
+"""The memory and descriptors that two ends share, before either is in use."""
+
+import errno
+import os
+import socket
+from contextlib import ExitStack
+
+import cython
+from cython import NULL, address, cast, pointer, sizeof
+from cython.cimports.libc import errno as c_errno
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import add, swap
+from cython.cimports.pinwire._linux.memfd import map_sealed
+from cython.cimports.pinwire._transport.segment import Side
+from cython.cimports.posix.mman import munmap
+
+from pinwire._linux import memfd
+from pinwire.errors import ProtocolError
+
+SIZE = 2 * sizeof(Side)
+
+
+@cython.final
+@cython.cclass
+class End:
+    """One unused end. It owns the descriptors that it is given, and may be copied to processes."""
+
+    def __init__(
+        self, sock: socket.socket, memory: int, bell: int, peer_bell: int, side: int
+    ) -> None:
+        self.socket = sock
+        self.memory, self.bell, self.peer_bell, self.side = memory, bell, peer_bell, side
+
+    def descriptors(self) -> tuple[int, int, int]:
+        return self.memory, self.bell, self.peer_bell
+
+    def count_copies(self, change: cython.int) -> None:
+        """An unused end that vanishes with copies unaccounted for was lost, and not closed."""
+        add(address(self.own().copies), change)
+
+    def claim(self) -> bool:
+        """True for the first of all the copies only."""
+        return swap(address(self.own().claimed), 1) == 0
+
+    def close(self) -> None:
+        """Drops this copy's descriptors, if no link has taken them."""
+        if self.sides != NULL and self.generation == fork.generation:
+            munmap(self.sides, 2 * sizeof(Side))
+        self.sides = NULL
+        fork.forget(self.socket.fileno())
+        self.socket.close()
+        for fd in self.descriptors():
+            fork.close_kept(fd)
+        self.memory = self.bell = self.peer_bell = -1
+
+    def own(self) -> pointer[Side]:
+        if self.sides == NULL or self.generation != fork.generation:
+            self.generation = fork.generation
+            self.sides = cast(pointer[Side], map_sealed(self.memory, 2 * sizeof(Side), True))
+        if self.sides != NULL:
+            return self.sides + self.side
+        code = c_errno.errno
+        if code == errno.EPROTO:
+            raise ProtocolError("the peer's shared memory is too small, or is not sealed")
+        text = f"cannot map {SIZE} bytes of shared memory: {os.strerror(code)}"
+        raise MemoryError(text) if code == errno.ENOMEM else OSError(code, text)
+
+    def take_mapping(self) -> pointer[Side]:
+        sides = self.own() - self.side
+        self.sides = NULL
+        return sides
+
+
+def create_end(sock: socket.socket) -> End:
+    """Side 0 of a new segment. The peer needs its `descriptors`, with the two bells swapped."""
+    with ExitStack() as undo:
+        memory = memfd.create("pinwire", SIZE)
+        undo.callback(os.close, memory)
+        bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        undo.callback(os.close, bell)
+        end = End(sock, memory, bell, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), 0)
+        undo.pop_all()
+    return end
+
+
+def create_pair() -> tuple[End, End]:
+    with ExitStack() as undo:
+        near, far = map(undo.enter_context, socket.socketpair())
+        first = create_end(near)
+        undo.callback(first.close)
+        second = End(far, -1, -1, -1, 1)
+        undo.callback(second.close)
+        second.memory = os.dup(first.memory)
+        second.bell = os.dup(first.peer_bell)
+        second.peer_bell = os.dup(first.bell)
+        first.count_copies(1)
+        second.count_copies(1)
+        undo.pop_all()
+    return first, second

@@ -1,0 +1,33 @@
+from libc.stdint cimport uint32_t, uint64_t
+from pinwire._transport.cma cimport Peer
+from pinwire._transport.dice cimport Dice
+from pinwire._transport.link cimport LANES, Link
+from pinwire._transport.ring cimport Ring
+from pinwire._transport.segment cimport Side
+
+# The low bits of `Side.alert`. The rest counts wake-ups, so that a ticket is never good twice.
+cdef enum:
+    SLEEPING = 1
+    WATCHING = 2
+    WAITING = 3
+
+cdef class ShmLink(Link):
+    cdef Side* sides
+    cdef Side* own
+    cdef Side* theirs
+    cdef Ring outgoing[<int>LANES]
+    cdef Ring incoming[<int>LANES]
+    cdef Peer peer
+    cdef Dice full_ring
+    cdef int peer_bell
+    cdef uint32_t generation
+    cdef uint32_t found_fate  # what the socket or a bad frame showed
+    cdef uint32_t noted_fate
+    cdef uint64_t called_at   # 1 + the tail at which we last called for room
+    cdef bint wrote, made_room, retry
+
+    cdef void call_thread(self) noexcept nogil
+    cdef bint meet(self) noexcept nogil
+
+cdef void lay_rings(Ring* rings, Side* writer) noexcept
+cdef bint wake(Side* side, int bell) noexcept nogil

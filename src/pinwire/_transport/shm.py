@@ -1,0 +1,300 @@
+"""The shared-memory transport: three rings each way, and a Unix socket beside them.
+
+The socket carries one greeting from each side, with its life page and its pid from the kernel.
+After that a byte on it only calls the peer's progress thread.
+"""
+
+import socket
+from collections.abc import Mapping
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.pinwire._linux import calls, fork, life
+from cython.cimports.pinwire._linux.atomics import fence, load, replace, set_bits, store, swap
+from cython.cimports.pinwire._transport import cma, ring
+from cython.cimports.pinwire._transport.dice import Dice, fires, load_dice
+from cython.cimports.pinwire._transport.link import (
+    BULK,
+    CLOSED,
+    CONTROL,
+    GARBLED,
+    LANES,
+    LOST,
+    MESSAGES,
+    OPEN,
+    WITHDRAWN,
+    Fate,
+    Lane,
+    Link,
+    Verdict,
+)
+from cython.cimports.pinwire._transport.ring import Ring
+from cython.cimports.pinwire._transport.segment import End, Side
+from cython.cimports.pinwire._transport.shm import SLEEPING, WAITING, WATCHING
+from cython.cimports.posix.mman import munmap
+from cython.cimports.posix.uio import iovec
+from cython.cimports.posix.unistd import close
+
+from pinwire._faults import Fault
+
+
+@cython.final
+@cython.cclass
+class ShmLink(Link):
+    def __init__(self, end: End, faults: Mapping[str, Fault]) -> None:
+        """Takes over a claimed end. This process's life page must be held."""
+        self.name = "shm"
+        absent = Dice(0, 0, 0)
+        load_dice(address(absent), faults.get("cma_notavail"))
+        load_dice(address(self.peer.errors), faults.get("cma_err"))
+        load_dice(address(self.full_ring), faults.get("ring_full"))
+        if fires(address(absent)):
+            self.peer.probed, self.peer.obstacle = True, errno.ENOSYS
+
+        end.socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        rights = (
+            socket.SOL_SOCKET,
+            socket.SCM_RIGHTS,
+            cast(p_char, address(life.own_descriptor))[:4],
+        )
+        try:  # noqa: SIM105
+            end.socket.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass  # the peer has gone already, but what it sent is still to be received
+
+        self.descriptor = fork.keep_from_children(end.socket.fileno())
+        self.bell = fork.keep_from_children(end.bell)
+        self.peer_bell = fork.keep_from_children(end.peer_bell)
+        self.generation = fork.generation
+        self.sides = end.take_mapping()
+        self.own, self.theirs = self.sides + end.side, self.sides + (1 - end.side)
+        lay_rings(self.outgoing, self.own)
+        lay_rings(self.incoming, self.theirs)
+        end.socket.detach()
+        end.bell = end.peer_bell = -1
+        self.hear()
+
+    def release(self) -> cython.void:
+        if self.generation == fork.generation:  # a child inherits no mapping
+            munmap(self.sides, 2 * sizeof(Side))
+            life.close_life(self.peer.life)
+        fork.close_kept(self.descriptor)
+        fork.close_kept(self.bell)
+        fork.close_kept(self.peer_bell)
+
+    # Frames
+
+    def reserve(self, lane: Lane, size: uint32_t) -> p_char:
+        if fires(address(self.full_ring)):
+            self.retry = True
+            return NULL
+        return ring.reserve_frame(self.outgoing + lane, size)
+
+    def commit(self, lane: Lane, size: uint32_t) -> cython.void:
+        ring.commit_frame(self.outgoing + lane, size)
+        self.wrote = True
+
+    def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
+        source: pointer[Ring] = self.incoming + lane
+        size[0] = ring.next_size(source)
+        if size[0] == 0:
+            return NULL
+        if not ring.lies_within(source, size[0]):
+            store(address(self.found_fate), GARBLED)
+            return NULL
+        return source.data + source.offset + ring.PREFIX
+
+    def consume(self, lane: Lane, size: uint32_t) -> cython.void:
+        if ring.consume_frame(self.incoming + lane, size):
+            self.made_room = True
+
+    def flush(self, urgent: bint) -> bint:
+        if not (self.wrote or self.made_room):
+            return False
+        urgent |= self.made_room
+        self.wrote = self.made_room = False
+        fence()  # pairs with the one after a waiter sets its flag
+        woke = wake(self.theirs, self.peer_bell)
+        delegated = address(self.theirs.delegated)
+        if urgent and load(delegated) and swap(delegated, 0):
+            self.call_thread()
+            return True
+        return woke
+
+    def call_for_room(self) -> cython.void:
+        messages: pointer[Ring] = self.outgoing + MESSAGES
+        if messages.full and self.called_at != messages.known_tail + 1:
+            self.called_at = messages.known_tail + 1
+            self.call_thread()
+
+    def call_thread(self) -> cython.void:
+        # A full socket has woken the thread already, and a broken one shows in `hear`.
+        calls.send(self.descriptor, b"\0", 1, calls.MSG_DONTWAIT | calls.MSG_NOSIGNAL)
+
+    # The peer
+
+    def fate(self) -> Fate:
+        # Death is read first: a peer that closed and then exited has closed.
+        found = load(address(self.found_fate))
+        if found == OPEN and self.peer.life != NULL and life.has_ended(self.peer.life):
+            found = LOST
+        said = load(address(self.theirs.fate))
+        if found == GARBLED or said > LOST:
+            return GARBLED
+        return said if said >= CLOSED or found == OPEN else found
+
+    def refresh(self) -> Fate:
+        self.retry = False
+        for lane in range(cast(cython.int, LANES)):
+            self.outgoing[lane].full = False
+        self.noted_fate = self.fate()
+        return self.noted_fate
+
+    def has_news(self) -> bint:
+        for lane in range(cast(cython.int, LANES)):
+            if ring.has_frame(self.incoming + lane) or ring.has_new_room(self.outgoing + lane):
+                return True
+        fate = self.fate()
+        return self.retry or fate >= CLOSED or fate != self.noted_fate
+
+    def hear(self) -> cython.void:
+        if self.peer.life == NULL and not self.meet():
+            return
+        data = cython.declare(cython.char[256])
+        extras = cython.declare(calls.Extras)
+        for _ in range(16):  # more than a socket holds of honest calls
+            size = calls.receive(self.descriptor, data, sizeof(data), 0, address(extras))
+            if extras.fd >= 0:
+                close(extras.fd)
+            if size < 0 and errno.errno == errno.EAGAIN:
+                return
+            if size <= 0:
+                unused: bint = not load(address(self.theirs.claimed))
+                closed: bint = unused and load(address(self.theirs.copies)) == 0
+                replace(address(self.found_fate), OPEN, CLOSED if closed else LOST)
+                return
+
+    def meet(self) -> bint:
+        """Reads the peer's greeting, if it is there. False if it must stay for another try."""
+        data: cython.char = 0
+        extras = cython.declare(calls.Extras)
+        # At the descriptor limit a plain read would drop the life page for good.
+        size = calls.receive(self.descriptor, address(data), 1, calls.MSG_PEEK, address(extras))
+        if size <= 0:
+            return size == 0 or errno.errno != errno.EAGAIN
+        self.peer.pid = extras.pid
+        if extras.fd < 0:
+            return not extras.lost
+        page = life.open_life(extras.fd)
+        fence()  # `fate` reads the pointer without the lock
+        self.peer.life = page
+        close(extras.fd)
+        return True
+
+    def announce(self, fate: Fate) -> cython.void:
+        store(address(self.own.fate), fate)
+        self.wrote = True
+        self.flush(True)
+
+    # Waiting
+
+    def shares_core(self) -> bint:
+        core: uint32_t = calls.sched_getcpu() + 1
+        if load(address(self.own.core)) != core:
+            store(address(self.own.core), core)
+        return core != 0 and load(address(self.theirs.core)) == core
+
+    def prepare_sleep(self) -> uint32_t:
+        ticket = set_bits(address(self.own.alert), SLEEPING)
+        fence()
+        return ticket
+
+    def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
+        return calls.futex_wait(address(self.own.alert), ticket, ns)
+
+    def watch(self) -> cython.void:
+        if not load(address(self.own.alert)) & WATCHING:
+            set_bits(address(self.own.alert), WATCHING)
+            fence()
+
+    def delegate(self, on: bint) -> bint:
+        delegated = address(self.own.delegated)
+        if not on:
+            store(delegated, 0)
+        elif not load(delegated):
+            store(delegated, 1)
+            fence()
+            return True
+        return False
+
+    def wake_own(self) -> cython.void:
+        wake(self.own, self.bell)
+
+    # Offers: a slot holds the offer's id above three bits of verdict.
+
+    def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:
+        store(self.own.slots + slot, id << 3)
+
+    def still_offered(self, slot: uint32_t, id: uint32_t) -> bint:
+        return load(self.theirs.slots + slot) == id << 3
+
+    def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
+        side = self.own if ours else self.theirs
+        found = replace(side.slots + slot, id << 3, id << 3 | verdict)
+        if found == id << 3:
+            return verdict
+        # A sender uses a slot again only when it has done with the offer.
+        return found & 7 if found >> 3 == id else WITHDRAWN
+
+    # Direct access
+
+    def pull(
+        self,
+        local: pointer[iovec],
+        local_count: uint64_t,
+        remote: pointer[iovec],
+        remote_count: uint64_t,
+    ) -> int64_t:
+        if self.peer.life == NULL:
+            self.hear()
+        return cma.pull(address(self.peer), local, local_count, remote, remote_count)
+
+    def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
+        if self.peer.life == NULL:
+            self.hear()
+        return cma.grant(address(self.peer), address(self.own.grant), attempt, runs, count)
+
+    def revoke(self) -> cython.void:
+        cma.revoke(address(self.peer), address(self.own.grant))
+
+    def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
+        if self.peer.life == NULL:
+            self.hear()
+        return cma.push(address(self.peer), address(self.theirs.grant), attempt, local, count)
+
+
+def lay_rings(rings: pointer[Ring], writer: pointer[Side]) -> cython.void:
+    rings[MESSAGES].data, rings[MESSAGES].capacity = writer.messages, sizeof(writer.messages)
+    rings[CONTROL].data, rings[CONTROL].capacity = writer.control, sizeof(writer.control)
+    rings[BULK].data, rings[BULK].capacity = writer.bulk, sizeof(writer.bulk)
+    for lane in range(cast(cython.int, LANES)):
+        rings[lane].tail = writer.tails + lane
+        rings[lane].batch = rings[lane].capacity // 32
+
+
+def wake(side: pointer[Side], bell: cython.int) -> bint:
+    alert = load(address(side.alert))
+    for _ in range(4):  # honest waiters can change it only twice
+        if not alert & WAITING:
+            return False
+        found = replace(address(side.alert), alert, (alert | WAITING) + 1)
+        if found == alert:
+            break
+        alert = found
+    if alert & SLEEPING:
+        calls.futex_wake(address(side.alert))
+    if alert & WATCHING:
+        calls.eventfd_write(bell, 1)
+    return True

@@ -1,0 +1,79 @@
+"""The exceptions that pinwire raises. Timeouts are the built-in `TimeoutError`."""
+
+from typing import Any
+
+__all__ = [
+    "AlreadyRegisteredError",
+    "AuthError",
+    "CancelledError",
+    "ClosedError",
+    "LimitError",
+    "MismatchError",
+    "PeerClosedError",
+    "PeerLostError",
+    "PinwireError",
+    "ProtocolError",
+    "RemoteError",
+    "RevokedError",
+    "UnavailableError",
+]
+
+
+class PinwireError(Exception):
+    """The base of every pinwire exception."""
+
+
+class ClosedError(PinwireError):
+    """The connection or listener was closed here, or belongs to another process."""
+
+
+class PeerClosedError(PinwireError, EOFError, BrokenPipeError):
+    """The peer closed the connection, and everything that it sent has been received."""
+
+
+class PeerLostError(PinwireError, EOFError, BrokenPipeError):
+    """The peer died, or gave the connection up before it had finished."""
+
+
+class MismatchError(PinwireError, ValueError):
+    """The message does not fit the target, which is untouched. `value` holds the message."""
+
+    value: Any = None
+
+
+class LimitError(PinwireError, ValueError):
+    """A message or structure is past a stated limit."""
+
+
+class AuthError(PinwireError):
+    """The peer is another user, or does not hold the same `authkey`."""
+
+
+class ProtocolError(PinwireError):
+    """The peer sent something malformed, or speaks another version of the protocol."""
+
+
+class UnavailableError(PinwireError):
+    """A transport, path, device or framework that is needed cannot be used here.
+
+    If a message arrived but a framework for its arrays is missing, `value` holds the message
+    with NumPy arrays in their places.
+    """
+
+    value: Any = None
+
+
+class RevokedError(PinwireError):
+    """A key to a peer's memory is revoked, foreign or damaged."""
+
+
+class RemoteError(PinwireError):
+    """A call failed in the peer. The text holds the exception's type, text and traceback."""
+
+
+class CancelledError(PinwireError):
+    """The request was withdrawn before it finished."""
+
+
+class AlreadyRegisteredError(PinwireError):
+    """The memory is already in the registration cache."""

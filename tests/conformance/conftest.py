@@ -1,0 +1,19 @@
+"""Runs each test of this folder on every transport, CMA setting and kind of fault."""
+
+import pytest
+from support.peers import Wire
+
+SETTINGS = {
+    "shm": {},
+    "shm-get": {"cma": "get"},
+    "shm-put": {"cma": "put"},
+    "shm-off": {"cma": "off"},
+    "shm-get-faults": {"cma": "get", "faults": "cma_err=1:3:5,ring_full=1:4:7"},
+    "shm-put-faults": {"cma": "put", "faults": "cma_err=1:3:5,ring_full=1:4:7"},
+    "shm-no-cma": {"faults": "cma_notavail=1:1", "spin": 0},
+}
+
+
+@pytest.fixture(params=SETTINGS)
+def wire(request, cleanup):
+    return Wire(cleanup, request.param.split("-")[0], **SETTINGS[request.param])

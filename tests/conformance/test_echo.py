@@ -1,0 +1,20 @@
+"""Arrays go to another process and back."""
+
+import numpy as np
+import pytest
+
+
+def echo(conn):
+    for message in conn:
+        conn.send(message)
+
+
+@pytest.mark.parametrize("size", [0, 8, 2049, 65_536, 65_537, 9_000_001])
+def test_an_echo_has_the_same_bytes(wire, size):
+    conn, child = wire.spawn(echo)
+    for seed in range(3):
+        sent = np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+        conn.send(sent)
+        assert np.array_equal(conn.recv(), sent)
+    conn.close()
+    child.finish()

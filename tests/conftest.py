@@ -1,0 +1,70 @@
+"""Every test is checked for leaked descriptors, mappings and threads."""
+
+import gc
+import os
+import threading
+from collections import Counter
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+from support import leaks
+from support.peers import Wire, eventually, unique_address
+
+import pinwire
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
+    del os.environ[variable]
+
+
+def holdings():
+    from pinwire._api import watcher
+
+    watcher._idle.clear()  # a bounded pool of epoll descriptors
+    threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
+    for name in leaks.LIBRARY_THREADS:
+        threads[name] = max(threads[name], 1)
+    return leaks.descriptors() + leaks.mappings() + threads
+
+
+@pytest.fixture(scope="session", autouse=True)
+def library_started():
+    """Has pinwire take what it keeps for the life of a process."""
+    with (
+        pinwire.listen(unique_address()) as listener,
+        pinwire.connect(listener.address) as client,
+        listener.accept() as server,
+    ):
+        server.on("echo", lambda value: value)
+        client.call("echo")
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(library_started):
+    before = holdings()
+    yield
+    if holdings() - before:
+        gc.collect()
+        eventually(lambda: not holdings() - before, 3)
+        assert not holdings() - before, "the test left these behind"
+
+
+@pytest.fixture
+def cleanup(no_leaks):
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def wire(cleanup):
+    """Default options. The conformance suite overrides this with every setting."""
+    return Wire(cleanup)

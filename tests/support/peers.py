@@ -1,0 +1,109 @@
+"""Real processes and threads for the far end of a connection."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import uuid
+from concurrent.futures import Future
+
+import pinwire
+
+PATIENCE = 30  # seconds; only a test that is failing waits this long
+
+
+def unique_address():
+    return f"shm://test-{uuid.uuid4().hex}"
+
+
+def eventually(test, seconds=PATIENCE):
+    """Polls until `test()` is true, and returns its last value."""
+    end = time.monotonic() + seconds
+    while not (value := test()) and time.monotonic() < end:
+        time.sleep(0.002)
+    return value
+
+
+def in_thread(function, *args, **keywords):
+    """Returns a future of the call."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **keywords))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Child:
+    """A forked process. Its function may assert, and `finish` fails if it did."""
+
+    def __init__(self, function, *args):
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=function, args=args)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def finish(self, exitcode=0):
+        self._process.join(PATIENCE)
+        assert self._process.exitcode == exitcode
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def stop(self):
+        """Returns once every thread has stopped."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def resume(self):
+        self.signal(signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+    def dispose(self):
+        self.kill()
+        self._process.close()
+
+
+class Wire:
+    """Makes connections of one transport and settings, and ends whatever a test leaves open."""
+
+    def __init__(self, cleanup, transport="shm", **options):
+        self._cleanup, self.transport, self.options = cleanup, transport, options
+
+    def listen(self, **options):
+        listener = pinwire.listen(unique_address(), **self.options | options)
+        return self._cleanup.enter_context(listener)
+
+    def pair(self, far=None, **options):
+        """Two ends in this process. `far` overrides options for the second."""
+        with self.listen(**options) as listener:
+            second = pinwire.connect(listener.address, **self.options | options | (far or {}))
+            return self.own(listener.accept(PATIENCE)), self.own(second)
+
+    def spawn(self, function, *args, far=None, **options):
+        """Runs `function(conn, *args)` in a child, and returns our end and the child."""
+
+        def run():
+            with pinwire.connect(listener.address, **self.options | options | (far or {})) as conn:
+                function(conn, *args)
+
+        with self.listen(**options) as listener:
+            child = self.fork(run)
+            return self.own(listener.accept(PATIENCE)), child
+
+    def fork(self, function, *args):
+        child = Child(function, *args)
+        self._cleanup.callback(child.dispose)
+        return child
+
+    def own(self, conn):
+        self._cleanup.callback(conn._abort)
+        return conn
