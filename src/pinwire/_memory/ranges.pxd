@@ -1,0 +1,41 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+# The half-open range [start, end) of one address space. Ranges may overlap.
+cdef struct Range:
+    uint64_t start
+    uint64_t end
+    Range* same_bucket
+    int space
+    uint32_t rank    # random; no child outranks its parent
+    uint64_t reach   # the greatest `end` in this subtree
+    Range* left
+    Range* right
+
+# All zeros is an empty index.
+cdef struct Index:
+    Range* root
+    Range** buckets
+    uint64_t bucket_count
+    uint64_t count
+    uint64_t additions
+
+cdef void add(Index* index, Range* item) noexcept nogil
+cdef void remove(Index* index, Range* item) noexcept nogil
+cdef void clear(Index* index) noexcept nogil
+cdef Range* containing(Index* index, int space, uint64_t start, uint64_t end) noexcept nogil
+cdef Range* overlapping(
+    Index* index, int space, uint64_t start, uint64_t end, Range* after
+) noexcept nogil
+
+cdef Range* search(
+    Range* node, int space, uint64_t latest_start, uint64_t least_end, Range* after
+) noexcept nogil
+cdef bint precedes(Range* first, Range* second) noexcept nogil
+cdef Range* measure(Range* node) noexcept nogil
+cdef Range* attach(Range* node, Range* item) noexcept nogil
+cdef Range* detach(Range* node, Range* item) noexcept nogil
+cdef Range* join(Range* left, Range* right) noexcept nogil
+cdef uint64_t scramble(uint64_t value) noexcept nogil
+cdef Range** bucket_of(Index* index, uint64_t start) noexcept nogil
+cdef void fill_buckets(Index* index, Range* node) noexcept nogil
+cdef void put_in_bucket(Index* index, Range* item) noexcept nogil
