@@ -1,0 +1,81 @@
+"""The ways of moving an array that are compared, each by its fastest calls.
+
+`drive` sends on what came back, between two buffers, so a byte that goes wrong on any trip is
+still wrong at the end. It reads the clock while the peer works, and goes by time, not by a count.
+"""
+
+from collections import Counter
+from multiprocessing.connection import Connection as PipeEnd
+from time import perf_counter
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+import pinwire
+
+Buffer = NDArray[np.uint8]
+_END = 1  # the tag of the message that ends a turn
+
+
+class Turn(NamedTuple):
+    one_way: float  # seconds
+    paths: Counter[str]
+
+
+class Contender(Protocol):
+    def drive(self, out: Buffer, back: Buffer, seconds: float) -> Turn:
+        """Makes round trips for `seconds`, and at least one. Both buffers end up equal."""
+
+    def echo(self, buffer: Buffer) -> None:
+        """The far end of one `drive`."""
+
+
+class Pinwire:
+    def __init__(self, conn: pinwire.Connection) -> None:
+        self._conn = conn
+
+    def drive(self, out: Buffer, back: Buffer, seconds: float) -> Turn:
+        send, receive, before = self._conn.send, self._conn.recv_into, self._paths()
+        trips, more, start = 0, True, perf_counter()
+        while more:
+            send(out)
+            more, trips = perf_counter() - start < seconds, trips + 1
+            receive(back)
+            out, back = back, out
+        elapsed = perf_counter() - start
+        paths = self._paths() - before
+        send(out, _END)
+        return Turn(elapsed / trips / 2, paths)
+
+    def echo(self, buffer: Buffer) -> None:
+        send, receive = self._conn.send, self._conn.recv_into
+        while receive(buffer).tag != _END:
+            send(buffer)
+
+    def _paths(self) -> Counter[str]:
+        paths = self._conn.stats()["received"]["paths"]
+        return Counter({path: totals["messages"] for path, totals in paths.items()})
+
+
+class Pipe:
+    def __init__(self, end: PipeEnd) -> None:
+        self._end = end
+
+    def drive(self, out: Buffer, back: Buffer, seconds: float) -> Turn:
+        send, receive = self._end.send_bytes, self._end.recv_bytes_into
+        source, target = out.data, back.data
+        trips, more, start = 0, True, perf_counter()
+        while more:
+            send(source)
+            more, trips = perf_counter() - start < seconds, trips + 1
+            receive(target)
+            source, target = target, source
+        elapsed = perf_counter() - start
+        send(b"")
+        return Turn(elapsed / trips / 2, Counter())
+
+    def echo(self, buffer: Buffer) -> None:
+        send, receive, view = self._end.send_bytes, self._end.recv_bytes_into, buffer.data
+        while receive(view):
+            send(view)

@@ -1,0 +1,162 @@
+"""Tries cross-memory attach between real processes, and finds out what stops it."""
+
+import ctypes
+import errno
+import os
+import resource
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import pinwire
+from pinwire._options import VARIABLES
+from pinwire.cli import host
+from pinwire.cli.children import Child, ChildError, in_child
+from pinwire.cli.info.finding import Finding
+from pinwire.cli.info.transfers import LARGE, TIMEOUT, sample, verify
+
+# The first of each two makes the call. Policy differs by direction.
+RELATIONS = ("parent to child", "child to parent", "sibling to sibling")
+# Before it writes, pinwire reads a few bytes to be sure of its peer.
+_CALLS = {"get": ["process_vm_readv"], "put": ["process_vm_readv", "process_vm_writev"]}
+_SECCOMP_FILTER = 2
+_OPTIONAL = "Nothing is needed: large messages are streamed instead. For CMA, "
+_ALLOW = (
+    "allow process_vm_readv and process_vm_writev in the seccomp profile "
+    "(Docker: --cap-add SYS_PTRACE)."
+)
+_YAMA = {
+    1: ("a process may reach only its descendants", "run sysctl kernel.yama.ptrace_scope=0."),
+    2: ("only CAP_SYS_PTRACE may attach", "run sysctl kernel.yama.ptrace_scope=0."),
+    3: ("no process may attach", "set kernel.yama.ptrace_scope=0 at boot, and reboot."),
+}
+Role = Callable[[pinwire.Connection], str]
+
+
+class Obstacle(NamedTuple):
+    cause: str
+    why: str
+    advice: str
+
+
+def check(way: str) -> Finding:
+    problems = {relation: _problem(way, relation) for relation in RELATIONS}
+    works = {relation: not problem for relation, problem in problems.items()}
+    facts = {"works": {name.replace(" ", "_"): works[name] for name in works}, "cause": None}
+    summary = ", ".join(f"{name}: {'yes' if works[name] else 'no'}" for name in works)
+    if all(works.values()):
+        return Finding("between parent and child, both ways, and between siblings", facts)
+    obstacle = _obstacle(way, next(filter(None, problems.values())))
+    finding = Finding(summary, {**facts, "cause": obstacle.cause})
+    return finding.limited(obstacle.why, obstacle.advice)
+
+
+def _problem(way: str, relation: str) -> str:
+    """Empty if a message really took that way."""
+    try:
+        return str(in_child(_transfer, way, relation))
+    except ChildError as error:
+        return str(error)
+
+
+def _transfer(way: str, relation: str) -> str:
+    _forbid_core_dumps()
+    for variable in VARIABLES:  # the question is about the machine
+        os.environ.pop(variable, None)
+    near, far = pinwire.pair(cma=way)
+    caller, other = (_receive, _send) if way == "get" else (_send, _receive)
+    near_role, far_role = (other, caller) if relation == "child to parent" else (caller, other)
+    with Child(_play, far_role, far, near) as first:
+        far.close()
+        if relation != "sibling to sibling":
+            return _verdict(way, near_role(near), first.result())
+        with Child(near_role, near) as second:
+            near.close()
+            return _verdict(way, second.result(), first.result())
+
+
+def _play(role: Role, own: pinwire.Connection, other: pinwire.Connection) -> str:
+    other.close()
+    return role(own)
+
+
+def _send(conn: pinwire.Connection) -> str:
+    conn.send(sample(LARGE), timeout=TIMEOUT)
+    conn.send("sent", timeout=TIMEOUT)
+    return "; ".join(conn.stats()["fallbacks"])
+
+
+def _receive(conn: pinwire.Connection) -> str:
+    array = np.zeros(LARGE, np.uint8)
+    path = conn.recv_into(array, timeout=TIMEOUT).path
+    conn.recv(timeout=TIMEOUT)
+    verify(array)
+    return "; ".join(conn.stats()["fallbacks"]) or path
+
+
+def _verdict(way: str, *reports: str) -> str:
+    """Each report is the path taken, the reason for a fallback, or empty."""
+    return "" if f"cma-{way}" in reports else max(reports, key=len)
+
+
+def _obstacle(way: str, problem: str) -> Obstacle:
+    # No ptrace policy keeps a process from itself, so a failure there is the call's own.
+    for call in _CALLS[way]:
+        try:
+            code = in_child(_call_on_self, call)
+        except ChildError as error:
+            if error.killed_by != signal.SIGSYS:
+                raise
+            why = f"A seccomp filter kills a process that calls {call}."
+            return Obstacle("seccomp", why, f"Set PINWIRE_CMA=off, or {_ALLOW}")
+        if code:
+            filtered = host.number(host.PROC / "self/status", "Seccomp") == _SECCOMP_FILTER
+            return _refused_call(call, code, filtered)
+    return refused_peer(problem, host.number(host.PROC / "sys/kernel/yama/ptrace_scope"))
+
+
+def _refused_call(call: str, code: int, filtered: bool) -> Obstacle:
+    if code != errno.ENOSYS:
+        why = f"A seccomp filter or a sandbox denies {call}: {os.strerror(code)}."
+        return Obstacle("seccomp", why, _OPTIONAL + _ALLOW)
+    why = f"{call} is absent from this kernel or sandbox"
+    advice = _OPTIONAL + "use a kernel built with CONFIG_CROSS_MEMORY_ATTACH"
+    if filtered:
+        return Obstacle(
+            "absent", f"{why}, or the seccomp filter hides it.", f"{advice}, and {_ALLOW}"
+        )
+    return Obstacle("absent", f"{why}.", f"{advice}.")
+
+
+def refused_peer(problem: str, ptrace_scope: int | None) -> Obstacle:
+    """For a call that works on its own process and not on another."""
+    if ptrace_scope in _YAMA and "not permitted" in problem:
+        rule, remedy = _YAMA[ptrace_scope]
+        return Obstacle(
+            "yama",
+            f"Yama's ptrace_scope is {ptrace_scope}: {rule}.",
+            f"{_OPTIONAL}{remedy} That lets a user's processes read each other's memory.",
+        )
+    return Obstacle(
+        "other",
+        f"The calls work within one process, but between two: {problem}.",
+        _OPTIONAL + "let the processes trace each other: check SELinux or AppArmor, that they are "
+        "dumpable, and that /proc is mounted for their PID namespace.",
+    )
+
+
+def _call_on_self(call: str) -> int:
+    """Returns the errno, or 0."""
+    _forbid_core_dumps()
+    memory = ctypes.create_string_buffer(2)
+    local, remote = ((ctypes.c_size_t * 2)(ctypes.addressof(memory) + at, 1) for at in (0, 1))
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    function = getattr(ctypes.CDLL(None, use_errno=True), call)
+    return ctypes.get_errno() if function(os.getpid(), local, one, remote, one, no_flags) < 0 else 0
+
+
+def _forbid_core_dumps() -> None:
+    """A filter may answer the call with SIGSYS."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,0 +1,131 @@
+"""Checks of this process's share of the machine."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import re
+import resource
+
+from pinwire.cli import host, text
+from pinwire.cli.children import in_child
+from pinwire.cli.info.finding import Finding
+
+_FEW_DESCRIPTORS = 1024
+_LITTLE_MEMORY = 512 << 20
+_LOCK_TRIAL = 4 << 20
+
+
+def cores() -> Finding:
+    allowed, quota = sorted(os.sched_getaffinity(0)), host.cpu_quota()
+    summary = f"{len(allowed)} of {os.cpu_count()} usable ({spans(allowed)})"
+    if quota is not None:
+        summary += f", with a cgroup quota of {quota:g}"
+    finding = Finding(summary, {"allowed": allowed, "total": os.cpu_count(), "quota": quota})
+    if len(allowed) < 2:
+        return finding.limited(
+            "Two processes on one core take turns, so each message costs a context switch.",
+            "Allow a second core (taskset; Docker: --cpuset-cpus).",
+        )
+    if quota is not None and quota < 2:
+        return finding.limited(
+            "Two busy processes use up the quota, and are then paused.",
+            "Raise the quota to 2 or more (Docker: --cpus).",
+        )
+    return finding
+
+
+def spans(numbers: list[int]) -> str:
+    """Such as 0-3,8."""
+    groups = itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def huge_pages() -> Finding:
+    folder = host.SYS / "kernel/mm/transparent_hugepage"
+    chosen = re.search(r"\[(\w+)\]", host.read(folder / "enabled"))
+    setting = chosen[1] if chosen else None
+    granted = in_child(_get_huge_page, host.number(folder / "hpage_pmd_size") or 2 << 20)
+    facts = {"setting": setting, "granted": granted}
+    if granted:
+        return Finding(f"granted on request (setting: {setting or 'unknown'})", facts)
+    finding = Finding("not granted, so large arrays copy more slowly", facts)
+    if setting in ("always", "madvise"):
+        return finding.limited(
+            "They are on, but disabled for this process, or memory is too fragmented.",
+            "Look for prctl(PR_SET_THP_DISABLE) in whatever started this process, or free memory.",
+        )
+    return finding.limited(
+        f"Transparent huge pages are {'off' if setting else 'absent or hidden'}.",
+        f"As root on the host: echo madvise > {folder}/enabled",
+    )
+
+
+def _get_huge_page(page: int) -> bool:
+    def held() -> int:
+        return host.number(host.PROC / "self/smaps_rollup", "AnonHugePages") or 0
+
+    with mmap.mmap(-1, 2 * page, mmap.MAP_PRIVATE) as memory:
+        try:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:
+            return False
+        before = held()
+        memory[page - 1] = memory[page] = 1  # the middle lies in a whole huge page
+        return held() > before
+
+
+def descriptors() -> Finding:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    finding = Finding(f"up to {soft:,} (hard limit {hard:,})", {"limit": soft, "hard_limit": hard})
+    if soft < _FEW_DESCRIPTORS:
+        return finding.limited(
+            "Each connection holds a few descriptors, so few connections fit.",
+            "Raise the limit with ulimit -n (Docker: --ulimit nofile=65536).",
+        )
+    return finding
+
+
+def memory() -> Finding:
+    available, headroom = host.available_memory(), host.cgroup_headroom()
+    rooms = [room for room in (available, headroom) if room is not None]
+    if not rooms:
+        raise OSError(f"cannot read {host.PROC}/meminfo")
+    words = [] if available is None else [f"{text.size(available)} available"]
+    words.append(
+        "no cgroup limit seen" if headroom is None else f"{text.size(headroom)} left in the cgroup"
+    )
+    finding = Finding(", ".join(words), {"available": available, "cgroup_headroom": headroom})
+    if min(rooms) < _LITTLE_MEMORY:
+        return finding.limited(
+            "Large or queued messages can use up what is left.",
+            "Free memory or raise the limit (Docker: --memory), or lower "
+            "PINWIRE_MAX_QUEUED_BYTES and PINWIRE_MAX_MESSAGE_BYTES.",
+        )
+    return finding
+
+
+def lockable_memory() -> Finding:
+    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    limit = None if soft == resource.RLIM_INFINITY else soft
+    code = in_child(_lock, _LOCK_TRIAL)
+    summary = "{} {} (limit: {})".format(
+        "could not lock" if code else "locked",
+        text.size(_LOCK_TRIAL),
+        "none" if limit is None else text.size(limit),
+    )
+    finding = Finding(summary, {"limit": limit, "locked": not code})
+    if code:
+        return finding.limited(
+            f"mlock failed: {os.strerror(code)}. Messages over shared memory do not need it.",
+            "To pin memory, raise ulimit -l (Docker: --ulimit memlock=-1) and allow mlock.",
+        )
+    return finding
+
+
+def _lock(nbytes: int) -> int:
+    """Returns the errno, or 0."""
+    mlock = ctypes.CDLL(None, use_errno=True).mlock
+    failed = mlock(ctypes.create_string_buffer(nbytes), ctypes.c_size_t(nbytes))
+    return ctypes.get_errno() if failed else 0

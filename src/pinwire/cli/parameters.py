@@ -1,0 +1,57 @@
+"""Reads the values of command-line options, so that a bad one is refused before any work."""
+
+import importlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from pinwire._options import SECONDS, SIZE
+from pinwire.cli.bench.plot import FORMATS
+
+
+def sizes(_context: click.Context, _option: click.Parameter, lists: tuple[str, ...]) -> list[int]:
+    text = ",".join(lists)
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    return sorted({_size(word) for word in words or [text]})
+
+
+def _size(word: str) -> int:
+    with suppress(ValueError):
+        if size := SIZE.parse(word):
+            return int(size)
+    raise click.BadParameter(f"each must be {SIZE.good}, and at least 1; got {word!r}")
+
+
+def seconds(_context: click.Context, _option: click.Parameter, text: str) -> float:
+    with suppress(ValueError):
+        if value := SECONDS.parse(text.strip().lower().removesuffix("s")):
+            return float(value)
+    raise click.BadParameter(f"must be a number of seconds above 0; got {text!r}")
+
+
+def plot_file(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:
+    if text is None:
+        return None
+    path = Path(os.path.expanduser(text))
+    if path.suffix.lower().removeprefix(".") not in FORMATS:
+        endings = ", ".join(f".{name}" for name in FORMATS)
+        raise click.BadParameter(f"the name must end in one of {endings}; got {text!r}")
+    if not os.path.isdir(path.parent):
+        raise click.BadParameter(f"there is no folder {str(path.parent)!r}")
+    try:
+        # Only opening tells. A file that is there keeps its contents until the run has succeeded.
+        is_new = not os.path.lexists(path)
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise click.BadParameter(f"cannot write {text!r}: {error.strerror}") from None
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError as error:
+        raise click.UsageError(
+            f"--plot needs matplotlib ({error}); run: pip install 'pinwire[plot]'"
+        ) from None
+    return path

@@ -1,0 +1,21 @@
+"""Numbers and consoles for people."""
+
+from rich.console import Console
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints text as it is: a bracket or colon in a path or an error is not markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{round(nbytes / 1024**power, 2):g} {_UNITS[power]}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits or more, without an exponent."""
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(2 - exponent, 0)}f}"
