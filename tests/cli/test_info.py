@@ -109,6 +109,7 @@ def test_without_shared_memory_the_status_is_1_and_the_table_says_why(cli):
     assert lines[1].startswith("Shared memory failed")
     assert "Why: PermissionError" in lines[2]
     assert "To do: Allow memfd_create" in lines[3]
+    assert "CMA get failed the trial message did not arrive" in lines
     assert any(line.startswith("Options ok") for line in lines)
 
 

@@ -38,7 +38,7 @@ def draw(results: Results) -> "Figure":
     latency.set(
         title="One-way time (lower is better), with the speed-up", ylabel="µs", yscale="log"
     )
-    latency.yaxis.set_major_formatter("{x:,g}")
+    latency.yaxis.set_major_formatter("{x:,.10g}")
     latency.margins(x=0.1, y=0.1)
     bandwidth.set(title="Bandwidth (higher is better)", ylabel="GB/s", ylim=(0, None))
     for axes in latency, bandwidth:

@@ -48,17 +48,24 @@ def check(way: str) -> Finding:
     summary = ", ".join(f"{name}: {'yes' if works[name] else 'no'}" for name in works)
     if all(works.values()):
         return Finding("between parent and child, both ways, and between siblings", facts)
-    obstacle = _obstacle(way, next(filter(None, problems.values())))
+    problem = next(problem for problem in problems.values() if problem)
+    obstacle = _call_obstacle(way)
+    if obstacle is None:
+        if isinstance(problem, ChildError):  # a refusal would only have made the message stream
+            return Finding("the trial message did not arrive", facts).failed(
+                str(problem), "Mend the failures above. If there are none, set PINWIRE_CMA=off."
+            )
+        obstacle = refused_peer(problem, host.number(host.PROC / "sys/kernel/yama/ptrace_scope"))
     finding = Finding(summary, {**facts, "cause": obstacle.cause})
     return finding.limited(obstacle.why, obstacle.advice)
 
 
-def _problem(way: str, relation: str) -> str:
+def _problem(way: str, relation: str) -> str | ChildError:
     """Empty if a message really took that way."""
     try:
         return str(in_child(_transfer, way, relation))
     except ChildError as error:
-        return str(error)
+        return error
 
 
 def _transfer(way: str, relation: str) -> str:
@@ -101,7 +108,7 @@ def _verdict(way: str, *reports: str) -> str:
     return "" if f"cma-{way}" in reports else max(reports, key=len)
 
 
-def _obstacle(way: str, problem: str) -> Obstacle:
+def _call_obstacle(way: str) -> Obstacle | None:
     # No ptrace policy keeps a process from itself, so a failure there is the call's own.
     for call in _CALLS[way]:
         try:
@@ -114,7 +121,7 @@ def _obstacle(way: str, problem: str) -> Obstacle:
         if code:
             filtered = host.number(host.PROC / "self/status", "Seccomp") == _SECCOMP_FILTER
             return _refused_call(call, code, filtered)
-    return refused_peer(problem, host.number(host.PROC / "sys/kernel/yama/ptrace_scope"))
+    return None
 
 
 def _refused_call(call: str, code: int, filtered: bool) -> Obstacle:
