@@ -1,10 +1,18 @@
 from libc.stdint cimport uint64_t
 from pinwire._memory.ranges cimport Index, Range
 
+# Why an entry left the index.
+cdef enum Cause:
+    DROPPED  # counted nowhere
+    EVICTED
+    INVALIDATED
+    MERGED
+
 cdef struct Entry:
     Range range  # first, so that what the index finds is the entry
     uint64_t holders
     bint listed  # in the index, where searches find it
+    Cause cause
     Entry* older
     Entry* newer
 
@@ -34,8 +42,8 @@ cdef struct Table:
 cdef void add(Table* table, Entry* entry) noexcept nogil
 cdef void hold(Table* table, Entry* entry) noexcept nogil
 cdef bint release(Table* table, Entry* entry) noexcept nogil
-cdef void retire(Table* table, Entry* entry) noexcept nogil
-cdef uint64_t invalidate(Table* table, int space, uint64_t start, uint64_t end) noexcept nogil
+cdef void retire(Table* table, Entry* entry, Cause cause) noexcept nogil
+cdef void invalidate(Table* table, int space, uint64_t start, uint64_t end) noexcept nogil
 cdef uint64_t evict_idle(Table* table) noexcept nogil
 cdef void retire_all(Table* table) noexcept nogil
 cdef Entry* take_finished(Table* table) noexcept nogil

@@ -8,7 +8,16 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._memory import ranges
-from cython.cimports.pinwire._memory.entries import Entry, Queue, Table
+from cython.cimports.pinwire._memory.entries import (
+    DROPPED,
+    EVICTED,
+    INVALIDATED,
+    MERGED,
+    Cause,
+    Entry,
+    Queue,
+    Table,
+)
 from cython.cimports.pinwire._memory.ranges import Range
 
 
@@ -37,11 +46,14 @@ def release(table: pointer[Table], entry: pointer[Entry]) -> bint:
     return True
 
 
-def retire(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+def retire(table: pointer[Table], entry: pointer[Entry], cause: Cause) -> cython.void:
     """No search finds the entry again. Its holders keep it until the last has released it."""
     if not entry.listed:
         return
-    entry.listed = False
+    entry.listed, entry.cause = False, cause
+    table.stats.evictions += cause == EVICTED
+    table.stats.invalidations += cause == INVALIDATED
+    table.stats.merges += cause == MERGED
     ranges.remove(address(table.index), address(entry.range))
     table.stats.entries -= 1
     table.stats.bytes -= entry.range.end - entry.range.start
@@ -52,32 +64,27 @@ def retire(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
 
 def invalidate(
     table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t
-) -> uint64_t:
-    """Retires the entries that overlap a range, and counts them."""
-    count: uint64_t = 0
+) -> cython.void:
+    """Retires the entries that overlap a range."""
     entry = overlapping(table, space, start, end, NULL)
     while entry != NULL:
-        retire(table, entry)
-        count += 1
+        retire(table, entry, INVALIDATED)
         entry = overlapping(table, space, start, end, NULL)
-    table.stats.invalidations += count
-    return count
 
 
 def evict_idle(table: pointer[Table]) -> uint64_t:
     count: uint64_t = 0
     while table.idle.oldest != NULL:
-        retire(table, table.idle.oldest)
+        retire(table, table.idle.oldest, EVICTED)
         count += 1
-    table.stats.evictions += count
     return count
 
 
 def retire_all(table: pointer[Table]) -> cython.void:
     while table.idle.oldest != NULL:
-        retire(table, table.idle.oldest)
+        retire(table, table.idle.oldest, DROPPED)
     while table.index.root != NULL:
-        retire(table, cast(pointer[Entry], table.index.root))
+        retire(table, cast(pointer[Entry], table.index.root), DROPPED)
     ranges.clear(address(table.index))
 
 
@@ -107,8 +114,7 @@ def keep_limits(table: pointer[Table]) -> cython.void:
     while table.idle.oldest != NULL and (
         stats.entries > table.max_entries or stats.bytes > table.max_bytes
     ):
-        retire(table, table.idle.oldest)
-        stats.evictions += 1
+        retire(table, table.idle.oldest, EVICTED)
 
 
 def enqueue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:

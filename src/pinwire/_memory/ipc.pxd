@@ -48,6 +48,5 @@ cdef void leave(IpcCache* cache) noexcept nogil
 cdef void close_finished(IpcCache* cache) noexcept nogil
 cdef Mapping* find(IpcCache* cache, int device, uint64_t base) noexcept nogil
 cdef bint is_same(Key* first, Key* second) noexcept nogil
-cdef void drop(IpcCache* cache, Entry* entry) noexcept nogil
 cdef int open_mapping(IpcCache* cache, Key* key, Opener* opener, Mapping** mapping) noexcept nogil
 cdef void drop_idle_overlaps(IpcCache* cache, Key* key) noexcept nogil

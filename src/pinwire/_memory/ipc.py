@@ -13,7 +13,7 @@ from cython.cimports.libc.string import memcmp
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory import entries
-from cython.cimports.pinwire._memory.entries import Entry
+from cython.cimports.pinwire._memory.entries import INVALIDATED
 from cython.cimports.pinwire._memory.ipc import (
     ALREADY_MAPPED,
     MOST_HANDLE_BYTES,
@@ -59,7 +59,7 @@ def acquire(
     else:
         cache.stats.misses += 1
         if found != NULL:
-            drop(cache, address(found.entry))
+            entries.retire(address(cache.table), address(found.entry), INVALIDATED)
             close_finished(cache)
         error = open_mapping(cache, key, opener, mapping)
     leave(cache)
@@ -81,7 +81,7 @@ def forget(
     if enter(cache):
         found = find(cache, device, base)
         if found != NULL and found.key.generation == generation:
-            drop(cache, address(found.entry))
+            entries.retire(address(cache.table), address(found.entry), INVALIDATED)
         leave(cache)
 
 
@@ -137,11 +137,6 @@ def is_same(first: pointer[Key], second: pointer[Key]) -> bint:
     )
 
 
-def drop(cache: pointer[IpcCache], entry: pointer[Entry]) -> cython.void:
-    entries.retire(address(cache.table), entry)
-    cache.stats.invalidations += 1
-
-
 def open_mapping(
     cache: pointer[IpcCache],
     key: pointer[Key],
@@ -177,5 +172,5 @@ def drop_idle_overlaps(cache: pointer[IpcCache], key: pointer[Key]) -> cython.vo
     entry = entries.overlapping(table, key.device, key.base, end, NULL)
     while entry != NULL:
         if not entry.holders:
-            drop(cache, entry)
+            entries.retire(table, entry, INVALIDATED)
         entry = entries.overlapping(table, key.device, key.base, end, entry)

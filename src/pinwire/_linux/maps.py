@@ -1,0 +1,71 @@
+"""The mappings of this process, as the kernel lists them."""
+
+import array
+import errno
+import fcntl
+import os
+import re
+import struct
+from typing import NamedTuple
+
+PATH = "/proc/self/maps"
+
+_PROCMAP_QUERY = 0xC0686611  # from Linux 6.11
+_QUERY = struct.Struct("9Q4I2Q")
+_NAME_BYTES = 4096
+_LINE = re.compile(rb"(?m)^(\w+)-(\w+) \S+ \S+ \S+ (\d+) *(.*)")
+_SHARED_ANONYMOUS = (b"/dev/zero (deleted)", b"[anon_shmem:")
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    inode: int  # 0 for private anonymous memory
+    shared_anonymous: bool
+
+
+def covering(start: int, end: int) -> list[Region]:
+    """The mappings that hold a range, in order. Empty if any of the range is not mapped."""
+    fd = os.open(PATH, os.O_RDONLY)
+    try:
+        found: list[Region] = []
+        while start < end:
+            found.append(_query(fd, start))
+            start = found[-1].end
+        return found
+    except OSError as error:
+        if error.errno == errno.ENOENT:
+            return []
+    finally:
+        os.close(fd)
+    for region in _parse(_read()):
+        if region.start <= start < min(region.end, end):
+            found.append(region)
+            start = region.end
+    return found if start >= end else []
+
+
+def shared_anonymous_inodes() -> set[int]:
+    text = _read()
+    if not any(name in text for name in _SHARED_ANONYMOUS):
+        return set()
+    return {region.inode for region in _parse(text) if region.shared_anonymous}
+
+
+def _query(fd: int, address: int) -> Region:
+    name = array.array("B", bytes(_NAME_BYTES))
+    request = _QUERY.pack(_QUERY.size, 0, address, *[0] * 8, len(name), 0, name.buffer_info()[0], 0)
+    reply = _QUERY.unpack(fcntl.ioctl(fd, _PROCMAP_QUERY, request))
+    return Region(reply[3], reply[4], reply[8], name.tobytes().startswith(_SHARED_ANONYMOUS))
+
+
+def _read() -> bytes:
+    with open(PATH, "rb") as file:
+        return file.read()
+
+
+def _parse(text: bytes) -> list[Region]:
+    return [
+        Region(int(start, 16), int(end, 16), int(inode), name.startswith(_SHARED_ANONYMOUS))
+        for start, end, inode, name in _LINE.findall(text)
+    ]

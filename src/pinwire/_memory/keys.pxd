@@ -1,0 +1,26 @@
+from libc.stdint cimport uint64_t
+
+# The kinds of key, as address spaces of the index.
+cdef enum:
+    SPAN
+    DMABUF
+
+cdef struct Extent:
+    int kind
+    uint64_t start
+    uint64_t end
+
+cdef class Span:
+    cdef readonly uint64_t address
+    cdef readonly uint64_t length
+
+cdef class DmaBuf:
+    cdef readonly int fd
+    cdef readonly uint64_t offset
+    cdef readonly uint64_t length
+    cdef readonly uint64_t base_address
+
+cdef object locate(object key, uint64_t page_size, Extent* extent)
+cdef object locate_array(object value, Extent* extent)
+cdef object whole_number(str name, object value)
+cdef int check_range(object start, object length) except -1
