@@ -40,5 +40,7 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
+include benchmarks/bench.mk
+
 clean:
 	rm -rf .venv .venv-* build

@@ -1,0 +1,1 @@
+"""pinwire beside its peers: python -m benchmarks --help."""

@@ -1,0 +1,76 @@
+"""The command line."""
+
+import dataclasses
+import fnmatch
+import json
+import os
+import sys
+from contextlib import closing
+
+import click
+
+from benchmarks.groups import GROUPS
+from benchmarks.harness import report
+from benchmarks.harness.rounds import ROUNDS, Runner
+
+
+def select(patterns, rivals_only):
+    def matches(pattern, group, row):
+        return any(
+            fnmatch.fnmatch(name.lower(), pattern.lower()) for name in (group.name, row.name)
+        )
+
+    for pattern in patterns:
+        if not any(matches(pattern, group, row) for group in GROUPS for row in group.rows):
+            raise click.UsageError(f"no group or row is called {pattern!r}; --list names them")
+    for group in GROUPS:
+        rows = [
+            dataclasses.replace(row, others={}) if rivals_only else row
+            for row in group.rows
+            if any(matches(pattern, group, row) for pattern in patterns or ["*"])
+        ]
+        if rows:
+            yield dataclasses.replace(group, rows=rows)
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--list", "listing", is_flag=True, help="Name the groups and their rows.")
+@click.option("--rounds", type=click.IntRange(1), help=f"Default: {ROUNDS}, fewer for slow rows.")
+@click.option("--quick", is_flag=True, help="One short round: shows only that everything runs.")
+@click.option("--rivals-only", is_flag=True, help="Leave out the columns that no target needs.")
+@click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
+@click.option("--json", "json_file", type=click.File("w", lazy=False), help="Write every sample.")
+def main(names, listing, rounds, quick, rivals_only, markdown, json_file):
+    """Measures the groups or rows that NAMES match (such as pingpong, or 'echo-*KiB'), or all.
+
+    The exit status is 1 unless every target is met.
+    """
+    groups = list(select(names, rivals_only))
+    if listing:
+        for group in groups:
+            print(f"{group.name}: {' '.join(row.name for row in group.rows)}")
+        return
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        raise click.UsageError("the benchmarks need two cores, and this process may use only one")
+    setting = report.setting(groups, cores)
+    print("".join(f"- {name}: {value}\n" for name, value in setting.items()), flush=True)
+
+    records = []
+    for group in groups:
+        runner = Runner(cores, rounds or (1 if quick else None), 0.01 if quick else 0.05)
+        with closing(runner):
+            results = [runner.measure(row) for row in group.rows]
+        print(report.table(group, results, markdown), end="\n\n", flush=True)
+        records += [report.record(group, result) for result in results]
+    if json_file:
+        json.dump({"setting": setting, "quick": quick, "rows": records}, json_file, indent=1)
+    unmet = [f"{one['row']} ({one['verdict']})" for one in records if one["verdict"] != "met"]
+    print(f"{len(records) - len(unmet)} of {len(records)} targets met.")
+    if unmet:
+        print(f"Not met: {', '.join(unmet)}")
+        sys.exit(1)
+
+
+main(prog_name="python -m benchmarks")

@@ -1,0 +1,1 @@
+"""Starts the peers, gives them turns, and judges the figures."""

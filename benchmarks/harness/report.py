@@ -1,0 +1,86 @@
+"""Results as text, Markdown and JSON."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.harness.peers import versions
+from benchmarks.harness.rows import size_text
+
+
+def setting(groups, cores):
+    """What a reader needs to repeat the run."""
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    entries = [entry for group in groups for row in group.rows for entry in row.entries().values()]
+    found = {versions(entry.peer) for entry in entries}
+    options = {name: value for name, value in os.environ.items() if name.startswith("PINWIRE_")}
+    options.pop("PINWIRE_AUTHKEY", None)
+    return {
+        "processor": model[1] if model else platform.machine(),
+        "cores": f"{cores[0]} and {cores[1]} of {os.cpu_count()}",
+        "Linux": platform.release(),
+        "Python": platform.python_version(),
+        "packages": ", ".join(sorted({one for text in found if text for one in text.split(", ")})),
+        "options": " ".join(f"{name}={value}" for name, value in options.items()) or "defaults",
+    }
+
+
+def figure_text(figure, value):
+    if figure == "bytes":
+        return size_text(value)
+    if figure != "seconds":
+        return f"{value:g}"
+    value, unit = (value * 1e3, "ms") if value >= 1e-3 else (value * 1e6, "µs")
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
+
+
+def _cell(result, column):
+    if column in result.samples:
+        return figure_text(result.row.figure, result.median(column))
+    return result.absent.get(column, "")
+
+
+def _ratio(result):
+    if result.ratio is None:
+        return ""
+    ratios = result.ratios(result.best_rival)
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{result.ratio:.2f}{spread}"
+
+
+def table(group, results, markdown):
+    columns = list(dict.fromkeys(column for result in results for column in result.row.entries()))
+    lines = [["Work", *columns, "Ratio", "Target", "Result"]]
+    for result in results:
+        figures = [_cell(result, column) for column in columns]
+        row = result.row
+        lines.append([row.title, *figures, _ratio(result), row.target.text, result.verdict])
+    if markdown:
+        lines.insert(1, ["---", *["---:"] * len(columns), "---", "---", "---"])
+        return "\n".join([f"### {group.title}\n", *(f"| {' | '.join(line)} |" for line in lines)])
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    padded = [
+        "  ".join(
+            cell.rjust(width) if 0 < place <= len(columns) else cell.ljust(width)
+            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    ]
+    return "\n".join([f"{group.name}: {group.title}", *padded])
+
+
+def record(group, result):
+    return {
+        "group": group.name,
+        "row": result.row.name,
+        "title": result.row.title,
+        "unit": result.row.figure,
+        "medians": {column: result.median(column) for column in result.samples},
+        "samples": result.samples,
+        "absent": result.absent,
+        "best_rival": result.best_rival,
+        "ratio": result.ratio,
+        "target": result.row.target.text,
+        "verdict": result.verdict,
+    }

@@ -1,0 +1,59 @@
+"""pinwire, with its default options or those in PINWIRE_* variables."""
+
+import functools
+
+import pinwire
+from benchmarks.links.base import Link
+
+
+class Pinwire(Link):
+    def open(self):
+        self.conn = conn = self.connect()
+        self.send, self.recv_into = conn.send, conn.recv_into
+        self.send_object, self.recv_object = conn.send, conn.recv
+        self._pool = functools.cache(lambda size: pinwire.Pool(size, "uint8", 2))
+
+    def close(self):
+        self.conn.close()
+
+    def connect(self):
+        address = f"shm://{self.path('pinwire')}"
+        if self.first:
+            with pinwire.listen(address) as listener:
+                self.barrier()
+                return listener.accept()
+        self.barrier()
+        return pinwire.connect(address)
+
+    def bursts(self, arrays, answer, count):
+        conn, wait_all = self.conn, pinwire.wait_all
+        if self.first:
+            post, settle = conn.isend, conn.recv_into
+        else:
+            post, settle = conn.irecv_into, conn.send
+        for _ in range(count):
+            wait_all([post(array) for array in arrays])
+            settle(answer)
+
+    def copy_model(self, tensors):
+        if self.first:
+            self.conn.send(tensors)
+        else:
+            self.conn.recv_into(tensors)
+
+    def hand_over(self, size, count):
+        get, send, recv = self._pool(size).get, self.conn.send, self.conn.recv
+        if self.first:
+            for _ in range(count):
+                send(get(), copy=False)
+                recv()
+        else:
+            for _ in range(count):
+                recv()
+                send(get(), copy=False)
+
+    def swap_shared(self, size, write, read):
+        array = self._pool(size).get()
+        write(array)
+        self.conn.send(array, copy=False)
+        read(self.conn.recv())
