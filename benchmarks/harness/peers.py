@@ -62,7 +62,7 @@ MPICH = Peer(
     "mpi:Mpi",
     ("mpi4py", "mpich"),
     "mpich",
-    ("mpiexec", "-n", "2", "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"),
+    ("mpiexec.gforker", "-n", "2"),
     (("MPIR_CVAR_CH4_NETMOD", "ucx"), _UCX_SHARED_MEMORY),
 )
 MPIS = (OPEN_MPI, OPEN_MPI_NO_CMA, MPICH)

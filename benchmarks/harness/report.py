@@ -45,8 +45,8 @@ def _ratio(result):
     if result.ratio is None:
         return ""
     ratios = result.ratios(result.best_rival)
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-    return f"{result.ratio:.2f}{spread}"
+    spread = f" ({min(ratios):#.3g} to {max(ratios):#.3g})" if len(ratios) > 1 else ""
+    return f"{result.ratio:#.3g}{spread}"
 
 
 def table(group, results, markdown):
