@@ -28,7 +28,8 @@ def imports_in(path: Path, package: tuple[str, ...]) -> Iterator[tuple[int, str]
     """The line and the dotted name of everything that the file imports."""
     text = path.read_text()
     if path.suffix == ".pxd":
-        statement = r"(?m)^[ \t]*((?:from \S+ )?)cimport (\([^)]*\)|.*)"
+        text = re.sub(r"#.*", "", text)
+        statement = r"(?m)^[ \t]*((?:from\s+\S+\s+)?)c?import\b\s*(\([^)]*\)|(?:\\\n|.)*)"
         found = [
             (text.count("\n", 0, match.start()), f"{match[1]}import {match[2]}")
             for match in re.finditer(statement, text)

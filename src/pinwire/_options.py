@@ -156,13 +156,13 @@ def _parse(name: str, value: object, label: str) -> Any:
     try:
         return kind.parse(value)
     except (TypeError, ValueError) as error:
-        shown = repr(value) if field.repr else f"this {type(value).__name__}"
+        shown = f"{value!r:.100}" if field.repr else f"this {type(value).__name__}"
         failure = TypeError if isinstance(error, TypeError) else ValueError
         raise failure(f"{label} must be {kind.good}; got {shown}") from None
 
 
 def resolve(keywords: Mapping[str, object]) -> Options:
-    """Keywords win over variables, and those over defaults. None or "" leaves an option unset."""
+    """Keywords win over variables, and those over defaults. None, or a blank variable, is unset."""
     values = {}
     for name, value in keywords.items():
         if name not in FIELDS:
@@ -174,6 +174,8 @@ def resolve(keywords: Mapping[str, object]) -> Options:
         if variable not in VARIABLES:
             hint = _suggest(variable.upper(), VARIABLES)
             warnings.warn(f"{variable} is not a pinwire option; {hint}", stacklevel=3)
-        elif (name := VARIABLES[variable]) not in values and text.strip():
+            continue
+        name = VARIABLES[variable]
+        if name not in values and (text if name == "authkey" else text.strip()):
             values[name] = _parse(name, text, variable)
     return Options(**values)

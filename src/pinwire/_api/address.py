@@ -5,8 +5,9 @@ import fcntl
 import os
 import socket
 import stat
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from pinwire._options import Options
@@ -16,6 +17,7 @@ _PREFIX = b"\0pinwire/"
 _LONGEST_PATH = 107
 _LONGEST_NAME = _LONGEST_PATH - len(_PREFIX)
 _LONGEST_FILE_NAME = 80  # leaves room for /proc/self/fd/N/
+_LOCK_TIMEOUT = 1.0
 _FORMS = "shm://name or shm:///folder/file"
 
 
@@ -78,11 +80,8 @@ class Address:
                 os.unlink(self.name)
 
     def _listen_at_file(self, sock: socket.socket, open_to_all: bool) -> os.stat_result:
-        folder = os.open(os.path.dirname(self.name), os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            # Without the lock, two new listeners could each take the other's file for a dead one.
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_EX)
+        # Without the lock, two new listeners could each take the other's file for a dead one.
+        with _locked(os.path.dirname(self.name)):
             self._remove_if_dead()
             with self._short_path() as path:
                 sock.bind(path)
@@ -90,10 +89,6 @@ class Address:
             if open_to_all:
                 os.chmod(self.name, 0o666)
             return os.lstat(self.name)
-        finally:
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_UN)  # a forked child may share the descriptor
-            os.close(folder)
 
     def _remove_if_dead(self) -> None:
         with suppress(FileNotFoundError, BlockingIOError), socket.socket(socket.AF_UNIX) as probe:
@@ -117,3 +112,22 @@ class Address:
             yield b"/proc/self/fd/%d/%s" % (folder, os.path.basename(path))
         finally:
             os.close(folder)
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """Goes on without the lock if the folder is unreadable, or another program keeps it locked."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, fd)
+            deadline = time.monotonic() + _LOCK_TIMEOUT
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    time.sleep(0.001)
+                else:
+                    stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
+                    break
+        yield

@@ -66,8 +66,8 @@ def attempts(
             cause = str(error)
         except (AuthError, ProtocolError) as error:
             raise type(error)(f"cannot connect to {where}: {error}") from None
-        except PermissionError:
-            raise AuthError(f"cannot connect to {where}: permission denied") from None
+        except OSError as error:
+            raise OSError(error.errno, f"cannot connect to {where}: {error.strerror}") from None
         if deadline.left() == 0:
             raise TimeoutError(f"could not connect to {where} within {timeout} s: {cause}")
         yield None, deadline.at_most(delay)
@@ -85,7 +85,10 @@ def _attempt(
     try:
         fork.keep_from_children(sock.fileno())
         sock.setblocking(False)
-        where.connect(sock)
+        try:
+            where.connect(sock)
+        except PermissionError:
+            raise AuthError("permission denied") from None
         if deadline.left() == 0:
             deadline = Deadline(_LEAST_FOR_HANDSHAKE)
         with closing(handshake.as_client(sock, options, str(where))) as steps:

@@ -6,6 +6,7 @@ the same code serves a blocking call, a coroutine, and the listeners' thread.
 
 import array
 import errno
+import hashlib
 import hmac
 import os
 import socket
@@ -109,6 +110,7 @@ def _greet(sock: socket.socket, options: Options, role: str) -> Generator[None, 
 
 def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, None]:
     """The client proves first, so a stranger gets nothing to test guesses against."""
+    key = hashlib.sha256(key).digest()  # HMAC pads a key with zeros, so b"k" would equal b"k\0"
     client, server = (hmac.digest(key, side + said, "sha256") for side in (b"client", b"server"))
     if role == "client":
         sock.sendall(client, socket.MSG_NOSIGNAL)
@@ -152,7 +154,7 @@ def _receive_end(sock: socket.socket) -> Generator[None, None, End]:
         return End(sock, fds[0], fds[1], fds[2], 1)
     for fd in fds:
         os.close(fd)
-    if flags & socket.MSG_CTRUNC:
+    if flags & socket.MSG_CTRUNC and len(fds) < 3:
         raise OSError(errno.EMFILE, "descriptors were dropped")
     if verdict == _EXHAUSTED:
         raise OSError(errno.ENOBUFS, "the listener has run out of descriptors or memory")
