@@ -16,6 +16,7 @@ from pinwire._api.arguments import Deadline
 from pinwire._api.endpoint import Endpoint, open_endpoints
 from pinwire._api.reports import log
 from pinwire._api.unused import Unused, unused_ends
+from pinwire.errors import ClosedError, PeerClosedError
 
 EXIT_TIMEOUT = 30.0
 
@@ -50,11 +51,16 @@ def is_failure(error: object) -> bool:
 
 
 def _is_crashing() -> bool:
-    """Whether the target of this multiprocessing child has failed.
+    """Whether the target of this thread, or of this multiprocessing child, has failed.
 
-    Nothing public says so in time: the exit code is a local of `_bootstrap` until the very end.
+    Nothing public says so in time. A thread's own frame frees things only when it lets go of an
+    uncaught exception, and a child's exit code is a local of `_bootstrap` until the very end.
     """
     frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    if frame is not None and frame.f_code.co_qualname == "Thread._bootstrap_inner":
+        return True
     while frame is not None and multiprocessing.parent_process() is not None:
         if frame.f_code is BaseProcess._bootstrap.__code__:  # type: ignore[attr-defined]
             return bool(frame.f_locals.get("exitcode"))
@@ -67,6 +73,17 @@ def _note_outcome() -> None:
     _child_failed = _is_crashing()
 
 
+def _hush_daemon_threads() -> None:
+    """Closing ends their waits with an error, which at exit is no news to anyone."""
+    report = threading.excepthook
+
+    def report_others(failure: threading.ExceptHookArgs) -> None:
+        if not issubclass(failure.exc_type, ClosedError | PeerClosedError):
+            report(failure)
+
+    threading.excepthook = report_others
+
+
 def _close_all() -> None:
     uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     if multiprocessing.parent_process() is not None:
@@ -75,6 +92,7 @@ def _close_all() -> None:
             # Before Python 3.13 a child gets here while its other threads still run.
             threading._shutdown()  # type: ignore[attr-defined]
     clean = not (uncaught or _child_failed)
+    _hush_daemon_threads()
     for hook in exit_hooks:
         hook()
     for unused in list(unused_ends):

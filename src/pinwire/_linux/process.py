@@ -8,6 +8,7 @@ from cython.cimports.libc.stdlib import atoi
 from cython.cimports.libc.string import strrchr
 from cython.cimports.pinwire._linux.calls import O_CLOEXEC, closedir, opendir, readdir
 from cython.cimports.posix import fcntl, unistd
+from cython.cimports.posix.signal import kill
 
 
 def proc_is_ours() -> bint:
@@ -24,7 +25,8 @@ def is_halted(pid: cython.int) -> bint:
     snprintf(path, sizeof(path), "/proc/%d/task", pid)
     folder = opendir(path)
     if folder == NULL:
-        return errno.errno == errno.ENOENT
+        # A /proc mounted with hidepid leaves out living processes too.
+        return kill(pid, 0) != 0 and errno.errno == errno.ESRCH
     halted: bint = True
     entry = readdir(folder)
     while halted and entry != NULL:
