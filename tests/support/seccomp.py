@@ -1,9 +1,12 @@
 """A real seccomp filter, like a container runtime's, that makes chosen system calls fail."""
 
 import ctypes
+import fcntl
 import os
 import platform
 import struct
+import threading
+from contextlib import suppress
 
 # Each call's number on x86-64 and on aarch64.
 _NUMBERS = {
@@ -24,28 +27,51 @@ _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _NUMBER_AT, _ARCH_AT = 0, 4
-_ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
+_ALLOW, _ERRNO, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000
 _PR_SET_NO_NEW_PRIVS = 38
-_SET_MODE_FILTER, _FLAG_TSYNC = 1, 1
+_SET_MODE_FILTER, _FLAG_TSYNC, _FLAG_NEW_LISTENER, _FLAG_TSYNC_ESRCH = 1, 1, 8, 16
+_IOCTL_RECEIVE, _IOCTL_SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 
 
 def deny(errno_number, *syscall_names):
     """Make the named calls fail with `errno_number` in every thread and later child, for good."""
+    _install(_ERRNO | errno_number, _FLAG_TSYNC, syscall_names)
+
+
+def before_each(syscall_name, action):
+    """Holds each such call, in any thread, at the kernel's door until `action()` has returned."""
+    flags = _FLAG_TSYNC | _FLAG_TSYNC_ESRCH | _FLAG_NEW_LISTENER
+    listener = _install(_NOTIFY, flags, [syscall_name])
+
+    def supervise():
+        while True:
+            notice = bytearray(80)
+            with suppress(FileNotFoundError, InterruptedError):  # a signal restarts the call
+                fcntl.ioctl(listener, _IOCTL_RECEIVE, notice)
+                action()
+                fcntl.ioctl(listener, _IOCTL_SEND, notice[:8] + struct.pack("qiI", 0, 0, _CONTINUE))
+
+    threading.Thread(target=supervise, daemon=True).start()
+
+
+def _install(verdict, flags, syscall_names):
     column, arch = _MACHINES[platform.machine()]
     steps = [(_LOAD, 0, 0, _ARCH_AT), (_JUMP_IF_EQUAL, 1, 0, arch), (_RETURN, 0, 0, _ALLOW)]
     steps.append((_LOAD, 0, 0, _NUMBER_AT))
     for name in syscall_names:
         steps.append((_JUMP_IF_EQUAL, 0, 1, _NUMBERS[name][column]))
-        steps.append((_RETURN, 0, 0, _ERRNO | errno_number))
+        steps.append((_RETURN, 0, 0, verdict))
     steps.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
     _call(_NUMBERS["prctl"][column], _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call(_NUMBERS["seccomp"][column], _SET_MODE_FILTER, _FLAG_TSYNC, ctypes.addressof(program))
+    return _call(_NUMBERS["seccomp"][column], _SET_MODE_FILTER, flags, ctypes.addressof(program))
 
 
 def _call(*words):
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.syscall(*map(ctypes.c_long, words)) != 0:
+    result = libc.syscall(*map(ctypes.c_long, words))
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot install a seccomp filter: {os.strerror(code)}")
+    return result
