@@ -1,5 +1,8 @@
 from libc.stdint cimport uint32_t, uint64_t
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address)
+
 # The half-open range [start, end) of one address space. Ranges may overlap.
 cdef struct Range:
     uint64_t start
@@ -22,6 +25,7 @@ cdef struct Index:
 cdef void add(Index* index, Range* item) noexcept nogil
 cdef void remove(Index* index, Range* item) noexcept nogil
 cdef void clear(Index* index) noexcept nogil
+cdef void fetch_ahead(Index* index, uint64_t start) noexcept nogil
 cdef Range* containing(Index* index, int space, uint64_t start, uint64_t end) noexcept nogil
 cdef Range* overlapping(
     Index* index, int space, uint64_t start, uint64_t end, Range* after
@@ -35,6 +39,7 @@ cdef Range* measure(Range* node) noexcept nogil
 cdef Range* attach(Range* node, Range* item) noexcept nogil
 cdef Range* detach(Range* node, Range* item) noexcept nogil
 cdef Range* join(Range* left, Range* right) noexcept nogil
+cdef uint64_t prime_above(uint64_t number) noexcept nogil
 cdef uint64_t scramble(uint64_t value) noexcept nogil
 cdef Range** bucket_of(Index* index, uint64_t start) noexcept nogil
 cdef void fill_buckets(Index* index, Range* node) noexcept nogil

@@ -4,11 +4,11 @@ Most searches ask for a range by its own start, so a hash table answers those wi
 """
 
 import cython
-from cython import NULL, address, bint, cast, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._memory.ranges import Index, Range
+from cython.cimports.pinwire._memory.ranges import Index, Range, prefetch
 
 
 def add(index: pointer[Index], item: pointer[Range]) -> cython.void:
@@ -18,7 +18,7 @@ def add(index: pointer[Index], item: pointer[Range]) -> cython.void:
     index.root = attach(index.root, item)
     index.count += 1
     if index.count > index.bucket_count:
-        size: uint64_t = 4 * index.bucket_count if index.bucket_count else 16
+        size = prime_above(2 * index.count + 16)
         grown = cast(pointer[pointer[Range]], calloc(size, sizeof(pointer[Range])))
         if grown != NULL:  # without memory, searches are only slower
             free(index.buckets)
@@ -43,6 +43,14 @@ def clear(index: pointer[Index]) -> cython.void:
     """Frees the index's own memory. The ranges belong to the caller."""
     free(index.buckets)
     memset(index, 0, sizeof(Index))
+
+
+def fetch_ahead(index: pointer[Index], start: uint64_t) -> cython.void:
+    """Has the processor start to load the range at `start`, and the struct that it is part of."""
+    if index.bucket_count:
+        item = cast(p_char, bucket_of(index, start)[0])
+        for offset in range(-64, 192, 64):
+            prefetch(item + offset)
 
 
 def containing(
@@ -144,6 +152,17 @@ def join(left: pointer[Range], right: pointer[Range]) -> pointer[Range]:
     return measure(right)
 
 
+def prime_above(number: uint64_t) -> uint64_t:
+    number += 1
+    divisor: uint64_t = 2
+    while divisor * divisor <= number:
+        if number % divisor:
+            divisor += 1
+        else:
+            number, divisor = number + 1, 2
+    return number
+
+
 def scramble(value: uint64_t) -> uint64_t:
     """The finaliser of SplitMix64."""
     value = (value ^ (value >> 30)) * cast(uint64_t, 0xBF58476D1CE4E5B9)
@@ -152,7 +171,8 @@ def scramble(value: uint64_t) -> uint64_t:
 
 
 def bucket_of(index: pointer[Index], start: uint64_t) -> pointer[pointer[Range]]:
-    return index.buckets + (scramble(start) & (index.bucket_count - 1))
+    """Neighbouring pages get neighbouring buckets. The prime count spreads any other stride."""
+    return index.buckets + (start >> 12 | start << 52) % index.bucket_count
 
 
 def fill_buckets(index: pointer[Index], node: pointer[Range]) -> cython.void:

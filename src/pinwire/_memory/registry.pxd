@@ -4,9 +4,6 @@ from pinwire._memory.entries cimport Entry, Stats, Table
 from pinwire._memory.keys cimport Extent
 from pinwire._memory.monitor cimport Reader
 
-cdef extern from * nogil:
-    void prefetch "__builtin_prefetch"(const void* address)
-
 cdef struct Slot:
     Entry entry  # first, so that what a table finds is the slot
     PyObject* record
@@ -31,7 +28,6 @@ cdef class Registry:
 
     cdef void catch_up(self) noexcept
     cdef Record find(self, Extent* key)
-    cdef void warm(self, Extent* key) noexcept
     cdef void invalidate(self, int kind, uint64_t start, uint64_t end) noexcept
     cdef Extent widen(self, Extent* key) noexcept
     cdef int begin(self, Record record, Extent* extent) except -1

@@ -9,11 +9,11 @@ from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.libc.stdint import UINT64_MAX, uint64_t
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._memory import entries, monitor
+from cython.cimports.pinwire._memory import entries, monitor, ranges
 from cython.cimports.pinwire._memory.entries import DROPPED, INVALIDATED, MERGED, Entry
 from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
 from cython.cimports.pinwire._memory.monitor import Change
-from cython.cimports.pinwire._memory.registry import Slot, prefetch
+from cython.cimports.pinwire._memory.registry import Slot
 
 
 @cython.final
@@ -44,20 +44,13 @@ class Registry:
     def find(self, key: pointer[Extent]) -> Record:
         """A record that contains the key and is not stale, or None."""
         if self.monitored and key.kind == SPAN:
-            self.warm(key)
+            # In a large cache a hit waits for memory, which it can do during the system call.
+            ranges.fetch_ahead(address(self.table.index), key.start)
             if not monitor.settle():
                 self.invalidate(SPAN, key.start, key.end)
         self.catch_up()
         entry = entries.containing(address(self.table), key.kind, key.start, key.end)
         return None if entry == NULL else record_of(entry)
-
-    def warm(self, key: pointer[Extent]) -> cython.void:
-        """In a large cache a hit waits for memory. This lets it do so during the system call."""
-        entry = entries.containing(address(self.table), key.kind, key.start, key.end)
-        if entry != NULL:
-            prefetch(cast(pointer[Slot], entry).record)
-            prefetch(address(entry.older.newer))
-            prefetch(address(entry.newer.older))
 
     def invalidate(self, kind: cython.int, start: uint64_t, end: uint64_t) -> cython.void:
         entries.invalidate(address(self.table), kind, start, end)
