@@ -15,6 +15,7 @@ SETTINGS = ["auto", "get", "put", "off"]
 SEVERAL_CALLS = 13 << 20  # one CMA call moves 4 MiB at most
 FIRST_FAILS = "cma_err=1:2:8"  # and the next call would succeed
 SECOND_FAILS = "cma_err=1:2:0"
+THIRD_FAILS = "cma_err=1:2:1"
 
 each_way = pytest.mark.parametrize("way", ["get", "put"])
 
@@ -111,7 +112,7 @@ def test_a_cma_failure_streams_the_rest_and_turns_cma_off(wire, way, faults):
 
 @each_way
 def test_a_strided_transfer_goes_on_from_where_cma_failed(wire, way):
-    a, b = wire.pair(cma=way, faults=SECOND_FAILS)
+    a, b = wire.pair(cma=way, faults=THIRD_FAILS)  # a get first reads the list of runs
     sent = noise(4000 * 3001).reshape(4000, 3001)[::-1, :3000]
     memory = np.zeros((4000, 3007), np.uint8)
     a.isend(sent)
