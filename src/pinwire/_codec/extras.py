@@ -47,6 +47,16 @@ def load(data: bytes, arrays: Sequence[object]) -> object:
     return _Unpickler(data, arrays).load()
 
 
+def looks_fillable(value: object, may_pickle: bool) -> bool:
+    """For a value of a target that cannot be filled: whether its owner would expect it to be.
+
+    A container of another type may stand where the message has a pickled one.
+    """
+    if isinstance(value, np.ndarray | bytearray) or is_instance(value, "torch", "Tensor"):
+        return True
+    return not may_pickle and isinstance(value, dict | list | tuple)
+
+
 def is_strings(value: object) -> bool:
     """Such an array holds pointers, so its text has to travel as values."""
     return type(value) is np.ndarray and value.dtype.kind == "T"

@@ -10,6 +10,7 @@ cdef extern from "Python.h":
 cdef class Walk:
     cdef Parcel parcel
     cdef bint may_pickle
+    cdef object root  # until its items have been counted
     cdef list values
     cdef Buffer steps
     cdef Py_ssize_t items
@@ -23,6 +24,7 @@ cdef class Walk:
     cdef int record(self, int step, object value) except -1
     cdef bint visit_plain(self, object value) except -1
     cdef int visit(self, object value, Place place, int role) except -1
+    cdef int visit_key(self, object key, Place parent) except -1
     cdef int visit_child(self, object key, object value, Place parent, int role) except -1
     cdef int visit_container(self, object value, Place place, int role) except -1
     cdef int visit_leaf(self, object value, Place place, int role) except -1
@@ -32,6 +34,7 @@ cdef int aim(Parcel parcel, object target, bint may_pickle) except -1
 cdef dict name_places(object value, str root)
 
 cdef bint is_container(object value) noexcept
+cdef Py_ssize_t count_items(object container, int depth, Py_ssize_t count) except -2
 cdef bint take_bare(Parcel parcel, object value) except -1
 cdef Walk walk_over(Parcel parcel, object value, bint may_pickle, str name)
 cdef Place place_under(Place parent, object key) except *

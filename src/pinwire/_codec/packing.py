@@ -21,6 +21,9 @@ from pinwire._memory import frameworks
 from pinwire.errors import LimitError
 
 ORDERED_DICT = cython.declare(object, OrderedDict)
+# A walk that gets this far counts the rest first: a few lists that hold each other many times can
+# be past the limit, and walking up to it would take seconds and a gigabyte.
+MANY_ITEMS = cython.declare(cython.Py_ssize_t, 100_000)
 encode = cython.declare(object, msgspec.msgpack.Encoder().encode)
 
 
@@ -73,6 +76,21 @@ def is_container(value: object) -> bint:
     return kind is dict or kind is list or kind is tuple or kind is ORDERED_DICT
 
 
+def count_items(
+    container: object, depth: cython.int, count: cython.Py_ssize_t
+) -> cython.Py_ssize_t:
+    """Adds to `count`, and stops once that is past the limit. -1 if it nests too deep."""
+    if depth == MOST_DEPTH:
+        return -1
+    count += len(container)
+    for item in container.values() if isinstance(container, dict) else container:
+        if not 0 <= count <= MOST_ITEMS:
+            break
+        if is_container(item):
+            count = count_items(item, depth + 1, count)
+    return count
+
+
 def take_bare(parcel: Parcel, value: object) -> bint:
     kind = type(value)
     if is_container(value) or value is None or kind is int or kind is str or kind is float:
@@ -85,7 +103,7 @@ def take_bare(parcel: Parcel, value: object) -> bint:
 
 def walk_over(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> Walk:
     walk: Walk = Walk.__new__(Walk)
-    walk.parcel, walk.may_pickle, walk.values = parcel, may_pickle, []
+    walk.parcel, walk.may_pickle, walk.values, walk.root = parcel, may_pickle, [], value
     parcel.begin_structure()
     try:
         if name is not None:
@@ -113,7 +131,7 @@ def place_under(parent: Place, key: object) -> Place:
         number = PyLong_AsLongLongAndOverflow(key, address(overflow))
         if not overflow:
             return under_number(parent, number)
-    spelled: bytes = (hex(key) if overflow else ascii(key)).encode()
+    spelled: bytes = wording.key_text(key).encode()
     return under_text(parent, 2, spelled, len(spelled))
 
 
@@ -160,6 +178,10 @@ class Walk:
         if not is_container(value):
             return self.visit_leaf(value, place, role)
         self.items += len(value)
+        if self.items > MANY_ITEMS and self.root is not None:
+            root, self.root = self.root, None
+            if is_container(root) and count_items(root, 0, 0) > MOST_ITEMS:
+                self.items = MOST_ITEMS + 1
         if self.items > MOST_ITEMS:
             raise LimitError(f"a structure may hold {cast(cython.int, MOST_ITEMS):,} items")
         if self.depth == MOST_DEPTH:
@@ -187,7 +209,7 @@ class Walk:
             self.record(skeleton.DICT if kind is dict else skeleton.ORDERED, None)
             for key, item in value.items():
                 if not self.parcel.is_target and not self.visit_plain(key):
-                    self.visit(key, place, UNPLACED)
+                    self.visit_key(key, place)
                 if not self.visit_plain(item):
                     self.visit_child(key, item, place, role)
                 count += 1
@@ -198,6 +220,13 @@ class Walk:
                     self.visit(metadata, place, UNPLACED)
         self.values[count_at] = count
         return 0
+
+    def visit_key(self, key: object, parent: Place) -> cython.int:
+        try:
+            return self.visit(key, parent, UNPLACED)
+        except Exception:
+            self.keys = [wording.IN_KEY]
+            raise
 
     def visit_child(
         self, key: object, value: object, parent: Place, role: cython.int
@@ -224,15 +253,17 @@ class Walk:
             entry = self.parcel.add_entry(value, place, role)
             if entry >= 0:
                 return self.record(skeleton.ARRAY, entry)
+            if self.parcel.is_target and not extras.looks_fillable(value, self.may_pickle):
+                return 0
             raise TypeError(f"a {wording.type_name(value)}")
         except TypeError:
-            if not self.parcel.is_target and extras.is_strings(value):
+            if self.parcel.is_target:
+                raise
+            if extras.is_strings(value):
                 self.step(skeleton.STRINGS)
                 return self.visit(extras.split_strings(value), place, UNPLACED)
             if not self.may_pickle:
                 raise
-        if self.parcel.is_target:
-            return 0
         try:
             return self.record(skeleton.PICKLE, extras.dump(value, self.add_unplaced))
         except (MemoryError, LimitError):

@@ -9,6 +9,7 @@ import numpy as np
 from pinwire.errors import LimitError, UnavailableError
 
 _MOST_KEYS = 12
+IN_KEY = object()  # ends a row of keys, for what lies in one of that dict's own keys
 
 
 class UnpicklableError(Exception):
@@ -29,15 +30,28 @@ def plain_key(key: object) -> object:
     return int(key) if isinstance(key, bool) or (type(key) is float and key.is_integer()) else key
 
 
+def key_text(key: object) -> str:
+    """Like `ascii`, which refuses a long integer."""
+    if type(key) is tuple:
+        return f"({','.join(map(key_text, key))})"
+    return hex(key) if type(key) is int else ascii(key)
+
+
+def _show(key: object) -> str:
+    if isinstance(key, str):
+        return json.dumps(key[:200], ensure_ascii=not key.isprintable())
+    try:
+        return reprlib.repr(key)
+    except ValueError:  # a long integer
+        return key_text(key)[:30] + "..."
+
+
 def spell(root: str, keys: Sequence[object]) -> str:
     """As in `obj["batch"][3]`."""
-    steps = [
-        json.dumps(key[:200], ensure_ascii=not key.isprintable())
-        if isinstance(key, str)
-        else reprlib.repr(key)
-        for key in keys[:_MOST_KEYS]
-    ]
-    return root + "".join(f"[{step}]" for step in steps) + "..." * (len(keys) > _MOST_KEYS)
+    if keys and keys[-1] is IN_KEY:
+        return f"a key of {spell(root, keys[:-1])}"
+    steps = "".join(f"[{_show(key)}]" for key in keys[:_MOST_KEYS])
+    return root + steps + "..." * (len(keys) > _MOST_KEYS)
 
 
 def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:

@@ -32,9 +32,12 @@ def import_array(producer: object) -> object:
     if hasattr(producer, "__dlpack_device__"):
         check_device(producer.__dlpack_device__()[0])
     try:
-        capsule = producer.__dlpack__(max_version=(1, 1))
-    except TypeError:
-        capsule = producer.__dlpack__()
+        try:
+            capsule = producer.__dlpack__(max_version=(1, 1))
+        except TypeError:
+            capsule = producer.__dlpack__()
+    except (BufferError, TypeError) as error:
+        raise TypeError(f"an object whose __dlpack__ refuses ({error})") from None
     if PyCapsule_IsValid(capsule, b"dltensor"):
         legacy = cast(pointer[Legacy], PyCapsule_GetPointer(capsule, b"dltensor"))
         return wrap(address(legacy.tensor), capsule, True)

@@ -33,7 +33,8 @@ def explain_tensor(tensor: Any) -> Exception:
         return TypeError("a tensor on the meta device, which has no data")
     if not tensor.is_cpu:
         return refuse_device(tensor.device)
-    kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+    quantized = numpy_dtype(tensor.dtype) is None
+    kind = "nested" if tensor.is_nested else "quantized" if quantized else tensor.layout
     return TypeError(f"a {kind} tensor")
 
 
@@ -60,26 +61,33 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def to_torch(array: np.ndarray[Any, Any]) -> Any:
-    torch = sys.modules.get("torch") or __import__("torch")
+    torch = __import__("torch")  # which waits if another thread is importing it
     dtype = _torch_dtype(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(dtype)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def mark_written(tensors: list[Any]) -> None:
     """So that autograd notices a saved tensor that a receive has overwritten."""
     increment = sys.modules["torch"].autograd.graph.increment_version
-    for tensor in tensors:
-        if not tensor.is_inference():
-            increment(tensor)
+    try:
+        increment(tensors)
+    except TypeError:  # an older PyTorch takes one at a time
+        for tensor in tensors:
+            if not tensor.is_inference():
+                increment(tensor)
 
 
 def from_jax(array: Any) -> np.ndarray[Any, Any]:
     if not isinstance(array.dtype, np.dtype):
         raise TypeError(f"a JAX array of dtype {array.dtype}")
+    if is_instance(array, "jax.core", "Tracer"):
+        raise TypeError("a JAX tracer, which has no data")
+    if array.is_deleted():
+        raise TypeError("a JAX array that has been deleted or donated")
     for device in array.devices():
         if device.platform != "cpu":
             raise refuse_device(device)
@@ -87,7 +95,7 @@ def from_jax(array: Any) -> np.ndarray[Any, Any]:
 
 
 def to_jax(array: np.ndarray[Any, Any]) -> Any:
-    jax = sys.modules.get("jax") or __import__("jax")
-    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
-    with enable_x64(True):  # or JAX would narrow 64-bit values without a word
+    jax = __import__("jax")
+    home = jax if hasattr(jax, "enable_x64") else jax.experimental
+    with home.enable_x64(True):  # or JAX would narrow 64-bit values without a word
         return jax.device_put(array, jax.devices("cpu")[0])

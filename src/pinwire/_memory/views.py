@@ -81,7 +81,7 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
         return inspect_buffer(value, view)
     if hasattr(type(value), "__dlpack__"):
         return inspect_numpy(dlpack.import_array(value), view, NUMPY)
-    if hasattr(value, "__cuda_array_interface__"):
+    if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
         raise frameworks.refuse_device("CUDA")
     return None
 
@@ -110,7 +110,10 @@ def inspect_bytes(
 
 def inspect_buffer(value: object, view: pointer[View]) -> object:
     # The memoryview stops a bytearray or an mmap from being resized or closed meanwhile.
-    memory = PyMemoryView_FromObject(value)
+    try:
+        memory = PyMemoryView_FromObject(value)
+    except (ValueError, BufferError) as error:
+        raise TypeError(f"a {type(value).__name__} that gives no buffer ({error})") from None
     if type(value) is bytearray:
         view.writable = True
         buffer = PyMemoryView_GET_BUFFER(memory)
@@ -142,14 +145,20 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     view.kind, view.ndim, view.itemsize = TORCH, len(shape), cast(cnp.dtype, dtype).itemsize
     strides = cython.declare(int64_t[MOST_AXES])
     empty: bint = False
+    extent: int64_t = view.itemsize
     for axis in range(view.ndim):
         view.shape[axis] = shape[axis]
         strides[axis] = cast(int64_t, steps[axis]) * view.itemsize
         empty |= view.shape[axis] == 0
-    storage = tensor.untyped_storage()  # outlives `tensor.data = ...`
-    data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
-    if not empty and (data == NULL or not storage.nbytes()):
-        raise TypeError("a tensor whose storage has been freed")
+        extent += (view.shape[axis] - 1) * strides[axis]
+    try:
+        storage = tensor.untyped_storage()  # outlives `tensor.data = ...`
+        data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
+    except RuntimeError:
+        raise TypeError("a tensor without memory of its own, as inside vmap") from None
+    extent += cast(int64_t, tensor.storage_offset()) * view.itemsize
+    if not empty and (data == NULL or extent > cast(int64_t, storage.nbytes())):
+        raise TypeError("a tensor whose storage has been freed or shrunk")
     set_dtype(view, dtype)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
     return storage

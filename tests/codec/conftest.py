@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def ends(wire):
+    return wire.pair()
