@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from pinwire._api.arguments import Deadline
 from pinwire._api.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -150,12 +151,17 @@ async def finished(request: Request, timeout: float | None = None) -> bool:
     """False at the timeout."""
     if timeout == 0:
         return request._finish_now()
-    if not request._finished():
-        await _sleep(request._source(), request, timeout)
-    return request._finished()
+    if request._finished():
+        return True
+    deadline = Deadline(timeout)
+    while True:  # uvloop's timers round to a millisecond, and so may fire early
+        await _sleep(request._source(), request, deadline.left())
+        if request._finished():
+            return True
+        if deadline.left() == 0:
+            return False
 
 
 async def result_of(request: Request) -> Any:
-    while not await finished(request):
-        pass
+    await finished(request)
     return request.wait()

@@ -58,6 +58,9 @@ class Message:
     def discard(self) -> None:
         self._inner.discard()
 
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
 
 class Connection:
     def __init__(self, inner: connection.Connection) -> None:
@@ -150,16 +153,18 @@ class Connection:
         deadline = Deadline(timeout)
         sent, reply = handlers.start_call(self._inner, name, obj)
         try:
-            await _complete(sent, deadline.left())
+            if not await awaiting.finished(sent, deadline.left()):
+                raise handlers.no_reply(name, timeout)
+            sent.wait()
             if not await awaiting.finished(reply, deadline.left()):
-                raise TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+                raise handlers.no_reply(name, timeout)
         except BaseException:
             handlers.give_up_call(sent, reply)
             raise
         return handlers.read_reply(name, reply)
 
     async def notify(self, name: str, obj: object = None) -> None:
-        handlers.check_name(name)
+        name = handlers.check_name(name)
         await _complete(self._inner._isend_named(handlers.CALLS, 0, name, obj), None)
 
     @property
@@ -180,7 +185,8 @@ class Connection:
             return
         try:
             patience = Deadline(deadline.at_most(handlers.PATIENCE))
-            while endpoint.service and endpoint.service.is_busy_elsewhere() and patience.left():
+            service = None if endpoint.closed else endpoint.service
+            while service and service.is_busy_elsewhere() and patience.left():
                 await asyncio.sleep(0.001)
             if not endpoint.stop_receiving():
                 return
@@ -248,6 +254,9 @@ class Listener:
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"<pinwire.aio.Listener at {self.address}>"
 
 
 def listen(address: str, **options: Any) -> Listener:

@@ -28,6 +28,8 @@ from pinwire._linux import fork
 from pinwire.errors import (
     ClosedError,
     LimitError,
+    PeerClosedError,
+    PeerLostError,
     PinwireError,
     ProtocolError,
     RemoteError,
@@ -39,15 +41,17 @@ if TYPE_CHECKING:
 CALLS, REPLIES = 1, 2
 SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
 PATIENCE = 1.0  # for a stopped caller to take its reply, and for a handler to end before a close
-_ENDED = (ClosedError, EOFError, ProtocolError)
+_ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
 
 _numbers = itertools.count(1)
 _serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
 
 
-def check_name(name: object) -> None:
-    if type(name) is not str:
+def check_name(name: object) -> str:
+    """Returns it as a plain str, which a member of a StrEnum is not."""
+    if not isinstance(name, str):
         raise TypeError(f"a handler's name must be a str; got {type(name).__name__}")
+    return str.__str__(name)
 
 
 # Calling
@@ -55,7 +59,7 @@ def check_name(name: object) -> None:
 
 def start_call(connection: Connection, name: str, obj: object) -> tuple[Request, Request]:
     """Returns the requests for the call and for its reply."""
-    check_name(name)
+    name = check_name(name)
     service = connection._source().service
     if service is not None and service.is_serving_here():
         raise PinwireError("a handler cannot call on its own connection; use notify or send")
@@ -68,6 +72,10 @@ def give_up_call(sent: Request, reply: Request) -> None:
     """If the call got through, its receive stays posted, to swallow the reply."""
     if sent.cancel() or sent.status is None:
         reply.cancel()
+
+
+def no_reply(name: str, timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
 
 
 def read_reply(name: str, reply: Request) -> Any:
@@ -85,9 +93,11 @@ def call(connection: Connection, name: str, obj: object, timeout: float | None) 
     deadline = Deadline(timeout)
     sent, reply = start_call(connection, name, obj)
     try:
-        sent.wait(deadline.left())
+        if not sent._finish_by(deadline.left()):
+            raise no_reply(name, timeout)
+        sent.wait()
         if not reply._finish_by(deadline.left()):
-            raise TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+            raise no_reply(name, timeout)
     except BaseException:
         give_up_call(sent, reply)
         raise
@@ -117,10 +127,15 @@ class Service:
         return self.turn is not None and _serving.get() == (self, self.turn)
 
     def is_busy_elsewhere(self) -> bool:
-        return self.turn is not None and not self.is_serving_here()
+        """Whether a call is in hand, or has arrived, that this thread is not holding up."""
+        serving = _serving.get()
+        if serving is not None and serving[0].is_serving_here():
+            return self.turn is not None and serving[0] is not self
+        request = self.request
+        return self.connection is not None and (request is None or request._finished())
 
     def let_finish(self, deadline: Deadline) -> None:
-        """A handler often prompts the close itself, and its caller should still get the reply."""
+        """Comes before a close, which often follows the peer's last call or notification."""
         patience = Deadline(deadline.at_most(PATIENCE))
         while self.is_busy_elsewhere() and patience.left():
             time.sleep(0.0005)
@@ -265,7 +280,7 @@ def register(
     handler: Callable[[Any], Any],
     loop: asyncio.AbstractEventLoop | None,
 ) -> None:
-    check_name(name)
+    name = check_name(name)
     if not callable(handler):
         raise TypeError(f"a handler must be callable; got {type(handler).__name__}")
     if loop is None and inspect.iscoroutinefunction(handler):
