@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import pinwire
 from pinwire._faults import SITES
 from pinwire._options import FIELDS
 
@@ -58,3 +59,14 @@ def test_every_option_is_listed_with_its_default():
 
 def test_every_fault_site_is_listed():
     assert set(table("Fault injection")) == set(SITES)
+
+
+def test_the_docs_name_everything_that_is_public():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))))
+    words |= set(re.findall(r"^#+ (\w+)$", text, re.MULTILINE))
+    for module in pinwire, pinwire.aio:
+        assert set(module.__all__) - words == set()
+        for kind in [getattr(module, name) for name in module.__all__]:
+            if isinstance(kind, type):
+                assert {name for name in vars(kind) if name[0] != "_"} - words == set(), kind
