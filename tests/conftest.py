@@ -1,6 +1,7 @@
 """Every test is checked for leaked descriptors, mappings and threads."""
 
 import gc
+import mmap
 import os
 import threading
 from collections import Counter
@@ -12,6 +13,7 @@ from support import leaks
 from support.peers import Wire, eventually, unique_address
 
 import pinwire
+from pinwire._memory.cache import RegistrationCache
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -46,6 +48,8 @@ def library_started():
     ):
         server.on("echo", lambda value: value)
         client.call("echo")
+    with RegistrationCache(id, id) as cache, mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE) as memory:
+        cache.acquire(memory).release()
 
 
 @pytest.fixture(autouse=True)
