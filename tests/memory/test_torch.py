@@ -219,3 +219,14 @@ def test_a_whole_module_travels_by_pickle_with_its_weights_out_of_band(wire):
     assert arrived.head.weight is arrived.embed.weight
     assert arrived.head.weight.data_ptr() == weight.data_ptr()
     assert sparse.to_dense().equal(torch.eye(2))
+
+
+def test_19000_tensors_of_mixed_dtypes_fill_existing_parameters_in_one_call(ends):
+    dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+    rows = [torch.arange(19_000 * 2).reshape(-1, 2).remainder(251).to(dtype) for dtype in dtypes]
+    state = {f"p{number}": rows[number % 4][number] for number in range(19_000)}
+    live = {name: nn.Parameter(torch.zeros_like(state[name])) for name in reversed(state)}
+    addresses = [parameter.data_ptr() for parameter in live.values()]
+    fill(ends, state, live)
+    assert all(live[name].equal(tensor) for name, tensor in state.items())
+    assert [parameter.data_ptr() for parameter in live.values()] == addresses
