@@ -5,6 +5,7 @@ from pinwire._api.connection import Connection
 from pinwire._api.listener import Listener, listen
 from pinwire._api.message import Message
 from pinwire._api.operation import Status
+from pinwire._api.pool import Pool, empty
 from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
 from pinwire.errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "PeerClosedError",
     "PeerLostError",
     "PinwireError",
+    "Pool",
     "ProtocolError",
     "RemoteError",
     "Request",
@@ -46,6 +48,7 @@ __all__ = [
     "UnavailableError",
     "aio",
     "connect",
+    "empty",
     "listen",
     "pair",
     "wait",

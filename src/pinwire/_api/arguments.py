@@ -19,7 +19,7 @@ TAG_BITS = 96
 class Deadline:
     """One timeout, shared between the steps of a call."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: object) -> None:
         forever = read_deadline(timeout) == INT64_MAX
         self._end = None if forever else time.monotonic() + float(timeout)
 

@@ -7,6 +7,6 @@ cdef class Connection(Waitable):
     cdef object __weakref__
 
     cdef Endpoint use(self)
-    cdef Operation sending(self, object obj, object tag, bint sync)
+    cdef Operation sending(self, object obj, object tag, bint copy, bint sync)
     cdef Operation receiving(self, object tag, object mask, object device)
     cdef Operation filling(self, object target, object tag, object mask, bint partial)

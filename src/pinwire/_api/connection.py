@@ -55,9 +55,10 @@ class Connection(Waitable):
         """Sends `obj`, and returns when it may be changed again.
 
         A message above `eager_limit`, or with `sync`, waits for a matching receive. A send that
-        times out is never delivered.
+        times out is never delivered. With `copy=False` the peer gets views of the shared arrays
+        in `obj`, which must not be written to afterwards.
         """
-        self.sending(obj, tag, sync).run(timeout)
+        self.sending(obj, tag, copy, sync).run(timeout)
 
     def recv(
         self,
@@ -86,7 +87,7 @@ class Connection(Waitable):
         self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
     ) -> Request:
         """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
-        return request.start(self.sending(obj, tag, sync))
+        return request.start(self.sending(obj, tag, copy, sync))
 
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
         """Starts a `recv`."""
@@ -128,9 +129,10 @@ class Connection(Waitable):
         except PeerClosedError:
             raise StopIteration from None
 
-    def sending(self, obj: object, tag: object, sync: bint) -> Operation:
+    def sending(self, obj: object, tag: object, copy: bint, sync: bint) -> Operation:
         operation = new_operation(self.use(), frames.USER)
         operation.prepare_send(obj, tag, sync, None)
+        operation.share(copy)
         return operation
 
     def receiving(self, tag: object, mask: object, device: object) -> Operation:
@@ -160,15 +162,15 @@ class Connection(Waitable):
 
     # Active messages
 
-    def on(self, name: str, handler: Callable) -> None:
+    def on(self, name: object, handler: Callable) -> None:
         """Has `handler(obj)` serve the peer's calls of `name`, on a library thread, in order."""
         handlers.register(self, name, handler, None)
 
-    def call(self, name: str, obj: object = None, *, timeout: object = None) -> object:
+    def call(self, name: object, obj: object = None, *, timeout: object = None) -> object:
         """Returns the result of the peer's handler, or raises RemoteError."""
         return handlers.call(self, name, obj, timeout)
 
-    def notify(self, name: str, obj: object = None) -> None:
+    def notify(self, name: object, obj: object = None) -> None:
         """Has the peer's handler run, without waiting for its result."""
         handlers.check_name(name)
         self._isend_named(frames.CALLS, 0, name, obj, True)
@@ -178,6 +180,7 @@ class Connection(Waitable):
     ) -> Request | None:
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
+        operation.share(True)
         return operation.run(None) if block else request.start(operation)
 
     def _irecv_named(self, space: cython.int, tag: object) -> Request:

@@ -56,7 +56,8 @@ class Endpoint(Channel):
         self.may_pickle = options.allow_pickle and peer_pickles
         self.max_message_bytes = options.max_message_bytes
         self.eager_limit, self.strict = options.eager_limit, options.strict
-        self.max_queued, self.credit = options.max_queued_bytes, peer_max_queued
+        self.max_queued = options.max_queued_bytes
+        self.credit = self.peer_max_queued = peer_max_queued
         self.cma = CMA_SETTINGS.index(options.cma)
         limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)
         spin.set_limit(address(self.spin), limit)
@@ -137,6 +138,7 @@ class Endpoint(Channel):
             "received": totals(self.received),
             "unexpected": self.unexpected,
             "queued": self.queued,
+            "ipc_cache": posting.ipc_stats(self),
             "fallbacks": {
                 text: self.fallbacks[reason]
                 for reason, text in enumerate(reports.FALLBACKS)
@@ -177,7 +179,7 @@ class Endpoint(Channel):
             first = closing.stop_receiving(self)
         return first
 
-    def finish_closing(self, timeout: float | None) -> None:
+    def finish_closing(self, timeout: object) -> None:
         """Waits for the sends that were posted. Whatever happens, the endpoint ends up closed."""
         complete: bint = False
         try:

@@ -30,7 +30,7 @@ def probe(
         raise endpoint.failure(error)
     if error:
         return None
-    message.raw_tag, message.nbytes = seen.node.tag, seen.nbytes
+    message.raw_tag, message.nbytes = seen.node.tag, seen.nbytes + seen.viewed
     return message
 
 
@@ -47,15 +47,13 @@ class Message:
     def tag(self) -> int:
         return tag_to_int(self.raw_tag)
 
-    def recv(self, *, device: object = None, timeout: float | None = None) -> object:
+    def recv(self, *, device: object = None, timeout: object = None) -> object:
         """Receives this claimed message."""
         if device is not None:
             check_device(device)
         return self.receive().run(timeout)
 
-    def recv_into(
-        self, target: object, *, partial: bint = False, timeout: float | None = None
-    ) -> Status:
+    def recv_into(self, target: object, *, partial: bint = False, timeout: object = None) -> Status:
         """Receives this claimed message into `target`."""
         operation = self.receive()
         operation.aim(target, partial)

@@ -30,6 +30,7 @@ cdef class Operation(Held):
     cdef bint spoiled  # the message was used up in making an error
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
+    cdef int share(self, bint copy) except -1
     cdef int prepare_receive(self, object tag, object mask) except -1
     cdef int aim(self, object target, bint partial) except -1
     cdef void post(self, bint attended) noexcept

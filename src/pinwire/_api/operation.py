@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+
 import cython
-from cython import NULL, address, bint, cast, p_void, pointer
+from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t
@@ -15,11 +17,11 @@ from cython.cimports.pinwire._api.arguments import (
 )
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held
 from cython.cimports.pinwire._api.operation import MOST_SPARE
-from cython.cimports.pinwire._codec import landing, mismatch, packing, unpacking
+from cython.cimports.pinwire._codec import landing, mismatch, packing, sharing, unpacking
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import arenas, layout
 from cython.cimports.pinwire._memory.buffers import MOST_RETAINED
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import posting, state, waiting
@@ -28,6 +30,7 @@ from cython.cimports.pinwire._protocol.state import Envelope
 from pinwire import errors
 from pinwire._api import reports
 from pinwire._codec.unpacking import MalformedError
+from pinwire._linux.limits import explain_descriptors
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [])
@@ -71,7 +74,7 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation.op.owner = cast(p_void, operation)
         operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
     operation.endpoint, operation.op.space = endpoint, space
-    operation.op.fallback = 0
+    operation.op.fallback, operation.op.fills = 0, False
     return operation
 
 
@@ -87,7 +90,23 @@ class Operation(Held):
         op.sync, op.is_offer, op.written = sync, False, 0
         op.meta, op.meta_size = self.parcel.meta.data, self.parcel.meta.size
         op.nbytes = self.parcel.nbytes
+        op.viewed = op.lent_count = op.lent_written = 0
         layout.start(address(op.cursor), cast(pointer[Piece], self.parcel.pieces.data))
+        return 0
+
+    def share(self, copy: bint) -> cython.int:
+        """Leaves the shared arrays of a prepared send where they are, for the peer to map."""
+        op, parcel = address(self.op), self.parcel
+        if not arenas.count or not self.endpoint.link.is_local:
+            return 0
+        if not copy:
+            sharing.take_views(parcel)
+            op.nbytes, op.viewed = parcel.nbytes, parcel.viewed
+        if op.viewed:
+            op.lent = cast(pointer[Piece], parcel.lent.data)
+            op.lent_count = parcel.lent.size // sizeof(Piece)
+        elif op.nbytes > self.endpoint.eager_limit and sharing.make_mappable(parcel):
+            op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
         return 0
 
     def prepare_receive(self, tag: object, mask: object) -> cython.int:
@@ -97,7 +116,7 @@ class Operation(Held):
 
     def aim(self, target: object, partial: bint) -> cython.int:
         packing.aim(self.parcel, target, self.endpoint.may_pickle)
-        self.has_target, self.target = True, target
+        self.has_target, self.target, self.op.fills = True, target, True
         return self.landing.aim_at(self.parcel, partial)
 
     def post(self, attended: bint) -> cython.void:
@@ -176,10 +195,11 @@ class Operation(Held):
         if self.is_send:
             return None
         if self.landing.fits:
+            if self.landing.message.is_structure or self.op.viewed:
+                with cython.nogil:
+                    self.landing.copy_rest()
             if not self.landing.message.is_structure and self.parcel.root is not None:
                 return self.target
-            with cython.nogil:
-                self.landing.copy_repeats()
         try:
             value = unpacking.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
         except MalformedError:
@@ -239,18 +259,23 @@ class Operation(Held):
         if error == state.NO_ROOM:
             size = self.endpoint.unplaced
             return MemoryError(f"{name}: cannot allocate {size} bytes to queue the next message")
+        if error == state.NO_MAPPING:
+            return MemoryError(f"{name}: cannot map the shared memory of the next message")
+        if error == state.NO_FILES:
+            with explain_descriptors(f"{name}: the next message's shared memory", 1):
+                raise OSError(errno.EMFILE, "")
         return self.endpoint.failure(error)
 
     def status(self, value: object) -> Status:
         status: Status = Status.__new__(Status)
         status.raw_tag, status.raw_path = self.op.node.tag, self.op.path
-        status.nbytes, status.value = self.op.nbytes, value
+        status.nbytes, status.value = self.op.nbytes + self.op.viewed, value
         return status
 
     def retire(self) -> cython.int:
         if self.orphaned and self.landing.fits and not self.op.error:
             with cython.nogil:
-                self.landing.copy_repeats()
+                self.landing.copy_rest()
         callback, self.callback = self.callback, None
         if callback is not None:
             callback()

@@ -34,10 +34,10 @@ class Waitable:
 
 def wait(
     items: Iterable,
-    timeout: float | None = None,
+    timeout: object = None,
     *,
-    tag: int | None = None,
-    mask: int | None = None,
+    tag: object = None,
+    mask: object = None,
 ) -> list:
     """Returns the items that are ready, as soon as any is, or [] at the timeout.
 

@@ -6,7 +6,7 @@ log = logging.getLogger("pinwire")
 log.addHandler(logging.NullHandler())
 
 # Both are in the order of the protocol's own numbers.
-PATHS = ("inline", "eager", "stream", "cma-get", "cma-put")
+PATHS = ("inline", "eager", "stream", "cma-get", "cma-put", "mapped", "view")
 FALLBACKS = (
     "",
     "CMA is not permitted (ptrace policy, seccomp or another user)",

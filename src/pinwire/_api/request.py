@@ -33,7 +33,7 @@ def start(operation: Operation) -> Request:
 class Request(Waitable):
     """What `isend`, `irecv` and `irecv_into` return. A dropped request carries on."""
 
-    def wait(self, timeout: float | None = None) -> object:
+    def wait(self, timeout: object = None) -> object:
         """Returns or raises what the blocking call would. A timeout leaves the request running."""
         return self.wait_until(read_deadline(timeout), timeout)
 
@@ -131,7 +131,7 @@ class Request(Waitable):
             self.operation.op.error = self.operation.op.error or state.CANCELLED
             self.settle()
 
-    def _finish_by(self, timeout: float | None) -> bool:
+    def _finish_by(self, timeout: object) -> bool:
         return self.finish_by(read_deadline(timeout))
 
     def _finish_now(self) -> bool:
@@ -160,9 +160,11 @@ class Request(Waitable):
         operation.recycle()
 
 
-def wait_all(requests: Iterable, timeout: float | None = None) -> list:
+def wait_all(requests: Iterable, timeout: object = None) -> list:
     """Returns the requests' results, in order. After an exception the others carry on."""
     deadline = read_deadline(timeout)
+    if isinstance(requests, Waitable):
+        raise TypeError(f"wait_all takes a list of requests; got one {type(requests).__name__}")
     waited = list(requests)
     for request in waited:
         if type(request) is not Request:

@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.table cimport Leaf, Table
 from pinwire._memory.blocks cimport Block
+from pinwire._memory.borrowing cimport Bundle
 from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.layout cimport Cursor, Piece
 
@@ -12,6 +13,7 @@ cdef enum:
 cdef class Landing:
     cdef Table message, target
     cdef Piece* target_pieces  # by entry; NULL if the receive allocates
+    cdef Bundle* views
     cdef bint partial, fits
     cdef uint64_t most_allocated
     cdef Buffer memory, scratch, index
@@ -23,9 +25,10 @@ cdef class Landing:
     cdef int place(
         self, char* meta, uint64_t meta_size, uint64_t nbytes, uint64_t most_kept, Cursor* cursor
     ) noexcept nogil
-    cdef void copy_repeats(self) noexcept nogil
+    cdef void copy_rest(self) noexcept nogil
     cdef void clear(self) noexcept nogil
 
+    cdef bint has_its_views(self) noexcept nogil
     cdef bint match(self) noexcept nogil
     cdef int64_t find_target(self, uint64_t number) noexcept nogil
     cdef int lay_out(self, uint64_t most) noexcept nogil
@@ -34,6 +37,6 @@ cdef class Landing:
     cdef void release_blocks(self) noexcept nogil
 
 cdef int place(
-    void* landing, char* meta, uint64_t meta_size, uint64_t nbytes, uint64_t most_kept,
-    Cursor* cursor
+    void* landing, char* meta, uint64_t meta_size, uint64_t nbytes, Bundle* views,
+    uint64_t most_kept, Cursor* cursor
 ) noexcept nogil

@@ -10,6 +10,7 @@ from cython.cimports.pinwire._codec.places import same_place
 from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree, read_table
 from cython.cimports.pinwire._memory import blocks, layout
 from cython.cimports.pinwire._memory.blocks import Block
+from cython.cimports.pinwire._memory.borrowing import Bundle, pieces_of
 from cython.cimports.pinwire._memory.buffers import (
     empty_buffer,
     extend,
@@ -25,10 +26,12 @@ def place(
     meta: p_char,
     meta_size: uint64_t,
     nbytes: uint64_t,
+    views: pointer[Bundle],
     most_kept: uint64_t,
     cursor: pointer[Cursor],
 ) -> cython.int:
     """The protocol's Placer."""
+    cast(Landing, landing).views = views
     return cast(Landing, landing).place(meta, meta_size, nbytes, most_kept, cursor)
 
 
@@ -65,6 +68,8 @@ class Landing:
         error = read_table(address(self.message), meta, meta_size)
         if error or self.message.nbytes != nbytes:
             return error or MALFORMED
+        if (self.message.views or self.views != NULL) and not self.has_its_views():
+            return MALFORMED
         self.fits = self.target_pieces != NULL and self.match()
         mismatch: bint = self.target_pieces != NULL and not self.fits
         if mismatch and nbytes > most_kept:
@@ -74,6 +79,15 @@ class Landing:
             self.release_blocks()
         layout.start(cursor, self.pieces)
         return error
+
+    def has_its_views(self) -> bint:
+        if self.views == NULL or self.views.count != self.message.views:
+            return False
+        for number in range(self.message.count):
+            leaf: pointer[Leaf] = self.message.leaves + number
+            if leaf.view >= 0 and pieces_of(self.views)[leaf.view].nbytes != leaf.nbytes:
+                return False
+        return True
 
     def match(self) -> bint:
         """Pairs every array that it can, so that a mismatch can be explained in full."""
@@ -135,7 +149,7 @@ class Landing:
             leaf: pointer[Leaf] = leaves + number
             piece: pointer[Piece] = self.pieces + number + 1
             self.blocks[number], self.block_count = NULL, number + 1
-            if leaf.entry.source != number:
+            if leaf.entry.source != number or leaf.view >= 0:
                 layout.set_flat(piece, NULL, 0)
             elif not self.needs_memory(number):
                 piece[0] = self.target_pieces[leaf.partner]
@@ -152,22 +166,27 @@ class Landing:
 
     def needs_memory(self, number: uint64_t) -> bint:
         leaf: pointer[Leaf] = self.message.leaves + number
-        return leaf.entry.source == number and not (self.fits and leaf.partner >= 0)
+        in_payload: bint = leaf.entry.source == number and leaf.view < 0
+        return in_payload and not (self.fits and leaf.partner >= 0)
 
     def in_scratch(self, leaf: pointer[Leaf]) -> bint:
         return self.message.nbytes <= SMALL_MESSAGE or leaf.nbytes <= SMALL_ARRAY
 
-    def copy_repeats(self) -> cython.void:
-        """An array that travelled once goes to each of its other places in the target."""
+    def copy_rest(self) -> cython.void:
+        """Fills what the payload did not: from views, and from arrays that travelled once."""
         for number in range(self.message.count):
             leaf: pointer[Leaf] = self.message.leaves + number
-            if leaf.entry.source == number or leaf.partner < 0:
+            original: pointer[Leaf] = self.message.leaves + leaf.entry.source
+            if leaf.partner < 0 or (leaf == original and leaf.view < 0):
                 continue
-            first = self.message.leaves[leaf.entry.source].partner
-            own = self.target.leaves[leaf.partner].entry.source
-            if first < 0 or self.target.leaves[first].entry.source != own:
-                source = self.pieces + leaf.entry.source + 1
-                layout.copy_piece(self.target_pieces + leaf.partner, source)
+            if leaf != original and original.partner >= 0:
+                own = self.target.leaves[leaf.partner].entry.source
+                if self.target.leaves[original.partner].entry.source == own:
+                    continue
+            source = self.pieces + leaf.entry.source + 1
+            if original.view >= 0:
+                source = pieces_of(self.views) + original.view
+            layout.copy_piece(self.target_pieces + leaf.partner, source)
 
     def release_blocks(self) -> cython.void:
         for number in range(self.block_count):

@@ -7,8 +7,9 @@ from pinwire._memory.views cimport View
 cdef class Parcel:
     cdef Buffer meta
     cdef Buffer pieces
+    cdef Buffer lent       # the pieces that go as views
     cdef uint32_t count
-    cdef uint64_t nbytes
+    cdef uint64_t nbytes, viewed
     cdef bint is_target
     cdef object first      # what keeps a bare array's memory, or a skeleton, in place
     cdef object root       # a bare target

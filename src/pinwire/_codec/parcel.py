@@ -142,14 +142,19 @@ class Parcel:
         for index in range(self.pieces.size // sizeof(Piece)):
             if pieces[index].axes != NULL:
                 free(pieces[index].axes)
+        if self.lent.size:
+            for index in range(self.lent.size // sizeof(Piece)):
+                free(cast(pointer[Piece], self.lent.data)[index].axes)
+            empty_buffer(address(self.lent))
         empty_buffer(address(self.meta))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))
-        self.count = self.nbytes = 0
+        self.count = self.nbytes = self.viewed = 0
         self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
 
     def __dealloc__(self) -> None:
         self.clear()
         free_buffer(address(self.meta))
+        free_buffer(address(self.lent))
         free_buffer(address(self.pieces))
         free_buffer(address(self.offsets))

@@ -7,7 +7,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._codec.places cimport Place
 from pinwire._memory.buffers cimport Buffer
-from pinwire._memory.views cimport View
+from pinwire._memory.views cimport NUMPY, RAW, TORCH, View
 
 cdef enum:
     STRUCTURE = 255  # in place of a kind
@@ -24,7 +24,7 @@ cdef struct Form:
     uint8_t kind
     uint8_t ndim
     uint8_t code
-    uint8_t unused
+    uint8_t lent  # its bytes are the next of the message's views, and not in the payload
     uint32_t text_size
 
 cdef struct Contents:
@@ -48,11 +48,13 @@ cdef struct Leaf:
     uint64_t nbytes
     int64_t partner  # its match in the other table, or -1
     int64_t filled_from
+    int64_t view     # its number among the views, or -1
 
 cdef struct Table:
     Buffer memory
     Leaf* leaves
     uint32_t count
+    uint32_t views
     bint is_structure
     uint64_t skeleton_size
     uint64_t nbytes
@@ -65,5 +67,6 @@ cdef tuple shape_of(Leaf* leaf)
 
 cdef char* read_form(Leaf* leaf, char* position, char* end) noexcept nogil
 
-cdef extern from * nogil:
-    bint overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
+
+cdef inline bint can_be_view(int kind) noexcept nogil:
+    return kind == NUMPY or kind == TORCH or kind == RAW

@@ -13,10 +13,10 @@ from cython.cimports.pinwire._codec.table import (
     Form,
     Leaf,
     Table,
-    overflows,
+    can_be_view,
 )
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, extend_or_raise
-from cython.cimports.pinwire._memory.layout import MOST_AXES
+from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.views import BYTES, KINDS, View
 from cython.cimports.pinwire._protocol.state import MALFORMED, NO_MEMORY, OK
 
@@ -48,7 +48,7 @@ def read_table(table: pointer[Table], meta: p_char, size: uint64_t) -> cython.in
         return MALFORMED
     end = meta + size
     table.is_structure = cast(pointer[Form], meta).kind == STRUCTURE
-    table.count, table.skeleton_size = 0, 0
+    table.count, table.views, table.skeleton_size = 0, 0, 0
     count: uint32_t = 1
     if table.is_structure:
         if size < sizeof(Contents):
@@ -77,7 +77,12 @@ def read_table(table: pointer[Table], meta: p_char, size: uint64_t) -> cython.in
         if meta == NULL or leaf.entry.source > index or leaf.entry.role > UNPLACED:
             return MALFORMED
         source: pointer[Leaf] = table.leaves + leaf.entry.source
-        if source == leaf:
+        if source == leaf and leaf.form.lent:
+            if not can_be_view(leaf.form.kind):
+                return MALFORMED
+            leaf.view = table.views
+            table.views += 1
+        elif source == leaf:
             table.nbytes += leaf.nbytes
         elif source.entry.source != leaf.entry.source or source.nbytes != leaf.nbytes:
             return MALFORMED
@@ -106,7 +111,7 @@ def read_form(leaf: pointer[Leaf], position: p_char, end: p_char) -> p_char:
     for axis in range(form.ndim):
         if leaf.shape[axis] < 0 or overflows(nbytes, leaf.shape[axis], address(nbytes)):
             return NULL
-    leaf.nbytes, leaf.partner, leaf.filled_from = nbytes, -1, -1
+    leaf.nbytes, leaf.partner, leaf.filled_from, leaf.view = nbytes, -1, -1, -1
     return position + size
 
 

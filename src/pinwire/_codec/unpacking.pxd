@@ -1,6 +1,7 @@
 from libc.stdint cimport uint64_t
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.table cimport Leaf
 from pinwire._memory.layout cimport Piece
 
 cdef class Rebuild:
@@ -18,5 +19,6 @@ cdef object unpack(Landing landing, Parcel target, bint may_pickle, list kept)
 
 cdef object build_leaf(Landing landing, uint64_t number, list kept)
 cdef object build_array(Landing landing, uint64_t number, list kept)
+cdef object build_view(Landing landing, Leaf* leaf, object dtype)
 cdef object build_bytes(Landing landing, uint64_t number, list kept)
 cdef void read_piece(Piece* piece, char* flat) noexcept

@@ -9,15 +9,15 @@ from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._codec import skeleton
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.table import MOST_DEPTH, Leaf, dtype_of, shape_of
-from cython.cimports.pinwire._memory import blocks, layout, views
+from cython.cimports.pinwire._memory import blocks, borrowing, layout, views
 from cython.cimports.pinwire._memory.blocks import Owner
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.layout import MOST_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
 
 from pinwire._codec import extras
@@ -103,6 +103,8 @@ def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
         dtype = dtype_of(leaf)
         if leaf.nbytes == 0:
             return np.ndarray(shape_of(leaf), dtype)
+        if leaf.view >= 0:
+            return build_view(landing, leaf, dtype)
         if block == NULL:
             array = new_array(dtype, leaf.form.ndim, leaf.shape)
             read_piece(landing.pieces + number + 1, cnp.PyArray_BYTES(cast(cnp.ndarray, array)))
@@ -113,6 +115,16 @@ def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
         return array_over(block.data, owner, dtype, leaf.form.ndim, leaf.shape, NULL, True)
     except MALFORMED:
         raise MalformedError from None
+
+
+def build_view(landing: Landing, leaf: pointer[Leaf], dtype: object) -> object:
+    piece = borrowing.pieces_of(landing.views) + leaf.view
+    strides = cython.declare(int64_t[MOST_AXES])
+    if not layout.find_strides(piece, leaf.itemsize, leaf.form.ndim, leaf.shape, strides):
+        raise MalformedError
+    sight = borrowing.see(landing.views, leaf.view)
+    writable: bint = leaf.form.kind == views.TORCH  # which has no read-only tensors
+    return array_over(piece.base, sight, dtype, leaf.form.ndim, leaf.shape, strides, writable)
 
 
 def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:

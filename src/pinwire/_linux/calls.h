@@ -82,6 +82,19 @@ static inline ssize_t pw_receive(int socket, void *data, size_t size, int flags,
     return got;
 }
 
+static inline ssize_t pw_send_descriptor(int socket, char byte, int fd) {
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
+                            .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    struct iovec part = {&byte, 1};
+    struct msghdr m = {.msg_iov = &part, .msg_iovlen = 1,
+                       .msg_control = &control, .msg_controllen = sizeof control};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+    return sendmsg(socket, &m, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
 /* Starts a detached thread that takes no signals. Returns 0 or an errno. */
 static inline int pw_start_thread(void *(*run)(void *), const char *name) {
     sigset_t all, before;

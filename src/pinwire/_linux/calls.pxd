@@ -25,6 +25,8 @@ cdef extern from "pinwire/_linux/calls.h" nogil:
     int epoll_wait "pw_epoll_wait"(int epoll, int* fds, int ms)
     ssize_t send(int socket, const void* data, size_t size, int flags)
     ssize_t receive "pw_receive"(int socket, void* data, size_t size, int flags, Extras* extras)
+    ssize_t recv(int socket, void* data, size_t size, int flags)
+    ssize_t send_descriptor "pw_send_descriptor"(int socket, char byte, int fd)
     int start_thread "pw_start_thread"(void* (*run)(void*) noexcept nogil, const char* name)
     int hold_until_death "pw_hold_until_death"(void* page)
     int pthread_atfork(

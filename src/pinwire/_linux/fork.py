@@ -26,27 +26,37 @@ def current_generation() -> cython.int:
 
 
 def keep_from_children(fd: cython.int) -> cython.int:
-    global kept, capacity, dummy
+    global dummy
     if dummy < 0:
         dummy = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    if not try_to_keep(fd):
+        raise MemoryError(f"cannot allocate {2 * fd + 64} bytes to track descriptors")
+    return fd
+
+
+def try_to_keep(fd: cython.int) -> cython.bint:
+    """For use without the GIL, once `keep_from_children` has run. False without memory."""
+    global kept, capacity
     lock(address(guard))
     if fd >= capacity:
         size: cython.int = 2 * fd + 64
         grown = cast(p_char, realloc(kept, size))
         if grown == NULL:
             unlock(address(guard))
-            raise MemoryError(f"cannot allocate {size} bytes to track descriptors")
+            return False
         memset(grown + capacity, 0, size - capacity)
         kept, capacity = grown, size
     kept[fd] = 1
     unlock(address(guard))
-    return fd
+    return True
 
 
 def forget(fd: cython.int) -> cython.void:
     """Must come before the descriptor is closed, since its number will be used again."""
+    lock(address(guard))
     if 0 <= fd < capacity:
         kept[fd] = 0
+    unlock(address(guard))
 
 
 def close_kept(fd: cython.int) -> cython.void:

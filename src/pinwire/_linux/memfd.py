@@ -14,7 +14,11 @@ from cython.cimports.posix.stat import fstat, struct_stat
 
 def create(name: str, size: int) -> int:
     """Returns the descriptor of `size` zeroed bytes that can neither shrink nor grow."""
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    except OSError as error:
+        text = f"cannot make {size} bytes of shared memory with memfd_create: {error.strerror}"
+        raise OSError(error.errno, text) from None
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)

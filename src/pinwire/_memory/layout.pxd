@@ -35,7 +35,12 @@ cdef void copy(Cursor* cursor, char* flat, uint64_t size, Copy how) noexcept nog
 cdef void skip(Cursor* cursor, uint64_t size) noexcept nogil
 cdef uint64_t list_runs(Cursor cursor, uint64_t size, iovec* runs, uint64_t* count) noexcept nogil
 cdef uint64_t count_runs(Piece* pieces, uint64_t size) noexcept nogil
+cdef void copy_between(Cursor* target, Cursor* source, uint64_t size) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
+cdef bint lies_within(Piece* piece, char* first, uint64_t length) noexcept nogil
+cdef bint find_strides(
+    Piece* piece, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
+) noexcept nogil
 
 cdef char* locate(Piece* piece, uint64_t offset, uint64_t* row_left) noexcept nogil
 cdef void copy_flat(char* array, char* flat, uint64_t size, Copy how) noexcept nogil
@@ -46,6 +51,9 @@ cdef void copy_runs(
     char* target, int64_t target_step, char* source, int64_t source_step, uint64_t run,
     uint64_t count
 ) noexcept nogil
+
+cdef extern from * nogil:
+    bint overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
 
 
 cdef inline void set_flat(Piece* piece, char* base, uint64_t nbytes) noexcept nogil:

@@ -4,7 +4,7 @@ No function here knows where a row of pieces ends: callers never ask for more th
 """
 
 import cython
-from cython import NULL, address, cast, p_char, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
@@ -18,6 +18,7 @@ from cython.cimports.pinwire._memory.layout import (
     Copy,
     Cursor,
     Piece,
+    overflows,
     set_flat,
     start,
 )
@@ -116,19 +117,83 @@ def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
     return count
 
 
-def copy_piece(target: pointer[Piece], source: pointer[Piece]) -> cython.void:
-    """Copies all of `source` to the start of `target`, whatever their layouts."""
+def copy_between(target: pointer[Cursor], source: pointer[Cursor], size: uint64_t) -> cython.void:
+    """Copies the next `size` bytes, whatever the layouts, and moves both cursors past them."""
     between = cython.declare(cython.char[16384])
+    while size:
+        while source.piece.nbytes == source.offset:
+            source.piece += 1
+        while target.piece.nbytes == target.offset:
+            target.piece += 1
+        part: uint64_t = min(size, source.piece.nbytes - source.offset)
+        if source.piece.axes == NULL:
+            copy(target, source.piece.base + source.offset, part, SCATTER)
+            skip(source, part)
+        elif target.piece.axes == NULL:
+            part = min(part, target.piece.nbytes - target.offset)
+            copy(source, target.piece.base + target.offset, part, GATHER)
+            skip(target, part)
+        else:
+            part = min(part, sizeof(between))
+            copy(source, between, part, GATHER)
+            copy(target, between, part, SCATTER)
+        size -= part
+
+
+def copy_piece(target: pointer[Piece], source: pointer[Piece]) -> cython.void:
+    """Copies all of `source` to the start of `target`."""
     reader = cython.declare(Cursor)
     writer = cython.declare(Cursor)
     start(address(reader), source)
     start(address(writer), target)
-    left: uint64_t = source.nbytes
-    while left:
-        part: uint64_t = min(left, sizeof(between))
-        copy(address(reader), between, part, GATHER)
-        copy(address(writer), between, part, SCATTER)
-        left -= part
+    copy_between(address(writer), address(reader), source.nbytes)
+
+
+def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:
+    """Also checks that the piece makes sense, since a peer may have described it."""
+    low: uint64_t = piece.base - first
+    if low > length or not 0 < piece.run <= length - low:
+        return False
+    high: uint64_t = low + piece.run
+    nbytes: int64_t = piece.run
+    reach: int64_t = 0
+    for index in range(piece.ndim):
+        axis = piece.axes[index]
+        if axis.length < 1 or overflows(nbytes, axis.length, address(nbytes)):
+            return False
+        if overflows(axis.length - 1, axis.stride, address(reach)):
+            return False
+        if reach < 0:
+            low += reach
+        else:
+            high += reach
+        if low > length or high > length:
+            return False
+    return cast(uint64_t, nbytes) == piece.nbytes
+
+
+def find_strides(
+    piece: pointer[Piece],
+    itemsize: int64_t,
+    ndim: cython.int,
+    shape: pointer[int64_t],
+    strides: pointer[int64_t],
+) -> bint:
+    """Undoes `describe`, for a shape of as many bytes. False if no array has that piece."""
+    if piece.run % itemsize:
+        return False
+    rest = Axis(piece.run // itemsize, itemsize)
+    used: cython.int = 0
+    for index in range(ndim - 1, -1, -1):
+        if shape[index] > 1 and rest.length == 1 and used < piece.ndim:
+            rest = piece.axes[used]
+            used += 1
+        if rest.length % shape[index]:
+            return False
+        strides[index] = rest.stride
+        rest.length //= shape[index]
+        rest.stride *= shape[index]
+    return True
 
 
 def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t]) -> p_char:

@@ -11,6 +11,8 @@ cdef bint on_frame(Channel channel, char* frame, uint32_t size) noexcept nogil
 cdef bint on_start(Channel channel, Head* head, char* body, uint64_t size) noexcept nogil
 cdef const char* fault_in(Channel channel, Head* head) noexcept nogil
 cdef bint land(Channel channel, Head* head, char* body) noexcept nogil
-cdef Envelope* new_envelope(Head* head, uint64_t capacity, Envelope* spare) noexcept nogil
+cdef Envelope* new_envelope(
+    Channel channel, Head* head, uint64_t capacity, Envelope* spare
+) noexcept nogil
 cdef void on_body(Channel channel, char* body, uint64_t size) noexcept nogil
 cdef void on_offer(Channel channel, Envelope* envelope) noexcept nogil

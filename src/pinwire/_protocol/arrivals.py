@@ -6,8 +6,8 @@ from cython.cimports.libc.stdint import INT64_MAX, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._protocol import frames, matching, state
+from cython.cimports.pinwire._memory import borrowing, layout
+from cython.cimports.pinwire._protocol import frames, lending, matching, state
 from cython.cimports.pinwire._protocol.arrivals import MOST_READ
 from cython.cimports.pinwire._protocol.frames import Head, Label
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
@@ -47,10 +47,15 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
         memcpy(address(head.label), frame, sizeof(Label))
     barrier()
     kind = head.label.kind
-    if channel.arriving != NULL:
-        if kind == frames.ABORT:
+    if kind >= frames.ARENA and kind <= frames.LEND:
+        return lending.on_frame(channel, kind, frame, size)
+    if kind == frames.ABORT:
+        if channel.arriving != NULL:
             matching.drop_message(channel, channel.arriving, state.SENDER_WITHDREW)
-            return True
+        borrowing.free_bundle(channel.bundle)
+        channel.bundle = NULL
+        return True
+    if channel.arriving != NULL:
         if kind == frames.MORE and size >= FRAME_ALIGNMENT:
             on_body(channel, frame + FRAME_ALIGNMENT, size - FRAME_ALIGNMENT)
             return True
@@ -76,15 +81,17 @@ def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t
         body += head.meta_size
         size -= head.meta_size
     else:
-        envelope = new_envelope(head, head.meta_size + (0 if is_offer else head.nbytes), NULL)
+        capacity = head.meta_size + (0 if is_offer else head.nbytes)
+        envelope = new_envelope(channel, head, capacity, NULL)
         if envelope == NULL:
             # The message waits in the lane, and the receives cannot see past it.
-            channel.unplaced = head.meta_size + (0 if is_offer else head.nbytes)
+            channel.unplaced = capacity
             matching.end_posted(channel, state.NO_ROOM)
             return False
         if not is_offer:
             envelope.data = state.meta_of(envelope) + head.meta_size
         channel.arriving, channel.arrived = envelope, 0
+    channel.arriving.bundle, channel.bundle = channel.bundle, NULL
     channel.order += 1
     channel.arriving.node.order = channel.order
     channel.charged += channel.arriving.cost
@@ -97,8 +104,12 @@ def fault_in(channel: Channel, head: pointer[Head]) -> p_const_char:
         return b"a message in an unknown space"
     if not 0 < head.meta_size <= frames.LARGEST_META or head.nbytes > INT64_MAX // 2:
         return b"a message of an impossible size"
+    lent: uint64_t = 0 if channel.bundle == NULL else channel.bundle.nbytes
+    if head.label.flags & frames.LENT:  # noqa: SIM102
+        if lent != head.nbytes or not head.label.flags & frames.OFFER:
+            return b"a payload that its loans do not add up to"
     if not head.label.flags & frames.OFFER:
-        cost = head.meta_size + head.nbytes + frames.ENVELOPE_COST
+        cost = frames.cost(head.meta_size + head.nbytes, lent, channel.max_queued)
         if channel.charged + cost > channel.max_queued:
             return b"more eager data than max_queued_bytes allows"
     elif head.slot >= SLOTS or channel.envelope_meta > frames.LARGEST_META:
@@ -114,14 +125,16 @@ def land(channel: Channel, head: pointer[Head], body: p_char) -> bint:
     op = matching.take_receive(channel, head.label.space, tag)
     if op == NULL:
         return False
-    envelope = new_envelope(head, head.meta_size, op.spare)
+    envelope = new_envelope(channel, head, head.meta_size, op.spare)
     if envelope == NULL:
         matching.seek_message(channel, op)
         return False
     if envelope == op.spare:
         op.spare = NULL
     memcpy(state.meta_of(envelope), body, head.meta_size)
+    envelope.bundle = channel.bundle
     if not matching.bind(channel, op, envelope):
+        envelope.bundle = NULL
         state.free_envelope(envelope)
         return False
     op.state = state.LANDING
@@ -130,7 +143,7 @@ def land(channel: Channel, head: pointer[Head], body: p_char) -> bint:
 
 
 def new_envelope(
-    head: pointer[Head], capacity: uint64_t, spare: pointer[Envelope]
+    channel: Channel, head: pointer[Head], capacity: uint64_t, spare: pointer[Envelope]
 ) -> pointer[Envelope]:
     envelope = spare
     if spare != NULL and spare.capacity >= capacity:
@@ -144,13 +157,16 @@ def new_envelope(
     envelope.meta_size, envelope.nbytes, envelope.capacity = head.meta_size, head.nbytes, capacity
     envelope.slot, envelope.id = head.slot, head.id
     envelope.address, envelope.runs = head.address, head.runs
-    envelope.data, envelope.op = NULL, NULL
+    envelope.data, envelope.op, envelope.bundle, envelope.viewed = NULL, NULL, NULL, 0
+    if channel.bundle != NULL and not head.label.flags & frames.LENT:
+        envelope.viewed = channel.bundle.nbytes
     envelope.offered = envelope.queued = envelope.claimed = envelope.owns_data = False
     envelope.error = state.OK
     if head.label.flags & frames.OFFER:
         envelope.cost, envelope.path = 0, state.VIA_STREAM
     else:
-        envelope.cost = head.meta_size + head.nbytes + frames.ENVELOPE_COST
+        size = head.meta_size + head.nbytes
+        envelope.cost = frames.cost(size, envelope.viewed, channel.max_queued)
         inline: bint = head.nbytes <= frames.LARGEST_INLINE
         envelope.path = state.VIA_INLINE if inline else state.VIA_EAGER
     return envelope

@@ -17,6 +17,10 @@ cdef enum:
     CREDIT = 10 # receiver: `value` bytes have left the queue
     # The bulk lane
     DATA = 11   # Note, then payload from `offset`
+    # The message lane again, for shared arrays
+    ARENA = 12  # Region: the descriptor passed with it is this arena
+    FREED = 13  # Region: that arena is gone
+    LEND = 14   # Lend, then axes: an array of the next message
 
 # Each space has its own tags and queues.
 cdef enum:
@@ -32,6 +36,7 @@ cdef enum:
     STREAM_TO_MEMORY   # the receiver fills the target with them
     GET
     PUT
+    MAPPED             # the receiver copies it from the loans
     WAYS
 
 # The `cma` option.
@@ -47,6 +52,7 @@ cdef enum:
     OFFER = 4     # a rendezvous: the payload waits for a receive
     SMALL = 8     # offered only for `sync` or for lack of credit
     STRICT = 16
+    LENT = 32     # the loans before it are its payload; without this they are views
 
 # Why cross-memory attach gave way to streaming.
 cdef enum:
@@ -66,6 +72,7 @@ cdef enum:
     SHORTEST_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
     ENVELOPE_COST = 256      # charged against the credit for each message, beside its bytes
     MOST_OFFERED_META = 64 << 20
+    MOST_LOANS = 16000001
     LARGEST_META = 2047 << 20
 
 cdef struct Label:
@@ -94,3 +101,26 @@ cdef struct Note:
     uint32_t attempt
     uint64_t offset
     int64_t value
+
+cdef struct Region:
+    uint8_t kind
+    uint8_t unused[7]
+    uint64_t generation
+    uint64_t base  # in the sender
+    uint64_t length
+
+cdef struct Lend:
+    uint8_t kind
+    uint8_t ndim
+    uint16_t unused
+    uint32_t word  # of the arena's header, to count up when done
+    uint64_t generation
+    uint64_t offset
+    uint64_t run
+    uint64_t nbytes
+
+
+cdef inline uint64_t cost(uint64_t size, uint64_t viewed, uint64_t max_queued) noexcept nogil:
+    # Views count up to what an empty queue is sure to have, as credit returns in sixteenths.
+    size += ENVELOPE_COST
+    return size if not viewed else max(size, min(size + viewed, max_queued - max_queued // 16))

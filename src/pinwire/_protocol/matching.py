@@ -84,7 +84,10 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
     op.node.tag, op.nbytes, op.path = envelope.node.tag, envelope.nbytes, envelope.path
     most_kept = channel.max_queued if envelope.offered else UINT64_MAX
     meta = state.meta_of(envelope)
-    error = op.place(op.context, meta, envelope.meta_size, op.nbytes, most_kept, address(op.cursor))
+    op.viewed = envelope.viewed
+    views = envelope.bundle if op.viewed else NULL
+    cursor = address(op.cursor)
+    error = op.place(op.context, meta, envelope.meta_size, op.nbytes, views, most_kept, cursor)
     if error != state.OK and error != state.MISMATCH:
         if error == state.MALFORMED:
             state.break_off(channel, error, b"a table of arrays that makes no sense")
@@ -240,7 +243,7 @@ def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
     if envelope.data == NULL and not read_back(channel, op, envelope, envelope.nbytes):
         return
     channel.received[op.path].messages -= 1
-    channel.received[op.path].nbytes -= op.nbytes
+    channel.received[op.path].nbytes -= op.nbytes + op.viewed
     op.envelope = NULL
     if not envelope.claimed:
         deliver(channel, envelope)

@@ -1,3 +1,4 @@
+from pinwire._memory.entries cimport Stats
 from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._protocol.tags cimport Selector
 
@@ -11,6 +12,7 @@ cdef int probe(
 ) noexcept nogil
 cdef void unclaim(Channel channel, Envelope* envelope, bint discard) noexcept nogil
 cdef void reject(Channel channel, const char* detail) noexcept nogil
+cdef Stats ipc_stats(Channel channel) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil
 
 cdef void leave(Channel channel, Op* op, bint attended) noexcept nogil

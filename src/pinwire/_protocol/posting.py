@@ -3,6 +3,7 @@
 import cython
 from cython import NULL, address, bint, p_const_char, pointer
 from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory.entries import Stats
 from cython.cimports.pinwire._protocol import matching, pump, sending, state, tags
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Selector
@@ -19,7 +20,7 @@ def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     elif fate != link.OPEN:
         state.finish(channel, op, pump.send_error(channel, fate))
     else:
-        if channel.credit < sending.cost_of(op):
+        if channel.credit < sending.cost_of(channel, op):
             pump.read_control(channel)
             channel.behind |= channel.streaming != NULL
         tags.append(address(channel.outbox), address(op.node))
@@ -45,6 +46,8 @@ def post_receive(
 
 
 def leave(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
+    if channel.trouble and not channel.error:
+        pump.pump(channel, NULL, pump.LIGHT)
     pump.publish(channel)
     if not attended or op.state == state.FINISHED:
         pump.hand_over(channel)
@@ -131,6 +134,15 @@ def reject(channel: Channel, detail: p_const_char) -> cython.void:
     state.break_off(channel, state.MALFORMED, detail)
     pump.pump(channel, NULL, pump.LIGHT)
     unlock(address(channel.mutex))
+
+
+def ipc_stats(channel: Channel) -> Stats:
+    lock(address(channel.mutex))
+    stats: Stats = channel.ipc_stats
+    if channel.imports.cache != NULL:
+        stats = channel.imports.cache.stats
+    unlock(address(channel.mutex))
+    return stats
 
 
 def take_retired(channel: Channel) -> pointer[Op]:

@@ -8,7 +8,7 @@ from cython.cimports.libc.stdint import SIZE_MAX, int64_t
 from cython.cimports.pinwire._linux import calls, fork, life
 from cython.cimports.pinwire._linux.atomics import load, lock_last, swap, unlock
 from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
-from cython.cimports.pinwire._memory import blocks
+from cython.cimports.pinwire._memory import arenas, blocks, heap
 from cython.cimports.pinwire._protocol import roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
 from cython.cimports.pinwire._protocol.pump import HEAVY, pump
@@ -30,7 +30,7 @@ def ensure_started() -> cython.int:
         raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
     while not load(address(life.own.held)):
         usleep(10)
-    started_in = fork.generation
+    started_in, heap.timer = fork.generation, roster.kicks
     return 0
 
 
@@ -39,7 +39,8 @@ def run(unused: p_void) -> p_void:
     ready = cython.declare(cython.int[EPOLL_BATCH])
     next_tick: int64_t = 0
     while True:
-        count = calls.epoll_wait(roster.epoll, ready, -1 if roster.is_empty() else TICK_MS)
+        unused_now: bint = roster.is_empty() and not arenas.count
+        count = calls.epoll_wait(roster.epoll, ready, -1 if unused_now else TICK_MS)
         for index in range(count):
             if ready[index] == roster.kicks:
                 serve_needy(False)
@@ -51,7 +52,9 @@ def run(unused: p_void) -> p_void:
         if time >= next_tick:
             next_tick = time + TICK_MS * 900_000
             serve_needy(True)
-            blocks.trim(time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000, SIZE_MAX)
+            idle_before = time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000
+            blocks.trim(idle_before, SIZE_MAX)
+            heap.tick(idle_before)
 
 
 def serve_needy(check_peers: bint) -> cython.void:

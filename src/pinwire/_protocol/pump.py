@@ -8,6 +8,7 @@ from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._protocol import (
     arrivals,
     frames,
+    lending,
     matching,
     roster,
     sending,
@@ -37,6 +38,8 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
             sending.end_sends(channel, send_error(channel, fate))
         elif channel.outbox.first != NULL or channel.owes_abort:
             sending.write_messages(channel)
+        if channel.ledger != NULL and channel.ledger.has_freed and fate == link.OPEN:
+            lending.write_freed(channel)
         drained = arrivals.read_messages(channel, goal, effort == POSTED_ONLY)
     if not channel.trouble or channel.error:
         move_payloads(channel, effort)
@@ -120,6 +123,7 @@ def hand_over(channel: Channel) -> cython.void:
     """For a thread that is leaving: makes sure that pending work goes on without it."""
     if channel.shut:
         return
+    channel.behind |= channel.link.retry and not channel.error
     if channel.attending:
         if channel.behind:
             channel.link.wake_own()
@@ -163,3 +167,4 @@ def end_channel(channel: Channel, error: cython.int) -> cython.void:
     if channel.arriving != NULL:
         matching.drop_message(channel, channel.arriving, error)
     matching.end_posted(channel, error)
+    lending.end(channel)

@@ -8,7 +8,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import calls, fork
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
-from cython.cimports.pinwire._memory import blocks
+from cython.cimports.pinwire._memory import arenas, blocks
 from cython.cimports.pinwire._memory.buffers import Buffer
 from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
 from cython.cimports.pinwire._transport.link import CLOSED
@@ -107,7 +107,16 @@ def borrow_needy(descriptor: p_int, check_peers: bint) -> p_void:
 def is_needy(channel: Channel, check_peers: bint) -> bint:
     if load(address(channel.kicked)):
         return True
-    return check_peers and not channel.error and channel.link.fate() >= CLOSED
+    if not check_peers or channel.error:
+        return False
+    if channel.link.fate() >= CLOSED:
+        return True
+    if channel.ledger == NULL:
+        return False
+    lock(address(arenas.guard))
+    has_freed: bint = channel.ledger != NULL and channel.ledger.has_freed
+    unlock(address(arenas.guard))
+    return has_freed
 
 
 def put_down() -> cython.void:

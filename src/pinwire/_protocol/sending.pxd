@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 from pinwire._protocol.frames cimport Head, Label, Note
 from pinwire._protocol.state cimport Channel, Op
 
-cdef uint64_t cost_of(Op* op) noexcept nogil
+cdef uint64_t cost_of(Channel channel, Op* op) noexcept nogil
 cdef void write_messages(Channel channel) noexcept nogil
 cdef bint write_stream(Channel channel) noexcept nogil
 cdef void on_answer(Channel channel, Note* note) noexcept nogil

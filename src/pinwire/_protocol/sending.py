@@ -7,7 +7,7 @@ from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
-from cython.cimports.pinwire._protocol import frames, state
+from cython.cimports.pinwire._protocol import frames, lending, state
 from cython.cimports.pinwire._protocol.frames import Head, Label, Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.tags import remove
@@ -16,8 +16,8 @@ from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, MESSA
 from cython.cimports.posix.uio import iovec
 
 
-def cost_of(op: pointer[Op]) -> uint64_t:
-    return op.meta_size + op.nbytes + frames.ENVELOPE_COST
+def cost_of(channel: Channel, op: pointer[Op]) -> uint64_t:
+    return frames.cost(op.meta_size + op.nbytes, op.viewed, channel.peer_max_queued)
 
 
 def write_messages(channel: Channel) -> cython.void:
@@ -47,9 +47,11 @@ def write_messages(channel: Channel) -> cython.void:
 
 def write_first(channel: Channel, op: pointer[Op]) -> bint:
     small: bint = op.nbytes <= channel.eager_limit
-    if not op.is_offer and (op.sync or not small or cost_of(op) > channel.credit):  # noqa: SIM102
-        if not take_slot(channel, op):
-            return False
+    must_wait: bint = op.sync or not small or cost_of(channel, op) > channel.credit
+    if must_wait and not op.is_offer and not take_slot(channel, op):
+        return False
+    if op.lent_written < op.lent_count and not lending.write_loans(channel, op):
+        return False
     if not op.is_offer and body_size(op) <= frames.LARGEST_WHOLE:
         return write_whole(channel, op)
     size: uint32_t = min(body_size(op), cast(uint64_t, frames.FRAGMENT))
@@ -62,10 +64,12 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
         flags = frames.OFFER | channel.cma | (frames.STRICT if channel.strict else 0)
         flags |= frames.SMALL if small else 0
         head.slot, head.id, head.address, head.runs = op.slot, op.id, 0, 0
-        if not small:
+        if op.lent_count and not op.viewed:
+            flags |= frames.LENT
+        elif not small:
             describe_source(channel, op, head)
     else:
-        channel.credit -= cost_of(op)
+        channel.credit -= cost_of(channel, op)
     fill_label(address(head.label), op, frames.START, flags)
     fill_body(op, cast(p_char, head + 1), size)
     channel.link.commit(MESSAGES, sizeof(Head) + size)
@@ -77,7 +81,7 @@ def write_whole(channel: Channel, op: pointer[Op]) -> bint:
     label = cast(pointer[Label], channel.link.reserve(MESSAGES, sizeof(Label) + size))
     if label == NULL:
         return False
-    channel.credit -= cost_of(op)
+    channel.credit -= cost_of(channel, op)
     fill_body(op, cast(p_char, label + 1), size)
     fill_label(label, op, frames.WHOLE, op.meta_size)
     channel.link.commit(MESSAGES, sizeof(Label) + size)
@@ -198,6 +202,8 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
     channel.streaming = NULL
     if note.way == frames.GET:
         op.path = state.VIA_GET
+    elif note.way == frames.MAPPED:
+        op.path = state.VIA_MAPPING
     elif note.way == frames.PUT and not 0 < cast(uint64_t, note.value) <= op.nbytes - note.offset:
         state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
     else:
@@ -247,7 +253,7 @@ def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
     """Withdraws the send, which then ends with `error`, unless the receiver has decided first."""
     if op.state == state.WAITING:
         remove(address(channel.outbox), address(op.node))
-        channel.owes_abort |= op.written != 0
+        channel.owes_abort |= op.written != 0 or op.lent_written != 0
         channel.behind |= channel.owes_abort or channel.outbox.first != NULL
     verdict: link.Verdict = link.WITHDRAWN
     if op.is_offer:

@@ -1,7 +1,10 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._linux.atomics cimport Mutex, load
+from pinwire._memory.arenas cimport Ledger
+from pinwire._memory.borrowing cimport Bundle, Imports
 from pinwire._memory.buffers cimport Buffer
-from pinwire._memory.layout cimport Cursor
+from pinwire._memory.entries cimport Stats
+from pinwire._memory.layout cimport Cursor, Piece
 from pinwire._protocol.frames cimport FALLBACKS, SPACES, Note
 from pinwire._protocol.tags cimport List, Node, Queue, Selector
 from pinwire._protocol.ways cimport Ways
@@ -22,6 +25,8 @@ cdef enum:
     TOO_LARGE        # the message stays queued
     NO_MEMORY        # the message stays queued
     NO_ROOM          # no memory to queue an earlier message, which stays in its lane
+    NO_MAPPING       # likewise, for its shared memory
+    NO_FILES         # likewise, at the descriptor limit
 
 cdef enum:
     VIA_INLINE
@@ -29,6 +34,8 @@ cdef enum:
     VIA_STREAM
     VIA_GET
     VIA_PUT
+    VIA_MAPPING
+    VIA_VIEW
     PATHS
 
 # Where an operation is.
@@ -46,6 +53,8 @@ cdef struct Envelope:
     Node node
     uint64_t meta_size
     uint64_t nbytes
+    uint64_t viewed    # bytes of its views, which are no part of the payload
+    Bundle* bundle
     uint64_t capacity  # of what follows the struct
     char* data         # the payload, where it waits on this side
     Op* op             # the receive that has it
@@ -67,8 +76,8 @@ cdef struct Envelope:
 # A message that does not fit is kept if it has at most `most_kept` bytes. Returns OK, MISMATCH,
 # TOO_LARGE, NO_MEMORY or MALFORMED.
 ctypedef int (*Placer)(
-    void* context, char* meta, uint64_t meta_size, uint64_t nbytes, uint64_t most_kept,
-    Cursor* cursor
+    void* context, char* meta, uint64_t meta_size, uint64_t nbytes, Bundle* views,
+    uint64_t most_kept, Cursor* cursor
 ) noexcept nogil
 
 # A send or a receive. The channel touches neither it nor its memory once it is FINISHED.
@@ -83,6 +92,7 @@ cdef struct Op:
     void* owner
     Cursor cursor
     uint64_t nbytes
+    uint64_t viewed
     # Sends
     bint sync
     bint is_offer
@@ -92,6 +102,9 @@ cdef struct Op:
     uint32_t slot
     uint32_t id
     iovec* runs
+    Piece* lent       # the views or, if there are none, the payload
+    uint64_t lent_count
+    uint64_t lent_written
     # Receives
     Selector selector
     Placer place
@@ -99,6 +112,7 @@ cdef struct Op:
     Envelope* envelope
     Envelope* spare
     int refusal
+    bint fills  # it has a target
 
 cdef struct Matcher:
     Queue messages
@@ -131,7 +145,7 @@ cdef class Channel:
     cdef Mutex mutex
     cdef uint32_t generation
     # Settings
-    cdef uint64_t eager_limit, max_queued
+    cdef uint64_t eager_limit, max_queued, peer_max_queued
     cdef int cma
     cdef bint strict
     # Life
@@ -156,6 +170,7 @@ cdef class Channel:
     cdef uint32_t last_id
     cdef Op* streaming
     cdef Note stream
+    cdef Ledger* ledger
     # Receiving
     cdef Matcher matchers[<int>SPACES]
     cdef Envelope* arriving
@@ -166,12 +181,15 @@ cdef class Channel:
     cdef Transfer transfer
     cdef int cma_obstacle
     cdef Ways ways
+    cdef Imports imports
+    cdef Bundle* bundle  # for the next message
     # Counters
     cdef Tally sent[<int>PATHS]
     cdef Tally received[<int>PATHS]
     cdef uint64_t unexpected, queued
     cdef uint64_t fallbacks[<int>FALLBACKS]
     cdef uint32_t unreported
+    cdef Stats ipc_stats  # as they were when the channel ended
 
 cdef void begin(Channel channel, Op* op, uint32_t state) noexcept nogil
 cdef void finish(Channel channel, Op* op, int error) noexcept nogil

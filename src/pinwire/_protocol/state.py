@@ -11,9 +11,19 @@ from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._memory.borrowing import free_bundle
 from cython.cimports.pinwire._memory.buffers import Buffer, empty_buffer, extend
 from cython.cimports.pinwire._protocol.frames import CREDIT, Note
-from cython.cimports.pinwire._protocol.state import FINISHED, NO_MEMORY, OK, Envelope, Op, Tally
+from cython.cimports.pinwire._protocol.state import (
+    FINISHED,
+    NO_MEMORY,
+    OK,
+    VIA_MAPPING,
+    VIA_VIEW,
+    Envelope,
+    Op,
+    Tally,
+)
 from cython.cimports.pinwire._protocol.tags import Node
 from cython.cimports.pinwire._transport.link import CONTROL
 
@@ -42,8 +52,10 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
 
 
 def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:
+    if op.viewed > op.nbytes:
+        op.path = VIA_MAPPING if op.fills else VIA_VIEW
     tallies[op.path].messages += 1
-    tallies[op.path].nbytes += op.nbytes
+    tallies[op.path].nbytes += op.nbytes + op.viewed
     finish(channel, op, OK)
 
 
@@ -110,4 +122,6 @@ def free_envelope(envelope: pointer[Envelope]) -> cython.void:
 def free_data(envelope: pointer[Envelope]) -> cython.void:
     if envelope.owns_data:
         free(envelope.data)
-    envelope.data, envelope.owns_data = NULL, False
+    if envelope.bundle != NULL:
+        free_bundle(envelope.bundle)
+    envelope.data, envelope.bundle, envelope.owns_data = NULL, NULL, False

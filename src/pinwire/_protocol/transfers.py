@@ -7,7 +7,7 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import borrowing, layout
 from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import frames, matching, state, tags, ways
@@ -31,6 +31,10 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         return
     if op.refusal or op.nbytes == 0:
         conclude(channel, op.refusal)
+        return
+    if envelope.flags & frames.LENT:
+        layout.start(address(transfer.remote), borrowing.pieces_of(envelope.bundle))
+        clear(channel, frames.MAPPED, 0)
         return
     cma = wanted_cma(channel, envelope.flags)
     reason = channel.cma_obstacle
@@ -79,7 +83,9 @@ def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.voi
             note.value = transfer.granted = size
     transfer.way = way
     op.path = state.VIA_STREAM
-    if way >= frames.GET:
+    if way == frames.MAPPED:
+        op.path = state.VIA_MAPPING
+    elif way >= frames.GET:
         op.path = state.VIA_GET if way == frames.GET else state.VIA_PUT
     note.way, note.fallback, note.offset = way, fallback, transfer.moved
     state.add_note(channel, address(note))
@@ -88,24 +94,26 @@ def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.voi
 def is_copying(channel: Channel) -> bint:
     """Whether the transfer in hand waits for this side alone."""
     way = channel.transfer.way
-    return channel.transfer.op != NULL and (way == frames.GET or way == COPY)
+    return channel.transfer.op != NULL and (way == frames.GET or way >= frames.MAPPED)
 
 
 def copy_step(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     op = transfer.op
+    size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
     if transfer.way == COPY:
-        size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
-        advance(channel, size)
-        return
-    pulled = pull(channel)
-    if pulled < 0:
-        on_cma_error(channel, -pulled)
+    elif transfer.way == frames.MAPPED:
+        layout.copy_between(address(op.cursor), address(transfer.remote), size)
     else:
-        layout.skip(address(op.cursor), pulled)
-        layout.skip(address(transfer.remote), pulled)
-        advance(channel, pulled)
+        pulled = pull(channel)
+        if pulled < 0:
+            on_cma_error(channel, -pulled)
+            return
+        size = pulled
+        layout.skip(address(op.cursor), size)
+        layout.skip(address(transfer.remote), size)
+    advance(channel, size)
 
 
 def pull(channel: Channel) -> int64_t:
@@ -254,6 +262,8 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
         if channel.link.settle(False, envelope.slot, envelope.id, verdict) != verdict:
             matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
             return
+        if envelope.flags & frames.LENT:
+            state.free_data(envelope)  # so that the sender finds its cells free
         note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
         note.fallback = op.fallback
         state.add_note(channel, address(note))

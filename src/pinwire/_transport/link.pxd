@@ -35,6 +35,8 @@ cdef enum:
 cdef class Link:
     cdef readonly str name
     cdef int descriptor  # readable when the peer calls for the progress thread, or has gone
+    cdef bint is_local   # the peer is on this host, and can be passed descriptors
+    cdef bint retry      # something was refused that no news from the peer will announce
     cdef int bell        # signalled once after each `watch`
 
     cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
@@ -43,6 +45,11 @@ cdef class Link:
     cdef void consume(self, Lane lane, uint32_t size) noexcept nogil
     cdef bint flush(self, bint urgent) noexcept nogil
     cdef void call_for_room(self) noexcept nogil
+    cdef void call_thread(self) noexcept nogil
+
+    cdef bint pass_descriptor(self, int fd) noexcept nogil
+    cdef int next_descriptor(self) noexcept nogil
+    cdef void take_descriptor(self) noexcept nogil
 
     cdef Fate fate(self) noexcept nogil
     cdef Fate refresh(self) noexcept nogil

@@ -32,6 +32,20 @@ class Link:
     def call_for_room(self) -> cython.void:
         """If the message lane is full, asks the peer's progress thread to empty it."""
 
+    def call_thread(self) -> cython.void:
+        """Has the peer's progress thread read what was sent."""
+
+    # Descriptors, on a local link. Each is passed before the frame that speaks of it.
+
+    def pass_descriptor(self, fd: cython.int) -> bint:
+        """False if there is no room, as for `reserve`."""
+
+    def next_descriptor(self) -> cython.int:
+        """The oldest one that the peer passed; -EMFILE, -ENOMEM, or -EPROTO if there is none."""
+
+    def take_descriptor(self) -> cython.void:
+        """The caller now owns that descriptor."""
+
     # The peer
 
     def fate(self) -> Fate:

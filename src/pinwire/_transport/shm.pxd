@@ -1,4 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
+from pinwire._memory.buffers cimport Buffer
 from pinwire._transport.cma cimport Peer
 from pinwire._transport.dice cimport Dice
 from pinwire._transport.link cimport LANES, Link
@@ -10,6 +11,10 @@ cdef enum:
     SLEEPING = 1
     WATCHING = 2
     WAITING = 3
+
+cdef enum:
+    PASSING = 1  # the byte that a passed descriptor comes with
+    MOST_PASSED = 8192
 
 cdef class ShmLink(Link):
     cdef Side* sides
@@ -24,9 +29,11 @@ cdef class ShmLink(Link):
     cdef uint32_t found_fate  # what the socket or a bad frame showed
     cdef uint32_t noted_fate
     cdef uint64_t called_at   # 1 + the tail at which we last called for room
-    cdef bint wrote, made_room, retry
+    cdef Buffer passed        # descriptors from the peer, oldest first
+    cdef int shortage         # why the next one had to stay in the socket
+    cdef bint wrote, made_room
 
-    cdef void call_thread(self) noexcept nogil
+    cdef bint keep(self, int fd) noexcept nogil
     cdef bint meet(self) noexcept nogil
 
 cdef void lay_rings(Ring* rings, Side* writer) noexcept

@@ -1,7 +1,7 @@
 """The shared-memory transport: three rings each way, and a Unix socket beside them.
 
 The socket carries one greeting from each side, with its life page and its pid from the kernel.
-After that a byte on it only calls the peer's progress thread.
+After that a byte on it passes a descriptor, or only calls the peer's progress thread.
 """
 
 import socket
@@ -11,8 +11,10 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import calls, fork, life
 from cython.cimports.pinwire._linux.atomics import fence, load, replace, set_bits, store, swap
+from cython.cimports.pinwire._memory.buffers import extend, free_buffer
 from cython.cimports.pinwire._transport import cma, ring
 from cython.cimports.pinwire._transport.dice import Dice, fires, load_dice
 from cython.cimports.pinwire._transport.link import (
@@ -32,7 +34,7 @@ from cython.cimports.pinwire._transport.link import (
 )
 from cython.cimports.pinwire._transport.ring import Ring
 from cython.cimports.pinwire._transport.segment import End, Side
-from cython.cimports.pinwire._transport.shm import SLEEPING, WAITING, WATCHING
+from cython.cimports.pinwire._transport.shm import MOST_PASSED, PASSING, SLEEPING, WAITING, WATCHING
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import close
@@ -45,7 +47,7 @@ from pinwire._faults import Fault
 class ShmLink(Link):
     def __init__(self, end: End, faults: Mapping[str, Fault]) -> None:
         """Takes over a claimed end. This process's life page must be held."""
-        self.name = "shm"
+        self.name, self.is_local = "shm", True
         absent = Dice(0, 0, 0)
         load_dice(address(absent), faults.get("cma_notavail"))
         load_dice(address(self.peer.errors), faults.get("cma_err"))
@@ -83,6 +85,9 @@ class ShmLink(Link):
         fork.close_kept(self.descriptor)
         fork.close_kept(self.bell)
         fork.close_kept(self.peer_bell)
+        for index in range(self.passed.size // sizeof(cython.int)):
+            fork.close_kept(cast(cython.p_int, self.passed.data)[index])
+        free_buffer(address(self.passed))
 
     # Frames
 
@@ -133,6 +138,37 @@ class ShmLink(Link):
         # A full socket has woken the thread already, and a broken one shows in `hear`.
         calls.send(self.descriptor, b"\0", 1, calls.MSG_DONTWAIT | calls.MSG_NOSIGNAL)
 
+    # Descriptors
+
+    def pass_descriptor(self, fd: cython.int) -> bint:
+        if calls.send_descriptor(self.descriptor, PASSING, fd) > 0 or errno.errno == errno.EPIPE:
+            return True
+        self.retry = True
+        return False
+
+    def next_descriptor(self) -> cython.int:
+        if not self.passed.size:
+            self.hear()
+        if not self.passed.size:
+            return -(self.shortage or errno.EPROTO)
+        return cast(cython.p_int, self.passed.data)[0]
+
+    def take_descriptor(self) -> cython.void:
+        self.passed.size -= sizeof(cython.int)
+        memmove(self.passed.data, self.passed.data + sizeof(cython.int), self.passed.size)
+
+    def keep(self, fd: cython.int) -> bint:
+        place: cython.p_int = NULL
+        if self.passed.size >= MOST_PASSED * sizeof(cython.int):
+            store(address(self.found_fate), GARBLED)
+        elif fork.try_to_keep(fd):
+            place = cast(cython.p_int, extend(address(self.passed), sizeof(cython.int)))
+        if place == NULL:
+            fork.close_kept(fd)
+            return False
+        place[0] = fd
+        return True
+
     # The peer
 
     def fate(self) -> Fate:
@@ -160,17 +196,25 @@ class ShmLink(Link):
         return self.retry or fate >= CLOSED or fate != self.noted_fate
 
     def hear(self) -> cython.void:
+        self.shortage = 0
         if self.peer.life == NULL and not self.meet():
             return
         data = cython.declare(cython.char[256])
         extras = cython.declare(calls.Extras)
-        for _ in range(16):  # more than a socket holds of honest calls
-            size = calls.receive(self.descriptor, data, sizeof(data), 0, address(extras))
-            if extras.fd >= 0:
-                close(extras.fd)
+        for _ in range(1024):  # more than a socket holds
+            # At the descriptor limit a plain read would drop a descriptor for good.
+            size = calls.receive(self.descriptor, data, 256, calls.MSG_PEEK, address(extras))
             if size < 0 and errno.errno == errno.EAGAIN:
                 return
-            if size <= 0:
+            if size > 0 and data[size - 1] == PASSING:
+                if extras.fd < 0 or not self.keep(extras.fd):
+                    self.shortage = errno.EMFILE if extras.lost else errno.ENOMEM
+                    return
+            elif extras.fd >= 0:
+                close(extras.fd)
+            if size > 0:
+                calls.recv(self.descriptor, data, size, calls.MSG_DONTWAIT)
+            else:
                 unused: bint = not load(address(self.theirs.claimed))
                 closed: bint = unused and load(address(self.theirs.copies)) == 0
                 replace(address(self.found_fate), OPEN, CLOSED if closed else LOST)
@@ -180,12 +224,12 @@ class ShmLink(Link):
         """Reads the peer's greeting, if it is there. False if it must stay for another try."""
         data: cython.char = 0
         extras = cython.declare(calls.Extras)
-        # At the descriptor limit a plain read would drop the life page for good.
         size = calls.receive(self.descriptor, address(data), 1, calls.MSG_PEEK, address(extras))
         if size <= 0:
             return size == 0 or errno.errno != errno.EAGAIN
         self.peer.pid = extras.pid
         if extras.fd < 0:
+            self.shortage = errno.EMFILE if extras.lost else 0
             return not extras.lost
         page = life.open_life(extras.fd)
         fence()  # `fate` reads the pointer without the lock

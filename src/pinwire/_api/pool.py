@@ -1,0 +1,162 @@
+"""`empty` and `Pool`: arrays that peers on this host can map."""
+
+import operator
+
+import cython
+import numpy as np
+from cython import NULL, address, cast, pointer
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._api.arguments import check_device, read_deadline
+from cython.cimports.pinwire._api.pool import Shape
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._memory import heap, shared
+from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
+from cython.cimports.pinwire._memory.ndarrays import array_over
+from cython.cimports.pinwire._memory.shared import Holder
+from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
+
+from pinwire._api.endpoint import prepare_process
+from pinwire._memory import frameworks
+from pinwire.errors import LimitError
+
+cnp.import_array()
+
+MOST_IN_POOL = 2**20
+LARGEST = cython.declare(int64_t, 2**60)
+CPU = cython.declare(str, "cpu")
+named_dtypes = cython.declare(dict, {})
+
+
+def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> object:
+    """An array in shared memory, with unspecified contents."""
+    if device is not CPU:
+        check_device(device)
+    dtype = read_dtype(dtype)
+    wanted = cython.declare(Shape)
+    read_shape(address(wanted), shape, cast(cnp.dtype, dtype).itemsize)
+    look_after_heap()
+    holder = shared.hold(heap.shelf_for(wanted.nbytes), wanted.nbytes)
+    return array_of(holder, address(wanted), dtype)
+
+
+@cython.final
+@cython.no_gc
+@cython.cclass
+class Pool:
+    """`count` shared arrays, each handed out again when its last holder and reader have let go."""
+
+    def __cinit__(self, shape: object, dtype: object, count: object) -> None:
+        self.dtype = read_dtype(dtype)
+        read_shape(address(self.shape), shape, cast(cnp.dtype, self.dtype).itemsize)
+        try:
+            count = operator.index(count)
+        except TypeError:
+            raise TypeError(f"count must be an integer; got {type(count).__name__}") from None
+        if count < 1:
+            raise ValueError(f"count must be 1 or more; got {count}")
+        if count > MOST_IN_POOL:
+            raise LimitError(f"a pool may hold {MOST_IN_POOL:,} arrays; got {count:,}")
+        if count * self.shape.nbytes > LARGEST:
+            raise MemoryError(f"cannot allocate {count} arrays of {self.shape.nbytes} bytes")
+        self.count = count
+        self.open()
+
+    def open(self) -> cython.int:
+        """Takes all the memory now, so that a shortage shows here and not in a later `get`."""
+        look_after_heap()
+        shared.check_room(self.count * self.shape.nbytes)
+        size: uint64_t = max(self.shape.nbytes, 1)
+        shelf = heap.open_shelf(size, self.count)
+        if shelf == NULL:
+            raise MemoryError("cannot allocate 80 bytes for a pool")
+        self.shelf, self.generation = shelf, fork.generation
+        holders = [shared.hold(shelf, size) for _ in range(self.count)]
+        holders.clear()
+        return 0
+
+    def get(self, timeout: object = None) -> object:
+        """Returns an array with unspecified contents, or raises TimeoutError if none is freed."""
+        deadline = read_deadline(timeout)
+        if self.generation != fork.generation:
+            self.open()  # a forked child gets arrays of its own
+        holder = shared.hold(self.shelf, self.shape.nbytes)
+        while holder is None:
+            left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
+            if left <= 0:
+                raise TimeoutError(f"the pool's {self.count} arrays stayed in use for {timeout} s")
+            with cython.nogil:
+                heap.wait(self.shelf, left)
+            PyErr_CheckSignals()
+            holder = shared.hold(self.shelf, self.shape.nbytes)
+        return array_of(holder, address(self.shape), self.dtype)
+
+    def __reduce__(self) -> tuple:
+        """Like a forked child, another process gets a pool of its own."""
+        shape = [self.shape.lengths[axis] for axis in range(self.shape.ndim)]
+        return Pool, (shape, self.dtype, self.count)
+
+    def __dealloc__(self) -> None:
+        if self.shelf != NULL and self.generation == fork.generation:
+            heap.close_shelf(self.shelf)
+
+
+def read_dtype(dtype: object) -> object:
+    is_name: cython.bint = type(dtype) is str or type(dtype) is type
+    found = named_dtypes.get(dtype) if is_name else None
+    if found is not None:
+        return found
+    if isinstance(dtype, cnp.dtype):
+        found = dtype
+    elif frameworks.is_instance(dtype, "torch", "dtype"):
+        found = frameworks.numpy_dtype(dtype)
+    else:
+        found = np.dtype(dtype)
+    if found is None or found.hasobject or found.subdtype is not None or not found.itemsize:
+        raise TypeError(f"a shared array needs a dtype of plain data, with a size; got {dtype!r}")
+    if is_name and len(named_dtypes) < 256:
+        named_dtypes[dtype] = found
+    return found
+
+
+def read_shape(shape: pointer[Shape], value: object, itemsize: int64_t) -> cython.int:
+    try:
+        if type(value) is int:
+            lengths = (value,)
+        elif type(value) is tuple or np.iterable(value):
+            lengths = tuple(value)
+        else:
+            lengths = (value,)
+        if len(lengths) > MOST_AXES:
+            raise ValueError(f"a shape may have {MOST_AXES} dimensions; got {len(lengths)}")
+        shape.ndim = len(lengths)
+        for axis in range(shape.ndim):
+            length = lengths[axis]
+            shape.lengths[axis] = length if type(length) is int else operator.index(length)
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a sequence of them; got {value!r}") from None
+    except OverflowError:
+        raise ValueError(f"a length in the shape {value!r} is out of range") from None
+    nbytes: int64_t = itemsize
+    too_large: cython.bint = False
+    for axis in range(shape.ndim):
+        if shape.lengths[axis] < 0:
+            raise ValueError(f"a shape has no negative lengths; got {value!r}")
+        too_large |= overflows(nbytes, shape.lengths[axis], address(nbytes))
+    if too_large or nbytes > LARGEST:
+        raise MemoryError(f"cannot allocate an array of shape {value!r} and {itemsize}-byte items")
+    shape.nbytes = nbytes
+    return 0
+
+
+def array_of(holder: Holder, shape: pointer[Shape], dtype: object) -> object:
+    return array_over(holder.cell.data, holder, dtype, shape.ndim, shape.lengths, NULL, True)
+
+
+def look_after_heap() -> cython.int:
+    """The progress thread gives idle memory back."""
+    if heap.timer < 0:
+        prepare_process()
+    return 0

@@ -1,0 +1,17 @@
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, final
+
+import numpy as np
+
+MOST_IN_POOL: int
+
+def empty(
+    shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32", *, device: Any = "cpu"
+) -> Any: ...
+
+@final
+class Pool:
+    def __new__(
+        cls, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any, count: int
+    ) -> Pool: ...
+    def get(self, timeout: float | None = None) -> np.ndarray[Any, Any]: ...

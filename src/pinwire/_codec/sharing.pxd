@@ -1,0 +1,11 @@
+from pinwire._codec.parcel cimport Parcel
+from pinwire._memory.layout cimport Piece
+
+cdef enum:
+    ALWAYS_STAGED = 64 << 10
+    MOST_STAGED = 32 << 20
+
+cdef int take_views(Parcel parcel) except -1
+cdef bint make_mappable(Parcel parcel) except -1
+
+cdef bint is_shared(Piece* piece) noexcept

@@ -1,0 +1,68 @@
+"""Picks out the arrays of a parcel that lie in shared memory, where the peer can reach them."""
+
+import cython
+from cython import NULL, address, bint, cast, pointer, size_t, sizeof
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
+from cython.cimports.pinwire._codec.table import Form, can_be_view
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory import arenas, heap, layout, shared
+from cython.cimports.pinwire._memory.buffers import extend_or_raise
+from cython.cimports.pinwire._memory.layout import Piece
+
+
+def take_views(parcel: Parcel) -> cython.int:
+    """Moves the shared arrays out of the payload, and marks them in the table."""
+    is_structure: bint = parcel.holders is not None
+    pieces = cast(pointer[Piece], parcel.pieces.data) + is_structure
+    for number in range(parcel.count):
+        offset: size_t = cast(pointer[size_t], parcel.offsets.data)[number] if is_structure else 0
+        form = cast(pointer[Form], parcel.meta.data + offset)
+        piece = pieces + number
+        if can_be_view(form.kind) and piece.nbytes and is_shared(piece):
+            cast(pointer[Piece], extend_or_raise(address(parcel.lent), sizeof(Piece)))[0] = piece[0]
+            form.lent = True
+            parcel.nbytes -= piece.nbytes
+            parcel.viewed += piece.nbytes
+            layout.set_flat(piece, NULL, 0)
+    return 0
+
+
+def make_mappable(parcel: Parcel) -> bint:
+    """True if the whole payload is now shared. A small rest, like a skeleton, is copied there."""
+    pieces = cast(pointer[Piece], parcel.pieces.data)
+    count: size_t = parcel.pieces.size // sizeof(Piece)
+    most: uint64_t = min(max(parcel.nbytes // 8, cast(uint64_t, ALWAYS_STAGED)), parcel.nbytes // 2)
+    private: uint64_t = 0
+    for number in range(count):
+        if pieces[number].nbytes and not is_shared(pieces + number):
+            private += pieces[number].nbytes
+            if private > most or private > MOST_STAGED:
+                return False
+    if not private:
+        return True
+    try:
+        holder = shared.hold(heap.shelf_for(private), private)
+    except (MemoryError, OSError):
+        return False  # any other path will do
+    parcel.holders.append(holder)
+    place = holder.cell.data
+    staged = cython.declare(Piece)
+    for number in range(count):
+        piece = pieces + number
+        if piece.nbytes and not is_shared(piece):
+            layout.set_flat(address(staged), place, piece.nbytes)
+            layout.copy_piece(address(staged), piece)
+            free(piece.axes)
+            piece[0] = staged
+            place += piece.nbytes
+    return True
+
+
+def is_shared(piece: pointer[Piece]) -> bint:
+    lock(address(arenas.guard))
+    found: bint = arenas.cell_of(piece) != NULL
+    unlock(address(arenas.guard))
+    return found

@@ -1,0 +1,50 @@
+"""How much memory is left. The kernel maps shared memory of any size, and kills when it is used."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_ROOT = Path("/sys/fs/cgroup")
+# The limit, the usage, and the part of the usage that can be reclaimed.
+_V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
+_V1 = (
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+
+
+def headroom() -> tuple[int, str] | None:
+    """The bytes that are left, and what sets that bound. None if nothing can be read."""
+    return min([*_machine(), *_cgroups()], default=None)
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def _machine() -> Iterator[tuple[int, str]]:
+    with suppress(OSError, KeyError, ValueError):
+        kib = _numbers(Path("/proc/meminfo"))
+        yield (kib["MemAvailable"] + kib["SwapFree"]) * 1024, "on this machine"
+
+
+def _cgroups() -> Iterator[tuple[int, str]]:
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root = _ROOT / "memory" if controllers else _ROOT
+        limit_file, usage_file, reclaimable = _V1 if controllers else _V2
+        own = Path(name.lstrip("/"))
+        for folder in (root / part for part in (own, *own.parents)):
+            with suppress(OSError, KeyError, ValueError):  # also "max", which is no limit
+                limit = int((folder / limit_file).read_text())
+                stat = _numbers(folder / "memory.stat")
+                used = int((folder / usage_file).read_text()) - sum(stat[k] for k in reclaimable)
+                yield max(limit - used, 0), f"under a cgroup limit of {limit} bytes"

@@ -1,0 +1,221 @@
+"""Arrays that lie in a peer's arenas. They stay valid whatever becomes of the peer."""
+
+from __future__ import annotations
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import UINT64_MAX, uint32_t, uint64_t
+from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import Mutex, add, lock, unlock
+from cython.cimports.pinwire._linux.calls import pthread_atfork
+from cython.cimports.pinwire._linux.memfd import map_sealed
+from cython.cimports.pinwire._memory import ipc, layout
+from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, WORDS, Header, wake_pool
+from cython.cimports.pinwire._memory.borrowing import (
+    MOST_MAPPED,
+    MOST_SOURCES,
+    Borrowed,
+    Bundle,
+    Imports,
+    Source,
+)
+from cython.cimports.pinwire._memory.buffers import extend, free_buffer
+from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
+from cython.cimports.pinwire._memory.layout import Axis, Piece
+from cython.cimports.posix import mman
+
+LARGEST = cython.declare(uint64_t, 2**61)
+
+guard = cython.declare(Mutex)
+in_sight = cython.declare(pointer[Borrowed], NULL)
+
+
+def add_source(imports: pointer[Imports], key: pointer[Key], fd: cython.int) -> cython.int:
+    """Takes over the descriptor if it returns 0. Otherwise: ENOMEM, or EPROTO for nonsense."""
+    if not HEADER_SIZE < key.length < LARGEST or key.base > UINT64_MAX - key.length:
+        return errno.EPROTO
+    if imports.sources.size >= MOST_SOURCES * sizeof(Source):
+        return errno.EPROTO
+    if imports.cache == NULL:
+        imports.cache = ipc.new_cache(MOST_MAPPED, UINT64_MAX)
+    source = cast(pointer[Source], extend(address(imports.sources), sizeof(Source)))
+    if source == NULL:
+        return errno.ENOMEM
+    source.key, source.fd = key[0], fd
+    if imports.cache == NULL:
+        imports.sources.size -= sizeof(Source)
+        return errno.ENOMEM
+    return 0
+
+
+def find_source(imports: pointer[Imports], generation: uint64_t) -> pointer[Source]:
+    sources = cast(pointer[Source], imports.sources.data)
+    for index in range(imports.sources.size // sizeof(Source)):
+        if sources[index].key.generation == generation:
+            return sources + index
+    return NULL
+
+
+def remove_source(imports: pointer[Imports], generation: uint64_t) -> cython.void:
+    source = find_source(imports, generation)
+    if source != NULL:
+        ipc.forget(imports.cache, source.key.device, source.key.base, generation)
+        fork.close_kept(source.fd)
+        imports.sources.size -= sizeof(Source)
+        source[0] = cast(pointer[Source], imports.sources.data + imports.sources.size)[0]
+
+
+def close_imports(imports: pointer[Imports]) -> cython.void:
+    for index in range(imports.sources.size // sizeof(Source)):
+        fork.close_kept(cast(pointer[Source], imports.sources.data)[index].fd)
+    free_buffer(address(imports.sources))
+    if imports.cache != NULL:
+        ipc.close_cache(imports.cache)
+        imports.cache = NULL
+
+
+def borrow(
+    imports: pointer[Imports],
+    generation: uint64_t,
+    word: uint32_t,
+    piece: pointer[Piece],
+    bundle: pointer[pointer[Bundle]],
+) -> cython.int:
+    """Adds a piece, whose base is an offset in the arena. Returns 0, ENOMEM or EPROTO."""
+    source = find_source(imports, generation)
+    if source == NULL or word >= WORDS:
+        return errno.EPROTO
+    first = cast(p_char, cast(uint64_t, HEADER_SIZE))
+    if not layout.lies_within(piece, first, source.key.length - HEADER_SIZE):
+        return errno.EPROTO
+    if bundle[0] != NULL and bundle[0].nbytes + piece.nbytes >= LARGEST:
+        return errno.EPROTO
+    opener = Opener(open_arena, close_arena, source)
+    mapping: pointer[Mapping] = NULL
+    error = ipc.acquire(imports.cache, address(source.key), address(opener), address(mapping))
+    if error:
+        return errno.ENOMEM if error == errno.ENOMEM else errno.EPROTO
+    borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + piece.ndim * sizeof(Axis)))
+    if borrowed != NULL:
+        borrowed.mapping, borrowed.word, borrowed.piece = mapping, word, piece[0]
+        borrowed.references, borrowed.generation, borrowed.seen = 1, fork.generation, False
+        borrowed.piece.base = mapping.address + cast(uint64_t, piece.base)
+        borrowed.piece.axes = cast(pointer[Axis], borrowed + 1) if piece.ndim else NULL
+        memcpy(borrowed + 1, piece.axes, piece.ndim * sizeof(Axis))
+        if add_to(bundle, borrowed):
+            return 0
+    free(borrowed)
+    ipc.release(mapping)
+    return errno.ENOMEM
+
+
+def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
+    if place[0] == NULL:
+        place[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    bundle = place[0]
+    if bundle == NULL:
+        return False
+    bundle.pieces.size = bundle.count * sizeof(Piece)
+    bundle.items.size = bundle.count * sizeof(p_void)
+    piece = cast(pointer[Piece], extend(address(bundle.pieces), sizeof(Piece)))
+    item = cast(pointer[pointer[Borrowed]], extend(address(bundle.items), sizeof(p_void)))
+    if piece == NULL or item == NULL:
+        return False
+    piece[0], item[0] = borrowed.piece, borrowed
+    bundle.count += 1
+    bundle.nbytes += piece.nbytes
+    return True
+
+
+def free_bundle(bundle: pointer[Bundle]) -> cython.void:
+    if bundle != NULL:
+        for index in range(bundle.count):
+            let_go(cast(pointer[pointer[Borrowed]], bundle.items.data)[index])
+        free_buffer(address(bundle.pieces))
+        free_buffer(address(bundle.items))
+        free(bundle)
+
+
+def let_go(borrowed: pointer[Borrowed]) -> cython.void:
+    if borrowed.generation != fork.generation or add(address(borrowed.references), -1):
+        return
+    if borrowed.seen:
+        global in_sight
+        lock(address(guard))
+        if borrowed.prev == NULL:
+            in_sight = borrowed.next
+        else:
+            borrowed.prev.next = borrowed.next
+        if borrowed.next != NULL:
+            borrowed.next.prev = borrowed.prev
+        unlock(address(guard))
+    header = cast(pointer[Header], borrowed.mapping.address)
+    add(header.returned + borrowed.word, 1)
+    wake_pool(header)
+    ipc.release(borrowed.mapping)
+    free(borrowed)
+
+
+@cython.final
+@cython.freelist(8)
+@cython.cclass
+class Sight:
+    """Keeps a peer's cell for as long as a view uses it."""
+
+    def __dealloc__(self) -> None:
+        if self.borrowed != NULL:
+            let_go(self.borrowed)
+
+
+def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
+    global in_sight
+    sight: Sight = Sight.__new__(Sight)
+    borrowed = sight.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
+    add(address(borrowed.references), 1)
+    if not borrowed.seen:
+        lock(address(guard))
+        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, in_sight
+        if in_sight != NULL:
+            in_sight.prev = borrowed
+        in_sight = borrowed
+        unlock(address(guard))
+    return sight
+
+
+def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
+    # Writable, since PyTorch has no read-only tensors and a write would be a segfault.
+    place[0] = map_sealed(cast(pointer[Source], source).fd, key.length, True)
+    return errno.errno if place[0] == NULL else 0
+
+
+def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
+    mman.munmap(place, key.length)
+
+
+def before_fork() -> cython.void:
+    """The child inherits the views, and their owners learn never to use those cells again."""
+    lock(address(guard))
+    borrowed = in_sight
+    done: pointer[Mapping] = NULL
+    while borrowed != NULL:
+        if borrowed.mapping != done:
+            done = borrowed.mapping
+            mman.madvise(done.address, done.key.length, mman.MADV_DOFORK)
+            add(address(cast(pointer[Header], done.address).forks), 1)
+        borrowed = borrowed.next
+
+
+def in_parent() -> cython.void:
+    unlock(address(guard))
+
+
+def in_child() -> cython.void:
+    global in_sight
+    guard.state = guard.waiters = 0
+    in_sight = NULL
+
+
+pthread_atfork(before_fork, in_parent, in_child)

@@ -1,0 +1,12 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._memory.arenas cimport Cell
+from pinwire._memory.heap cimport Shelf
+
+cdef class Holder:
+    cdef Cell* cell
+    cdef uint32_t generation
+
+cdef Holder hold(Shelf* shelf, uint64_t size)
+cdef int check_room(uint64_t size) except -1
+
+cdef int give_pages(Cell* cell) except -1

@@ -1,0 +1,106 @@
+"""Cells of the shared heap, as Python holds them."""
+
+from __future__ import annotations
+
+import os
+
+import cython
+import numpy as np
+from cython import NULL, address, cast, p_char, pointer
+from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory import arenas, heap
+from cython.cimports.pinwire._memory.arenas import Cell
+from cython.cimports.pinwire._memory.heap import Shelf
+from cython.cimports.pinwire._memory.ndarrays import array_over
+
+from pinwire._linux.headroom import headroom
+from pinwire._linux.limits import explain_descriptors
+
+LARGEST = 2**60
+unchecked = cython.declare(uint64_t, 0)  # bytes taken since the headroom was last read
+
+
+@cython.final
+@cython.freelist(8)
+@cython.cclass
+class Holder:
+    """Keeps a cell for as long as an array uses it."""
+
+    def __getbuffer__(self, view: pointer[cython.Py_buffer], flags: cython.int) -> None:
+        PyBuffer_FillInfo(view, self, self.cell.data, self.cell.size, False, flags)
+
+    def __dealloc__(self) -> None:
+        if self.cell != NULL and self.generation == fork.generation:
+            heap.drop(self.cell)
+
+
+def allocate(nbytes: object) -> object:
+    """An array of that many shared bytes."""
+    if not 0 <= nbytes <= LARGEST:
+        raise (MemoryError if nbytes > 0 else ValueError)(f"cannot allocate {nbytes} bytes")
+    size: int64_t = nbytes
+    holder = hold(heap.shelf_for(size), size)
+    return array_over(holder.cell.data, holder, np.dtype("u1"), 1, address(size), NULL, True)
+
+
+def find(place: uint64_t) -> tuple | None:
+    """The base and length of the shared allocation that the address lies in."""
+    lock(address(arenas.guard))
+    cell = arenas.find(cast(p_char, place))
+    base: uint64_t = 0 if cell == NULL else cast(uint64_t, cell.data)
+    size: uint64_t = 0 if cell == NULL else cell.size
+    unlock(address(arenas.guard))
+    return (base, size) if base else None
+
+
+def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
+    """None if the shelf is a pool's, and has nothing free."""
+    holder: Holder = Holder.__new__(Holder)
+    holder.generation = fork.generation
+    error = heap.take(shelf, max(size, 1), address(holder.cell))
+    if error == errno.EAGAIN:
+        return None
+    if error == errno.ENOMEM or error == errno.ENOSPC:
+        check_room(size)
+        raise MemoryError(f"cannot map shared memory for an array of {size} bytes")
+    if error:
+        with explain_descriptors("shared memory", 1):
+            raise OSError(error, f"cannot make {size} bytes of shared memory: {os.strerror(error)}")
+    if holder.cell.committed < holder.cell.size:
+        try:
+            give_pages(holder.cell)
+        except BaseException:
+            holder.cell.size = 0  # so that the heap does not keep it as if it had its pages
+            raise
+    return holder
+
+
+def give_pages(cell: pointer[Cell]) -> cython.int:
+    check_room(cell.size - cell.committed)
+    error: cython.int
+    with cython.nogil:
+        error = arenas.commit(cell)
+    if error:
+        reason = os.strerror(error)
+        raise MemoryError(f"cannot allocate {cell.size} bytes of shared memory: {reason}")
+    return 0
+
+
+def check_room(size: uint64_t) -> cython.int:
+    """Reading the headroom takes as long as filling 1 MiB, so small arrays share one reading."""
+    global unchecked
+    unchecked += size
+    if unchecked < 4 << 20:
+        return 0
+    found = headroom()
+    if found is not None and size + (4 << 20) > found[0]:
+        unchecked = 4 << 20
+        raise MemoryError(
+            f"cannot allocate {size} bytes of shared memory: {found[0]} are left {found[1]}"
+        )
+    unchecked = 0
+    return 0

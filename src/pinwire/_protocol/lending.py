@@ -1,0 +1,149 @@
+"""Arrays that stay in the sender's shared memory: a frame for each goes before their message.
+
+The receiver copies from them while the message is on offer, or keeps them as views.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
+from cython.cimports.pinwire._memory import arenas, borrowing, loans
+from cython.cimports.pinwire._memory.arenas import Arena
+from cython.cimports.pinwire._memory.ipc import Key
+from cython.cimports.pinwire._memory.layout import MOST_AXES, Axis, Piece
+from cython.cimports.pinwire._protocol import frames, matching, state
+from cython.cimports.pinwire._protocol.frames import Lend, Region
+from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._transport.link import MESSAGES
+
+
+def write_loans(channel: Channel, op: pointer[Op]) -> bint:
+    """False until all are written."""
+    lock(address(arenas.guard))
+    if channel.ledger == NULL:
+        channel.ledger = loans.open_ledger()
+    while op.lent_written < op.lent_count and not channel.trouble:
+        piece = op.lent + op.lent_written
+        if channel.ledger == NULL:
+            state.break_off(channel, state.NO_MEMORY, b"a ledger of 40 bytes")
+        elif piece.nbytes and not write_loan(channel, piece):
+            break
+        else:
+            op.lent_written += 1
+    unlock(address(arenas.guard))
+    return op.lent_written == op.lent_count and not channel.trouble
+
+
+def write_loan(channel: Channel, piece: pointer[Piece]) -> bint:
+    cell = arenas.find(piece.base)
+    if not loans.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
+        return False
+    size: uint32_t = sizeof(Lend) + piece.ndim * sizeof(Axis)
+    frame = cast(pointer[Lend], channel.link.reserve(MESSAGES, size))
+    if frame == NULL:
+        return False
+    loan = loans.lend(channel.ledger, cell)
+    if loan == NULL:
+        state.break_off(channel, state.NO_MEMORY, b"the record of a loan")
+        return False
+    offset: uint64_t = piece.base - cast(p_char, cell.arena.header)
+    memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
+    frame.kind, frame.ndim, frame.word = frames.LEND, piece.ndim, loan.word
+    frame.generation, frame.offset = cell.arena.generation, offset
+    frame.run, frame.nbytes = piece.run, piece.nbytes
+    channel.link.commit(MESSAGES, size)
+    return True
+
+
+def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
+    frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+    if frame == NULL or not channel.link.pass_descriptor(arena.fd):
+        return False
+    frame.kind, frame.generation = frames.ARENA, arena.generation
+    frame.base, frame.length = cast(uint64_t, arena.header), arena.length
+    channel.link.commit(MESSAGES, sizeof(Region))
+    if not loans.add_reader(channel.ledger, arena):
+        state.break_off(channel, state.NO_MEMORY, b"the list of an arena's readers")
+    return not channel.trouble
+
+
+def write_freed(channel: Channel) -> cython.void:
+    lock(address(arenas.guard))
+    while channel.ledger.has_freed:
+        frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+        if frame == NULL:
+            break
+        frame.kind, frame.generation = frames.FREED, loans.take_freed(channel.ledger)
+        channel.link.commit(MESSAGES, sizeof(Region))
+    unlock(address(arenas.guard))
+    channel.link.call_thread()  # an idle peer would keep the mapping
+
+
+def on_frame(channel: Channel, kind: cython.int, frame: p_char, size: uint32_t) -> bint:
+    """False if the frame must stay in the lane."""
+    error: cython.int = errno.EPROTO
+    if kind != frames.LEND:
+        error = on_arena(channel, frame, size)
+    elif channel.arriving == NULL:
+        error = on_loan(channel, frame, size)
+    if error == errno.EPROTO:
+        state.break_off(channel, state.MALFORMED, b"shared memory that it does not have")
+    elif error:
+        matching.end_posted(channel, state.NO_FILES if error == errno.EMFILE else state.NO_MAPPING)
+    return not error
+
+
+def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
+    region = cython.declare(Region)
+    if size != sizeof(Region):
+        return errno.EPROTO
+    memcpy(address(region), frame, sizeof(Region))
+    barrier()
+    borrowing.remove_source(address(channel.imports), region.generation)
+    if region.kind == frames.FREED:
+        return 0
+    fd = channel.link.next_descriptor()
+    if fd < 0:
+        return -fd
+    key = cython.declare(Key)
+    memset(address(key), 0, sizeof(Key))
+    key.base, key.length, key.generation = region.base, region.length, region.generation
+    error = borrowing.add_source(address(channel.imports), address(key), fd)
+    if not error:
+        channel.link.take_descriptor()
+    return error
+
+
+def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
+    lend = cython.declare(Lend)
+    axes = cython.declare(Axis[MOST_AXES])
+    if size < sizeof(Lend):
+        return errno.EPROTO
+    memcpy(address(lend), frame, sizeof(Lend))
+    barrier()
+    if lend.ndim > MOST_AXES or size != sizeof(Lend) + lend.ndim * sizeof(Axis):
+        return errno.EPROTO
+    memcpy(axes, frame + sizeof(Lend), lend.ndim * sizeof(Axis))
+    barrier()
+    if channel.bundle != NULL and channel.bundle.count > frames.MOST_LOANS:
+        return errno.EPROTO
+    piece = Piece(cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim)
+    imports, bundle = address(channel.imports), address(channel.bundle)
+    return borrowing.borrow(imports, lend.generation, lend.word, address(piece), bundle)
+
+
+def end(channel: Channel) -> cython.void:
+    """Views outlive the channel on both sides."""
+    borrowing.free_bundle(channel.bundle)
+    channel.bundle = NULL
+    if channel.imports.cache != NULL:
+        channel.ipc_stats = channel.imports.cache.stats
+        channel.ipc_stats.entries = channel.ipc_stats.bytes = 0
+    borrowing.close_imports(address(channel.imports))
+    if channel.ledger != NULL:
+        lock(address(arenas.guard))
+        loans.end_ledger(channel.ledger)
+        channel.ledger = NULL
+        unlock(address(arenas.guard))
