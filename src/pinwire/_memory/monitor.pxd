@@ -20,6 +20,7 @@ cdef bint next_change(Reader* reader, Change* change) noexcept nogil
 
 cdef str start_monitor()
 cdef bint is_inherited(object inode) except -1
+cdef void rest(uint64_t turns) noexcept nogil
 cdef str explain(int error)
 cdef int open_descriptor() noexcept nogil
 cdef void* run(void* unused) noexcept nogil

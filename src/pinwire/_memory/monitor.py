@@ -13,11 +13,11 @@ from cython import NULL, address, bint, cast, p_void, pointer
 from cython.cimports.libc.errno import EAGAIN, EINTR, EINVAL, ENOMEM
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from cython.cimports.pinwire._linux import userfault
-from cython.cimports.pinwire._linux.atomics import add, load, load64, store, store64, swap
-from cython.cimports.pinwire._linux.calls import now, pthread_atfork, sched_yield, start_thread
+from cython.cimports.pinwire._linux.atomics import add, load, load64, pause, store, store64, swap
+from cython.cimports.pinwire._linux.calls import now, pthread_atfork, start_thread
 from cython.cimports.pinwire._memory.monitor import LOG_SIZE, MOST_SETTLING_NS, Change, Reader
 from cython.cimports.posix import mman
-from cython.cimports.posix.unistd import close
+from cython.cimports.posix.unistd import close, usleep
 
 from pinwire._linux import maps
 
@@ -39,7 +39,7 @@ inherited_at = cython.declare(int64_t, -1)  # the value of `forks` that it is go
 
 
 def obstacle() -> str | None:
-    """Why no memory can be watched in this process, and what to do about it."""
+    """Why no memory can be watched in this process, and after a semicolon what to do."""
     if not os.access(maps.PATH, os.R_OK):
         return f"{maps.PATH} cannot be read; mount /proc"
     if load(address(deaf)):
@@ -154,6 +154,7 @@ def settle() -> bint:
     if descriptor < 0:
         return True
     deadline: int64_t = 0
+    turns: uint64_t = 0
     while not load(address(deaf)):
         length: uint64_t = 0 if load(address(empty_probe_works)) else PAGE
         error = userfault.probe(descriptor, cast(uintptr_t, probe_page), length)
@@ -163,8 +164,17 @@ def settle() -> bint:
             deadline = now() + MOST_SETTLING_NS
         elif now() > deadline:
             break
-        sched_yield()
+        turns += 10
+        rest(turns)
     return False
+
+
+def rest(turns: uint64_t) -> cython.void:
+    """Spins at first. A mere yield would never let a thread of lower priority finish."""
+    if turns < 200:
+        pause()
+    else:
+        usleep(10)
 
 
 def start_reading(reader: pointer[Reader]) -> cython.void:
@@ -173,8 +183,10 @@ def start_reading(reader: pointer[Reader]) -> cython.void:
 
 def next_change(reader: pointer[Reader], change: pointer[Change]) -> bint:
     """False at the end of the log. After a fork or an overrun, all memory counts as changed."""
+    turns: uint64_t = 0
     while load(address(reading)):  # munmap returns as soon as its event has been read
-        sched_yield()
+        turns += 1
+        rest(turns)
     if reader.forks == load(address(forks)):
         if reader.position == load64(address(written)):
             return False
