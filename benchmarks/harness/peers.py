@@ -54,7 +54,7 @@ _UCX_SHARED_MEMORY = ("UCX_TLS", "self,sm")
 PINWIRE = Peer("pinwire", "ours:Pinwire", ("pinwire",))
 PINWIRE_TORCH = Peer("pinwire", "ours:Pinwire", ("pinwire", "torch"))
 # For work that needs no connection, or makes its own.
-PLAIN = Peer("plain", "base:Link")
+PLAIN = Peer("pinwire", "base:Link", ("pinwire",))
 OPEN_MPI = _open_mpi("Open MPI")
 OPEN_MPI_NO_CMA = _open_mpi("Open MPI, no CMA", "--mca", "smsc", "^cma")
 MPICH = Peer(

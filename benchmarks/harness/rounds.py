@@ -35,6 +35,9 @@ class Runner:
                         counts[column] = row.count or self._calibrate(row, entries[column])
                     figures = self._turn(row, entries[column], counts[column])
                     result.samples.setdefault(column, []).append(figures[row.figure])
+                    if not row.count:  # a stall while calibrating must not shorten every turn
+                        fitting = self._fitting(row, counts[column], figures)
+                        counts[column] = max(counts[column], fitting)
                 except TeamError as error:
                     print(f"{row.name}: {column} failed: {error}", file=sys.stderr)
                     result.absent[column] = "failed"
@@ -53,13 +56,15 @@ class Runner:
 
     def _calibrate(self, row, entry):
         """The count that fills a turn. Finding it warms the peer up."""
-        wanted, count = self._turn_seconds * row.turns, 1
+        count = 1
         while True:
-            figures = self._turn(row, entry, count)
-            fitting = math.ceil(count * wanted / figures["elapsed"])
-            if figures["elapsed"] > wanted / 4:
+            fitting = self._fitting(row, count, self._turn(row, entry, count))
+            if fitting <= 4 * count:
                 return fitting
-            count = min(math.ceil(fitting / 2), 100 * count)
+            count = min(fitting // 2, 100 * count)
+
+    def _fitting(self, row, count, figures):
+        return math.ceil(count * self._turn_seconds * row.turns / figures["elapsed"])
 
     def _turn(self, row, entry, count):
         key = entry.peer, row.placement
