@@ -35,7 +35,9 @@ def holdings():
     threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
     for name in leaks.LIBRARY_THREADS:
         threads[name] = max(threads[name], 1)
-    return leaks.descriptors() + leaks.mappings() + threads
+    # The library's threads hold one each, but that of the handlers only while it sleeps.
+    descriptors = leaks.descriptors() | Counter({"anon_inode:[eventpoll]": 3})
+    return descriptors + leaks.mappings() + threads
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -173,7 +173,7 @@ class Connection(Waitable):
     def notify(self, name: object, obj: object = None) -> None:
         """Has the peer's handler run, without waiting for its result."""
         handlers.check_name(name)
-        self._isend_named(frames.CALLS, 0, name, obj, True)
+        self._isend_named(frames.CALLS, 0, str.__str__(name), obj, True)
 
     def _isend_named(
         self, space: cython.int, tag: object, name: str, obj: object, block: bint = False

@@ -127,6 +127,10 @@ class Endpoint(Channel):
         return self.closing or self.trouble != 0 or self.generation != fork.generation
 
     @property
+    def peer_is_here(self) -> bool:
+        return self.link.is_self
+
+    @property
     def idle(self) -> bool:
         return self.pending == 0
 

@@ -92,9 +92,12 @@ class Request(Waitable):
         if self.settled:
             return True
         endpoint.check()
-        if state.is_finished(op):
-            return True
-        return (certain or endpoint.shut or endpoint.link.has_news()) and self.finished()
+        look: bint = state.is_finished(op) or certain or endpoint.shut or endpoint.link.has_news()
+        if not (look and self.finished()):
+            return False
+        if self.operation.has_target:
+            self.settle()  # which fills the rest of the target
+        return True
 
     def settle(self) -> cython.int:
         """Makes the result, once. After an interrupt the next call makes it again."""

@@ -7,7 +7,7 @@ from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import borrowing, layout
-from cython.cimports.pinwire._protocol import frames, lending, matching, state
+from cython.cimports.pinwire._protocol import fetching, frames, lending, matching, state
 from cython.cimports.pinwire._protocol.arrivals import MOST_READ
 from cython.cimports.pinwire._protocol.frames import Head, Label
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
@@ -161,7 +161,7 @@ def new_envelope(
     if channel.bundle != NULL and not head.label.flags & frames.LENT:
         envelope.viewed = channel.bundle.nbytes
     envelope.offered = envelope.queued = envelope.claimed = envelope.owns_data = False
-    envelope.error = state.OK
+    envelope.error, envelope.next_held = state.OK, NULL
     if head.label.flags & frames.OFFER:
         envelope.cost, envelope.path = 0, state.VIA_STREAM
     else:
@@ -214,4 +214,6 @@ def on_offer(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     else:
         envelope.offered = True
         channel.envelope_meta += envelope.meta_size
+        if envelope.flags & frames.HELD and not envelope.flags & frames.LENT:
+            fetching.hold(channel, envelope)
         matching.deliver(channel, envelope)

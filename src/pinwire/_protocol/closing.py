@@ -17,6 +17,7 @@ def stop_receiving(channel: Channel) -> bint:
     if first:
         channel.closing = channel.news = True
         matching.end_posted(channel, state.CLOSED_HERE)
+        matching.stop_fetch(channel)
         while channel.transfers.last != NULL:
             op = cast(pointer[Op], channel.transfers.last)
             matching.end_receive(channel, op, state.CLOSED_HERE)

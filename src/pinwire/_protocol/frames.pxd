@@ -53,6 +53,7 @@ cdef enum:
     SMALL = 8     # offered only for `sync` or for lack of credit
     STRICT = 16
     LENT = 32     # the loans before it are its payload; without this they are views
+    HELD = 64     # offered only for lack of credit
 
 # Why cross-memory attach gave way to streaming.
 cdef enum:

@@ -6,11 +6,11 @@ is left when a pair is parted goes back to its old place.
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer
-from cython.cimports.libc.stdint import UINT64_MAX, uint64_t
-from cython.cimports.libc.stdlib import malloc
+from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import empty_buffer
-from cython.cimports.pinwire._protocol import frames, state, tags
+from cython.cimports.pinwire._protocol import fetching, frames, state, tags
 from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
@@ -113,12 +113,18 @@ def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelop
 
 def complete(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     """Ends a receive that has used up its message. The envelope now belongs to it."""
-    account(channel, op.envelope)
-    op.envelope.op = NULL
-    if error:
+    envelope = op.envelope
+    account(channel, envelope)
+    envelope.op = NULL
+    if op == address(channel.fetch):
+        size = envelope.meta_size + envelope.nbytes
+        envelope.cost = frames.cost(size, envelope.viewed, channel.max_queued)
+        channel.owed -= envelope.cost
+        state.finish(channel, op, error)
+    elif error:
         state.finish(channel, op, error)
     else:
-        op.envelope.path = op.path
+        envelope.path = op.path
         state.succeed(channel, op, channel.received)
 
 
@@ -128,9 +134,12 @@ def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         state.hold_slot(address(channel.envelopes), envelope.slot, NULL)
         channel.envelope_meta -= envelope.meta_size
         envelope.offered = False
+        if envelope.next_held != NULL:
+            fetching.unhold(channel, envelope)
     channel.owed += envelope.cost
     envelope.cost = 0
-    if channel.owed > channel.max_queued // 16:
+    channel.behind |= channel.held_back != NULL and fetching.is_due(channel)
+    if channel.owed > cast(int64_t, channel.max_queued // 16):
         note = state.new_note(frames.CREDIT, 0, 0, 0)
         note.value = channel.owed
         state.add_note(channel, address(note))
@@ -156,13 +165,24 @@ def unqueue(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     tags.dequeue(address(channel.matchers[envelope.space].messages), address(envelope.node))
     envelope.queued = False
     channel.queued -= 1
+    if envelope.op != NULL:
+        stop_fetch(channel)
+
+
+def stop_fetch(channel: Channel) -> cython.void:
+    op = address(channel.fetch)
+    if op.state != state.FINISHED:
+        free(op.envelope.data)
+        op.envelope.data, op.envelope.owns_data = NULL, False
+        unbind(channel, op)
+        state.finish(channel, op, state.CANCELLED)
 
 
 def drop_message(channel: Channel, envelope: pointer[Envelope], error: cython.int) -> cython.void:
     """Forgets a message that will never be whole. A receive that had it looks for another."""
-    op = envelope.op
     if envelope.queued:
         unqueue(channel, envelope)
+    op = envelope.op
     if op != NULL:
         unbind(channel, op)
     if channel.arriving == envelope:

@@ -7,6 +7,7 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._protocol import (
     arrivals,
+    fetching,
     frames,
     lending,
     matching,
@@ -87,6 +88,8 @@ def on_note(channel: Channel, note: pointer[Note]) -> cython.void:
 
 def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
     size: uint32_t = 0
+    if channel.held_back != NULL and fetching.is_due(channel):
+        fetching.start(channel)
     if channel.transfers.first != NULL:
         transfers.start_transfers(channel)
     streamed: bint = not channel.error and channel.link.peek(BULK, address(size)) != NULL
@@ -162,7 +165,7 @@ def end_channel(channel: Channel, error: cython.int) -> cython.void:
     for matched in range(2):
         for slot in range(channel.envelopes.size // sizeof(pointer[Envelope])):
             offer = cast(pointer[Envelope], state.slot_holder(address(channel.envelopes), slot))
-            if offer != NULL and (matched or offer.op == NULL):
+            if offer != NULL and (matched or offer.queued or offer.op == NULL):
                 matching.drop_message(channel, offer, error)
     if channel.arriving != NULL:
         matching.drop_message(channel, channel.arriving, error)

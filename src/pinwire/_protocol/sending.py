@@ -39,6 +39,8 @@ def write_messages(channel: Channel) -> cython.void:
         if op.is_offer:
             op.state = state.OFFERED
             channel.urgent = True
+            if op.nbytes <= channel.eager_limit and not op.sync:
+                channel.link.call_thread()  # there may be room by now
         else:
             op.path = state.VIA_INLINE if op.nbytes <= frames.LARGEST_INLINE else state.VIA_EAGER
             state.succeed(channel, op, channel.sent)
@@ -62,7 +64,7 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     flags: cython.int = 0
     if op.is_offer:
         flags = frames.OFFER | channel.cma | (frames.STRICT if channel.strict else 0)
-        flags |= frames.SMALL if small else 0
+        flags |= 0 if not small else frames.SMALL if op.sync else frames.SMALL | frames.HELD
         head.slot, head.id, head.address, head.runs = op.slot, op.id, 0, 0
         if op.lent_count and not op.viewed:
             flags |= frames.LENT

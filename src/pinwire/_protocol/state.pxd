@@ -55,6 +55,8 @@ cdef struct Envelope:
     uint64_t nbytes
     uint64_t viewed    # bytes of its views, which are no part of the payload
     Bundle* bundle
+    Envelope* prev_held  # a circle of those to fetch
+    Envelope* next_held
     uint64_t capacity  # of what follows the struct
     char* data         # the payload, where it waits on this side
     Op* op             # the receive that has it
@@ -175,7 +177,11 @@ cdef class Channel:
     cdef Matcher matchers[<int>SPACES]
     cdef Envelope* arriving
     cdef uint64_t arrived, unplaced
-    cdef uint64_t charged, owed, envelope_meta
+    cdef uint64_t charged, envelope_meta
+    cdef int64_t owed  # credit to return; below 0 after a fetch
+    cdef Envelope* held_back
+    cdef Op fetch
+    cdef Piece fetch_piece
     cdef Buffer envelopes
     cdef List transfers
     cdef Transfer transfer

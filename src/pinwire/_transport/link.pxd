@@ -36,6 +36,7 @@ cdef class Link:
     cdef readonly str name
     cdef int descriptor  # readable when the peer calls for the progress thread, or has gone
     cdef bint is_local   # the peer is on this host, and can be passed descriptors
+    cdef bint is_self    # the peer is known to be this process
     cdef bint retry      # something was refused that no news from the peer will announce
     cdef int bell        # signalled once after each `watch`
 

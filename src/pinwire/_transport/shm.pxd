@@ -31,7 +31,7 @@ cdef class ShmLink(Link):
     cdef uint64_t called_at   # 1 + the tail at which we last called for room
     cdef Buffer passed        # descriptors from the peer, oldest first
     cdef int shortage         # why the next one had to stay in the socket
-    cdef bint wrote, made_room
+    cdef bint met, wrote, made_room
 
     cdef bint keep(self, int fd) noexcept nogil
     cdef bint meet(self) noexcept nogil

@@ -37,7 +37,7 @@ from cython.cimports.pinwire._transport.segment import End, Side
 from cython.cimports.pinwire._transport.shm import MOST_PASSED, PASSING, SLEEPING, WAITING, WATCHING
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.uio import iovec
-from cython.cimports.posix.unistd import close
+from cython.cimports.posix.unistd import close, getpid
 
 from pinwire._faults import Fault
 
@@ -197,7 +197,7 @@ class ShmLink(Link):
 
     def hear(self) -> cython.void:
         self.shortage = 0
-        if self.peer.life == NULL and not self.meet():
+        if not self.met and not self.meet():
             return
         data = cython.declare(cython.char[256])
         extras = cython.declare(calls.Extras)
@@ -221,16 +221,15 @@ class ShmLink(Link):
                 return
 
     def meet(self) -> bint:
-        """Reads the peer's greeting, if it is there. False if it must stay for another try."""
+        """Reads the peer's greeting, if it is there. False if nothing is."""
         data: cython.char = 0
         extras = cython.declare(calls.Extras)
         size = calls.receive(self.descriptor, address(data), 1, calls.MSG_PEEK, address(extras))
         if size <= 0:
             return size == 0 or errno.errno != errno.EAGAIN
-        self.peer.pid = extras.pid
+        self.met, self.peer.pid, self.is_self = True, extras.pid, extras.pid == getpid()
         if extras.fd < 0:
-            self.shortage = errno.EMFILE if extras.lost else 0
-            return not extras.lost
+            return True  # at the descriptor limit: no CMA, and only the socket shows a death
         page = life.open_life(extras.fd)
         fence()  # `fate` reads the pointer without the lock
         self.peer.life = page
@@ -301,12 +300,12 @@ class ShmLink(Link):
         remote: pointer[iovec],
         remote_count: uint64_t,
     ) -> int64_t:
-        if self.peer.life == NULL:
+        if not self.met:
             self.hear()
         return cma.pull(address(self.peer), local, local_count, remote, remote_count)
 
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
-        if self.peer.life == NULL:
+        if not self.met:
             self.hear()
         return cma.grant(address(self.peer), address(self.own.grant), attempt, runs, count)
 
@@ -314,7 +313,7 @@ class ShmLink(Link):
         cma.revoke(address(self.peer), address(self.own.grant))
 
     def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
-        if self.peer.life == NULL:
+        if not self.met:
             self.hear()
         return cma.push(address(self.peer), address(self.theirs.grant), attempt, local, count)
 
