@@ -7,11 +7,13 @@ import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support import leaks
 from support.peers import PATIENCE, eventually, in_thread
-from support.stage import MIB, Flag, linger, pattern, same, within
+from support.stage import MIB, Flag, linger, pattern, same, status_bytes, within
 
 import pinwire
 
@@ -39,6 +41,28 @@ def test_idle_waits_and_pending_requests_take_under_one_percent_of_a_core(wire):
         os._exit(0)
 
     wire.fork(idle).finish()
+
+
+def test_holdings_do_not_grow_with_the_number_of_messages(wire):
+    def measure():
+        near, far = wire.pair()
+        arrays = [pattern(8), pattern(20_000), pattern(300_000), {"a": pattern(9), "b": "text"}]
+
+        def exchange(rounds):
+            for message in arrays * rounds:
+                near.isend(message)
+                far.recv()
+                far.irecv().cancel()
+                near.isend(message, sync=True).cancel()
+            mappings = len(Path("/proc/self/maps").read_text().splitlines())
+            return leaks.descriptors(), mappings, status_bytes("RssAnon")
+
+        before, after = exchange(100), exchange(600)
+        assert after[0] == before[0]
+        assert after[1] <= before[1] + 8
+        assert after[2] <= before[2] + 2 * MIB
+
+    wire.fork(measure).finish()
 
 
 def test_finished_calls_let_go_of_their_arrays(wire):

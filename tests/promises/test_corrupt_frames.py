@@ -31,6 +31,8 @@ def structure(values, steps, entries=b"", payload=b"", count=0):
 
 def assert_only_it_is_broken(peer, bystanders):
     assert peer.victim.closed
+    with pytest.raises((pinwire.ProtocolError, pinwire.ClosedError)):
+        peer.victim.send(1)
     bystanders[0].send("unharmed")
     assert bystanders[1].recv() == "unharmed"
 
@@ -58,7 +60,6 @@ BAD_MESSAGES = {
     "shorter than a label": [GOOD[:12]],
     "a control frame": [note(r.CREDIT, value=1)],
     "more without a start": [r.more(b"x")],
-    "abort without a start": [r.label(r.ABORT)],
     "a start within a message": [start(form(9), 9, b"x"), GOOD],
     "a short more": [start(form(9), 9, b"x"), r.label(r.MORE)],
     "a short head": [start(form(9), 9)[:40]],

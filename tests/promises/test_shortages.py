@@ -3,13 +3,14 @@
 import errno
 import os
 import resource
+import signal
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-from support import leaks
+from support import leaks, seccomp
 from support.peers import PATIENCE, unique_address
-from support.stage import MIB, Flag, pattern, same, status_bytes
+from support.stage import MIB, Flag, linger, pattern, same, status_bytes
 
 import pinwire
 
@@ -125,6 +126,30 @@ def test_open_connections_work_with_no_descriptor_left(wire):
     wire.fork(transfer).finish()
 
 
+def test_a_peer_that_first_speaks_while_no_descriptor_is_left_is_seen_to_die(wire):
+    def speak(conn):
+        short.wait()
+        conn.send("hello")
+        linger()
+
+    def listen():
+        near, far = pinwire.pair()
+        child = wire.fork(speak, far)
+        far.close()
+        near.poll()
+        with descriptors_left(0):
+            short.set()
+            try:
+                assert near.recv(timeout=PATIENCE) == "hello"
+            finally:
+                child.signal(signal.SIGKILL)
+            with pytest.raises(pinwire.PeerLostError):
+                near.recv(timeout=2)
+
+    short = Flag()
+    wire.fork(listen).finish()
+
+
 @pytest.mark.parametrize(
     "kind", [np.array, bytes, lambda a: {"a": a}], ids=["array", "bytes", "dict"]
 )
@@ -170,5 +195,14 @@ def test_no_address_space_for_a_connection_gives_the_size(wire):
         ):
             pinwire.pair()
         use_a_pair(None)
+
+    wire.fork(open_pair).finish()
+
+
+def test_a_sandbox_without_memfd_says_so(wire):
+    def open_pair():
+        seccomp.deny(errno.ENOSYS, "memfd_create")
+        with pytest.raises((OSError, pinwire.UnavailableError), match="memfd"):
+            pinwire.pair()
 
     wire.fork(open_pair).finish()
