@@ -8,6 +8,7 @@ from pinwire._api.operation import Status
 from pinwire._api.pool import Pool, empty
 from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
+from pinwire._memory.tensor import Tensor
 from pinwire.errors import (
     AlreadyRegisteredError,
     AuthError,
@@ -24,7 +25,7 @@ from pinwire.errors import (
     UnavailableError,
 )
 
-from pinwire import aio  # isort: skip
+from pinwire import aio, memory  # isort: skip
 
 __all__ = [
     "AlreadyRegisteredError",
@@ -45,11 +46,13 @@ __all__ = [
     "Request",
     "RevokedError",
     "Status",
+    "Tensor",
     "UnavailableError",
     "aio",
     "connect",
     "empty",
     "listen",
+    "memory",
     "pair",
     "wait",
     "wait_all",

@@ -1,0 +1,1 @@
+"""One interface over plain addresses, and the back ends that implement it."""

@@ -1,0 +1,59 @@
+"""The back end for ordinary memory."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from pinwire._devices import locks
+from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
+from pinwire._devices.names import HOST
+
+
+class Host(Backend):
+    """It is given the heap of shared memory, which lies in the layer above."""
+
+    device = HOST
+
+    def __init__(
+        self,
+        allocate: Callable[[int], np.ndarray[Any, Any]],
+        find: Callable[[int], tuple[int, int] | None],
+    ) -> None:
+        self._allocate, self._find = allocate, find
+
+    def capabilities(self) -> Capabilities:
+        host = frozenset({HOST.kind})
+        return Capabilities(
+            registers=host,
+            allocates=host,
+            accesses=host,
+            detects=host,
+            ipc=True,  # peers map the heap's descriptors, so no handles are needed
+            dmabuf=False,
+            max_allocation=os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE,
+            max_registration=locks.limit(),
+            registration_cost=2e-10,
+        )
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        array = self._allocate(nbytes)
+        return array.ctypes.data, array
+
+    def find(self, address: int) -> Allocation | None:
+        found = self._find(address)
+        return None if found is None else Allocation(*found)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)  # which releases the GIL
+
+    def pin(self, address: int, length: int) -> Pin:
+        ledger = locks.ledger()
+        ledger.lock(address, address + length)
+        return Pin(address, length, address, ledger)
+
+    def unpin(self, pin: Pin) -> None:
+        cast(locks.Ledger, pin.token).unlock(pin.address, pin.address + pin.length)

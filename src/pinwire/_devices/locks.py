@@ -1,0 +1,176 @@
+"""Locks pages in RAM, with a count for each, since one `munlock` undoes any number of `mlock`s."""
+
+import ctypes
+import errno
+import mmap
+import resource
+import threading
+from bisect import bisect_left, bisect_right
+from collections import deque
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from pinwire._linux.fork import current_generation
+from pinwire._linux.headroom import headroom
+
+_CAP_IPC_LOCK = 1 << 14
+_UNCHECKED = 4 << 20  # less than this is not worth reading the headroom for
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mlock.argtypes = _libc.munlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+
+
+class Ledger:
+    """The locks of one process. All bounds are multiples of the page size."""
+
+    def __init__(self) -> None:
+        self._generation = current_generation()
+        self._steps = [(0, 0)]  # sorted; each count holds from its address up to the next
+        self._guard = threading.RLock()
+        self._busy = False
+        self._changes: deque[tuple[int, int, int]] = deque()
+
+    def lock(self, start: int, end: int) -> None:
+        _check_room(start, end)
+        # Counted first, so that no other thread unlocks these pages once they are locked. Pages
+        # that were counted already are locked again: they may have been remapped since.
+        self._submit(start, end, 1)
+        try:
+            if _libc.mlock(start, end - start):
+                raise _Refused(ctypes.get_errno())
+        except BaseException as error:
+            self.unlock(start, end)  # a call that fails may have locked a part
+            if isinstance(error, _Refused):
+                raise _explain(error.args[0], start, end) from None
+            raise
+
+    def unlock(self, start: int, end: int) -> None:
+        if self._generation == current_generation():  # a forked child inherits no lock
+            self._submit(start, end, -1)
+
+    def _submit(self, start: int, end: int, change: int) -> None:
+        # A finaliser can call this in the middle of a change. Its own then waits in the queue.
+        with self._guard:
+            if self._busy and change > 0:
+                raise RuntimeError("cannot pin memory in code that has interrupted other pinning")
+            self._changes.append((start, end, change))
+            while self._changes and not self._busy:
+                try:
+                    self._busy = True
+                    if self._changes:
+                        self._apply(*self._changes.popleft())
+                finally:
+                    self._busy = False
+
+    def _apply(self, start: int, end: int, change: int) -> None:
+        steps = self._steps
+        first = bisect_left(steps, start, key=_address)
+        last = bisect_right(steps, end, key=_address)
+        level = steps[first - 1][1] if first else -1
+        counts = {start: level, **dict(steps[first:last]), end: steps[last - 1][1]}
+        changed = [(at, count + change * (at < end)) for at, count in counts.items()]
+        kept = []
+        for step in changed:
+            if step[1] != level:
+                kept.append(step)
+                level = step[1]
+        steps[first:last] = kept
+        for (low, count), (high, _) in pairwise(changed):
+            if not count:
+                _unlock(low, high)
+
+
+class _Refused(Exception):
+    """Carries the errno of `mlock`."""
+
+
+_ledgers: dict[int, Ledger] = {}
+
+
+def ledger() -> Ledger:
+    """The one ledger of this process."""
+    generation = current_generation()
+    return _ledgers.get(generation) or _ledgers.setdefault(generation, Ledger())
+
+
+def limit() -> int | None:
+    """The most bytes that this process may lock."""
+    with suppress(OSError):
+        # The capability counts only in the first user namespace, which maps every id.
+        everyone = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+        if everyone and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
+            return None
+    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def _address(step: tuple[int, int]) -> int:
+    return step[0]
+
+
+def _status(field: str) -> str:
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(f"{field}:".encode()):
+                return line.split()[1].decode()
+    return "0"
+
+
+def _mapped(start: int, end: int) -> list[tuple[int, int, bool]]:
+    """The mapped parts of the range, and whether each can be accessed."""
+    try:
+        lines = Path("/proc/self/maps").read_bytes().splitlines()
+    except OSError:
+        return [(start, end, True)]
+    parts = []
+    for line in lines:
+        bounds, rights, _ = line.split(maxsplit=2)
+        low, high = (int(bound, 16) for bound in bounds.split(b"-"))
+        if low < end and start < high:
+            parts.append((max(low, start), min(high, end), not rights.startswith(b"--")))
+    return parts
+
+
+def _check_room(start: int, end: int) -> None:
+    """Locking brings every page in, and the kernel would kill a process to make room for them."""
+    if end - start < _UNCHECKED:
+        return
+    absent, step = 0, 1 << 30
+    for low in range(start, end, step):
+        length = min(step, end - low)
+        present = ctypes.create_string_buffer(length // mmap.PAGESIZE)
+        if _libc.mincore(low, length, present):
+            return  # mlock will say what is wrong
+        absent += present.raw.count(0) * mmap.PAGESIZE
+    if absent >= _UNCHECKED and (room := headroom()) is not None and absent > room[0]:
+        raise MemoryError(
+            f"cannot lock {end - start} bytes at {start:#x}: {absent} of them are not in memory "
+            f"yet, and {room[0]} are left {room[1]}"
+        )
+
+
+def _unlock(start: int, end: int) -> None:
+    if _libc.munlock(start, end - start):  # it stops at the first page that is no longer mapped
+        for low, high, _ in _mapped(start, end):
+            _libc.munlock(low, high - low)
+
+
+def _explain(code: int, start: int, end: int) -> Exception:
+    length = end - start
+    failure = f"cannot lock {length} bytes at {start:#x}"
+    if sum(high - low for low, high, usable in _mapped(start, end) if usable) < length:
+        return ValueError(f"{failure}: some of that memory is not mapped, or cannot be accessed")
+    locked, most = int(_status("VmLck")) * 1024, limit()
+    if most is not None and locked + length > most:
+        return MemoryError(
+            f"{failure}: {locked} bytes are locked already and the limit is {most}; "
+            "close unused regions or raise it with ulimit -l"
+        )
+    if code == errno.EPERM:
+        return PermissionError(code, f"{failure}: this process may not call mlock")
+    return MemoryError(
+        f"{failure} beside the {locked} locked already: the kernel is short of memory or of "
+        f"mappings (vm.max_map_count), or the range passes the end of its file "
+        f"({errno.errorcode[code]})"
+    )

@@ -1,0 +1,3 @@
+from pinwire._memory.views cimport View
+
+cdef tuple strides_of(View* view)

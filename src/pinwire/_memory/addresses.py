@@ -1,0 +1,62 @@
+"""Turns host arrays into addresses and back, for plain Python."""
+
+import cython
+from cython import NULL, address, cast, p_char, pointer
+from cython.cimports.libc.stdint import int64_t, uintptr_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.pinwire._memory import views
+from cython.cimports.pinwire._memory.layout import MOST_AXES
+from cython.cimports.pinwire._memory.ndarrays import array_over
+from cython.cimports.pinwire._memory.views import BYTES, View
+
+from pinwire._memory import dtypes
+
+
+def describe(value: object, as_target: bool) -> object:
+    """(owner, address, shape, strides, dtype, writable, plain bytes), or None for no array."""
+    view = cython.declare(View)
+    view.piece.axes = NULL
+    try:
+        owner = views.inspect(value, address(view), as_target)
+        if owner is None:
+            return None
+        if view.code:
+            dtype = dtypes.CODED[view.code - 1]
+        else:
+            dtype = dtypes.from_text(view.text[: view.text_size])
+        shape = tuple([view.shape[axis] for axis in range(view.ndim)])
+        start = cast(uintptr_t, view.piece.base)
+        strides = strides_of(address(view))
+        return owner, start, shape, strides, dtype, view.writable, view.kind >= BYTES
+    finally:
+        free(view.piece.axes)
+
+
+def strides_of(view: pointer[View]) -> tuple:
+    """Splits the piece's merged axes into the array's own again."""
+    strides = [0] * view.ndim
+    stride: int64_t = view.itemsize
+    left: int64_t = view.piece.run // view.itemsize if view.itemsize else 0
+    used: cython.int = 0
+    for axis in range(view.ndim - 1, -1, -1):
+        if view.shape[axis] > 1 and left == 1 and used < view.piece.ndim:
+            left, stride = view.piece.axes[used].length, view.piece.axes[used].stride
+            used += 1
+        strides[axis] = stride
+        if view.shape[axis]:
+            stride *= view.shape[axis]
+            left //= view.shape[axis]
+    return tuple(strides)
+
+
+def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: object) -> object:
+    """A writable array over host memory that `owner` keeps alive."""
+    lengths = cython.declare(int64_t[MOST_AXES])
+    steps = cython.declare(int64_t[MOST_AXES])
+    if len(shape) > MOST_AXES:
+        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {len(shape)}")
+    for axis in range(len(shape)):
+        lengths[axis], steps[axis] = shape[axis], strides[axis]
+    data = cast(p_char, cast(uintptr_t, start))
+    # In a tuple, since NumPy would follow an array to its base and could drop the array itself.
+    return array_over(data, (owner,), dtype, len(shape), lengths, steps, True)

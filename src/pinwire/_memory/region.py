@@ -1,0 +1,75 @@
+"""Memory that a domain has registered."""
+
+import weakref
+from contextlib import ExitStack
+from typing import Self, final
+
+from pinwire._devices.backend import Backend
+from pinwire._linux.fork import current_generation
+from pinwire._memory import region_keys
+from pinwire._memory.keys import DmaBuf
+from pinwire._memory.region_keys import Key
+from pinwire.errors import ClosedError
+
+
+@final
+class Region:
+    """It keeps its array alive and registered until it is closed or dropped."""
+
+    def __init__(self, key: Key, domain: Backend, memory: Backend, undo: ExitStack) -> None:
+        """`memory` is the back end of the array itself. Closing `undo` ends the registration."""
+        self._key, self._domain, self._memory, self._undo = key, domain, memory, undo
+        self._generation = current_generation()
+        self._dmabuf: DmaBuf | None = None
+        self._finish = weakref.finalize(self, undo.close)
+        self._finish.atexit = False
+
+    @property
+    def address(self) -> int:
+        """Of the array's lowest byte."""
+        return self._key.address
+
+    @property
+    def length(self) -> int:
+        """Up to the array's highest byte, gaps included."""
+        return self._key.length
+
+    @property
+    def device_address(self) -> int:
+        """Where the domain's device sees `address`."""
+        self._check_open()
+        return self._key.device_address
+
+    def pack_key(self) -> bytes:
+        self._check_open()
+        return region_keys.pack(self._key, self._domain.device)
+
+    def export_dmabuf(self) -> DmaBuf:
+        """The descriptor is the region's, and closes with it."""
+        self._check_open()
+        if self._dmabuf is None:
+            if not self.length and self._memory.capabilities().dmabuf:
+                raise ValueError("an empty region has no dma-buf")
+            fd, offset = self._memory.export_dmabuf(self.address, self.length)
+            self._undo.callback(self._memory.close_dmabuf, fd)
+            self._dmabuf = DmaBuf(fd, offset, self.length, self.address - offset)
+        return self._dmabuf
+
+    def close(self) -> None:
+        self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "" if self._finish.alive else "closed "
+        return f"<{state}region of {self.length} bytes at {self.address:#x}>"
+
+    def _check_open(self) -> None:
+        if self._generation != current_generation():
+            raise ClosedError("the region belongs to the parent process; register the array again")
+        if not self._finish.alive:
+            raise ClosedError("the region is closed")
