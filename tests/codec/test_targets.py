@@ -138,3 +138,11 @@ def test_an_array_that_cannot_be_filled_is_refused(wire, allow_pickle, bad, erro
 def test_a_container_of_another_type_is_refused(ends):
     with pytest.raises(TypeError, match=r"target\[0\]: .*Point"):
         ends[1].irecv_into([namedtuple("Point", "x")(np.zeros(1))])
+
+
+def test_both_places_of_a_tied_array_are_filled_when_wait_says_so(ends):
+    tied, wanted = np.ones(3), np.zeros((2, 3))
+    request = ends[1].irecv_into(list(wanted))
+    ends[0].send([tied, tied])
+    assert pinwire.wait([request]) == [request]
+    assert wanted.all()

@@ -14,16 +14,11 @@ from support import seccomp
 from support.device import FAR, install_accelerators
 from support.locking import PAGE, Pages, is_locked, limit_locking
 from support.peers import PATIENCE, in_thread
+from support.tensors import tensor_like
 
 import pinwire
 from pinwire._memory.backends import backend_for
 from pinwire.memory import open_domain, query
-
-
-@pytest.fixture(scope="module", autouse=True)
-def monitor_started():
-    """It keeps a descriptor for the life of the process, which is no test's leak."""
-    open_domain(cache="yes").register(bytearray(1)).close()
 
 
 @pytest.fixture(params=["yes", "no"])
@@ -100,15 +95,14 @@ def test_where_memory_cannot_be_watched(wire):
     wire.fork(child).finish()
 
 
-@pytest.mark.parametrize(
-    ("size", "nbytes"), [(0, 0), (np.int64(5), 5), ("64k", 65536), (1e3, 1000)]
-)
-def test_allocate(size, nbytes):
-    with open_domain() as domain:
-        tensor = domain.allocate(size)
-    assert (tensor.shape, tensor.dtype, tensor.device) == ((nbytes,), np.uint8, "cpu")
-    np.from_dlpack(tensor)[:] = 7
-    assert tensor.numpy().tobytes() == b"\7" * nbytes
+def test_allocate():
+    for size, nbytes in [(0, 0), (np.int64(5), 5), ("64k", 65536), (1e3, 1000)]:
+        with open_domain() as domain:
+            tensor = domain.allocate(size)
+        assert (tensor.shape, tensor.dtype, tensor.device) == ((nbytes,), np.uint8, "cpu")
+        assert tensor.address % 64 == 0
+        np.from_dlpack(tensor)[:] = 7
+        assert tensor.numpy().tobytes() == b"\7" * nbytes
 
 
 @pytest.mark.parametrize(
@@ -167,7 +161,7 @@ def test_a_region_spans_any_layout(domain):
 
 
 def test_every_kind_of_array_is_registered(domain):
-    data, tensor, own = bytearray(100), torch.ones(5, 5).T, domain.allocate(100)
+    data, tensor, own = bytearray(100), torch.ones(5, 5).T, tensor_like(np.zeros(100, "u1"))
     addresses = [np.frombuffer(data, "u1").ctypes.data, tensor.data_ptr(), own.address]
     for array, address in zip([data, tensor, own], addresses, strict=True):
         with domain.register(array) as region:

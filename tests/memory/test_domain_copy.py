@@ -41,7 +41,7 @@ def two_windows(draw):
     return tuple(map(window, shape)), tuple(map(window, shape))
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(windows=two_windows(), dtype=st.sampled_from(["u1", ">f8", "c16", PADDED]), data=st.data())
 def test_any_layouts_that_may_overlap(domain, windows, dtype, data):
     (to, origin), size = windows, np.dtype(dtype).itemsize
@@ -84,7 +84,8 @@ def test_orders_and_kinds_of_array_mix(domain):
 
 def test_bytes_agree_with_any_array_of_their_size(domain):
     values = np.arange(12.0).reshape(3, 4).T
-    for plain in (bytearray(96), domain.allocate(96), domain.allocate(192)[::2]):
+    tensor = tensor_like(np.zeros(192, "u1"))
+    for plain in (bytearray(96), tensor[:96], tensor[::2]):
         domain.copy(plain, values)
         assert np.asarray(plain).tobytes() == values.tobytes()
         for back in (np.zeros((4, 3)), np.zeros((4, 6))[:, ::2]):

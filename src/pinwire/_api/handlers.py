@@ -60,9 +60,13 @@ def check_name(name: object) -> str:
 def start_call(connection: Connection, name: str, obj: object) -> tuple[Request, Request]:
     """Returns the requests for the call and for its reply."""
     name = check_name(name)
-    service = connection._source().service
-    if service is not None and service.is_serving_here():
+    endpoint = connection._source()
+    if endpoint.service is not None and endpoint.service.is_serving_here():
         raise PinwireError("a handler cannot call on its own connection; use notify or send")
+    if _serving.get() is not None and _is_runner() and endpoint.peer_is_here:
+        raise PinwireError(
+            "a handler cannot call a peer in its own process: the same thread would have to answer"
+        )
     number = next(_numbers)
     sent = connection._isend_named(CALLS, number, name, obj)
     return sent, connection._irecv_named(REPLIES, number)
@@ -231,7 +235,8 @@ class Runner(Waitable):
     def __init__(self) -> None:
         self._bell, self._changed = Bell(), False
         self._services: dict[Service, None] = {}
-        threading.Thread(target=self._run, name="pinwire-handlers", daemon=True).start()
+        self.thread = threading.Thread(target=self._run, name="pinwire-handlers", daemon=True)
+        self.thread.start()
 
     def add(self, service: Service) -> None:
         self._services[service] = None
@@ -272,6 +277,11 @@ class Runner(Waitable):
 
 _runners: dict[int, Runner] = {}  # by fork generation
 _guards: dict[int, threading.RLock] = {}
+
+
+def _is_runner() -> bool:
+    runner = _runners.get(fork.current_generation())
+    return runner is not None and runner.thread is threading.current_thread()
 
 
 def register(
