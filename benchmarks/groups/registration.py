@@ -23,7 +23,6 @@ def expect_hits(cache, count):
 
 def pin_cached(link, count):
     from pinwire.memory import RegistrationCache, Span
-
     from tests.support.uring import Ring
 
     array = filled(PINNED, 1)
@@ -45,7 +44,6 @@ def pin_cached(link, count):
 
 def pin_each_time(link, count):
     from pinwire.memory import Span
-
     from tests.support.uring import Ring
 
     array = filled(PINNED, 1)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.peers import PATIENCE, in_thread
 
 import pinwire
-from support.peers import PATIENCE, in_thread
 
 
 def test_it_finishes_without_a_matching_receive(wire):
