@@ -11,7 +11,7 @@ from pinwire._api.address import Address
 from support.peers import PATIENCE
 
 WHOLE, START, MORE, ABORT, CLEAR, STOP, DONE, CANCEL, PUSHED, CREDIT, DATA = range(1, 12)
-STREAM, GET, PUT = 0, 3, 4
+STREAM, GET, PUT = 0, 3, 5
 OFFER = 4
 MESSAGES, CONTROL, BULK = range(3)
 UINT8 = 3

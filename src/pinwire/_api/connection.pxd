@@ -1,6 +1,7 @@
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Operation
 from pinwire._api.readiness cimport Waitable
+from pinwire._protocol.tags cimport Selector
 
 cdef class Connection(Waitable):
     cdef object unused  # the end of a pair, until its first use
@@ -8,5 +9,6 @@ cdef class Connection(Waitable):
 
     cdef Endpoint use(self)
     cdef Operation sending(self, object obj, object tag, bint copy, bint sync)
-    cdef Operation receiving(self, object tag, object mask, object device)
-    cdef Operation filling(self, object target, object tag, object mask, bint partial)
+    cdef object receive(self, object tag, object mask, object device, object timeout)
+    cdef Operation receiving(self, Selector* selector, object device)
+    cdef Operation filling(self, object target, Selector* selector, bint partial)

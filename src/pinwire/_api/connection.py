@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import cython
 from cython import NULL, address, bint, pointer
-from cython.cimports.pinwire._api import message, request
+from cython.cimports.libc.stdint import INT64_MAX
+from cython.cimports.pinwire._api import message, request, shortcuts
 from cython.cimports.pinwire._api.arguments import check_device, read_deadline, read_selector
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
@@ -58,7 +59,9 @@ class Connection(Waitable):
         times out is never delivered. With `copy=False` the peer gets views of the shared arrays
         in `obj`, which must not be written to afterwards.
         """
-        self.sending(obj, tag, copy, sync).run(timeout)
+        deadline = read_deadline(timeout)
+        if sync or not copy or shortcuts.send(self.use(), obj, tag) is None:
+            self.sending(obj, tag, copy, sync).run(deadline, timeout)
 
     def recv(
         self,
@@ -69,7 +72,7 @@ class Connection(Waitable):
         timeout: object = None,
     ) -> object:
         """Returns the oldest message whose tag equals `tag` in the bits of `mask`."""
-        return self.receiving(tag, mask, device).run(timeout)
+        return self.receive(tag, mask, device, timeout)
 
     def recv_into(
         self,
@@ -81,23 +84,45 @@ class Connection(Waitable):
         timeout: object = None,
     ) -> Status:
         """Receives into an array, or a structure of arrays matched by key, in place."""
-        return self.filling(target, tag, mask, partial).run(timeout)
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        deadline = read_deadline(timeout)
+        status = shortcuts.fill(self.use(), target, address(selector), deadline != 0)
+        if status is not None:
+            return status
+        return self.filling(target, address(selector), partial).run(deadline, timeout)
 
     def isend(
         self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
     ) -> Request:
         """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
+        status: Status = None if sync or not copy else shortcuts.send(self.use(), obj, tag)
+        if status is not None:
+            return request.finished_with(self.endpoint, status, False)
         return request.start(self.sending(obj, tag, copy, sync))
 
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
         """Starts a `recv`."""
-        return request.start(self.receiving(tag, mask, device))
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        return request.start(self.receiving(address(selector), device))
 
     def irecv_into(
         self, target: object, tag: object = None, *, mask: object = None, partial: bint = False
     ) -> Request:
         """Starts a `recv_into`. Leave the target alone until the request has finished."""
-        return request.start(self.filling(target, tag, mask, partial))
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        status = shortcuts.fill(self.use(), target, address(selector), False)
+        if status is not None:
+            return request.finished_with(self.endpoint, status, True)
+        return request.start(self.filling(target, address(selector), partial))
+
+    def _irecv_into(self, target: object, tag: object, mask: object, partial: bint) -> Request:
+        """Unlike a request that took the express path, this one can give its message back."""
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        return request.start(self.filling(target, address(selector), partial))
 
     def probe(
         self, tag: object = None, *, mask: object = None, claim: bint = False, timeout: object = 0
@@ -125,7 +150,7 @@ class Connection(Waitable):
 
     def __next__(self) -> object:
         try:
-            return self.receiving(None, None, None).run(None)
+            return self.receive(None, None, None, None)
         except PeerClosedError:
             raise StopIteration from None
 
@@ -135,15 +160,25 @@ class Connection(Waitable):
         operation.share(copy)
         return operation
 
-    def receiving(self, tag: object, mask: object, device: object) -> Operation:
+    def receive(self, tag: object, mask: object, device: object, timeout: object) -> object:
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        deadline = read_deadline(timeout)
+        if device is None:
+            value = shortcuts.receive(self.use(), address(selector), deadline != 0)
+            if value is not None:
+                return value
+        return self.receiving(address(selector), device).run(deadline, timeout)
+
+    def receiving(self, selector: pointer[Selector], device: object) -> Operation:
         if device is not None:
             check_device(device)
         operation = new_operation(self.use(), frames.USER)
-        operation.prepare_receive(tag, mask)
+        operation.prepare_receive(selector)
         return operation
 
-    def filling(self, target: object, tag: object, mask: object, partial: bint) -> Operation:
-        operation = self.receiving(tag, mask, None)
+    def filling(self, target: object, selector: pointer[Selector], partial: bint) -> Operation:
+        operation = self.receiving(selector, None)
         operation.aim(target, partial)
         return operation
 
@@ -181,11 +216,13 @@ class Connection(Waitable):
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
         operation.share(True)
-        return operation.run(None) if block else request.start(operation)
+        return operation.run(INT64_MAX, None) if block else request.start(operation)
 
     def _irecv_named(self, space: cython.int, tag: object) -> Request:
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, None)
         operation = new_operation(self.use(), space)
-        operation.prepare_receive(tag, None)
+        operation.prepare_receive(address(selector))
         return request.start(operation)
 
     # Life

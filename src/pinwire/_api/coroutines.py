@@ -99,7 +99,7 @@ class Connection:
         timeout: float | None = None,
     ) -> Status:
         timeout = _checked(timeout)
-        request = self._inner.irecv_into(target, tag, mask=mask, partial=partial)
+        request = self._inner._irecv_into(target, tag, mask, partial)
         status: Status = await _complete(request, timeout)
         return status
 

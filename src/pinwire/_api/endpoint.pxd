@@ -1,5 +1,7 @@
+cimport cython
 from pinwire._protocol.state cimport Channel, Tally
 
+@cython.final
 cdef class Endpoint(Channel):
     cdef readonly str name, transport
     cdef readonly bint may_pickle
@@ -14,6 +16,9 @@ cdef class Endpoint(Channel):
     cdef int reap(self) except -1
     cdef int report(self, int path) except -1
     cdef object failure(self, int error)
+
+    cdef inline bint has_logged(self, int path) noexcept:
+        return self.logged_paths & 1 << path and not self.unreported
 
 cdef class Held:
     cdef public object callback

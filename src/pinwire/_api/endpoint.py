@@ -45,7 +45,6 @@ class Held:
         return 0
 
 
-@cython.final
 @cython.cclass
 class Endpoint(Channel):
     def __init__(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.pinwire._api import request
-from cython.cimports.pinwire._api.arguments import check_device, tag_to_int
+from cython.cimports.pinwire._api.arguments import check_device, read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import frames, posting
 from cython.cimports.pinwire._protocol.state import Envelope
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol.tags import Selector, Tag
 
 
 def probe(
@@ -51,14 +51,16 @@ class Message:
         """Receives this claimed message."""
         if device is not None:
             check_device(device)
-        return self.receive().run(timeout)
+        deadline = read_deadline(timeout)
+        return self.receive().run(deadline, timeout)
 
     def recv_into(self, target: object, *, partial: bint = False, timeout: object = None) -> Status:
         """Receives this claimed message into `target`."""
+        deadline = read_deadline(timeout)
         operation = self.receive()
         operation.aim(target, partial)
         self.check()  # again: taking the target may have let another thread in
-        return operation.run(timeout)
+        return operation.run(deadline, timeout)
 
     def discard(self) -> None:
         """Throws this claimed message away. Its sender succeeds."""
@@ -90,7 +92,8 @@ class Message:
     def receive(self) -> Operation:
         self.check()
         operation = new_operation(self.endpoint, frames.USER)
-        operation.prepare_receive(None, None)
+        anything = Selector(Tag(0, 0), Tag(0, 0))
+        operation.prepare_receive(address(anything))
         operation.claim = self.claim
         return operation
 

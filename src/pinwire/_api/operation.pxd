@@ -3,7 +3,7 @@ from pinwire._api.endpoint cimport Endpoint, Held
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._protocol.state cimport Envelope, Op
-from pinwire._protocol.tags cimport Tag
+from pinwire._protocol.tags cimport Selector, Tag
 
 cdef enum:
     MOST_SPARE = 256
@@ -31,10 +31,10 @@ cdef class Operation(Held):
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
     cdef int share(self, bint copy) except -1
-    cdef int prepare_receive(self, object tag, object mask) except -1
+    cdef void prepare_receive(self, Selector* selector) noexcept
     cdef int aim(self, object target, bint partial) except -1
     cdef void post(self, bint attended) noexcept
-    cdef object run(self, object timeout)
+    cdef object run(self, int64_t deadline, object timeout)
     cdef bint withdraw(self) noexcept
     cdef int abandon(self) except -1
     cdef object result(self)

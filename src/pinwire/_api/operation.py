@@ -10,8 +10,6 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import (
-    read_deadline,
-    read_selector,
     read_tag,
     tag_to_int,
 )
@@ -26,6 +24,7 @@ from cython.cimports.pinwire._memory.buffers import MOST_RETAINED
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import posting, state, waiting
 from cython.cimports.pinwire._protocol.state import Envelope
+from cython.cimports.pinwire._protocol.tags import Selector
 
 from pinwire import errors
 from pinwire._api import reports
@@ -109,10 +108,10 @@ class Operation(Held):
             op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
         return 0
 
-    def prepare_receive(self, tag: object, mask: object) -> cython.int:
+    def prepare_receive(self, selector: pointer[Selector]) -> cython.void:
         self.is_send = False
         self.landing.most_allocated = self.endpoint.max_message_bytes
-        return read_selector(address(self.op.selector), tag, mask)
+        self.op.selector = selector[0]
 
     def aim(self, target: object, partial: bint) -> cython.int:
         packing.aim(self.parcel, target, self.endpoint.may_pickle)
@@ -130,10 +129,9 @@ class Operation(Held):
         if self.op.held:
             Py_INCREF(self)  # until the endpoint reaps it
 
-    def run(self, timeout: object) -> object:
+    def run(self, deadline: int64_t, timeout: object) -> object:
         """A whole blocking call."""
         try:
-            deadline = read_deadline(timeout)
             self.post(True)
             try:
                 finished = state.is_finished(address(self.op))
@@ -190,7 +188,7 @@ class Operation(Held):
         endpoint = self.endpoint
         if self.op.error:
             raise self.failure()
-        if endpoint.unreported or not endpoint.logged_paths & 1 << self.op.path:
+        if not endpoint.has_logged(self.op.path):
             endpoint.report(self.op.path)
         if self.is_send:
             return None

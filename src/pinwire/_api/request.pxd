@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t
+from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Operation, Status
 from pinwire._api.readiness cimport Waitable
 
@@ -15,3 +16,4 @@ cdef class Request(Waitable):
     cdef object wait_until(self, int64_t deadline, object timeout)
 
 cdef Request start(Operation operation)
+cdef Request finished_with(Endpoint endpoint, Status status, bint filled)

@@ -9,6 +9,7 @@ import cython
 from cython import address, bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
+from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Operation, Status
 from cython.cimports.pinwire._api.readiness import Waitable
 from cython.cimports.pinwire._protocol import posting, state, waiting
@@ -24,6 +25,14 @@ def start(operation: Operation) -> Request:
     if operation.is_send and not operation.op.held:
         request.settle()  # so that the source is free at once
     request.endpoint.reap()
+    return request
+
+
+def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
+    """A request that needed no operation."""
+    request: Request = Request.__new__(Request)
+    request.endpoint, request.outcome = endpoint, status
+    request.settled, request.filled = True, filled
     return request
 
 
@@ -76,21 +85,24 @@ class Request(Waitable):
         return self.outcome if self.filled else self.value
 
     def finish_by(self, deadline: int64_t) -> bint:
+        if self.settled:
+            return True
         self.endpoint.check()
         return waiting.wait(self.endpoint, address(self.operation.op), deadline)
 
     def finished(self) -> bint:
+        if self.settled:
+            return True
+        self.endpoint.check()
         op = address(self.operation.op)
-        if not self.settled:
-            self.endpoint.check()
         if not state.is_finished(op):
             posting.make_progress(self.endpoint, op)
         return state.is_finished(op)
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
-        op, endpoint = address(self.operation.op), self.endpoint
         if self.settled:
             return True
+        op, endpoint = address(self.operation.op), self.endpoint
         endpoint.check()
         look: bint = state.is_finished(op) or certain or endpoint.shut or endpoint.link.has_news()
         if not (look and self.finished()):
@@ -143,7 +155,8 @@ class Request(Waitable):
 
     def _when_finished(self, callback: Callable | None) -> None:
         """The callback runs in whichever thread reaps the unfinished request."""
-        self.operation.callback = callback
+        if self.operation is not None:
+            self.operation.callback = callback
 
     @property
     def _tag(self) -> int:

@@ -64,7 +64,6 @@ cdef int read_table(Table* table, char* meta, uint64_t size) noexcept nogil
 cdef bint agree(Leaf* message, Leaf* target, bint partial) noexcept nogil
 cdef object dtype_of(Leaf* leaf)
 cdef tuple shape_of(Leaf* leaf)
-
 cdef char* read_form(Leaf* leaf, char* position, char* end) noexcept nogil
 
 

@@ -25,6 +25,7 @@ cdef struct View:
     int64_t shape[<int>MOST_AXES]
 
 cdef object inspect(object value, View* view, bint as_target)
+cdef int code_of(cnp.dtype dtype) noexcept
 
 cdef object inspect_other(object value, View* view, bint as_target)
 cdef object inspect_numpy(cnp.ndarray array, View* view, int kind)

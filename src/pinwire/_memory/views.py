@@ -164,9 +164,13 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     return storage
 
 
-def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
+def code_of(dtype: cnp.dtype) -> cython.int:
     native: bint = cnp.PyArray_ISNBO(dtype.byteorder) and not cnp.PyDataType_HASFIELDS(dtype)
-    view.code = codes[dtype.type_num] if 0 <= dtype.type_num < 32 and native else 0
+    return codes[dtype.type_num] if 0 <= dtype.type_num < 32 and native else 0
+
+
+def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
+    view.code = code_of(dtype)
     if not view.code:
         text: bytes = dtypes.to_text(dtype)  # which its cache keeps alive
         view.text, view.text_size = PyBytes_AS_STRING(text), len(text)

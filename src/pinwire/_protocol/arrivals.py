@@ -167,8 +167,7 @@ def new_envelope(
     else:
         size = head.meta_size + head.nbytes
         envelope.cost = frames.cost(size, envelope.viewed, channel.max_queued)
-        inline: bint = head.nbytes <= frames.LARGEST_INLINE
-        envelope.path = state.VIA_INLINE if inline else state.VIA_EAGER
+        envelope.path = state.path_of_eager(head.nbytes)
     return envelope
 
 

@@ -35,6 +35,7 @@ cdef enum:
     STREAM_PAST_CACHE  # the sender fills the ring with non-temporal stores
     STREAM_TO_MEMORY   # the receiver fills the target with them
     GET
+    SPLIT              # a put of one share, while the receiver gets the others
     PUT
     MAPPED             # the receiver copies it from the loans
     WAYS

@@ -18,6 +18,7 @@ cdef void discard(Channel channel, Envelope* envelope) noexcept nogil
 cdef void end_receive(Channel channel, Op* op, int error) noexcept nogil
 cdef void end_posted(Channel channel, int error) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil
+cdef void repay(Channel channel, uint64_t cost) noexcept nogil
 cdef void stop_fetch(Channel channel) noexcept nogil
 cdef void stop_transfer(Channel channel) noexcept nogil
 

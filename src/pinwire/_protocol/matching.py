@@ -136,8 +136,12 @@ def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         envelope.offered = False
         if envelope.next_held != NULL:
             fetching.unhold(channel, envelope)
-    channel.owed += envelope.cost
+    repay(channel, envelope.cost)
     envelope.cost = 0
+
+
+def repay(channel: Channel, cost: uint64_t) -> cython.void:
+    channel.owed += cost
     channel.behind |= channel.held_back != NULL and fetching.is_due(channel)
     if channel.owed > cast(int64_t, channel.max_queued // 16):
         note = state.new_note(frames.CREDIT, 0, 0, 0)

@@ -19,4 +19,5 @@ cdef bint take_slot(Channel channel, Op* op) noexcept nogil
 cdef void free_slot(Channel channel, Op* op) noexcept nogil
 cdef void describe_source(Channel channel, Op* op, Head* head) noexcept nogil
 cdef void on_clear(Channel channel, Op* op, Note* note) noexcept nogil
+cdef bint is_put(Note* note) noexcept nogil
 cdef void push(Channel channel, Op* op, Note* note) noexcept nogil

@@ -42,7 +42,7 @@ def write_messages(channel: Channel) -> cython.void:
             if op.nbytes <= channel.eager_limit and not op.sync:
                 channel.link.call_thread()  # there may be room by now
         else:
-            op.path = state.VIA_INLINE if op.nbytes <= frames.LARGEST_INLINE else state.VIA_EAGER
+            op.path = state.path_of_eager(op.nbytes)
             state.succeed(channel, op, channel.sent)
     channel.behind = True
 
@@ -202,22 +202,22 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
     op.state = state.ANSWERED
     channel.stream = note[0]
     channel.streaming = NULL
-    if note.way == frames.GET:
-        op.path = state.VIA_GET
-    elif note.way == frames.MAPPED:
-        op.path = state.VIA_MAPPING
-    elif note.way == frames.PUT and not 0 < cast(uint64_t, note.value) <= op.nbytes - note.offset:
+    op.path = state.path_of_way(note.way)
+    if is_put(note) and not 0 < cast(uint64_t, note.value) <= op.nbytes - note.offset:
         state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
-    else:
-        op.path = state.VIA_PUT if note.way == frames.PUT else state.VIA_STREAM
+    elif note.way != frames.GET and note.way != frames.MAPPED:
         channel.streaming = op
+
+
+def is_put(note: pointer[Note]) -> bint:
+    return note.way == frames.PUT or note.way == frames.SPLIT
 
 
 def write_stream(channel: Channel) -> bint:
     """Moves some of the payload that the receiver has asked for. True if it moved any."""
     op = channel.streaming
     note = address(channel.stream)
-    if note.way == frames.PUT:
+    if is_put(note):
         channel.streaming = NULL
         push(channel, op, note)
         return True

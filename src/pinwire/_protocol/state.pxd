@@ -5,7 +5,7 @@ from pinwire._memory.borrowing cimport Bundle, Imports
 from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.entries cimport Stats
 from pinwire._memory.layout cimport Cursor, Piece
-from pinwire._protocol.frames cimport FALLBACKS, SPACES, Note
+from pinwire._protocol.frames cimport FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, Note
 from pinwire._protocol.tags cimport List, Node, Queue, Selector
 from pinwire._protocol.ways cimport Ways
 from pinwire._transport.link cimport Link
@@ -121,6 +121,13 @@ cdef struct Matcher:
     Queue exact_receives
     List masked_receives
 
+cdef struct Split:
+    uint64_t dealt  # bytes that either side has taken on
+    uint64_t share  # what is left of the sender's share
+    Cursor target   # where that goes
+    Cursor source
+    bint awaited    # the sender is writing it, and nothing else is left
+
 # The one inbound transfer that is under way.
 cdef struct Transfer:
     Op* op
@@ -131,6 +138,7 @@ cdef struct Transfer:
     int64_t began  # 0 if its time says nothing about the way
     Buffer remote_pieces
     Cursor remote
+    Split split
 
 cdef struct Tally:
     uint64_t messages
@@ -186,6 +194,7 @@ cdef class Channel:
     cdef List transfers
     cdef Transfer transfer
     cdef int cma_obstacle
+    cdef bint cannot_split
     cdef Ways ways
     cdef Imports imports
     cdef Bundle* bundle  # for the next message
@@ -212,6 +221,16 @@ cdef void free_data(Envelope* envelope) noexcept nogil
 
 cdef inline char* meta_of(Envelope* envelope) noexcept nogil:
     return <char*>(envelope + 1)
+
+
+cdef inline int path_of_eager(uint64_t nbytes) noexcept nogil:
+    return VIA_INLINE if nbytes <= LARGEST_INLINE else VIA_EAGER
+
+
+cdef inline int path_of_way(int way) noexcept nogil:
+    if way == MAPPED:
+        return VIA_MAPPING
+    return VIA_STREAM if way < GET else VIA_PUT if way == PUT else VIA_GET
 
 
 cdef inline bint is_finished(Op* op) noexcept nogil:

@@ -5,7 +5,6 @@ from pinwire._protocol.state cimport Channel, Op
 cdef enum:
     COPY = <int>WAYS   # one more way: the payload is on this side already
     STEP = 2 << 20     # the most that one turn of the lock copies
-    MOST_RUNS = 256
 
 cdef void start_transfers(Channel channel) noexcept nogil
 cdef bint is_copying(Channel channel) noexcept nogil
@@ -16,8 +15,6 @@ cdef void on_pushed(Channel channel, Note* note) noexcept nogil
 cdef void start(Channel channel, Op* op) noexcept nogil
 cdef int wanted_cma(Channel channel, int flags) noexcept nogil
 cdef void clear(Channel channel, int way, int fallback) noexcept nogil
-cdef int64_t pull(Channel channel) noexcept nogil
-cdef int64_t locate_source(Channel channel) noexcept nogil
 cdef void on_cma_error(Channel channel, int64_t code) noexcept nogil
 cdef void fall_back(Channel channel, int reason) noexcept nogil
 cdef void advance(Channel channel, uint64_t size) noexcept nogil

@@ -1,22 +1,19 @@
 """The receiver's half of a rendezvous. It picks the way, and moves one message at a time."""
 
 import cython
-from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import borrowing, layout
-from cython.cimports.pinwire._memory.buffers import extend
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._protocol import frames, matching, state, tags, ways
+from cython.cimports.pinwire._protocol import attaching, frames, matching, state, tags, ways
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
-from cython.cimports.pinwire._protocol.transfers import COPY, MOST_RUNS, STEP
+from cython.cimports.pinwire._protocol.transfers import COPY, STEP
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
-from cython.cimports.posix.uio import iovec
 
 
 def start_transfers(channel: Channel) -> cython.void:
@@ -47,7 +44,8 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
     elif cma == frames.CMA_AUTO or cma == frames.CMA_OFF:
         transfer.began = now()
         may_get: bint = cma == frames.CMA_AUTO and not reason
-        clear(channel, ways.choose(address(channel.ways), op.nbytes, may_get), 0)
+        may_split: bint = may_get and not channel.cannot_split
+        clear(channel, ways.choose(address(channel.ways), op.nbytes, may_get, may_split), 0)
     elif reason:
         fall_back(channel, reason)
     else:
@@ -66,96 +64,55 @@ def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.voi
     """Tells the sender how the rest will move. Frames of earlier attempts are then ignored."""
     transfer = address(channel.transfer)
     op = transfer.op
-    transfer.attempt += 1
-    note = state.new_note(frames.CLEAR, op.envelope.slot, op.envelope.id, transfer.attempt)
-    if way == frames.PUT:
-        runs = cython.declare(iovec[MOST_RUNS])
-        count: uint64_t = link.MOST_GRANTED_RUNS
+    error: int64_t = 0
+    if way == frames.GET or way == frames.SPLIT:
+        error = attaching.locate_source(channel)
+    elif way == frames.PUT:
         size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
-        size = layout.list_runs(op.cursor, size, runs, address(count))
-        error = channel.link.grant(transfer.attempt, runs, count)
-        if error == -errno.EBUSY:
-            way = frames.STREAM
-        elif error:
-            on_cma_error(channel, -error)
-            return
-        else:
-            note.value = transfer.granted = size
-    transfer.way = way
-    op.path = state.VIA_STREAM
-    if way == frames.MAPPED:
-        op.path = state.VIA_MAPPING
-    elif way >= frames.GET:
-        op.path = state.VIA_GET if way == frames.GET else state.VIA_PUT
-    note.way, note.fallback, note.offset = way, fallback, transfer.moved
-    state.add_note(channel, address(note))
+        error = attaching.grant(channel, way, transfer.moved, size)
+    if error == -errno.EBUSY:
+        way = frames.STREAM
+    elif error:
+        on_cma_error(channel, -error)
+        return
+    transfer.way, op.path = way, state.path_of_way(way)
+    if way == frames.SPLIT:
+        transfer.split.dealt = transfer.split.share = transfer.split.awaited = 0
+        attaching.deal(channel)
+        way = frames.GET
+    if not transfer.granted:
+        transfer.attempt += 1
+        note = state.new_note(frames.CLEAR, op.envelope.slot, op.envelope.id, transfer.attempt)
+        note.way, note.fallback, note.offset = way, fallback, transfer.moved
+        state.add_note(channel, address(note))
 
 
 def is_copying(channel: Channel) -> bint:
     """Whether the transfer in hand waits for this side alone."""
     way = channel.transfer.way
-    return channel.transfer.op != NULL and (way == frames.GET or way >= frames.MAPPED)
+    if channel.transfer.op == NULL:
+        return False
+    if way == frames.SPLIT:
+        return not channel.transfer.split.awaited
+    return way == frames.GET or way >= frames.MAPPED
 
 
 def copy_step(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     op = transfer.op
-    size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
+    size: int64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
     if transfer.way == COPY:
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
     elif transfer.way == frames.MAPPED:
         layout.copy_between(address(op.cursor), address(transfer.remote), size)
+    elif transfer.way == frames.GET:
+        size = attaching.pull(channel, address(op.cursor), address(transfer.remote), size)
     else:
-        pulled = pull(channel)
-        if pulled < 0:
-            on_cma_error(channel, -pulled)
-            return
-        size = pulled
-        layout.skip(address(op.cursor), size)
-        layout.skip(address(transfer.remote), size)
-    advance(channel, size)
-
-
-def pull(channel: Channel) -> int64_t:
-    transfer = address(channel.transfer)
-    if transfer.remote_pieces.size == 0:
-        error = locate_source(channel)
-        if error < 0:
-            return error
-    local = cython.declare(iovec[MOST_RUNS])
-    remote = cython.declare(iovec[MOST_RUNS])
-    local_count: uint64_t = MOST_RUNS
-    remote_count: uint64_t = MOST_RUNS
-    size: uint64_t = min(transfer.op.nbytes - transfer.moved, cast(uint64_t, STEP))
-    size = layout.list_runs(transfer.op.cursor, size, local, address(local_count))
-    layout.list_runs(transfer.remote, size, remote, address(remote_count))
-    return channel.link.pull(local, local_count, remote, remote_count)
-
-
-def locate_source(channel: Channel) -> int64_t:
-    """Makes pieces of the sender's runs, reading their list from its memory if it has several."""
-    transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
-    size = envelope.runs * (sizeof(Piece) + sizeof(iovec))
-    pieces = cast(pointer[Piece], extend(address(transfer.remote_pieces), size))
-    if pieces == NULL:
-        return -errno.ENOMEM
-    runs = cast(pointer[iovec], pieces + envelope.runs)
-    runs[0] = iovec(cast(p_void, envelope.address), envelope.nbytes)
-    if envelope.runs > 1:
-        local = iovec(runs, envelope.runs * sizeof(iovec))
-        remote = iovec(cast(p_void, envelope.address), local.iov_len)
-        pulled = channel.link.pull(address(local), 1, address(remote), 1)
-        if pulled != cast(int64_t, local.iov_len):
-            return pulled if pulled < 0 else -errno.EFAULT
-    left: uint64_t = envelope.nbytes
-    for index in range(envelope.runs):
-        if runs[index].iov_len > left:
-            return -errno.EFAULT
-        layout.set_flat(pieces + index, cast(p_char, runs[index].iov_base), runs[index].iov_len)
-        left -= runs[index].iov_len
-    layout.start(address(transfer.remote), pieces)
-    return -errno.EFAULT if left else 0
+        size = attaching.pull_share(channel)
+    if size < 0:
+        on_cma_error(channel, -size)
+    else:
+        advance(channel, size)
 
 
 def read_stream(channel: Channel) -> bint:
@@ -199,6 +156,10 @@ def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
         return
     channel.link.revoke()
     transfer.granted = 0
+    if transfer.way == frames.SPLIT:
+        attaching.on_share_pushed(channel, note.value)
+        advance(channel, max(note.value, 0))
+        return
     if note.value <= 0:
         on_cma_error(channel, -note.value)
         return
@@ -209,7 +170,13 @@ def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
 
 
 def on_cma_error(channel: Channel, code: int64_t) -> cython.void:
-    envelope = channel.transfer.op.envelope
+    transfer = address(channel.transfer)
+    envelope = transfer.op.envelope
+    if transfer.way == frames.SPLIT:  # what has landed is not one stretch, so it starts again
+        if transfer.granted:
+            channel.link.revoke()
+        transfer.granted = transfer.moved = 0
+        layout.start(address(transfer.op.cursor), transfer.op.cursor.first)
     if not channel.link.still_offered(envelope.slot, envelope.id):
         # The sender gave up and freed its array, which says nothing against CMA.
         matching.drop_message(channel, envelope, state.SENDER_WITHDREW)

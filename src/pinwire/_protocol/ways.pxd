@@ -16,8 +16,8 @@ cdef struct Record:
 cdef struct Ways:
     Record records[<int>SIZE_CLASSES]
 
-cdef int choose(Ways* ways, uint64_t nbytes, bint may_get) noexcept nogil
+cdef int choose(Ways* ways, uint64_t nbytes, bint may_get, bint may_split) noexcept nogil
 cdef void measure(Ways* ways, uint64_t nbytes, int way, int64_t ns) noexcept nogil
 
 cdef Record* record_for(Ways* ways, uint64_t nbytes) noexcept nogil
-cdef bint suits(int way, uint64_t nbytes, bint may_get) noexcept nogil
+cdef bint suits(int way, uint64_t nbytes, bint may_get, bint may_split) noexcept nogil

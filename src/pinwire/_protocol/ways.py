@@ -7,7 +7,7 @@ at the moment and on whether the sender is awake. So the slower ways are tried a
 import cython
 from cython import bint, pointer
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._protocol.frames import GET, STREAM, STREAM_TO_MEMORY
+from cython.cimports.pinwire._protocol.frames import GET, SPLIT, STREAM, STREAM_TO_MEMORY
 from cython.cimports.pinwire._protocol.ways import (
     CANDIDATES,
     SIZE_CLASSES,
@@ -18,18 +18,18 @@ from cython.cimports.pinwire._protocol.ways import (
 )
 
 
-def choose(ways: pointer[Ways], nbytes: uint64_t, may_get: bint) -> cython.int:
+def choose(ways: pointer[Ways], nbytes: uint64_t, may_get: bint, may_split: bint) -> cython.int:
     record = record_for(ways, nbytes)
-    if record.trial_left and suits(record.trial, nbytes, may_get):
+    if record.trial_left and suits(record.trial, nbytes, may_get, may_split):
         return record.trial
     record.trial_left = 0
     best: cython.int = STREAM
     way: cython.int
     for way in range(CANDIDATES):
-        if suits(way, nbytes, may_get) and 0 < record.cost[way] < record.cost[best]:
+        if suits(way, nbytes, may_get, may_split) and 0 < record.cost[way] < record.cost[best]:
             best = way
     for way in range(CANDIDATES):
-        if not suits(way, nbytes, may_get) or (way == best and record.cost[way]):
+        if not suits(way, nbytes, may_get, may_split) or (way == best and record.cost[way]):
             continue
         record.due[way] -= 1
         if record.due[way] <= 0:
@@ -73,7 +73,9 @@ def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:
     return ways.records + index
 
 
-def suits(way: cython.int, nbytes: uint64_t, may_get: bint) -> bint:
+def suits(way: cython.int, nbytes: uint64_t, may_get: bint, may_split: bint) -> bint:
+    if way == SPLIT:
+        return may_split and nbytes >= 256 << 10
     if way == STREAM_TO_MEMORY:
         # A smaller target could have stayed in cache for its reader, which no timing here shows.
         return nbytes >= 8 << 20

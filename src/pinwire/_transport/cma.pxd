@@ -22,6 +22,7 @@ cdef int64_t pull(
     Peer* peer, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
 ) noexcept nogil
 cdef int grant(Peer* peer, Grant* own, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+cdef bint recall(Grant* own) noexcept nogil
 cdef void revoke(Peer* peer, Grant* own) noexcept nogil
 cdef int64_t push(
     Peer* peer, Grant* theirs, uint32_t attempt, iovec* local, uint64_t count

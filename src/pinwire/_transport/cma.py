@@ -56,13 +56,17 @@ def grant(
     return 0
 
 
+def recall(own: pointer[Grant]) -> cython.bint:
+    state = load(address(own.state))
+    return state & PHASE == GRANTED and replace(address(own.state), state, IDLE) == state
+
+
 def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
     """The peer hands the kernel our own list of runs, so emptying it disarms a call not begun.
 
     A call that has begun ends before its thread can stop or sleep, and we wait for that.
     """
-    state = load(address(own.state))
-    if state & PHASE == GRANTED and replace(address(own.state), state, IDLE) == state:
+    if recall(own):
         return
     memset(own.runs, 0, sizeof(own.runs))
     fence()

@@ -74,5 +74,6 @@ cdef class Link:
         self, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
     ) noexcept nogil
     cdef int grant(self, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+    cdef bint recall(self) noexcept nogil
     cdef void revoke(self) noexcept nogil
     cdef int64_t push(self, uint32_t attempt, iovec* local, uint64_t count) noexcept nogil

@@ -111,6 +111,9 @@ class Link:
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
         """Lets the peer `push` once into these runs. EBUSY passes; other failures last."""
 
+    def recall(self) -> bint:
+        """Ends the grant if the peer has not begun to use it. Never waits."""
+
     def revoke(self) -> cython.void:
         """Ends the grant. Nothing lands afterwards, even from a peer that was stopped."""
 

@@ -309,6 +309,9 @@ class ShmLink(Link):
             self.hear()
         return cma.grant(address(self.peer), address(self.own.grant), attempt, runs, count)
 
+    def recall(self) -> bint:
+        return cma.recall(address(self.own.grant))
+
     def revoke(self) -> cython.void:
         cma.revoke(address(self.peer), address(self.own.grant))
 

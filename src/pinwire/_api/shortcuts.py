@@ -1,0 +1,141 @@
+"""Small contiguous NumPy arrays and `bytes`, by the express path. None means "not this way"."""
+
+import cython
+from cython import address, bint, cast, p_char, pointer, sizeof
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.string import memcmp, memcpy
+from cython.cimports.pinwire._api.arguments import read_tag
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.operation import Status
+from cython.cimports.pinwire._api.shortcuts import MOST_DIMENSIONS, Table
+from cython.cimports.pinwire._codec.table import Form, Leaf, dtype_of, read_form
+from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._memory import views
+from cython.cimports.pinwire._memory.ndarrays import new_array
+from cython.cimports.pinwire._protocol import express
+from cython.cimports.pinwire._protocol.express import Whole
+from cython.cimports.pinwire._protocol.frames import LARGEST_WHOLE
+from cython.cimports.pinwire._protocol.state import path_of_eager
+from cython.cimports.pinwire._protocol.tags import Selector
+
+cnp.import_array()
+
+BYTE_CODE = cython.declare(cython.int, views.code_of(cnp.PyArray_DescrFromType(cnp.NPY_UINT8)))
+
+
+def send(endpoint: Endpoint, obj: object, tag: object) -> Status:
+    table = cython.declare(Table)
+    message = cython.declare(Whole)
+    read_tag(address(message.tag), tag, "tag")
+    if not describe(obj, address(table), address(message)) or message.nbytes > endpoint.eager_limit:
+        return None
+    if not endpoint.has_logged(path_of_eager(message.nbytes)):
+        return None
+    path = express.send(endpoint, address(message))
+    return None if path < 0 else status_of(address(message), path, None)
+
+
+def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_spin: bint) -> Status:
+    table = cython.declare(Table)
+    wanted = cython.declare(Whole)
+    message = cython.declare(Whole)
+    if not cnp.PyArray_CheckExact(target) or not cnp.PyArray_ISWRITEABLE(cast(cnp.ndarray, target)):
+        return None
+    if not describe(target, address(table), address(wanted)):
+        return None
+    if not look(endpoint, selector, address(message), may_spin):
+        return None
+    same_size: bint = message.meta_size == wanted.meta_size and message.nbytes == wanted.nbytes
+    if not same_size or memcmp(message.meta, wanted.meta, wanted.meta_size):
+        express.leave(endpoint)
+        return None
+    memcpy(wanted.data, message.data, wanted.nbytes)
+    return status_of(address(message), express.take(endpoint, address(message)), target)
+
+
+def receive(endpoint: Endpoint, selector: pointer[Selector], may_spin: bint) -> object:
+    message = cython.declare(Whole)
+    if not look(endpoint, selector, address(message), may_spin):
+        return None
+    value = None
+    try:
+        if message.nbytes <= endpoint.max_message_bytes:
+            value = build(address(message))  # neither type can start a garbage collection
+    finally:
+        if value is None:
+            express.leave(endpoint)
+    if value is not None:
+        express.take(endpoint, address(message))
+    return value
+
+
+def describe(value: object, table: pointer[Table], message: pointer[Whole]) -> bint:
+    nbytes: int64_t
+    if cnp.PyArray_CheckExact(value):
+        array = cast(cnp.ndarray, value)
+        ndim, code = cnp.PyArray_NDIM(array), views.code_of(array.descr)
+        if not code or ndim > MOST_DIMENSIONS or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            return False
+        table.form = Form(views.NUMPY, ndim, code, 0, 0)
+        nbytes = cnp.PyArray_ITEMSIZE(array)
+        for axis in range(ndim):
+            table.shape[axis] = cnp.PyArray_DIMS(array)[axis]
+            nbytes *= table.shape[axis]
+        message.data = cnp.PyArray_BYTES(array)
+    elif type(value) is bytes:
+        table.form = Form(views.BYTES, 1, BYTE_CODE, 0, 0)
+        nbytes = table.shape[0] = len(cast(bytes, value))
+        message.data = PyBytes_AS_STRING(value)
+    else:
+        return False
+    message.meta, message.meta_size = cast(p_char, table), sizeof(Form) + 8 * table.form.ndim
+    message.nbytes = nbytes
+    return 0 < nbytes <= LARGEST_WHOLE - message.meta_size
+
+
+def look(
+    endpoint: Endpoint, selector: pointer[Selector], message: pointer[Whole], may_spin: bint
+) -> bint:
+    if not express.is_clear(endpoint):
+        return False
+    if may_spin:
+        if not express.await_frame(endpoint):
+            return False
+        PyErr_CheckSignals()  # one that is still pending would raise after the message was taken
+    if not express.look(endpoint, selector, message):
+        return False
+    if endpoint.has_logged(path_of_eager(message.nbytes)):
+        return True
+    express.leave(endpoint)
+    return False
+
+
+def build(message: pointer[Whole]) -> object:
+    table = cython.declare(Table)
+    leaf = cython.declare(Leaf)
+    if not sizeof(Form) <= message.meta_size <= sizeof(Table):
+        return None
+    start = cast(p_char, memcpy(address(table), message.meta, message.meta_size))
+    barrier()
+    end = start + message.meta_size
+    if not table.form.code or table.form.lent or read_form(address(leaf), start, end) != end:
+        return None
+    if not 0 < leaf.nbytes == message.nbytes:
+        return None
+    if table.form.kind == views.BYTES:
+        return PyBytes_FromStringAndSize(message.data, message.nbytes)
+    if table.form.kind != views.NUMPY:
+        return None
+    array = new_array(dtype_of(address(leaf)), table.form.ndim, table.shape)
+    memcpy(cnp.PyArray_BYTES(cast(cnp.ndarray, array)), message.data, message.nbytes)
+    return array
+
+
+def status_of(message: pointer[Whole], path: cython.int, value: object) -> Status:
+    status: Status = Status.__new__(Status)
+    status.raw_tag, status.raw_path = message.tag, path
+    status.nbytes, status.value = message.nbytes, value
+    return status
