@@ -36,7 +36,7 @@ spare = cython.declare(list, [])
 
 
 @cython.final
-@cython.freelist(8)
+@cython.freelist(128)
 @cython.cclass
 class Status:
     """What was transferred: `tag`, `nbytes`, `path` and, for a receive, `value`."""

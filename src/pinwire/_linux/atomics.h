@@ -30,6 +30,15 @@ static inline void pw_pause(void) {
 #endif
 }
 
+/* Starts to take a cache line from the other cores, so that a later write need not wait. */
+static inline void pw_claim_line(const void *line) {
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 typedef struct {
     uint32_t state; /* 0 free, 1 held, 2 held and someone may be asleep */
     uint32_t waiters;

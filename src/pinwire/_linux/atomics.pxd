@@ -14,6 +14,7 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
     void fence "pw_fence"()
     void barrier "pw_barrier"()
     void pause "pw_pause"()
+    void claim_line "pw_claim_line"(const void* line)
 
     ctypedef struct Mutex "pw_mutex":
         uint32_t state

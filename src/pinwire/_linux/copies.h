@@ -1,4 +1,4 @@
-/* A copy with non-temporal stores, which go to memory and bypass this core's caches. */
+/* Copies to and from the rings. Non-temporal stores go to memory, and bypass this core's caches. */
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -23,13 +23,36 @@ static inline void pw_lines(char *to, const char *from, size_t n) {
             _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
     _mm_sfence(); /* a release store does not order these stores */
 }
+
+__attribute__((target("avx"))) static inline void pw_copy_avx(char *to, const char *from, size_t n) {
+    size_t i = -(uintptr_t)to & 31;
+    memcpy(to, from, 32);
+    for (; i + 128 <= n; i += 128)
+#pragma GCC unroll 4
+        for (int j = 0; j < 128; j += 32)
+            _mm256_store_si256((__m256i *)(to + i + j),
+                               _mm256_loadu_si256((const __m256i *)(from + i + j)));
+    memcpy(to + n - 128, from + n - 128, 128);
+}
+
+/* At these sizes glibc may use `rep movsb`, which on AMD is slower than a loop, and many
+   times slower at some alignments. */
+static inline void pw_copy(char *to, const char *from, size_t n) {
+    if (n >= 2048 && n <= 1 << 20 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx"))
+        pw_copy_avx(to, from, n);
+    else
+        memcpy(to, from, n);
+}
 #elif defined(__aarch64__)
+#define pw_copy memcpy
+
 static inline void pw_lines(char *to, const char *from, size_t n) {
     for (size_t i = 0; i < n; i += 32)
         __asm__ volatile("ldp q0, q1, [%1]\n\tstnp q0, q1, [%0]"
                          : : "r"(to + i), "r"(from + i) : "v0", "v1", "memory");
 }
 #else
+#define pw_copy memcpy
 #define pw_lines memcpy
 #endif
 

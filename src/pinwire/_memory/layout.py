@@ -8,7 +8,7 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._linux.copies import copy_past_cache
+from cython.cimports.pinwire._linux.copies import copy_cached, copy_past_cache
 from cython.cimports.pinwire._memory.layout import (
     GATHER,
     GATHER_PAST_CACHE,
@@ -212,9 +212,9 @@ def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t])
 
 def copy_flat(array: p_char, flat: p_char, size: uint64_t, how: Copy) -> cython.void:
     if how == GATHER:
-        memcpy(flat, array, size)
+        copy_cached(flat, array, size)
     elif how == SCATTER:
-        memcpy(array, flat, size)
+        copy_cached(array, flat, size)
     elif how == GATHER_PAST_CACHE:
         copy_past_cache(flat, array, size)
     else:

@@ -5,13 +5,13 @@ cdef enum:
     SMALLEST_BITS = 16
     SIZE_CLASSES = 11     # by powers of two; the last holds everything from 64 MiB up
     CANDIDATES = <int>PUT # the ways before it
-    TRIAL_LENGTH = 2
 
 cdef struct Record:
     float cost[<int>CANDIDATES]  # ns a byte; 0 until it is measured
     int due[<int>CANDIDATES]     # messages until the way is tried again
     int trial
     int trial_left
+    bint fresh                   # the trial is that way's first
 
 cdef struct Ways:
     Record records[<int>SIZE_CLASSES]
@@ -19,5 +19,6 @@ cdef struct Ways:
 cdef int choose(Ways* ways, uint64_t nbytes, bint may_get, bint may_split) noexcept nogil
 cdef void measure(Ways* ways, uint64_t nbytes, int way, int64_t ns) noexcept nogil
 
+cdef int trial_length(uint64_t nbytes) noexcept nogil
 cdef Record* record_for(Ways* ways, uint64_t nbytes) noexcept nogil
 cdef bint suits(int way, uint64_t nbytes, bint may_get, bint may_split) noexcept nogil

@@ -12,7 +12,6 @@ from cython.cimports.pinwire._protocol.ways import (
     CANDIDATES,
     SIZE_CLASSES,
     SMALLEST_BITS,
-    TRIAL_LENGTH,
     Record,
     Ways,
 )
@@ -33,7 +32,7 @@ def choose(ways: pointer[Ways], nbytes: uint64_t, may_get: bint, may_split: bint
             continue
         record.due[way] -= 1
         if record.due[way] <= 0:
-            record.trial, record.trial_left = way, TRIAL_LENGTH
+            record.trial, record.trial_left = way, trial_length(nbytes)
             return way
     return best
 
@@ -47,23 +46,27 @@ def measure(ways: pointer[Ways], nbytes: uint64_t, way: cython.int, ns: int64_t)
         record.cost[way] += (min(cost, 2 * record.cost[way]) - record.cost[way]) / 4
         return
     # A trial counts its best transfer: the first one pays for cold caches and pages.
-    first: bint = record.trial_left == TRIAL_LENGTH
-    known: bint = record.cost[way] != 0
+    first: bint = record.trial_left == trial_length(nbytes)
+    if first:
+        record.fresh = record.cost[way] == 0
     record.cost[way] = cost if first else min(cost, record.cost[way])
     record.trial_left -= 1
-    if first:
-        # The first verdict may rest on pages that were never touched, so it is soon checked.
-        record.due[way] = 0 if known else 4
-    if record.trial_left or record.due[way]:
+    if record.trial_left:
         return
     least = record.cost[way]
     other: cython.int
     for other in range(CANDIDATES):
         if 0 < record.cost[other] < least:
             least = record.cost[other]
-    # The worse a way is, the rarer its trials, so that each way costs about 1% of the time.
-    loss = TRIAL_LENGTH * (record.cost[way] / least - 1)
-    record.due[way] = cython.cast(cython.int, min(16 + 100 * loss, 500.0))
+    # The worse a way is, the rarer its trials, so that each way costs about 0.5% of the time.
+    loss = trial_length(nbytes) * (record.cost[way] / least - 1)
+    record.due[way] = cython.cast(cython.int, min(16 + 200 * loss, 1000.0))
+    if record.fresh:  # that verdict may rest on pages that had never been touched
+        record.due[way] = 8 + 8 * way
+
+
+def trial_length(nbytes: uint64_t) -> cython.int:
+    return 2 if nbytes < 8 << 20 else 1  # a large transfer warms up within itself
 
 
 def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:

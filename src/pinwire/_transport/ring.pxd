@@ -6,11 +6,13 @@
 # it publishes this one: otherwise old payload could pass for a frame.
 
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._linux.atomics cimport fence, load, load64, store, store64, swap
+from pinwire._linux.atomics cimport claim_line, fence, load, load64, store, store64, swap
 
 cdef enum:
     LINE = 64
     PREFIX = 8
+    LEAST_PREPARED = 512
+    MOST_PREPARED = 2048
     WRAP = 1  # in place of a size: the next frame is at the ring's start
 
 cdef struct Tail:
@@ -25,6 +27,8 @@ cdef struct Ring:
     uint32_t offset
     uint64_t position
     uint64_t known_tail  # the last that the writer read, or that the reader published
+    uint64_t prepared    # writer: the position up to which cache lines have been claimed
+    uint32_t last_length
     uint32_t batch       # reader: bytes to consume before publishing
     bint next_clear      # writer: the word one line after `offset` is clear too
     bint full
@@ -71,9 +75,21 @@ cdef inline void commit_frame(Ring* ring, uint32_t size) noexcept nogil:
     store(word_at(ring, ring.offset), size)
     ring.offset += length
     ring.position += length
+    ring.last_length = length
     # Clearing early keeps that line's cache miss out of the next small frame's latency.
     store(word_at(ring, ring.offset + LINE), 0)
     ring.next_clear = True
+
+
+cdef inline void prepare_next(Ring* ring) noexcept nogil:
+    # The next frame is likely to be as long as the last. Its first line is left to the reader.
+    cdef uint64_t end = ring.position + min(ring.last_length, MOST_PREPARED) + LEAST_PREPARED
+    cdef uint64_t at = max(ring.prepared, ring.position + 2 * LINE)
+    end = min(end, ring.position + ring.capacity - ring.offset, ring.known_tail + ring.capacity)
+    while at < end:
+        claim_line(ring.data + ring.offset + (at - ring.position))
+        at += LINE
+    ring.prepared = at
 
 
 cdef inline bint has_new_room(Ring* ring) noexcept nogil:

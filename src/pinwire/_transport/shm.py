@@ -121,6 +121,7 @@ class ShmLink(Link):
         urgent |= self.made_room
         self.wrote = self.made_room = False
         fence()  # pairs with the one after a waiter sets its flag
+        ring.prepare_next(self.outgoing + MESSAGES)
         woke = wake(self.theirs, self.peer_bell)
         delegated = address(self.theirs.delegated)
         if urgent and load(delegated) and swap(delegated, 0):
