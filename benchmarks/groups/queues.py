@@ -89,8 +89,8 @@ GROUPS = [
                 "8 B",
                 Entry(PINWIRE, bursts),
                 at_most(0.5),
-                each(MPIS, bursts),
-                {"Open MPI, plain calls": Entry(OPEN_MPI, bursts, plain=True)},
+                each(MPIS, bursts, plain=True),
+                {"Open MPI, persistent": Entry(OPEN_MPI, bursts)},
             )
         ],
     ),

@@ -19,7 +19,7 @@ from cython.cimports.pinwire._memory.shared import Holder
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 
 from pinwire._api.endpoint import prepare_process
-from pinwire._memory import frameworks
+from pinwire._memory import dtypes, frameworks
 from pinwire.errors import LimitError
 
 cnp.import_array()
@@ -113,7 +113,8 @@ def read_dtype(dtype: object) -> object:
     elif frameworks.is_instance(dtype, "torch", "dtype"):
         found = frameworks.numpy_dtype(dtype)
     else:
-        found = np.dtype(dtype)
+        found = dtypes.named(dtype) if type(dtype) is str and dtype.isidentifier() else None
+        found = np.dtype(dtype) if found is None else found
     if found is None or found.hasobject or found.subdtype is not None or not found.itemsize:
         raise TypeError(f"a shared array needs a dtype of plain data, with a size; got {dtype!r}")
     if is_name and len(named_dtypes) < 256:

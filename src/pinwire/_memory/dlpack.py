@@ -9,7 +9,7 @@ from cython.cimports.pinwire._memory.dlpack import COPIED, READ_ONLY, DLTensor, 
 from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
-from pinwire._memory.dtypes import EXTENDED
+from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
 
 HOST_DEVICES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
@@ -57,10 +57,10 @@ def check_device(device_type: int) -> None:
 
 def dtype_of(code: int, bits: int, lanes: int) -> np.dtype:
     name = f"{FAMILIES[code]}{bits}" if code in FAMILIES else BYTE_TYPES.get(code)
-    dtype = EXTENDED.get(name, np.sctypeDict.get(name))
-    if dtype is None or lanes != 1 or name == "float128" or np.dtype(dtype).itemsize * 8 != bits:
+    dtype = None if name is None else dtypes.named(name)
+    if dtype is None or lanes != 1 or name == "float128" or dtype.itemsize * 8 != bits:
         raise TypeError(f"a DLPack array of type code {code} with {bits} bits and {lanes} lanes")
-    return np.dtype(dtype)
+    return dtype
 
 
 def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:

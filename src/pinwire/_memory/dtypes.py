@@ -1,9 +1,9 @@
 """Dtypes as text that is equal exactly when they are, and that a peer can safely read."""
 
+import importlib
 from functools import lru_cache
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -12,11 +12,18 @@ CODED = tuple(
     np.dtype(name)
     for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
 )
-EXTENDED: dict[str, np.dtype[Any]] = {
-    name: np.dtype(kind)
-    for name, kind in vars(ml_dtypes).items()
-    if isinstance(kind, type) and issubclass(kind, np.generic)
-}
+
+
+def named(name: str) -> np.dtype[Any] | None:
+    """The dtype of that name in NumPy or in ml_dtypes, which takes long to import."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    kind = vars(importlib.import_module("ml_dtypes")).get(name)
+    return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+
+def is_extended(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "ml_dtypes"
 
 
 def _describe(dtype: np.dtype[Any]) -> object:
@@ -26,12 +33,13 @@ def _describe(dtype: np.dtype[Any]) -> object:
         return {"fields": rows, "itemsize": dtype.itemsize}
     if dtype.subdtype is not None:
         return [_describe(dtype.subdtype[0]), dtype.subdtype[1]]
-    return dtype.name if dtype.name in EXTENDED else dtype.str
+    return dtype.name if is_extended(dtype) else dtype.str
 
 
 def _build(description: Any) -> np.dtype[Any]:
     if isinstance(description, str):
-        return EXTENDED[description] if description in EXTENDED else np.dtype(description)
+        found = named(description) if description.isidentifier() else None
+        return np.dtype(description) if found is None else found
     if isinstance(description, list):
         base, shape = description
         return np.dtype((_build(base), tuple(shape)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pinwire._memory.dtypes import EXTENDED
+from pinwire._memory import dtypes
 from pinwire.errors import UnavailableError
 
 _OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a PyTorch-only one
@@ -43,10 +43,11 @@ def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
     name = str(torch_dtype).removeprefix(_OPAQUE)
     if name.startswith(("qint", "quint")):
         return None
-    if name.startswith(("bfloat", "float8")) and name in EXTENDED:
-        return EXTENDED[name]
-    if name in np.sctypeDict and name not in EXTENDED:
-        return np.dtype(name)
+    found = dtypes.named(name)
+    if found is not None and (
+        name.startswith(("bfloat", "float8")) or not dtypes.is_extended(found)
+    ):
+        return found
     return np.dtype([(_OPAQUE + name, f"V{torch_dtype.itemsize}")])
 
 
