@@ -8,12 +8,12 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h') CMakeL
 COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
 STUBS := $(shell find src -name '*.pyi')
 
-.PHONY: demo test check bench build clean
+.PHONY: demo test check bench build doubles clean
 
 demo: build
 	$(BIN)/pinwire bench
 
-test: build .venv/test.stamp
+test: build .venv/test.stamp doubles
 	$(BIN)/pytest
 
 check: build .venv/test.stamp
@@ -40,7 +40,7 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
-include benchmarks/bench.mk
+include benchmarks/bench.mk tests/doubles/doubles.mk
 
 clean:
 	rm -rf .venv .venv-* build

@@ -12,14 +12,17 @@ import pytest
 from support.values import carry, exactly, fill
 
 import pinwire
-from pinwire._memory.dtypes import EXTENDED
 
 DTYPES = [
     *["?", "i1", "u8", "f2", "c16", ">i4", ">c8", "S3", "U2", ">U2", "V5", "M8[ns]", "m8[15m]"],
     np.longdouble,
     [("a", "u1"), ("b", ">f4", (2, 3)), (("title", "é"), [("c", "M8[D]")])],
     np.dtype([("a", "u1"), ("b", ml_dtypes.bfloat16), ("c", "f8")], align=True),
-    *EXTENDED.values(),
+    *(
+        np.dtype(kind)
+        for kind in vars(ml_dtypes).values()
+        if np.generic in getattr(kind, "__mro__", ())
+    ),
 ]
 
 

@@ -3,10 +3,13 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pinwire._devices.names import Device
-from pinwire.errors import UnavailableError
+from pinwire.errors import PinwireError, UnavailableError
+
+if TYPE_CHECKING:
+    from pinwire._devices.engine import Engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +63,14 @@ class Backend(ABC):
 
     @abstractmethod
     def find(self, address: int) -> Allocation | None:
-        """The allocation on this device that holds the address, if it knows of one."""
+        """The allocation on this device that holds the address now, if it knows of one.
+
+        Where an address range is mapped in chunks, each chunk is an allocation.
+        """
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Follows the caller's current stream. Each side is on this device or on the host.
+        """Waits for no stream of the user's. Each side is on this device or on the host.
 
         The ranges are not empty and do not overlap.
         """
@@ -87,16 +93,58 @@ class Backend(ABC):
     def close_dmabuf(self, fd: int) -> None:
         os.close(fd)
 
-    def export_ipc(self, allocation: Allocation) -> bytes:
-        """A handle by which another process can map the allocation."""
-        raise self._lacks("IPC handles")
+    # The rest is for accelerators.
 
-    def open_ipc(self, handle: bytes, length: int) -> int:
-        """The allocation's base here. "Already mapped" is an `AlreadyRegisteredError`."""
-        raise self._lacks("IPC handles")
+    @property
+    def dlpack_number(self) -> int:
+        """The device's number as frameworks count."""
+        return self.device.number
 
-    def close_ipc(self, base: int) -> None:
-        raise self._lacks("IPC handles")
+    def check(self) -> None:
+        """Raises `UnavailableError` in a child forked after the driver was started."""
+        return
+
+    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+        """Waits for the work that is queued now on a stream, numbered as DLPack does.
+
+        None stands for all work on the device. Raises `TimeoutError`, and Ctrl-C ends it; for None
+        both may have to wait for the work.
+        """
+        return
+
+    def new_engine(self) -> "Engine":
+        raise self._lacks("engine")
+
+    def export_ipc(self, allocation: Allocation) -> bytes | None:
+        """The handle by which another process maps the allocation, asking the driver only once.
+
+        It is empty if a descriptor serves instead, and None if the memory cannot be shared.
+        What `allocate` gives can be shared, if anything on the device can.
+        """
+        return None
+
+    def error(self, call: str, code: int) -> Exception:
+        """Names the call and gives the vendor's text. A shortage is a `MemoryError`."""
+        return PinwireError(f"{call} failed on {self.device} with status {code}")
 
     def _lacks(self, feature: str) -> UnavailableError:
         return UnavailableError(f"{self.device} memory has no {feature}")
+
+
+class Runtime(ABC):
+    """One vendor's library. Making it raises `UnavailableError` unless there is a device."""
+
+    version: str
+    count: int
+
+    @abstractmethod
+    def identity(self, number: int) -> bytes:
+        """16 bytes that name the device in every process on this host, or zeros."""
+
+    @abstractmethod
+    def device_of(self, address: int) -> int | None:
+        """The number of the device whose memory this is. None for host memory, pinned or not."""
+
+    @abstractmethod
+    def open(self, number: int) -> Backend:
+        """The caller has checked the number, and keeps the back end."""

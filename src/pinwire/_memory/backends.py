@@ -1,32 +1,48 @@
 """Loads each device's back end on first use."""
 
+import importlib
 import logging
-from collections.abc import Callable
+import threading
 
-from pinwire._devices.backend import Backend
-from pinwire._devices.names import Device, parse_device
+from pinwire._devices.backend import Backend, Runtime
+from pinwire._devices.names import HOST, Device, parse_device
+from pinwire._linux.fork import current_generation
 from pinwire._memory import shared
 from pinwire.errors import UnavailableError
 
-
-def _load_host(number: int) -> Backend:
-    from pinwire._devices.host import Host
-
-    return Host(shared.allocate, shared.find)
-
-
-LOADERS: dict[str, Callable[[int], Backend]] = {"cpu": _load_host}
+runtimes: dict[str, Runtime] = {}
 loaded: dict[Device, Backend] = {}
+_guards: dict[int, threading.RLock] = {}  # by fork generation
+_log = logging.getLogger("pinwire")
+
+
+def runtime_for(kind: str) -> Runtime:
+    with _guards.setdefault(current_generation(), threading.RLock()):
+        if kind not in runtimes:
+            runtimes[kind] = importlib.import_module(f"pinwire._devices.{kind}.runtime").load()
+            _log.debug("loaded the %s runtime, version %s", kind, runtimes[kind].version)
+        return runtimes[kind]
 
 
 def backend_for(name: object) -> Backend:
     device = parse_device(name)
     if device not in loaded:
-        if device.kind not in LOADERS:
-            raise UnavailableError(
-                f"pinwire has no back end for {device}, only for {', '.join(LOADERS)}"
-            )
-        # Of two threads that load it at once, both use the first one's.
-        loaded.setdefault(device, LOADERS[device.kind](device.number))
-        logging.getLogger("pinwire").debug("loaded the back end for %s", device)
+        with _guards.setdefault(current_generation(), threading.RLock()):
+            if device not in loaded:
+                loaded[device] = _open(device)
+                _log.debug("loaded the back end for %s", device)
+    loaded[device].check()
     return loaded[device]
+
+
+def _open(device: Device) -> Backend:
+    if device == HOST:
+        from pinwire._devices.host import Host
+
+        return Host(shared.allocate, shared.find)
+    runtime = runtime_for(device.kind)
+    if device.number >= runtime.count:
+        raise UnavailableError(
+            f"there is no {device}: this process sees {runtime.count} of that kind"
+        )
+    return runtime.open(device.number)
