@@ -47,4 +47,6 @@ cdef class Engine:
 
 
 cdef inline Outcome outcome_of(const char* call, int code) noexcept nogil:
-    return Outcome(call if code else NULL, code, FAILED)
+    if not code:
+        call = NULL
+    return Outcome(call, code, FAILED)

@@ -1,5 +1,8 @@
+from typing_extensions import disjoint_base
+
 from pinwire._devices.backend import Backend
 
+@disjoint_base
 class Engine:
     @property
     def backend(self) -> Backend: ...
