@@ -1,0 +1,1 @@
+"""AWS Neuron memory, through libnrt."""

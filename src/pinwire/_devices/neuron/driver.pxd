@@ -1,0 +1,61 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from pinwire._devices.engine cimport Outcome, Rows
+from pinwire._devices.neuron.table cimport Entry, Table
+from pinwire._linux.atomics cimport Mutex
+
+ctypedef int (*Init)(int, const char*, const char*) noexcept nogil
+ctypedef int (*Allocate)(int, int, size_t, const char*, void**) noexcept nogil
+ctypedef void (*Free)(void**) noexcept nogil
+ctypedef void* (*GetAddress)(void*) noexcept nogil
+ctypedef int (*Access)(void*, void*, size_t, size_t) noexcept nogil
+ctypedef int (*Copy)(void*, size_t, void*, size_t, size_t) noexcept nogil
+ctypedef int (*Store)(void*, void*, size_t) noexcept nogil
+ctypedef int (*Export)(uint64_t, uint64_t, int*) noexcept nogil
+ctypedef int (*ExportPart)(uint64_t, uint64_t, int*, uint64_t*) noexcept nogil
+
+cdef enum:
+    PLACEMENT_DEVICE = 0
+    FRAMEWORK_NONE = 1
+    UNINITIALIZED = 13
+
+# Failures that are not libnrt's own, whose statuses are positive.
+cdef enum:
+    NO_HANDLE = -1
+    NO_ADDRESS = -2
+    NOT_LISTED = -3
+    FORKED = -4
+    NO_SHARING = -5
+
+cdef class Driver:
+    cdef Init nrt_init
+    cdef Allocate nrt_tensor_allocate
+    cdef Free nrt_tensor_free
+    cdef GetAddress nrt_tensor_get_va
+    cdef Access nrt_tensor_read
+    cdef Access nrt_tensor_write
+    cdef Copy nrt_tensor_copy
+    cdef Store nrt_memcpy_to_device
+    cdef Export nrt_get_dmabuf_fd
+    cdef ExportPart nrt_get_dmabuf_fd_v2
+
+    cdef Mutex turn
+    cdef Table table
+    cdef uint64_t allocations
+    cdef int64_t started_in  # the fork generation, or -1
+
+    cdef bint forked(self) noexcept nogil
+    cdef Outcome create(self, Entry* entry) noexcept nogil
+    cdef void destroy(self, Entry* entry) noexcept nogil
+    cdef Outcome copy_rows(self, Rows* rows, int direction) noexcept nogil
+    cdef Outcome copy_run(
+        self, char* target, char* source, uint64_t length, int direction
+    ) noexcept nogil
+    cdef Outcome store(self, char* target, char* source, uint64_t length) noexcept nogil
+
+cdef class Owner:
+    cdef Driver driver
+    cdef Entry entry
+
+cdef void* function(dict addresses, str name) except? NULL
+cdef int raise_failure(Outcome outcome) except -1

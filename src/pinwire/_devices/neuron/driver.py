@@ -1,0 +1,263 @@
+"""Every call that needs an initialised libnrt, made without the GIL.
+
+The calls take turns, since libnrt does not promise to be safe for threads. That also keeps a tensor
+from being freed during a copy. The runtime is never closed: other code may have come to use it.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer
+from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
+from cython.cimports.pinwire._devices.engine import (
+    DOWNLOAD,
+    UPLOAD,
+    WITHIN,
+    Outcome,
+    Rows,
+    outcome_of,
+)
+from cython.cimports.pinwire._devices.neuron.driver import (
+    FORKED,
+    FRAMEWORK_NONE,
+    NO_ADDRESS,
+    NO_HANDLE,
+    NO_SHARING,
+    NOT_LISTED,
+    PLACEMENT_DEVICE,
+    UNINITIALIZED,
+    Access,
+    Allocate,
+    Copy,
+    Export,
+    ExportPart,
+    Free,
+    GetAddress,
+    Init,
+    Store,
+)
+from cython.cimports.pinwire._devices.neuron.table import Entry, insert, look_up, peek, remove
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+
+from pinwire.errors import PinwireError, UnavailableError
+
+OWN_FAILURES = {
+    NO_HANDLE: (
+        ValueError,
+        "the memory was freed, or pinwire did not allocate it, and libnrt reaches a tensor only "
+        "by its handle; use pinwire.empty(device=...)",
+    ),
+    NO_ADDRESS: (PinwireError, "libnrt gave the new tensor no address"),
+    NOT_LISTED: (
+        PinwireError,
+        "the new tensor cannot be listed: the host is out of memory, or the runtime was restarted "
+        "while tensors were alive",
+    ),
+    FORKED: (
+        UnavailableError,
+        "the Neuron runtime was started before this process was forked; start processes by spawn",
+    ),
+    NO_SHARING: (UnavailableError, "libnrt cannot share memory between processes"),
+}
+
+
+class Failure(Exception):
+    """Carries the call's name and its status."""
+
+
+@cython.final
+@cython.cclass
+class Driver:
+    def __init__(self, addresses: dict[str, int]) -> None:
+        """An optional function that the library lacks has the address 0."""
+        self.nrt_init = cast(Init, function(addresses, "nrt_init"))
+        self.nrt_tensor_allocate = cast(Allocate, function(addresses, "nrt_tensor_allocate"))
+        self.nrt_tensor_free = cast(Free, function(addresses, "nrt_tensor_free"))
+        self.nrt_tensor_get_va = cast(GetAddress, function(addresses, "nrt_tensor_get_va"))
+        self.nrt_tensor_read = cast(Access, function(addresses, "nrt_tensor_read"))
+        self.nrt_tensor_write = cast(Access, function(addresses, "nrt_tensor_write"))
+        self.nrt_tensor_copy = cast(Copy, function(addresses, "nrt_tensor_copy"))
+        self.nrt_memcpy_to_device = cast(Store, function(addresses, "nrt_memcpy_to_device"))
+        self.nrt_get_dmabuf_fd = cast(Export, function(addresses, "nrt_get_dmabuf_fd"))
+        self.nrt_get_dmabuf_fd_v2 = cast(ExportPart, function(addresses, "nrt_get_dmabuf_fd_v2"))
+        self.started_in = -1
+
+    def check(self) -> None:
+        """Comes before any other call but `find`."""
+        if self.forked():
+            raise Failure("a call", FORKED)
+
+    def forked(self) -> bint:
+        """If so, the locks may be held by threads that are gone, and no call may be made."""
+        return self.started_in >= 0 and self.started_in != fork.generation
+
+    def find(self, start: uint64_t) -> tuple[int, int, int, int] | None:
+        """The core, base, length and generation of the tensor that holds the address."""
+        entry = peek(address(self.table), start, 1)
+        if entry == NULL:
+            return None
+        return entry.core, entry.base, entry.length, entry.generation
+
+    def allocate(self, core: cython.int, nbytes: uint64_t) -> tuple[int, object]:
+        owner: Owner = Owner.__new__(Owner)
+        self.allocations += 1
+        owner.entry = Entry(0, nbytes, self.allocations, NULL, core)
+        self.started_in = fork.generation
+        with cython.nogil:
+            outcome = self.create(address(owner.entry))
+        if not outcome.code and not insert(address(self.table), address(owner.entry)):
+            with cython.nogil:
+                self.destroy(address(owner.entry))
+            outcome = outcome_of("nrt_tensor_allocate", NOT_LISTED)
+        raise_failure(outcome)
+        owner.driver = self
+        return owner.entry.base, owner
+
+    def copy(
+        self,
+        target: uintptr_t,
+        source: uintptr_t,
+        nbytes: uint64_t,
+        to_device: bint,
+        from_device: bint,
+    ) -> None:
+        rows = Rows(cast(p_char, target), 0, cast(p_char, source), 0, nbytes, 1)
+        direction: cython.int = (WITHIN if to_device else DOWNLOAD) if from_device else UPLOAD
+        with cython.nogil:
+            outcome = self.copy_rows(address(rows), direction)
+        raise_failure(outcome)
+
+    def export(self, start: uint64_t, length: uint64_t, first_form: bint) -> tuple[int, int]:
+        """A dma-buf's descriptor, and the offset of `start` in it. The library has that form."""
+        fd: cython.int = -1
+        offset: uint64_t = 0
+        self.started_in = fork.generation
+        with cython.nogil:
+            lock(address(self.turn))
+            if first_form:
+                status = self.nrt_get_dmabuf_fd(start, length, address(fd))
+                outcome = outcome_of("nrt_get_dmabuf_fd", status)
+            else:
+                status = self.nrt_get_dmabuf_fd_v2(start, length, address(fd), address(offset))
+                outcome = outcome_of("nrt_get_dmabuf_fd_v2", status)
+            unlock(address(self.turn))
+        raise_failure(outcome)
+        return fd, offset
+
+    def create(self, entry: pointer[Entry]) -> Outcome:
+        handle = address(entry.handle)
+        lock(address(self.turn))
+        # Only a refusal shows that the application has not initialised the runtime itself.
+        status = self.nrt_tensor_allocate(
+            PLACEMENT_DEVICE, entry.core, entry.length, "pinwire", handle
+        )
+        outcome = outcome_of("nrt_tensor_allocate", status)
+        if status == UNINITIALIZED:
+            outcome = outcome_of("nrt_init", self.nrt_init(FRAMEWORK_NONE, "", ""))
+            if not outcome.code:
+                status = self.nrt_tensor_allocate(
+                    PLACEMENT_DEVICE, entry.core, entry.length, "pinwire", handle
+                )
+                outcome = outcome_of("nrt_tensor_allocate", status)
+        if not outcome.code:
+            entry.base = cast(uintptr_t, self.nrt_tensor_get_va(entry.handle))
+            if not entry.base:
+                self.nrt_tensor_free(handle)
+                outcome = outcome_of("nrt_tensor_get_va", NO_ADDRESS)
+        unlock(address(self.turn))
+        return outcome
+
+    def destroy(self, entry: pointer[Entry]) -> cython.void:
+        lock(address(self.turn))
+        self.nrt_tensor_free(address(entry.handle))
+        unlock(address(self.turn))
+
+    def copy_rows(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
+        if self.forked():
+            return outcome_of("a copy", FORKED)
+        run, count = rows.run, rows.count
+        if rows.target_step == rows.source_step == cast(int64_t, run):
+            run, count = run * count, 1
+        target, source = rows.target, rows.source
+        outcome = outcome_of(NULL, 0)
+        lock(address(self.turn))
+        while count and not outcome.code:
+            outcome = self.copy_run(target, source, run, direction)
+            target += rows.target_step
+            source += rows.source_step
+            count -= 1
+        unlock(address(self.turn))
+        return outcome
+
+    def copy_run(
+        self, target: p_char, source: p_char, length: uint64_t, direction: cython.int
+    ) -> Outcome:
+        """One call for each tensor that the run crosses."""
+        table = address(self.table)
+        outcome = outcome_of(NULL, 0)
+        to = origin = Entry(0, 0, 0, NULL, 0)
+        to_offset: uint64_t = 0
+        offset: uint64_t = 0
+        done: uint64_t = 0
+        while done < length and not outcome.code:
+            piece = length - done
+            if direction != DOWNLOAD:
+                to = look_up(table, cast(uintptr_t, target + done), 1)
+                if to.handle == NULL:
+                    if direction == UPLOAD:
+                        return self.store(target, source, length)
+                    return outcome_of("nrt_tensor_copy", NO_HANDLE)
+                to_offset = cast(uintptr_t, target + done) - to.base
+                piece = min(piece, to.length - to_offset)
+            if direction != UPLOAD:
+                origin = look_up(table, cast(uintptr_t, source + done), 1)
+                if origin.handle == NULL:
+                    if direction == DOWNLOAD:
+                        return outcome_of("nrt_tensor_read", NO_HANDLE)
+                    return outcome_of("nrt_tensor_copy", NO_HANDLE)
+                offset = cast(uintptr_t, source + done) - origin.base
+                piece = min(piece, origin.length - offset)
+            if direction == UPLOAD:
+                status = self.nrt_tensor_write(to.handle, source + done, to_offset, piece)
+                outcome = outcome_of("nrt_tensor_write", status)
+            elif direction == DOWNLOAD:
+                status = self.nrt_tensor_read(origin.handle, target + done, offset, piece)
+                outcome = outcome_of("nrt_tensor_read", status)
+            else:
+                status = self.nrt_tensor_copy(origin.handle, offset, to.handle, to_offset, piece)
+                outcome = outcome_of("nrt_tensor_copy", status)
+            done += piece
+        return outcome
+
+    def store(self, target: p_char, source: p_char, length: uint64_t) -> Outcome:
+        """Writes to the application's own tensor, for which the caller vouches."""
+        ours = look_up(address(self.table), cast(uintptr_t, target), length)
+        if ours.handle != NULL or self.nrt_memcpy_to_device == NULL:
+            return outcome_of("nrt_tensor_write", NO_HANDLE)
+        return outcome_of("nrt_memcpy_to_device", self.nrt_memcpy_to_device(target, source, length))
+
+
+@cython.final
+@cython.no_gc_clear
+@cython.cclass
+class Owner:
+    """Frees its tensor when it is dropped."""
+
+    def __dealloc__(self) -> None:
+        if self.driver is None:
+            return
+        if self.driver.forked():  # the tensor is the parent's
+            self.driver.table.guard.state = self.driver.table.guard.waiters = 0
+        remove(address(self.driver.table), address(self.entry))
+        if not self.driver.forked():
+            with cython.nogil:
+                self.driver.destroy(address(self.entry))
+
+
+def function(addresses: dict, name: str) -> p_void:
+    return cast(p_void, cast(uintptr_t, addresses[name]))
+
+
+def raise_failure(outcome: Outcome) -> cython.int:
+    if outcome.code:
+        raise Failure(outcome.call.decode(), outcome.code)
+    return 0
