@@ -1,15 +1,24 @@
 """Reading /proc and /sys, as other kinds of machine lay them out."""
 
+from pathlib import Path
+
 import pytest
 
+from pinwire._linux import headroom
 from pinwire.cli import host
 from pinwire.cli.info import resources
+
+
+def rooted(name, root):
+    return root / name[1:] if name.startswith("/") else Path(name)
 
 
 @pytest.fixture
 def lay_out(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host, "SYS", tmp_path / "sys")
+    monkeypatch.setattr(headroom, "_ROOT", tmp_path / "cg")
+    monkeypatch.setattr(headroom, "Path", lambda name: rooted(name, tmp_path))
 
     def write(files):
         for name, contents in files.items():
@@ -22,7 +31,7 @@ def lay_out(monkeypatch, tmp_path):
 def test_the_tightest_version_2_limit_counts_even_above_our_group(lay_out):
     lay_out(
         {
-            "proc/meminfo": "MemTotal: 900 kB\nMemAvailable:     800 kB",
+            "proc/meminfo": "MemTotal: 900 kB\nMemAvailable:     800 kB\nSwapFree: 0 kB",
             "proc/self/cgroup": "0::/pod/app",
             "proc/self/mountinfo": "1 0 0:1 / {root}/cg rw shared:1 - cgroup2 none rw",
             "cg/pod/app/memory.max": "max",
@@ -34,26 +43,29 @@ def test_the_tightest_version_2_limit_counts_even_above_our_group(lay_out):
             "cg/memory.max": "5000",
         }
     )
-    assert (host.memory_headroom(), host.cpu_quota()) == (350, 1.5)
+    assert host.cpu_quota() == 1.5
     finding = resources.memory()
-    assert finding.facts == {"available": 800 * 1024, "cgroup_headroom": 350}
+    assert finding.facts == {"available": 357}
+    assert finding.summary.endswith("left under a cgroup limit of 1000 bytes")
     assert finding.state == resources.cores().state == "limited"
 
 
-@pytest.mark.parametrize(("limit", "headroom"), [("1000", 400), ("9223372036854771712", None)])
-def test_version_1_with_the_group_mounted_as_the_root(lay_out, limit, headroom):
+@pytest.mark.parametrize(("limit", "room"), [("1000", 400), ("9223372036854771712", 8192)])
+def test_version_1_with_the_group_mounted_as_the_root(lay_out, limit, room):
     lay_out(
         {
+            "proc/meminfo": "MemAvailable: 8 kB\nSwapFree: 0 kB",
             "proc/self/cgroup": "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a",
-            "proc/self/mountinfo": "1 0 0:1 /docker/a {root}/mem rw - cgroup cgroup rw,memory\n"
+            "proc/self/mountinfo": "1 0 0:1 /docker/a {root}/cg/memory rw - cgroup none rw,memory\n"
             "2 0 0:2 /docker/a {root}/cpu rw - cgroup cgroup rw,cpu,cpuacct",
-            "mem/memory.limit_in_bytes": limit,
-            "mem/memory.usage_in_bytes": "600",
+            "cg/memory/memory.limit_in_bytes": limit,
+            "cg/memory/memory.usage_in_bytes": "600",
+            "cg/memory/memory.stat": "total_active_file 0\ntotal_inactive_file 0",
             "cpu/cpu.cfs_quota_us": "-1",
             "cpu/cpu.cfs_period_us": "100000",
         }
     )
-    assert (host.cgroup_headroom(), host.cpu_quota()) == (headroom, None)
+    assert (resources.memory().facts["available"], host.cpu_quota()) == (room, None)
 
 
 def test_two_threads_of_one_core_are_the_last_choice(lay_out):

@@ -2,11 +2,14 @@ import ctypes
 import errno
 import os
 import resource
+import signal
 import sys
 
 import pytest
+from support.doubles import SONAMES, Double
 from support.seccomp import deny
 
+from pinwire._memory import backends, monitor
 from pinwire._options import FIELDS
 from pinwire.cli import host
 from pinwire.cli.info import checks, cma, resources, software
@@ -113,12 +116,12 @@ def test_without_shared_memory_the_status_is_1_and_the_table_says_why(cli):
     assert any(line.startswith("Options ok") for line in lines)
 
 
-def test_a_check_that_raises_does_not_stop_the_rest(cli, only, monkeypatch, tmp_path):
+def test_a_check_that_raises_does_not_stop_the_rest(cli, only, monkeypatch):
     only("memory", "options")
-    monkeypatch.setattr(host, "PROC", tmp_path / "unmounted")
+    monkeypatch.setattr(resources, "headroom", lambda: None)
     report = cli("info", "--json").json
     assert (report["memory"]["state"], report["options"]["state"]) == ("unknown", "ok")
-    assert "unmounted/meminfo" in report["memory"]["why"]
+    assert "/proc/meminfo" in report["memory"]["why"]
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
@@ -145,6 +148,75 @@ def test_a_framework_is_found_under_another_distribution_name(monkeypatch, tmp_p
     (record / "top_level.txt").write_text("cupy\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert software.frameworks().facts["cupy"] == "13.1"
+
+
+def test_the_monitor_is_reported_as_a_domain_finds_it(cli, only):
+    only("memory_monitor")
+    finding, works = cli("info", "--json").json["memory_monitor"], monitor.obstacle() is None
+    assert (finding["state"] == "ok", finding["facts"]) == (works, {"works": works})
+
+
+@pytest.mark.parametrize(
+    ("code", "why", "advice"),
+    [
+        (errno.EPERM, "Operation not permitted", "seccomp profile"),
+        (errno.ENOSYS, "not implemented", "CONFIG_USERFAULTFD"),
+        (0, "kills a process", "PINWIRE_CACHE=no"),
+    ],
+)
+def test_a_denied_monitor_gets_its_cause_and_advice(cli, only, monkeypatch, code, why, advice):
+    only("memory_monitor")
+    if not code:
+        monkeypatch.setattr("support.seccomp._ERRNO", SECCOMP_RET_KILL_PROCESS)
+    outcome = cli("info", "--json", prepare=lambda: deny(code, "userfaultfd"))
+    finding = outcome.json["memory_monitor"]
+    assert (outcome.status, finding["state"], finding["facts"]) == (0, "limited", {"works": False})
+    assert why in finding["why"] and advice in finding["advice"]
+
+
+@pytest.mark.parametrize("kind", ["neuron"])
+def test_an_accelerator_is_counted_or_absent_without_failing(cli, only, kind):
+    only(kind)
+    finding = cli("info", "--json", prepare=lambda: Double(kind, devices=3)).json[kind]
+    assert (finding["state"], finding["facts"]["count"]) == ("ok", 3)
+    assert finding["summary"].startswith(f"version {finding['facts']['version']}, 3 ")
+    outcome = cli("info", "--json", prepare=lambda: Double(kind, devices=0))
+    finding = outcome.json[kind]
+    assert (outcome.status, finding["state"], finding["facts"]["count"]) == (0, "absent", 0)
+    assert finding["why"] and "VISIBLE" in finding["advice"]
+
+
+def test_a_missing_symbol_is_named_in_the_table(cli, only):
+    only("neuron")
+    outcome = cli("info", prepare=lambda: Double("neuron", "neuron-incomplete"))
+    lines = [" ".join(line.split()) for line in outcome.out.splitlines()]
+    assert lines[0] == "Neuron absent not available"
+    assert lines[1] == f"Why: {SONAMES['neuron']} lacks the symbol nrt_tensor_copy"
+
+
+def test_neuron_is_not_initialised(cli, only, monkeypatch):
+    def load_and_look(kind, load=backends.runtime_for):
+        double = Double(kind)
+        runtime = load(kind)
+        assert not double.count("nrt_init")
+        return runtime
+
+    only("neuron")
+    monkeypatch.setattr(backends, "runtime_for", load_and_look)
+    assert cli("info", "--json").json["neuron"]["summary"] == "version 2.30.1.0, 2 cores"
+
+
+def test_a_driver_that_prints_and_dies_spoils_nothing(cli, only, monkeypatch, capfd):
+    def crash(kind):
+        os.write(1, b"driver noise")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    only("cuda", "options")
+    monkeypatch.setattr(backends, "runtime_for", crash)
+    outcome = cli("info", "--json")
+    assert (outcome.status, outcome.json["cuda"]["state"]) == (0, "limited")
+    assert "died of signal 9" in outcome.json["cuda"]["why"]
+    assert "noise" not in capfd.readouterr().out
 
 
 def test_cores_are_listed_in_spans():

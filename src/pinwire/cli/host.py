@@ -7,7 +7,6 @@ from pathlib import Path
 
 PROC = Path("/proc")
 SYS = Path("/sys")
-_NO_LIMIT = 2**62  # version 1 of cgroups writes "none" as a number above this
 
 
 def read(path: Path) -> str:
@@ -39,30 +38,6 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if mounted and groups[kind].is_relative_to(root):
             inner = groups[kind].relative_to(root)
             yield from (Path(mount, folder) for folder in (inner, *inner.parents))
-
-
-def available_memory() -> int | None:
-    return number(PROC / "meminfo", "MemAvailable")
-
-
-def cgroup_headroom() -> int | None:
-    """Bytes left under the tightest limit, counting file cache that can be dropped as free."""
-    rooms = []
-    for folder in _cgroups("memory"):
-        for limit_file, usage_file, cache_key in (
-            ("memory.max", "memory.current", "inactive_file"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ):
-            limit = number(folder / limit_file)
-            if limit is not None and limit < _NO_LIMIT:
-                cache = number(folder / "memory.stat", cache_key) or 0
-                rooms.append(max(limit - (number(folder / usage_file) or 0) + cache, 0))
-    return min(rooms, default=None)
-
-
-def memory_headroom() -> int | None:
-    rooms = available_memory(), cgroup_headroom()
-    return min((room for room in rooms if room is not None), default=None)
 
 
 def cpu_quota() -> float | None:

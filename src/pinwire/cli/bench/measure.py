@@ -10,6 +10,7 @@ from time import monotonic
 import numpy as np
 
 import pinwire
+from pinwire._linux.headroom import headroom
 from pinwire.cli import host, text
 from pinwire.cli.bench.contenders import Contender, Pinwire, Pipe, Turn
 from pinwire.cli.bench.results import PINWIRE, PIPE, TITLES, Results, Row
@@ -56,7 +57,7 @@ def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]
 
 
 def _check_memory(largest: int) -> None:
-    room = host.memory_headroom()
+    room, _ = headroom() or (None, "")
     if room is not None and _COPIES * largest > room:
         raise BenchError(
             f"messages of {text.size(largest)} need about {text.size(_COPIES * largest)} of "

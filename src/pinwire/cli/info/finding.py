@@ -7,6 +7,7 @@ from typing import Any
 
 class State(StrEnum):
     OK = "ok"
+    ABSENT = "absent"  # the machine lacks something that is optional
     LIMITED = "limited"  # pinwire works, more slowly or at a smaller scale
     FAILED = "failed"  # pinwire does not work
     UNKNOWN = "unknown"  # the check itself could not run

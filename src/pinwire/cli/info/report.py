@@ -11,7 +11,13 @@ from pinwire.cli import text
 from pinwire.cli.info.checks import Check
 from pinwire.cli.info.finding import Finding, State
 
-_COLOURS = {State.OK: "green", State.LIMITED: "yellow", State.FAILED: "red", State.UNKNOWN: "blue"}
+_COLOURS = {
+    State.OK: "green",
+    State.ABSENT: "dim",
+    State.LIMITED: "yellow",
+    State.FAILED: "red",
+    State.UNKNOWN: "blue",
+}
 
 
 def print_table(findings: Mapping[Check, Finding]) -> None:

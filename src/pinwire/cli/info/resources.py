@@ -6,9 +6,12 @@ import mmap
 import os
 import re
 import resource
+import signal
 
+from pinwire._linux.headroom import headroom
+from pinwire._memory import monitor
 from pinwire.cli import host, text
-from pinwire.cli.children import in_child
+from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding
 
 _FEW_DESCRIPTORS = 1024
@@ -88,16 +91,12 @@ def descriptors() -> Finding:
 
 
 def memory() -> Finding:
-    available, headroom = host.available_memory(), host.cgroup_headroom()
-    rooms = [room for room in (available, headroom) if room is not None]
-    if not rooms:
-        raise OSError(f"cannot read {host.PROC}/meminfo")
-    words = [] if available is None else [f"{text.size(available)} available"]
-    words.append(
-        "no cgroup limit seen" if headroom is None else f"{text.size(headroom)} left in the cgroup"
-    )
-    finding = Finding(", ".join(words), {"available": available, "cgroup_headroom": headroom})
-    if min(rooms) < _LITTLE_MEMORY:
+    room = headroom()
+    if room is None:
+        raise OSError("cannot read /proc/meminfo, or a cgroup's limit")
+    available, bound = room
+    finding = Finding(f"{text.size(available)} left {bound}", {"available": available})
+    if available < _LITTLE_MEMORY:
         return finding.limited(
             "Large or queued messages can use up what is left.",
             "Free memory or raise the limit (Docker: --memory), or lower "
@@ -129,3 +128,26 @@ def _lock(nbytes: int) -> int:
     mlock = ctypes.CDLL(None, use_errno=True).mlock
     failed = mlock(ctypes.create_string_buffer(nbytes), ctypes.c_size_t(nbytes))
     return ctypes.get_errno() if failed else 0
+
+
+def memory_monitor() -> Finding:
+    try:
+        obstacle = in_child(_monitor_obstacle)
+    except ChildError as error:
+        if error.killed_by != signal.SIGSYS:
+            raise
+        obstacle = (
+            "a seccomp filter kills a process that calls userfaultfd; "
+            "allow the call in the seccomp profile, or set PINWIRE_CACHE=no"
+        )
+    if obstacle is None:
+        return Finding("userfaultfd works, so idle registrations are kept", {"works": True})
+    why, _, advice = obstacle.partition("; ")
+    return Finding("no idle registration is kept, so each use pins anew", {"works": False}).limited(
+        f"{why}.", f"Messages over shared memory do not need it. To keep registrations, {advice}."
+    )
+
+
+def _monitor_obstacle() -> str | None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    return monitor.obstacle()

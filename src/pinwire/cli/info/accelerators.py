@@ -1,0 +1,55 @@
+"""Checks of the accelerators' libraries. None is loaded into the command's own process."""
+
+import os
+import resource
+
+from pinwire._memory import backends
+from pinwire.cli.children import ChildError, in_child
+from pinwire.cli.info.finding import Finding, State
+from pinwire.errors import UnavailableError
+
+# What is counted, and what a machine needs in order to have one.
+_KINDS = {
+    "cuda": (
+        "device",
+        "install NVIDIA's driver, and check nvidia-smi and CUDA_VISIBLE_DEVICES "
+        "(Docker: --gpus all).",
+    ),
+    "rocm": (
+        "device",
+        "install ROCm with its lib folder on the loader's path, and check rocminfo and "
+        "ROCR_VISIBLE_DEVICES (Docker: --device /dev/kfd --device /dev/dri).",
+    ),
+    "neuron": (
+        "core",
+        "install aws-neuronx-runtime-lib with its lib folder on the loader's path, and check "
+        "neuron-ls and NEURON_RT_VISIBLE_CORES (Docker: --device /dev/neuron0).",
+    ),
+}
+
+
+def check(kind: str) -> Finding:
+    """Counting Neuron's cores does not initialise its runtime, which would reserve them."""
+    unit, remedy = _KINDS[kind]
+    nothing = {"version": None, "count": 0}
+    advice = f"Nothing is needed for host memory. For {kind} memory, {remedy}"
+    try:
+        found = in_child(_probe, kind)
+    except ChildError as error:
+        return Finding("the driver does not work", nothing).limited(str(error), advice)
+    if isinstance(found, str):
+        return Finding("not available", nothing, State.ABSENT, found, advice)
+    version, count = found
+    summary = f"version {version}, {count} {unit}{'s' * (count != 1)}"
+    return Finding(summary, {"version": version, "count": count})
+
+
+def _probe(kind: str) -> tuple[str, int] | str:
+    """The version and the count, or why there is no device."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what a driver prints would spoil the JSON
+    try:
+        runtime = backends.runtime_for(kind)
+    except UnavailableError as error:
+        return str(error)
+    return runtime.version, runtime.count
