@@ -1,0 +1,243 @@
+"""The back end for one GPU."""
+
+import ctypes
+import errno
+import mmap
+import os
+import time
+from collections import OrderedDict, deque
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import cast
+
+from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
+from pinwire._devices.cuda import driver as cu
+from pinwire._devices.cuda.context import Context
+from pinwire._devices.cuda.engine import CudaEngine
+from pinwire._devices.cuda.heap import Heap
+from pinwire._devices.cuda.pins import Pins, Registration
+from pinwire._devices.names import Device
+from pinwire.errors import UnavailableError
+
+_MOST_HANDLES = 1 << 16
+_SPIN = 100e-6  # seconds of polling before the first sleep
+_LONGEST_NAP = 1e-3
+_UNSUITABLE = (cu.CUDA_ERROR_INVALID_VALUE, cu.CUDA_ERROR_NOT_SUPPORTED)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.write.argtypes = (c_int, c_void_p, c_size_t)
+
+
+def device_of(driver: cu.Driver, address: int) -> int | None:
+    """Managed and stream-ordered memory count as their device's."""
+    kind, number = driver.describe(
+        address, cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    )
+    return number if kind == cu.CU_MEMORYTYPE_DEVICE else None
+
+
+class CudaBackend(Backend):
+    def __init__(self, driver: cu.Driver, number: int, pins: Pins) -> None:
+        self.device = Device("cuda", number)
+        self._driver, self._pins = driver, pins
+        handle = driver.fetch(c_int, "cuDeviceGet", number)
+
+        def ask(attribute: int) -> int:
+            value = c_int()
+            code = driver.attempt("cuDeviceGetAttribute", byref(value), attribute, handle)
+            if code and code != cu.CUDA_ERROR_INVALID_VALUE:  # newer than the driver
+                raise self.error("cuDeviceGetAttribute", code)
+            return -1 if code else value.value
+
+        if ask(cu.CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 1:
+            raise self._lacks("unified addressing, which pinwire needs")
+        self._max_pitch = max(ask(cu.CU_DEVICE_ATTRIBUTE_MAX_PITCH), 0)
+        self._pins_read_only = ask(cu.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) == 1
+        own, both = frozenset({"cuda"}), frozenset({"cuda", "cpu"})
+        self._capabilities = Capabilities(
+            registers=both if ask(cu.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) else own,
+            allocates=own,
+            accesses=both,
+            detects=own,
+            ipc=ask(cu.CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) != 0,
+            dmabuf=ask(cu.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 1
+            and "cuMemGetHandleForAddressRange" in driver.functions,
+            max_allocation=driver.fetch(c_size_t, "cuDeviceTotalMem_v2", handle),
+            max_registration=None,
+            registration_cost=3e-10,
+        )
+        self._context = Context(driver, self.device, handle)
+        self._heap = Heap(self._context)
+        self._idle_engine: deque[CudaEngine] = deque(maxlen=1)
+        self._handles: OrderedDict[Allocation, bytes | None] = OrderedDict()
+
+    def capabilities(self) -> Capabilities:
+        return self._capabilities
+
+    def check(self) -> None:
+        self._driver.check()
+
+    def error(self, call: str, code: int) -> Exception:
+        return self._driver.error(call, code, self.device)
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        self.check()
+        if nbytes >= 1 << 63:  # ctypes would drop the high bits
+            raise MemoryError(f"cannot allocate {nbytes} bytes on {self.device}")
+        return self._heap.allocate(nbytes)
+
+    def find(self, address: int) -> Allocation | None:
+        kind, number, buffer_id = self._driver.describe(
+            address,
+            cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            cu.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        )
+        if kind != cu.CU_MEMORYTYPE_DEVICE or number != self.device.number:
+            return None
+        # Unlike the pointer's attributes, this gives a chunk and not its whole reservation.
+        base, length = c_uint64(), c_size_t()
+        code = self._context.attempt("cuMemGetAddressRange_v2", byref(base), byref(length), address)
+        if code in (cu.CUDA_ERROR_NOT_FOUND, cu.CUDA_ERROR_INVALID_VALUE):
+            return None
+        if code:
+            raise self.error("cuMemGetAddressRange_v2", code)
+        return Allocation(base.value, length.value, buffer_id)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        to_device, from_device = self._is_ours(target, nbytes), self._is_ours(source, nbytes)
+        if not (to_device or from_device):
+            raise ValueError(f"neither {target:#x} nor {source:#x} is memory on {self.device}")
+        try:
+            engine = self._idle_engine.pop()
+        except IndexError:
+            engine = self.new_engine()
+        try:
+            engine.transfer(target, source, nbytes, to_device, from_device)
+        finally:
+            self._idle_engine.append(engine)
+
+    def new_engine(self) -> CudaEngine:
+        self.check()
+        return CudaEngine(self, self._driver.addresses(), self._context.address, self._max_pitch)
+
+    def pin(self, address: int, length: int) -> Pin:
+        self.check()
+        return self._pins.pin(self._context, address, address + length, self._pins_read_only)
+
+    def unpin(self, pin: Pin) -> None:
+        if not self._driver.inherited:
+            self._pins.unpin(cast(list[Registration], pin.token))
+
+    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+        if stream is None:
+            self._context.call("cuCtxSynchronize")
+        elif stream != -1:
+            if not 0 <= stream < 1 << 64:
+                raise ValueError(f"a CUDA stream is -1, 1, 2 or a handle; got {stream}")
+            # Unlike the stream itself, an event does not wait for work that is queued later.
+            event = self._context.fetch(c_void_p, "cuEventCreate", cu.CU_EVENT_DISABLE_TIMING)
+            try:
+                self._context.call("cuEventRecord", event, stream)
+                if not self._poll(event, timeout):
+                    raise TimeoutError(
+                        f"stream {stream:#x} of {self.device} is still busy after {timeout} s"
+                    )
+            finally:
+                self._context.release("cuEventDestroy_v2", event)
+
+    def export_ipc(self, allocation: Allocation) -> bytes | None:
+        self.check()
+        try:
+            return self._handles[allocation]
+        except KeyError:
+            pass
+        handle = self._handles[allocation] = self._export(allocation)
+        if len(self._handles) > _MOST_HANDLES:
+            self._handles.popitem(last=False)
+        return handle
+
+    def export_dmabuf(self, address: int, length: int) -> tuple[int, int]:
+        if not self._capabilities.dmabuf:
+            raise self._lacks("dma-buf export")
+        if not self._is_ours(address, length):
+            raise ValueError(f"{address:#x} is not memory on {self.device}")
+        offset = address % mmap.PAGESIZE
+        size = offset + length + -(offset + length) % mmap.PAGESIZE
+        fd, name = c_int(-1), "cuMemGetHandleForAddressRange"
+        kind = cu.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+        code = self._context.attempt(name, byref(fd), address - offset, size, kind, 0)
+        if code in _UNSUITABLE:
+            raise UnavailableError(f"that memory has no dma-buf: {self.error(name, code)}")
+        if code:
+            raise self.error(name, code)
+        os.set_inheritable(fd.value, False)
+        return fd.value, offset
+
+    def _export(self, allocation: Allocation) -> bytes | None:
+        buffer_id, classic, handle_types = self._driver.describe(
+            allocation.base,
+            cu.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            cu.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            cu.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+        )
+        if buffer_id != allocation.generation:
+            raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
+        if classic:
+            handle = cu.IpcHandle()
+            code = self._context.attempt("cuIpcGetMemHandle", byref(handle), allocation.base)
+            if code and code not in _UNSUITABLE:
+                raise self.error("cuIpcGetMemHandle", code)
+            return None if code else bytes(handle)
+        if not handle_types & cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR:
+            return None
+        # Memory from an exportable pool has that type too, but no handle of its own.
+        chunk, name = c_uint64(), "cuMemRetainAllocationHandle"
+        if code := self._context.attempt(name, byref(chunk), allocation.base):
+            if code in _UNSUITABLE:
+                return None
+            raise self.error(name, code)
+        self._context.release("cuMemRelease", chunk.value)
+        return b""
+
+    def _poll(self, event: int, timeout: float | None) -> bool:
+        start = time.monotonic()
+        while code := self._context.attempt("cuEventQuery", event):
+            if code != cu.CUDA_ERROR_NOT_READY:
+                raise self.error("cuEventQuery", code)
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
+                return False
+            if waited > _SPIN:
+                time.sleep(min(waited / 8, _LONGEST_NAP))
+        return True
+
+    def _is_ours(self, address: int, nbytes: int) -> bool:
+        """Whether a range is on this device rather than the host. Anything else is an error."""
+        reached = address
+        while reached < address + nbytes and (found := self.find(reached)):
+            reached = found.base + found.length
+        if reached >= address + nbytes:
+            return True
+        if reached > address:
+            raise ValueError(
+                f"{nbytes} bytes at {address:#x} pass the end of their allocation on {self.device}"
+            )
+        if (number := device_of(self._driver, address)) not in (None, self.device.number):
+            raise ValueError(f"{address:#x} is memory on cuda:{number}, not on {self.device}")
+        if not _readable(address, address + nbytes - 1):
+            raise ValueError(
+                f"{address:#x} is neither host memory nor on {self.device}; it may have been freed"
+            )
+        return False
+
+
+def _readable(*addresses: int) -> bool:
+    """Asks the kernel, since the driver would crash on a freed pointer that it took for ours."""
+    reader, writer = os.pipe()
+    try:
+        return not any(
+            _libc.write(writer, address, 1) < 0 and ctypes.get_errno() == errno.EFAULT
+            for address in addresses
+        )
+    finally:
+        os.close(reader)
+        os.close(writer)

@@ -1,0 +1,62 @@
+"""Device allocations.
+
+An IPC handle exposes the whole 2 MiB block around an allocation, so we only ever ask the driver
+for whole blocks. Small allocations share one, which also spares calls and a peer's mappings.
+"""
+
+import weakref
+from contextlib import suppress
+from ctypes import c_uint64
+
+from pinwire._devices.cuda.context import Context
+
+BLOCK = 2 << 20
+_SMALLEST = 512  # the driver's own alignment
+
+
+class _Block:
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.base = context.fetch(c_uint64, "cuMemAlloc_v2", nbytes)
+        self.vacant: list[int] = []
+        weakref.finalize(self, context.release, "cuMemFree_v2", self.base).atexit = False
+
+
+_Roomy = weakref.WeakValueDictionary[int, _Block]
+
+
+class _Slot:
+    """Keeps its block alive. It takes no lock, since it may be dropped anywhere."""
+
+    __slots__ = ("__weakref__", "_address", "_block", "_roomy")
+
+    def __init__(self, block: _Block, address: int, roomy: _Roomy) -> None:
+        self._block, self._address, self._roomy = block, address, roomy
+
+    def __del__(self) -> None:
+        self._block.vacant.append(self._address)
+        self._roomy[self._block.base] = self._block
+
+
+class Heap:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._roomy: dict[int, _Roomy] = {}  # the blocks that may have room, by size of slot
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        if nbytes > BLOCK // 2:
+            block = _Block(self._context, nbytes + -nbytes % BLOCK)
+            return block.base, block
+        size = max(_SMALLEST, 1 << (nbytes - 1).bit_length())
+        if (roomy := self._roomy.get(size)) is None:
+            roomy = self._roomy.setdefault(size, _Roomy())
+        while True:
+            try:
+                _, block = roomy.popitem()
+            except KeyError:
+                block = _Block(self._context, BLOCK)
+                block.vacant += reversed(range(block.base, block.base + BLOCK, size))
+            with suppress(IndexError):  # another thread took the last slot
+                address = block.vacant.pop()
+                if block.vacant:
+                    roomy[block.base] = block
+                return address, _Slot(block, address, roomy)

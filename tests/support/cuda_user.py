@@ -1,0 +1,142 @@
+"""A user's program, on NVIDIA's own bindings. It runs on the double and on real hardware."""
+
+import ctypes
+import functools
+
+from cuda.bindings import driver as cu
+
+
+def ok(result):
+    status, *values = result
+    if status:
+        raise RuntimeError(status.name)
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def in_context(method):
+    """Leaves the thread's context as it was, so that pinwire cannot lean on ours."""
+
+    @functools.wraps(method)
+    def run(self, *args, **keywords):
+        ok(cu.cuCtxPushCurrent(self.context))
+        try:
+            return method(self, *args, **keywords)
+        finally:
+            ok(cu.cuCtxPopCurrent())
+
+    return run
+
+
+class User:
+    def __init__(self, number=0):
+        ok(cu.cuInit(0))
+        self.number = number
+        self.context = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(number))))
+        self._stream = self.new_stream()  # reads and writes wait for no other stream
+        self._segments = {}
+
+    @in_context
+    def allocate(self, nbytes):
+        return int(ok(cu.cuMemAlloc(nbytes)))
+
+    @in_context
+    def allocate_managed(self, nbytes):
+        return int(ok(cu.cuMemAllocManaged(nbytes, cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)))
+
+    @in_context
+    def allocate_pooled(self, nbytes):
+        address = int(ok(cu.cuMemAllocAsync(nbytes, self._stream)))
+        ok(cu.cuStreamSynchronize(self._stream))
+        return address
+
+    @in_context
+    def free(self, address):
+        ok(cu.cuMemFree(address))
+
+    @in_context
+    def write(self, address, data):
+        data = bytes(data)
+        ok(cu.cuMemcpyHtoDAsync(address, data, len(data), self._stream))
+        ok(cu.cuStreamSynchronize(self._stream))
+
+    def read(self, address, nbytes):
+        return self.read_on(address, nbytes, self._stream)
+
+    @in_context
+    def read_on(self, address, nbytes, stream):
+        data = ctypes.create_string_buffer(nbytes)
+        ok(cu.cuMemcpyDtoHAsync(ctypes.addressof(data), address, nbytes, stream))
+        ok(cu.cuStreamSynchronize(stream))
+        return data.raw
+
+    @in_context
+    def new_stream(self):
+        return int(ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    @in_context
+    def fill_later(self, address, byte, nbytes, stream):
+        ok(cu.cuMemsetD8Async(address, byte, nbytes, stream))
+
+    @in_context
+    def pin(self, address, nbytes):
+        ok(cu.cuMemHostRegister(address, nbytes, 0))
+
+    @in_context
+    def unpin(self, address):
+        ok(cu.cuMemHostUnregister(address))
+
+    @in_context
+    def allocate_vmm(self, nbytes, chunk, shareable=True):
+        """Whole chunks side by side, as in PyTorch's expandable segments."""
+        nbytes += -nbytes % chunk
+        address = int(ok(cu.cuMemAddressReserve(nbytes, 0, 0, 0)))
+        self._segments[address] = nbytes, chunk, shareable
+        self._back(address)
+        return address
+
+    @in_context
+    def remap_vmm(self, address):
+        """Puts new memory at the same addresses."""
+        self._unback(address)
+        self._back(address)
+
+    @in_context
+    def free_vmm(self, address):
+        self._unback(address)
+        ok(cu.cuMemAddressFree(address, self._segments.pop(address)[0]))
+
+    @in_context
+    def ipc_handle(self, address):
+        handle = ok(cu.cuIpcGetMemHandle(address))
+        return ctypes.string_at(handle.getPtr(), 64)
+
+    @in_context
+    def ipc_open(self, handle):
+        opaque = cu.CUipcMemHandle()
+        ctypes.memmove(opaque.getPtr(), handle, 64)
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        return int(ok(cu.cuIpcOpenMemHandle(opaque, flags)))
+
+    @in_context
+    def ipc_close(self, address):
+        ok(cu.cuIpcCloseMemHandle(address))
+
+    def _back(self, address):
+        nbytes, chunk, shareable = self._segments[address]
+        properties, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+        properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = cu.CUmemAllocationHandleType(int(shareable))
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = self.number
+        for start in range(address, address + nbytes, chunk):
+            handle = ok(cu.cuMemCreate(chunk, properties, 0))
+            ok(cu.cuMemMap(start, chunk, 0, handle, 0))
+            ok(cu.cuMemRelease(handle))
+        ok(cu.cuMemSetAccess(address, nbytes, [access], 1))
+
+    def _unback(self, address):
+        nbytes, chunk, _ = self._segments[address]
+        for start in range(address, address + nbytes, chunk):
+            ok(cu.cuMemUnmap(start, chunk))
