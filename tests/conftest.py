@@ -13,6 +13,7 @@ from support import leaks
 from support.peers import Wire, eventually, unique_address
 
 import pinwire
+from pinwire._memory import shared
 from pinwire._memory.cache import RegistrationCache
 
 hypothesis.settings.register_profile(
@@ -32,6 +33,7 @@ def holdings():
     from pinwire._api import watcher
 
     watcher._idle.clear()  # a bounded pool of epoll descriptors
+    shared.trim()  # only what the heap's timer would give back, which has a test of its own
     threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
     for name in leaks.LIBRARY_THREADS:
         threads[name] = max(threads[name], 1)

@@ -54,7 +54,11 @@ def make_mappable(parcel: Parcel) -> bint:
         piece = pieces + number
         if piece.nbytes and not is_shared(piece):
             layout.set_flat(address(staged), place, piece.nbytes)
-            layout.copy_piece(address(staged), piece)
+            if piece.nbytes <= 128 << 10:
+                layout.copy_piece(address(staged), piece)
+            else:
+                with cython.nogil:
+                    layout.copy_piece(address(staged), piece)
             free(piece.axes)
             piece[0] = staged
             place += piece.nbytes

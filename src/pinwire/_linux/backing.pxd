@@ -14,6 +14,8 @@ cdef extern from "<sys/mman.h>" nogil:
 cdef extern from "<fcntl.h>" nogil:
     enum:
         F_ADD_SEALS
+        F_OFD_GETLK
+        F_OFD_SETLK
         F_SEAL_GROW
         F_SEAL_SHRINK
         FALLOC_FL_KEEP_SIZE

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # The limit, the usage, and the part of the usage that can be reclaimed.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = (
@@ -32,7 +33,7 @@ def _machine() -> Iterator[tuple[int, str]]:
 
 def _cgroups() -> Iterator[tuple[int, str]]:
     try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        lines = _MEMBERSHIP.read_text().splitlines()
     except OSError:
         return
     for line in lines:

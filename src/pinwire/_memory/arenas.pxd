@@ -6,6 +6,7 @@ from pinwire._memory.layout cimport Piece
 
 cdef enum:
     WORDS = (1 << 20) - 32
+    NO_WORD = 0x7FFFFFFF   # for an array that is only copied from, and so needs no loan
     HEADER_SIZE = 4 << 20  # of address space: only the pages in use take memory
 
 # The start of an arena. Readers write to it, and need no connection for that.
@@ -20,6 +21,8 @@ cdef struct Ledger:
     uint32_t references
     uint32_t ended
     uint32_t has_freed
+    bint unmarked     # it was given an arena without a mark
+    int64_t mark      # the byte that its descriptors of the arenas hold a lock on
     Buffer freed  # generations of arenas that the peer has mapped, and that are gone
 
 # One cell and one reader.
@@ -35,6 +38,7 @@ cdef enum:
     IDLE     # with pages
     HELD
     LENT     # its holder has gone, but a reader has not
+    ORPHANED # likewise, and no connection leads to that reader
     DOOMED   # about to lose its pages
 
 cdef struct Cell:
@@ -48,7 +52,6 @@ cdef struct Cell:
     int64_t idle_since
     uint32_t forks
     int state
-    bint orphaned  # a reader went out of reach without letting go
 
 cdef struct Arena:
     Header* header
@@ -73,7 +76,7 @@ cdef int create(uint64_t cell_size, uint64_t cells, Arena** made) noexcept nogil
 cdef void destroy(Arena* arena) noexcept nogil
 cdef bint enlist(Arena* arena) noexcept nogil
 cdef void strike(Arena* arena) noexcept nogil
-cdef int commit(Cell* cell) noexcept nogil
+cdef int commit(Cell* cell, uint64_t most) noexcept nogil
 cdef void punch(Cell* cell) noexcept nogil
 cdef Cell* find(char* address) noexcept nogil
 cdef Cell* cell_of(Piece* piece) noexcept nogil

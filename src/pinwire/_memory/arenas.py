@@ -102,12 +102,14 @@ def drop_ledger(ledger: pointer[Ledger]) -> cython.void:
         free(ledger)
 
 
-def commit(cell: pointer[Cell]) -> cython.int:
-    """Gives the cell pages for its size. Returns 0 or an errno."""
-    offset = cell.data - cast(p_char, cell.arena.header)
-    before = cell.committed
-    cell.committed = cell.size  # even after a failure, so that `punch` finds every page
-    return take_pages(cell.arena.fd, offset + before, cell.size - before)
+def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
+    """Gives the cell up to `most` of the bytes that it lacks. Returns 0 or an errno."""
+    offset = cell.data - cast(p_char, cell.arena.header) + cell.committed
+    length: uint64_t = min(cell.size - cell.committed, most)
+    error = take_pages(cell.arena.fd, offset, length)
+    if not error:
+        cell.committed += length
+    return error
 
 
 def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:

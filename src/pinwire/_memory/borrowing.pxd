@@ -52,6 +52,7 @@ cdef bint add_to(Bundle** bundle, Borrowed* borrowed) noexcept nogil
 cdef void let_go(Borrowed* borrowed) noexcept nogil
 cdef int open_arena(void* source, Key* key, char** place) noexcept nogil
 cdef void close_arena(void* source, Key* key, char* place) noexcept nogil
+cdef void pass_on(bint inherited) noexcept nogil
 cdef void before_fork() noexcept nogil
 cdef void in_parent() noexcept nogil
 cdef void in_child() noexcept nogil

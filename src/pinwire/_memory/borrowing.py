@@ -13,7 +13,7 @@ from cython.cimports.pinwire._linux.atomics import Mutex, add, lock, unlock
 from cython.cimports.pinwire._linux.calls import pthread_atfork
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._memory import ipc, layout
-from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, WORDS, Header, wake_pool
+from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, NO_WORD, WORDS, Header, wake_pool
 from cython.cimports.pinwire._memory.borrowing import (
     MOST_MAPPED,
     MOST_SOURCES,
@@ -86,7 +86,7 @@ def borrow(
 ) -> cython.int:
     """Adds a piece, whose base is an offset in the arena. Returns 0, ENOMEM or EPROTO."""
     source = find_source(imports, generation)
-    if source == NULL or word >= WORDS:
+    if source == NULL or (word >= WORDS and word != NO_WORD):
         return errno.EPROTO
     first = cast(p_char, cast(uint64_t, HEADER_SIZE))
     if not layout.lies_within(piece, first, source.key.length - HEADER_SIZE):
@@ -152,9 +152,10 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
         if borrowed.next != NULL:
             borrowed.next.prev = borrowed.prev
         unlock(address(guard))
-    header = cast(pointer[Header], borrowed.mapping.address)
-    add(header.returned + borrowed.word, 1)
-    wake_pool(header)
+    if borrowed.word != NO_WORD:
+        header = cast(pointer[Header], borrowed.mapping.address)
+        add(header.returned + borrowed.word, 1)
+        wake_pool(header)
     ipc.release(borrowed.mapping)
     free(borrowed)
 
@@ -195,20 +196,26 @@ def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void
     mman.munmap(place, key.length)
 
 
-def before_fork() -> cython.void:
-    """The child inherits the views, and their owners learn never to use those cells again."""
-    lock(address(guard))
+def pass_on(inherited: bint) -> cython.void:
+    """A child inherits the views, and their owners learn never to use those cells again."""
     borrowed = in_sight
     done: pointer[Mapping] = NULL
     while borrowed != NULL:
         if borrowed.mapping != done:
             done = borrowed.mapping
-            mman.madvise(done.address, done.key.length, mman.MADV_DOFORK)
-            add(address(cast(pointer[Header], done.address).forks), 1)
+            advice = mman.MADV_DOFORK if inherited else mman.MADV_DONTFORK
+            mman.madvise(done.address, done.key.length, advice)
+            add(address(cast(pointer[Header], done.address).forks), inherited)
         borrowed = borrowed.next
 
 
+def before_fork() -> cython.void:
+    lock(address(guard))
+    pass_on(True)
+
+
 def in_parent() -> cython.void:
+    pass_on(False)  # or a later child would keep the arena without having a view of it
     unlock(address(guard))
 
 

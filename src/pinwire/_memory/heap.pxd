@@ -37,6 +37,8 @@ cdef Cell* find_free(Shelf* shelf) noexcept nogil
 cdef int grow(Shelf* shelf) noexcept nogil
 cdef void collect(Shelf* shelf, uint64_t most) noexcept nogil
 cdef void settle(Cell* cell) noexcept nogil
+cdef void free_orphans() noexcept nogil
+cdef bint was_forked(Cell* cell) noexcept nogil
 cdef void drain(Arena* arena) noexcept nogil
 cdef void limit_idle(Cell* spared) noexcept nogil
 cdef void move(Cell* cell, int state) noexcept nogil

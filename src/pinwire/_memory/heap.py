@@ -1,7 +1,8 @@
 """Hands out cells of shared memory, and takes them back when nobody can see them any more.
 
-Where that cannot be known, after a fork or when a reader is out of reach, the cell is never used
-again. Its arena then drains and is closed, which leaves the freeing to the kernel.
+Nobody waits for a cell that a forked child or a disconnected reader may see: it is never used
+again. Its arena then drains and is closed, which leaves the freeing to the kernel. If other cells
+keep the arena open, a reader's cell loses its pages when that reader lets go or dies.
 """
 
 import cython
@@ -29,6 +30,7 @@ timer = -1
 by_size = cython.declare(Shelf[SIZES])
 pools = cython.declare(pointer[Shelf], NULL)
 doomed = cython.declare(pointer[Cell], NULL)
+orphans = cython.declare(pointer[Cell], NULL)
 struck = cython.declare(pointer[Arena], NULL)  # linked through `shelf`
 idle_bytes = cython.declare(uint64_t, 0)  # outside pools
 
@@ -148,8 +150,8 @@ def settle(cell: pointer[Cell]) -> cython.void:
     arena = cell.arena
     shelf = cast(pointer[Shelf], arena.shelf)
     shelf.used -= 1
-    if cell.orphaned or cell.forks != load(address(arena.header.forks)):
-        move(cell, arenas.UNUSED)
+    if cell.loans != NULL or was_forked(cell):
+        move(cell, arenas.UNUSED if cell.loans == NULL else arenas.ORPHANED)
         drain(arena)
         let_go(arena)
     elif arena.draining or shelf.closed or not cell.size or (timer < 0 and not shelf.limit):
@@ -158,6 +160,27 @@ def settle(cell: pointer[Cell]) -> cython.void:
         cell.idle_since = now()
         move(cell, arenas.IDLE)
         limit_idle(cell)
+
+
+def free_orphans() -> cython.void:
+    """Each look may cost a system call, so it gives up after a few that are in vain."""
+    global orphans
+    misses: cython.int = 0
+    while orphans != NULL and misses < 32:
+        cell = orphans
+        orphans = cell.next
+        loans.collect(cell)
+        if cell.loans != NULL:
+            misses += 1
+        elif was_forked(cell):
+            move(cell, arenas.UNUSED)
+        else:
+            cell.arena.busy += 1
+            move(cell, arenas.DOOMED)
+
+
+def was_forked(cell: pointer[Cell]) -> bint:
+    return cell.forks != load(address(cell.arena.header.forks))
 
 
 def drain(arena: pointer[Arena]) -> cython.void:
@@ -228,6 +251,7 @@ def tick(idle_before: int64_t) -> cython.void:
             free(shelf)
         else:
             link = address(shelf.next)
+    free_orphans()
     unlock_and_tidy()
 
 
@@ -258,6 +282,8 @@ def list_for(cell: pointer[Cell]) -> pointer[pointer[Cell]]:
         return address(shelf.lent)
     if cell.state == arenas.VACANT:
         return address(shelf.vacant)
+    if cell.state == arenas.ORPHANED:
+        return address(orphans)
     return address(doomed) if cell.state == arenas.DOOMED else NULL
 
 
@@ -266,6 +292,10 @@ def let_go(arena: pointer[Arena]) -> cython.void:
     arena.busy -= 1
     if not arena.busy:
         drain(arena)
+        for index in range(arena.started):
+            if arena.cells[index].state == arenas.ORPHANED:
+                move(arena.cells + index, arenas.UNUSED)
+                loans.write_off(arena.cells + index)
         cast(pointer[Shelf], arena.shelf).arenas -= 1
         arenas.strike(arena)
         arena.shelf, struck = cast(p_void, struck), arena
@@ -287,8 +317,6 @@ def unlock_and_tidy() -> cython.void:
             unlock(address(arenas.guard))
             arenas.punch(cell)
             lock(address(arenas.guard))
-        elif not cell.size:
-            cell.committed = 0
         if not cell.arena.draining:
             move(cell, arenas.VACANT)
         let_go(cell.arena)
@@ -305,11 +333,11 @@ def in_parent() -> cython.void:
 
 
 def in_child() -> cython.void:
-    global timer, pools, doomed, struck, idle_bytes
+    global timer, pools, doomed, orphans, struck, idle_bytes
     arenas.guard.state = arenas.guard.waiters = 0
     arenas.forget_all()
     memset(by_size, 0, sizeof(by_size))
-    pools, doomed, struck = NULL, NULL, NULL
+    pools, doomed, orphans, struck = NULL, NULL, NULL, NULL
     timer, idle_bytes = -1, 0
 
 

@@ -2,22 +2,35 @@
 
 The owner counts how often it has lent a cell to a reader, and the reader counts in the arena's
 header how often it has let go. So returning a cell takes no message and no system call.
+
+A reader that dies counts nothing. So each gets a descriptor of its own, marked with a lock, which
+the kernel lifts once no process has that descriptor open or mapped.
 """
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
-from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdio import SEEK_SET, snprintf
 from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._linux import backing
 from cython.cimports.pinwire._linux.atomics import load, store
+from cython.cimports.pinwire._linux.calls import O_CLOEXEC
 from cython.cimports.pinwire._memory import arenas
 from cython.cimports.pinwire._memory.arenas import WORDS, Arena, Cell, Ledger, Loan
 from cython.cimports.pinwire._memory.buffers import extend
+from cython.cimports.posix import fcntl
+from cython.cimports.posix.unistd import close
+
+last_mark = cython.declare(int64_t, 0)
 
 
 def open_ledger() -> pointer[Ledger]:
+    global last_mark
     ledger = cast(pointer[Ledger], calloc(1, sizeof(Ledger)))
     if ledger != NULL:
-        ledger.references = 1
+        last_mark += 1
+        ledger.references, ledger.mark = 1, last_mark
     return ledger
 
 
@@ -52,6 +65,34 @@ def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
     return place != NULL
 
 
+def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:
+    """A new descriptor for the reader or, where none can be made, the arena's own."""
+    path = cython.declare(cython.char[32])
+    snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
+    fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
+    if fd >= 0 and try_lock(fd, backing.F_OFD_SETLK, fcntl.F_RDLCK, ledger.mark) >= 0:
+        return fd
+    if fd >= 0:
+        close(fd)
+    ledger.unmarked = True
+    return arena.fd
+
+
+def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+    """True if the reader is sure never to see the arena again."""
+    if not ledger.ended or ledger.unmarked:
+        return False
+    return try_lock(arena.fd, backing.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
+
+
+def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
+    """The kind of lock that the call reports, or -1."""
+    request = cython.declare(fcntl.flock)
+    memset(address(request), 0, sizeof(request))
+    request.l_type, request.l_whence, request.l_start, request.l_len = kind, SEEK_SET, byte, 1
+    return -1 if fcntl.fcntl(fd, command, address(request)) else request.l_type
+
+
 def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
     """NULL without memory."""
     loan = cell.loans
@@ -84,23 +125,32 @@ def new_loan(arena: pointer[Arena]) -> pointer[Loan]:
 
 
 def collect(cell: pointer[Cell]) -> bint:
-    """Ends the loans that are over. True if none is left."""
+    """Ends the loans that are over. True if no reader that is still connected has one."""
     arena = cell.arena
+    awaited: bint = False
     link = address(cell.loans)
     while link[0] != NULL:
         loan = link[0]
-        returned: bint = load(arena.header.returned + loan.word) == loan.lent
-        if not returned and not loan.ledger.ended:
-            link = address(loan.next)
-            continue
+        returned = arena.header.returned + loan.word
+        if load(returned) != loan.lent:
+            if not has_left(loan.ledger, arena):
+                awaited |= not loan.ledger.ended
+                link = address(loan.next)
+                continue
+            loan.lent = load(returned)
         link[0] = loan.next
         arenas.drop_ledger(loan.ledger)
-        if returned:
-            loan.next, arena.spare_loans = arena.spare_loans, loan
-        else:
-            cell.orphaned = True
-            free(loan)
-    return cell.loans == NULL
+        loan.next, arena.spare_loans = arena.spare_loans, loan
+    return not awaited
+
+
+def write_off(cell: pointer[Cell]) -> cython.void:
+    """Forgets the loans of a cell that will never be used again."""
+    while cell.loans != NULL:
+        loan = cell.loans
+        cell.loans = loan.next
+        arenas.drop_ledger(loan.ledger)
+        free(loan)
 
 
 def take_freed(ledger: pointer[Ledger]) -> uint64_t:

@@ -10,3 +10,4 @@ cdef Holder hold(Shelf* shelf, uint64_t size)
 cdef int check_room(uint64_t size) except -1
 
 cdef int give_pages(Cell* cell) except -1
+cdef int check_rest(uint64_t size, uint64_t taken) except -1

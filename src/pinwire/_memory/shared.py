@@ -8,11 +8,12 @@ import cython
 import numpy as np
 from cython import NULL, address, cast, p_char, pointer
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdint import INT64_MAX, SIZE_MAX, int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._memory import arenas, heap
+from cython.cimports.pinwire._memory import arenas, blocks, heap
 from cython.cimports.pinwire._memory.arenas import Cell
 from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.ndarrays import array_over
@@ -47,6 +48,13 @@ def allocate(nbytes: object) -> object:
     return array_over(holder.cell.data, holder, np.dtype("u1"), 1, address(size), NULL, True)
 
 
+def trim() -> None:
+    """Gives idle memory back now, and not when it has aged."""
+    with cython.nogil:
+        heap.tick(INT64_MAX)
+        blocks.trim(INT64_MAX, SIZE_MAX)
+
+
 def find(place: uint64_t) -> tuple | None:
     """The base and length of the shared allocation that the address lies in."""
     lock(address(arenas.guard))
@@ -62,6 +70,9 @@ def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
     holder: Holder = Holder.__new__(Holder)
     holder.generation = fork.generation
     error = heap.take(shelf, max(size, 1), address(holder.cell))
+    if error and error != errno.EAGAIN:
+        trim()  # idle arenas take descriptors and address space
+        error = heap.take(shelf, max(size, 1), address(holder.cell))
     if error == errno.EAGAIN:
         return None
     if error == errno.ENOMEM or error == errno.ENOSPC:
@@ -80,27 +91,38 @@ def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
 
 
 def give_pages(cell: pointer[Cell]) -> cython.int:
-    check_room(cell.size - cell.committed)
+    """In steps, since others may be taking the same headroom, and so that Ctrl-C is heard."""
     error: cython.int
-    with cython.nogil:
-        error = arenas.commit(cell)
-    if error:
-        reason = os.strerror(error)
-        raise MemoryError(f"cannot allocate {cell.size} bytes of shared memory: {reason}")
-    return 0
+    while True:
+        check_rest(cell.size, cell.committed)
+        with cython.nogil:
+            error = arenas.commit(cell, 32 << 20)
+        if error:
+            reason = os.strerror(error)
+            raise MemoryError(f"cannot allocate {cell.size} bytes of shared memory: {reason}")
+        if cell.committed == cell.size:
+            return 0
+        PyErr_CheckSignals()
 
 
 def check_room(size: uint64_t) -> cython.int:
+    return check_rest(size, 0)
+
+
+def check_rest(size: uint64_t, taken: uint64_t) -> cython.int:
     """Reading the headroom takes as long as filling 1 MiB, so small arrays share one reading."""
     global unchecked
-    unchecked += size
+    unchecked += size - taken
     if unchecked < 4 << 20:
         return 0
-    found = headroom()
-    if found is not None and size + (4 << 20) > found[0]:
-        unchecked = 4 << 20
-        raise MemoryError(
-            f"cannot allocate {size} bytes of shared memory: {found[0]} are left {found[1]}"
-        )
+    unchecked = 4 << 20
+    for last_try in range(2):
+        found = headroom()
+        if found is None or size - taken + (4 << 20) <= found[0]:
+            break
+        if last_try:
+            left = f"{found[0] + taken} are left {found[1]}"
+            raise MemoryError(f"cannot allocate {size} bytes of shared memory: {left}")
+        trim()
     unchecked = 0
     return 0

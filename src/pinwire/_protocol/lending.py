@@ -1,6 +1,7 @@
 """Arrays that stay in the sender's shared memory: a frame for each goes before their message.
 
-The receiver copies from them while the message is on offer, or keeps them as views.
+The receiver keeps them as views, or copies from them while the message is on offer. Only a view
+is a loan: the sender holds an offer's arrays itself, and a copy made after it gave up is discarded.
 """
 
 import cython
@@ -17,6 +18,7 @@ from cython.cimports.pinwire._protocol import frames, matching, state
 from cython.cimports.pinwire._protocol.frames import Lend, Region
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._transport.link import MESSAGES
+from cython.cimports.posix.unistd import close
 
 
 def write_loans(channel: Channel, op: pointer[Op]) -> bint:
@@ -27,8 +29,8 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     while op.lent_written < op.lent_count and not channel.trouble:
         piece = op.lent + op.lent_written
         if channel.ledger == NULL:
-            state.break_off(channel, state.NO_MEMORY, b"a ledger of 40 bytes")
-        elif piece.nbytes and not write_loan(channel, piece):
+            state.break_off(channel, state.NO_MEMORY, b"the list of a reader's loans")
+        elif piece.nbytes and not write_loan(channel, piece, op.viewed != 0):
             break
         else:
             op.lent_written += 1
@@ -36,7 +38,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     return op.lent_written == op.lent_count and not channel.trouble
 
 
-def write_loan(channel: Channel, piece: pointer[Piece]) -> bint:
+def write_loan(channel: Channel, piece: pointer[Piece], as_view: bint) -> bint:
     cell = arenas.find(piece.base)
     if not loans.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
         return False
@@ -44,13 +46,16 @@ def write_loan(channel: Channel, piece: pointer[Piece]) -> bint:
     frame = cast(pointer[Lend], channel.link.reserve(MESSAGES, size))
     if frame == NULL:
         return False
-    loan = loans.lend(channel.ledger, cell)
-    if loan == NULL:
-        state.break_off(channel, state.NO_MEMORY, b"the record of a loan")
-        return False
+    word: uint32_t = arenas.NO_WORD
+    if as_view:
+        loan = loans.lend(channel.ledger, cell)
+        if loan == NULL:
+            state.break_off(channel, state.NO_MEMORY, b"the record of a loan")
+            return False
+        word = loan.word
     offset: uint64_t = piece.base - cast(p_char, cell.arena.header)
     memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
-    frame.kind, frame.ndim, frame.word = frames.LEND, piece.ndim, loan.word
+    frame.kind, frame.ndim, frame.word = frames.LEND, piece.ndim, word
     frame.generation, frame.offset = cell.arena.generation, offset
     frame.run, frame.nbytes = piece.run, piece.nbytes
     channel.link.commit(MESSAGES, size)
@@ -59,7 +64,13 @@ def write_loan(channel: Channel, piece: pointer[Piece]) -> bint:
 
 def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
-    if frame == NULL or not channel.link.pass_descriptor(arena.fd):
+    if frame == NULL:
+        return False
+    fd = loans.marked_descriptor(channel.ledger, arena)
+    passed = channel.link.pass_descriptor(fd)
+    if fd != arena.fd:
+        close(fd)
+    if not passed:
         return False
     frame.kind, frame.generation = frames.ARENA, arena.generation
     frame.base, frame.length = cast(uint64_t, arena.header), arena.length
