@@ -37,6 +37,8 @@ static bool is_intact(struct side *side) {
         sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
     } else if (side->id && is_stale(range) && !double_switch("ALLOW_STALE_READS", 0)) {
         double_violation("a copy went through %#llx, which its exporter has freed", side->address);
+    } else if (side->id && has_other_pages(range, side->address)) {
+        double_violation("a copy went through a pin whose pages have left %#llx", side->address);
     }
     return !sticky;
 }

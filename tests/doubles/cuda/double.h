@@ -61,6 +61,7 @@ struct range {
     unsigned char *bytes;
     CUcontext context;
     unsigned readers, writers; /* a bit for each device */
+    bool watched;
     struct export *export;     /* PLAIN once exported, and IMPORTED */
     struct import *import;
     struct chunk *chunk;
@@ -112,8 +113,9 @@ size_t capacity(void);
 CUresult charge(size_t size);
 void refund(size_t size);
 
-/* ipc.c and vmm.c */
+/* pins.c, ipc.c and vmm.c */
 
+bool has_other_pages(struct range *range, CUdeviceptr address);
 void withdraw(struct range *range);
 bool is_stale(struct range *range);
 bool is_shareable(struct chunk *chunk);

@@ -10,6 +10,12 @@ static CUresult check_mapping(char *start, size_t size, bool writable) {
 
 static size_t pinned;
 
+/* The driver keeps the old pages when pinned memory is unmapped and its addresses are used again.
+   To see that, the switch `watch_pins` locks pinned pages: new ones are not locked. */
+bool has_other_pages(struct range *range, CUdeviceptr address) {
+    return range->watched && !msync((void *)(address - address % PAGE), 1, MS_INVALIDATE);
+}
+
 static CUresult count_pin(size_t size) {
     REQUIRE(pinned + size <= (size_t)double_switch("PINNABLE", INT64_MAX), OUT_OF_MEMORY);
     pinned += size;
@@ -36,7 +42,9 @@ CUresult cuMemHostRegister(void *start, size_t size, unsigned flags) {
     REQUIRE(!other, HOST_MEMORY_ALREADY_REGISTERED);
     TRY(check_mapping(start, size, writable));
     TRY(count_pin(size));
-    record(REGISTERED, base, size, start)->writers = writable ? ~0u : 0;
+    struct range *range = record(REGISTERED, base, size, start);
+    range->writers = writable ? ~0u : 0;
+    range->watched = double_switch("WATCH_PINS", 0) && !mlock(start, size);
     return CUDA_SUCCESS;
 }
 

@@ -123,7 +123,7 @@ class Driver:
                 self.functions[name] = function
             elif name not in _OPTIONAL:
                 raise UnavailableError(
-                    f"{SONAME} lacks the symbol {name}; pinwire needs a driver for CUDA 11.4 or later"
+                    f"{SONAME} lacks the symbol {name}; pinwire needs CUDA 11.4 or later"
                 )
         self._generation = current_generation()
         if code := self.attempt("cuInit", 0):
