@@ -86,6 +86,10 @@ class Backend(ABC):
     def unpin(self, pin: Pin) -> None:
         """Is safe after the memory has been unmapped, and in a forked child."""
 
+    def is_stale(self, pin: Pin) -> bool:
+        """Whether the driver has freed the pinned memory, which it may do without unmapping it."""
+        return False
+
     def export_dmabuf(self, address: int, length: int) -> tuple[int, int]:
         """A descriptor for memory of this device, and the offset of `address` in it."""
         raise self._lacks("dma-buf export")

@@ -77,6 +77,7 @@ class Domain:
     def register(self, array: object) -> Region:
         """Makes the array's memory reachable by the device, from its lowest byte to its highest."""
         self._check_open()
+        self._backend.check()
         found = operands.operand(array, "what is registered", in_place=True).placed
         self._check_kind(found.backend, self._kinds.registers, "register")
         low, high = found.bounds()
@@ -103,6 +104,7 @@ class Domain:
     def stats(self) -> dict[str, int]:
         """The cache's counters, the open `regions`, and whether pins are `cached`."""
         if self._cache is not None:
+            self._drop_stale(self._cache)
             counters = self._cache.stats()
         else:
             pins = list(self._pins.values())
@@ -143,6 +145,11 @@ class Domain:
     def _forget(self, number: int, array: placed.Placed) -> None:
         self._regions.pop(number, None)
 
+    def _drop_stale(self, cache: RegistrationCache) -> None:
+        for entry in () if self._closed else cache.entries():
+            if self._backend.is_stale(entry.handle):
+                cache.invalidate(Span(entry.address, entry.length))
+
     def _pin_or_make_room(self, low: int, high: int, undo: ExitStack) -> Pin:
         with suppress(MemoryError):
             return self._pin(low, high, undo)
@@ -153,8 +160,12 @@ class Domain:
 
     def _pin(self, low: int, high: int, undo: ExitStack) -> Pin:
         if self._cache is not None:
-            lease = undo.enter_context(self._cache.acquire(Span(low, high - low)))
-            return cast(Pin, lease.handle)
+            lease = self._cache.acquire(Span(low, high - low))
+            if self._backend.is_stale(lease.handle):
+                with lease:
+                    self._cache.invalidate(Span(lease.address, lease.length))
+                lease = self._cache.acquire(Span(low, high - low))
+            return cast(Pin, undo.enter_context(lease).handle)
         low, high = low - low % mmap.PAGESIZE, high + -high % mmap.PAGESIZE
         self._misses += 1
         pin = self._backend.pin(low, high - low)

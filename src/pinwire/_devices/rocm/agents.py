@@ -1,0 +1,127 @@
+"""The started runtime: its agents, and whose memory an address is."""
+
+import ctypes
+from ctypes import byref, c_bool, c_int, c_size_t, c_uint16, c_uint32
+from typing import NamedTuple
+
+from pinwire._devices.rocm import hsa, watch
+from pinwire._linux.fork import current_generation
+from pinwire.errors import PinwireError, UnavailableError
+
+_NOT_ALLOCATED = (
+    hsa.EXT_POINTER_TYPE_UNKNOWN,
+    hsa.EXT_POINTER_TYPE_LOCKED,
+    hsa.EXT_POINTER_TYPE_RESERVED_ADDR,
+)
+
+
+class Gpu(NamedTuple):
+    agent: int
+    pool: int | None
+    capacity: int
+    uuid: bytes  # 16 characters, or empty
+    bus_id: str  # as in 0000:1a:00.0
+
+
+class Block(NamedTuple):
+    """An allocation that the runtime made or mapped. The owner is 0 for a hidden GPU."""
+
+    base: int
+    length: int
+    owner: int
+
+
+class Agents:
+    """The runtime is never shut down once it has a GPU, since users' memory may outlive us."""
+
+    def __init__(self) -> None:
+        self.hsa = hsa.Hsa()
+        self._fork_generation = current_generation()
+        watch.start()
+        if status := self.hsa.functions["hsa_init"]():
+            absent = status == hsa.STATUS_ERROR_OUT_OF_RESOURCES
+            hint = "no AMD GPU or driver was found" if absent else "ROCm cannot start"
+            raise UnavailableError(f"{hint}: hsa_init failed: {self.hsa.describe(status)}")
+        try:
+            self._survey()
+        except BaseException as error:
+            self.hsa.functions["hsa_shut_down"]()
+            if isinstance(error, PinwireError | MemoryError):
+                raise UnavailableError(f"ROCm is of no use: {error}") from None
+            raise
+
+    @property
+    def inherited(self) -> bool:
+        return self._fork_generation != current_generation()
+
+    def check(self) -> None:
+        # The runtime itself would say that device memory is the host's.
+        if self.inherited:
+            raise UnavailableError(
+                "ROCm was started before this process was forked, and does not survive a fork; "
+                "start the process with the spawn method"
+            )
+
+    def block_at(self, address: int) -> Block | None:
+        self.check()
+        if not address:
+            return None
+        info = hsa.PointerInfo(size=ctypes.sizeof(hsa.PointerInfo))
+        self.hsa.call("hsa_amd_pointer_info", address, byref(info), None, None, None)
+        base = info.agentBaseAddress or 0
+        if info.type in _NOT_ALLOCATED or not base <= address < base + info.sizeInBytes:
+            return None
+        return Block(base, info.sizeInBytes, info.agentOwner)
+
+    def generation_of(self, block: Block) -> int:
+        """0 where no free would be reported: for imports, and for mapped virtual memory."""
+        call = "hsa_amd_register_deallocation_callback"
+        status, generation = watch.generation_of(block.base, self.hsa.addresses[call])
+        if status and status != hsa.STATUS_ERROR_INVALID_ALLOCATION:
+            raise self.hsa.error(call, status)
+        return generation
+
+    def _survey(self) -> None:
+        get = self.hsa.get
+        kinds = {
+            agent: get("hsa_agent_get_info", c_int, agent, hsa.AGENT_INFO_DEVICE)
+            for agent in self.hsa.collect("hsa_iterate_agents")
+        }
+        self.cpus = [agent for agent, kind in kinds.items() if kind == hsa.DEVICE_TYPE_CPU]
+        self.gpus = [self._gpu(key) for key, kind in kinds.items() if kind == hsa.DEVICE_TYPE_GPU]
+        if not self.gpus or not self.cpus:
+            raise UnavailableError(f"its runtime sees no {'CPU' if self.gpus else 'GPU'} devices")
+        parts = hsa.SYSTEM_INFO_VERSION_MAJOR, hsa.SYSTEM_INFO_VERSION_MINOR
+        self.version = ".".join(str(get("hsa_system_get_info", c_uint16, part)) for part in parts)
+        self.dmabuf = self.hsa.has_dmabuf and self._kernel_has_dmabuf()
+
+    def _kernel_has_dmabuf(self) -> bool:
+        call, answer = "hsa_system_get_info", c_bool()
+        status = self.hsa.functions[call](hsa.AMD_SYSTEM_INFO_DMABUF_SUPPORTED, byref(answer))
+        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # too old to say; an export will tell
+            return True
+        if status:
+            raise self.hsa.error(call, status)
+        return answer.value
+
+    def _gpu(self, agent: int) -> Gpu:
+        get = self.hsa.get
+        pools = self.hsa.collect("hsa_amd_agent_iterate_memory_pools", agent)
+        pool, capacity = next(filter(self._suits, pools), None), 0
+        if pool is not None:
+            size = hsa.AMD_MEMORY_POOL_INFO_SIZE
+            capacity = get("hsa_amd_memory_pool_get_info", c_size_t, pool, size)
+        uuid = get("hsa_agent_get_info", ctypes.c_char * 64, agent, hsa.AMD_AGENT_INFO_UUID)[4:]
+        domain = get("hsa_agent_get_info", c_uint32, agent, hsa.AMD_AGENT_INFO_DOMAIN)
+        bdf = get("hsa_agent_get_info", c_uint32, agent, hsa.AMD_AGENT_INFO_BDFID)
+        bus_id = f"{domain:04x}:{bdf >> 8 & 0xFF:02x}:{bdf >> 3 & 0x1F:02x}.{bdf & 7}"
+        return Gpu(agent, pool, capacity, uuid if len(uuid) == 16 else b"", bus_id)
+
+    def _suits(self, pool: int) -> bool:
+        get, call = self.hsa.get, "hsa_amd_memory_pool_get_info"
+        return bool(
+            get(call, c_int, pool, hsa.AMD_MEMORY_POOL_INFO_SEGMENT) == hsa.AMD_SEGMENT_GLOBAL
+            and get(call, c_bool, pool, hsa.AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED)
+            and get(call, c_uint32, pool, hsa.AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS)
+            & hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
+        )

@@ -1,0 +1,220 @@
+"""The back end for one AMD GPU."""
+
+import ctypes
+import logging
+import os
+import weakref
+from ctypes import byref, c_int, c_uint64, c_void_p
+
+from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
+from pinwire._devices.engine import Engine
+from pinwire._devices.names import HOST, Device
+from pinwire._devices.rocm import hsa, watch
+from pinwire._devices.rocm.agents import Agents
+from pinwire._devices.rocm.engine import RocmEngine
+from pinwire._devices.rocm.hip import Hip, find_hip
+from pinwire._devices.rocm.pins import Pins
+from pinwire.errors import UnavailableError
+
+_STAGE_SIZE = 4 << 20
+_log = logging.getLogger("pinwire")
+
+
+class Owner:
+    """Frees an allocation when it is dropped. At exit the driver does that."""
+
+    def __init__(self, agents: Agents, address: int) -> None:
+        weakref.finalize(self, _free, agents, address).atexit = False
+
+
+def _free(agents: Agents, address: int) -> None:
+    call = "hsa_amd_memory_pool_free"
+    if not agents.inherited and (status := agents.hsa.functions[call](address)):
+        _log.warning("%s", agents.hsa.error(call, status))
+
+
+class Rocm(Backend):
+    def __init__(self, agents: Agents, pins: Pins, number: int) -> None:
+        self.device = Device("rocm", number)
+        self._agents, self._hsa, self._pins = agents, agents.hsa, pins
+        self._gpu = agents.gpus[number]
+        self._hip: Hip | None = None
+
+    def capabilities(self) -> Capabilities:
+        own = frozenset({self.device.kind})
+        return Capabilities(
+            registers=own | {HOST.kind},
+            allocates=own if self._gpu.pool is not None else frozenset(),
+            accesses=own | {HOST.kind},
+            detects=own,
+            ipc=True,
+            dmabuf=self._agents.dmabuf,
+            max_allocation=self._gpu.capacity,
+            max_registration=None,
+            registration_cost=2e-10,
+        )
+
+    def check(self) -> None:
+        self._agents.check()
+
+    def error(self, call: str, code: int) -> Exception:
+        return self._hsa.error(call, code, f" on {self.device}")
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        self.check()
+        if self._gpu.pool is None:
+            raise self._lacks("pool to allocate from")
+        if nbytes > self._gpu.capacity:
+            raise MemoryError(
+                f"cannot allocate {nbytes} bytes on {self.device}, which has {self._gpu.capacity}"
+            )
+        call, address = "hsa_amd_memory_pool_allocate", c_void_p()
+        status = self._hsa.functions[call](self._gpu.pool, max(nbytes, 1), 0, byref(address))
+        if status in (hsa.STATUS_ERROR_INVALID_ALLOCATION, hsa.STATUS_ERROR_OUT_OF_RESOURCES):
+            reason = self.error(call, status)
+            raise MemoryError(f"cannot allocate {nbytes} bytes: {reason}")
+        if status or not address.value:
+            raise self.error(call, status)
+        return address.value, Owner(self._agents, address.value)
+
+    def find(self, address: int) -> Allocation | None:
+        block = self._agents.block_at(address)
+        if block is None or block.owner != self._gpu.agent:
+            return None
+        return Allocation(block.base, block.length, self._agents.generation_of(block))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        to, origin = self._pieces(target, nbytes), self._pieces(source, nbytes)
+        if not to and not origin:
+            # The runtime would copy with the CPU, which faults on a GPU's freed addresses.
+            self._check_host(target, nbytes)
+            self._check_host(source, nbytes)
+        done = 0
+        for end in sorted({nbytes, *to, *origin}):
+            status = self._hsa.functions["hsa_memory_copy"](
+                target + done, source + done, end - done
+            )
+            if status:
+                for address, pieces in ((target, to), (source, origin)):
+                    if not pieces:
+                        self._check_host(address, nbytes)
+                if origin or _allows(source, nbytes, "w"):
+                    raise self.error("hsa_memory_copy", status)
+                self._upload_staged(target + done, source + done, end - done)
+            done = end
+
+    def pin(self, address: int, length: int) -> Pin:
+        return self._pins.pin(address, length)
+
+    def unpin(self, pin: Pin) -> None:
+        self._pins.unpin(pin)
+
+    def is_stale(self, pin: Pin) -> bool:
+        return self._pins.is_stale(pin)
+
+    def export_dmabuf(self, address: int, length: int) -> tuple[int, int]:
+        self.check()
+        if not self._agents.dmabuf:
+            lacking = "the kernel driver" if self._hsa.has_dmabuf else "this version of ROCm"
+            raise UnavailableError(f"{self.device} cannot export a dma-buf: {lacking} lacks that")
+        call, fd, offset = "hsa_amd_portable_export_dmabuf", c_int(-1), c_uint64()
+        if status := self._hsa.functions[call](address, length, byref(fd), byref(offset)):
+            raise self.error(call, status)
+        os.set_inheritable(fd.value, False)
+        return fd.value, offset.value
+
+    def close_dmabuf(self, fd: int) -> None:
+        if self._agents.inherited:
+            os.close(fd)
+        else:
+            self._hsa.call("hsa_amd_portable_close_dmabuf", fd)
+
+    @property
+    def dlpack_number(self) -> int:
+        hip = self._loaded_hip()
+        ordinal = self.device.number if hip is None else hip.ordinal_of(self._gpu.bus_id)
+        if ordinal is None:
+            raise UnavailableError(f"HIP does not see {self.device}; check HIP_VISIBLE_DEVICES")
+        return ordinal
+
+    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+        if stream is not None and (stream in (1, 2) or not -1 <= stream < 2**64):
+            raise ValueError(f"{stream} is not a stream that DLPack allows for rocm memory")
+        hip = self._loaded_hip()
+        if hip is None or stream == -1:
+            return
+        if not stream and hip.ordinal_of(self._gpu.bus_id) is None:
+            return  # HIP has no work on a device that it does not see
+        hip.wait(self.dlpack_number, stream, timeout)
+
+    def new_engine(self) -> Engine:
+        self.check()
+        return RocmEngine(self, self._hsa.addresses, self._gpu.agent, self._agents.cpus[0])
+
+    def export_ipc(self, allocation: Allocation) -> bytes | None:
+        self.check()
+        if not allocation.generation:  # nothing would say when a peer's mapping is stale
+            return None
+        call = "hsa_amd_ipc_memory_create"
+        status, handle = watch.export(*allocation, self._hsa.addresses[call])
+        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # also where the kernel lacks the IPC mode
+            return None
+        if status and not watch.is_current(allocation.base, allocation.generation):
+            raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
+        if status:
+            raise self.error(call, status)
+        return handle
+
+    def _loaded_hip(self) -> Hip | None:
+        self.check()
+        if self._hip is None:
+            self._hip = find_hip(self._hsa)
+        return self._hip
+
+    def _pieces(self, address: int, nbytes: int) -> list[int]:
+        """The offset at which each device allocation in the range ends. Empty for host memory.
+
+        A copy is split there, since the runtime takes a range past an allocation for host memory.
+        """
+        ends: list[int] = []
+        done = 0
+        while done < nbytes:
+            block = self._agents.block_at(address + done)
+            if block is None or block.owner in self._agents.cpus:
+                if not ends:
+                    break
+                raise ValueError(
+                    f"{nbytes} bytes at {address:#x} run past their allocation on {self.device}"
+                )
+            done = min(block.base + block.length - address, nbytes)
+            ends.append(done)
+        return ends
+
+    def _check_host(self, address: int, nbytes: int) -> None:
+        if not _allows(address, nbytes, "r"):
+            raise ValueError(
+                f"{address:#x} is not memory of {self.device} or of the host; was it freed?"
+            )
+
+    def _upload_staged(self, target: int, source: int, nbytes: int) -> None:
+        """For a read-only source, which the driver may refuse to lock."""
+        stage = ctypes.create_string_buffer(min(nbytes, _STAGE_SIZE))
+        for done in range(0, nbytes, _STAGE_SIZE):
+            size = min(nbytes - done, _STAGE_SIZE)
+            ctypes.memmove(stage, source + done, size)
+            if status := self._hsa.functions["hsa_memory_copy"](target + done, stage, size):
+                raise self.error("hsa_memory_copy", status)
+
+
+def _allows(address: int, nbytes: int, right: str) -> bool:
+    """Whether the CPU has that right to the whole range."""
+    end = address + nbytes
+    with open("/proc/self/maps", errors="replace") as maps:
+        for line in maps:
+            span, rights, _ = line.split(maxsplit=2)
+            low, high = (int(part, 16) for part in span.split("-"))
+            if low <= address < high and right in rights:
+                address = high
+            if address >= end:
+                return True
+    return False

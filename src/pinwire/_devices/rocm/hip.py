@@ -1,0 +1,118 @@
+"""The user's streams, of which HSA knows nothing. HIP is used only if the process has loaded it."""
+
+import ctypes
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+from pinwire._devices.rocm.hsa import Hsa, address_of, bind
+from pinwire._devices.rocm.libraries import loaded_library
+from pinwire.errors import PinwireError, UnavailableError
+
+# Each is the vendor's name, less hip.
+ERROR_OUT_OF_MEMORY = 2
+ERROR_NO_DEVICE = 100
+ERROR_NOT_READY = 600
+EVENT_DISABLE_TIMING = 2
+
+REQUIRED: dict[str, tuple[Any, ...]] = {
+    "hipGetErrorString": (c_char_p, c_int),
+    "hipGetLastError": (c_int,),
+    "hipGetDeviceCount": (c_int, c_void_p),
+    "hipDeviceGetPCIBusId": (c_int, c_void_p, c_int, c_int),
+    "hipGetDevice": (c_int, c_void_p),
+    "hipSetDevice": (c_int, c_int),
+    "hipDeviceSynchronize": (c_int,),
+    "hipEventCreateWithFlags": (c_int, c_void_p, c_uint),
+    "hipEventRecord": (c_int, c_void_p, c_void_p),
+    "hipEventQuery": (c_int, c_void_p),
+    "hipEventDestroy": (c_int, c_void_p),
+}
+_SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
+
+
+class Hip:
+    def __init__(self, path: str, hsa: Hsa) -> None:
+        library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+        self._functions = bind(library, REQUIRED)
+        own = getattr(library, "hsa_init", None)  # found in the libraries that it links to
+        if own is not None and address_of(own) != hsa.addresses["hsa_init"]:
+            raise UnavailableError(
+                f"{path} uses another copy of the HSA runtime than the one that was loaded first; "
+                "import the framework before pinwire first uses ROCm"
+            )
+        self._bus_ids = [self._bus_id(ordinal) for ordinal in range(self._count())]
+
+    def ordinal_of(self, bus_id: str) -> int | None:
+        """HIP_VISIBLE_DEVICES hides and reorders devices for HIP alone."""
+        if self._bus_ids.count(bus_id) > 1:
+            raise UnavailableError(f"HIP gives several devices the same PCI address, {bus_id}")
+        return self._bus_ids.index(bus_id) if bus_id in self._bus_ids else None
+
+    def wait(self, ordinal: int, stream: int | None, timeout: float | None) -> None:
+        with self._on(ordinal):
+            if stream is None:
+                self._call("hipDeviceSynchronize")
+                return
+            # An event ignores work that is queued later, and flushes the GPU's caches.
+            event = c_void_p()
+            self._call("hipEventCreateWithFlags", byref(event), EVENT_DISABLE_TIMING)
+            try:
+                self._call("hipEventRecord", event, stream)
+                self._poll(event, timeout)
+            finally:
+                self._call("hipEventDestroy", event)
+
+    def _poll(self, event: c_void_p, timeout: float | None) -> None:
+        start = time.monotonic()
+        while (status := self._functions["hipEventQuery"](event)) == ERROR_NOT_READY:
+            self._functions["hipGetLastError"]()  # or the user's next check would find it
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"the HIP stream's work did not end within {timeout:g} s")
+            if waited > _SPIN:
+                time.sleep(min(waited / 8, _LONGEST_NAP))
+        self._check("hipEventQuery", status)
+
+    @contextmanager
+    def _on(self, ordinal: int) -> Iterator[None]:
+        before = c_int()
+        self._call("hipGetDevice", byref(before))
+        try:
+            if before.value != ordinal:
+                self._call("hipSetDevice", ordinal)
+            yield
+        finally:
+            if before.value != ordinal:
+                self._call("hipSetDevice", before)
+
+    def _count(self) -> int:
+        count = c_int()
+        status = self._functions["hipGetDeviceCount"](byref(count))
+        if status == ERROR_NO_DEVICE:
+            return 0
+        self._check("hipGetDeviceCount", status)
+        return count.value
+
+    def _bus_id(self, ordinal: int) -> str:
+        text = ctypes.create_string_buffer(64)
+        self._call("hipDeviceGetPCIBusId", text, len(text), ordinal)
+        return text.value.decode().lower()
+
+    def _call(self, name: str, *args: object) -> None:
+        self._check(name, self._functions[name](*args))
+
+    def _check(self, name: str, status: int) -> None:
+        if status:
+            text = (self._functions["hipGetErrorString"](status) or b"").decode(errors="replace")
+            self._functions["hipGetLastError"]()
+            kind = MemoryError if status == ERROR_OUT_OF_MEMORY else PinwireError
+            raise kind(f"{name} failed: {text} (status {status})")
+
+
+def find_hip(hsa: Hsa) -> Hip | None:
+    path = loaded_library(b"libamdhip64")
+    return None if path is None else Hip(os.fsdecode(path), hsa)

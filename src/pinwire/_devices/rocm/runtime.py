@@ -1,0 +1,37 @@
+"""AMD's runtime, and the GPUs that it sees."""
+
+import hashlib
+
+from pinwire._devices.backend import Backend, Runtime
+from pinwire._devices.rocm.agents import Agents
+from pinwire._devices.rocm.backend import Rocm
+from pinwire._devices.rocm.pins import Pins
+from pinwire.errors import UnavailableError
+
+
+class RocmRuntime(Runtime):
+    def __init__(self) -> None:
+        self._agents = Agents()
+        self._pins = Pins(self._agents)
+        self._numbers = {gpu.agent: number for number, gpu in enumerate(self._agents.gpus)}
+        self.version, self.count = self._agents.version, len(self._agents.gpus)
+
+    def identity(self, number: int) -> bytes:
+        # Some GPUs have no UUID, and the partitions of one may share theirs.
+        gpu = self._agents.gpus[number]
+        return hashlib.blake2b(gpu.uuid + gpu.bus_id.encode(), digest_size=16).digest()
+
+    def device_of(self, address: int) -> int | None:
+        block = self._agents.block_at(address)
+        if block is None or block.owner in self._agents.cpus:
+            return None
+        if block.owner not in self._numbers:
+            raise UnavailableError(f"{address:#x} is on an AMD GPU that this process does not see")
+        return self._numbers[block.owner]
+
+    def open(self, number: int) -> Backend:
+        return Rocm(self._agents, self._pins, number)
+
+
+def load() -> Runtime:
+    return RocmRuntime()

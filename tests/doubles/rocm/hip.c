@@ -1,0 +1,242 @@
+/* HIP on top of the HSA double. Work on a stream runs only when that stream is waited for. */
+#include <hip/hip_runtime_api.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "state.h"
+
+struct fill {
+    struct fill *next;
+    void *address;
+    size_t size;
+    int byte;
+};
+
+struct ihipStream_t {
+    struct ihipStream_t *next;
+    int device;
+    bool blocking;
+    struct fill *first, *last;
+    long queued, done;
+};
+
+struct ihipEvent_t {
+    int device, polls;
+    hipStream_t stream;
+    long position;
+};
+
+static hipStream_t streams, null_streams[16];
+static __thread int ordinal;
+static __thread hipError_t last_error;
+static int hidden; /* HIP skips this many devices, as under HIP_VISIBLE_DEVICES */
+
+static hipStream_t new_stream(int device, bool blocking) {
+    struct ihipStream_t stream = {.next = streams, .device = device, .blocking = blocking};
+    return streams = memcpy(malloc(sizeof stream), &stream, sizeof stream);
+}
+
+static void start(void) {
+    if (hsa_init())
+        return;
+    hidden = double_switch("HIP_HIDDEN", 0);
+    for (int device = hidden; device < device_count(); device++)
+        null_streams[device - hidden] = new_stream(device, true);
+}
+
+static hipError_t ready(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    return in_child() ? hipErrorNotInitialized : null_streams[0] ? hipSuccess : hipErrorNoDevice;
+}
+
+#define BEGIN TRY(double_enter(__func__)); TRY(ready()); LOCKED
+
+static hipError_t resolve(hipStream_t *stream) {
+    if (!*stream)
+        *stream = null_streams[ordinal];
+    for (hipStream_t known = streams; known; known = known->next)
+        if (known == *stream)
+            return hipSuccess;
+    return hipErrorInvalidHandle;
+}
+
+static void run(hipStream_t stream, long position) {
+    for (struct fill *fill; stream->done < position; stream->done++, free(fill)) {
+        fill = stream->first;
+        stream->first = fill->next;
+        char *bytes = bytes_at(fill->address, fill->size, stream->device);
+        if (bytes)
+            memset(bytes, fill->byte, fill->size);
+    }
+}
+
+static void run_all(int device, bool only_blocking) {
+    for (hipStream_t stream = streams; stream; stream = stream->next)
+        if (stream->device == device && (stream->blocking || !only_blocking))
+            run(stream, stream->queued);
+}
+
+static void drain(hipStream_t stream, long position) {
+    run(stream, position);
+    if (stream == null_streams[stream->device - hidden])
+        run_all(stream->device, true);
+}
+
+const char *hipGetErrorString(hipError_t error) {
+    double_enter(__func__);
+    return error == hipErrorInvalidHandle ? "no such handle" : "something went wrong in HIP";
+}
+
+hipError_t hipGetLastError(void) {
+    TRY(double_enter(__func__));
+    hipError_t error = last_error;
+    last_error = hipSuccess;
+    return error;
+}
+
+hipError_t hipGetDeviceCount(int *count) {
+    *count = 0;
+    BEGIN;
+    *count = device_count() - hidden;
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetPCIBusId(char *text, int size, int number) {
+    BEGIN;
+    if (number < 0 || number >= device_count() - hidden)
+        return hipErrorInvalidDevice;
+    snprintf(text, size, "0001:%02x:03.0", 0x1a + physical_of(number + hidden));
+    return hipSuccess;
+}
+
+hipError_t hipGetDevice(int *number) {
+    BEGIN;
+    *number = ordinal;
+    return hipSuccess;
+}
+
+hipError_t hipSetDevice(int number) {
+    BEGIN;
+    if (number < 0 || number >= device_count() - hidden)
+        return hipErrorInvalidDevice;
+    ordinal = number;
+    return hipSuccess;
+}
+
+hipError_t hipMalloc(void **pointer, size_t size) {
+    BEGIN;
+    return allocate_on(ordinal + hidden, size, pointer) ? hipErrorOutOfMemory : hipSuccess;
+}
+
+hipError_t hipHostMalloc(void **pointer, size_t size, unsigned flags) {
+    BEGIN;
+    (void)flags;
+    return allocate_on(CPU, size, pointer) ? hipErrorOutOfMemory : hipSuccess;
+}
+
+static hipError_t release(void *pointer) {
+    {
+        LOCKED;
+        struct block *block = find_block(pointer);
+        if (block)
+            run_all(block->device, false);
+    }
+    return free_block(pointer) ? hipErrorInvalidValue : hipSuccess;
+}
+
+hipError_t hipFree(void *pointer) {
+    TRY(double_enter(__func__));
+    TRY(ready());
+    return release(pointer);
+}
+
+hipError_t hipHostFree(void *pointer) {
+    TRY(double_enter(__func__));
+    TRY(ready());
+    return release(pointer);
+}
+
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
+    BEGIN;
+    *stream = new_stream(ordinal + hidden, !(flags & hipStreamNonBlocking));
+    return hipSuccess;
+}
+
+hipError_t hipMemsetAsync(void *address, int byte, size_t size, hipStream_t stream) {
+    BEGIN;
+    TRY(resolve(&stream));
+    struct fill given = {NULL, address, size, byte};
+    struct fill *fill = memcpy(malloc(sizeof given), &given, sizeof given);
+    *(stream->first ? &stream->last->next : &stream->first) = fill;
+    stream->last = fill;
+    stream->queued++;
+    return hipSuccess;
+}
+
+hipError_t hipMemcpyWithStream(
+    void *target, const void *source, size_t size, hipMemcpyKind kind, hipStream_t stream) {
+    BEGIN;
+    TRY(resolve(&stream));
+    drain(stream, stream->queued);
+    if (!size)
+        return hipSuccess;
+    char *to = kind == hipMemcpyDeviceToHost ? target : bytes_at(target, size, CPU);
+    const char *from = kind == hipMemcpyHostToDevice ? source : bytes_at(source, size, CPU);
+    if (!to || !from)
+        return hipErrorInvalidValue;
+    memmove(to, from, size);
+    return hipSuccess;
+}
+
+hipError_t hipStreamSynchronize(hipStream_t stream) {
+    BEGIN;
+    TRY(resolve(&stream));
+    drain(stream, stream->queued);
+    return hipSuccess;
+}
+
+hipError_t hipDeviceSynchronize(void) {
+    BEGIN;
+    run_all(ordinal + hidden, false);
+    double_add("syncs", 1);
+    return hipSuccess;
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+    BEGIN;
+    if (flags & ~hipEventDisableTiming)
+        return hipErrorInvalidValue;
+    *event = calloc(1, sizeof **event);
+    (*event)->device = ordinal + hidden;
+    double_add("events", 1);
+    return hipSuccess;
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+    BEGIN;
+    TRY(resolve(&stream));
+    if (event->device != stream->device)
+        return hipErrorInvalidHandle;
+    event->stream = stream, event->position = stream->queued, event->polls = 0;
+    double_add("syncs", 1);
+    return hipSuccess;
+}
+
+hipError_t hipEventQuery(hipEvent_t event) {
+    BEGIN;
+    if (!event->stream)
+        return hipSuccess;
+    bool pending = event->stream->done < event->position;
+    if (pending && (++event->polls < 3 || double_switch("STUCK_STREAMS", 0)))
+        return last_error = hipErrorNotReady;
+    drain(event->stream, event->position);
+    return hipSuccess;
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+    int injected = double_enter(__func__);
+    free(event);
+    double_add("events", -1);
+    return injected;
+}
