@@ -174,7 +174,7 @@ def test_a_denied_monitor_gets_its_cause_and_advice(cli, only, monkeypatch, code
     assert why in finding["why"] and advice in finding["advice"]
 
 
-@pytest.mark.parametrize("kind", ["neuron"])
+@pytest.mark.parametrize("kind", SONAMES)
 def test_an_accelerator_is_counted_or_absent_without_failing(cli, only, kind):
     only(kind)
     finding = cli("info", "--json", prepare=lambda: Double(kind, devices=3)).json[kind]
