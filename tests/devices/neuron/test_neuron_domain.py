@@ -163,11 +163,9 @@ def test_a_forked_child_is_refused_and_frees_nothing():
 
     def child():
         calls = double.count("calls")
-        region = domain.register(tensors[0])
-        for use in tensors[0].numpy, lambda: domain.allocate(1), region.export_dmabuf:
+        for use in tensors[0].numpy, lambda: domain.allocate(1), lambda: domain.register(DATA):
             with pytest.raises(UnavailableError, match="before this process was forked"):
                 use()
-        region.close()
         address = tensors.pop().address
         assert query(address).device == "cpu"
         assert double.count("calls") == calls
