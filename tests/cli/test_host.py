@@ -18,6 +18,7 @@ def lay_out(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host, "SYS", tmp_path / "sys")
     monkeypatch.setattr(headroom, "_ROOT", tmp_path / "cg")
+    monkeypatch.setattr(headroom, "_MEMBERSHIP", tmp_path / "proc/self/cgroup")
     monkeypatch.setattr(headroom, "Path", lambda name: rooted(name, tmp_path))
 
     def write(files):
