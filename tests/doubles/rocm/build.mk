@@ -5,9 +5,20 @@ ROCM_CC = $(DOUBLE_CC) -D_GNU_SOURCE -D__HIP_PLATFORM_AMD__ -isystem $(ROCM_ROOT
 ROCM_SOURCES := $(addprefix tests/doubles/rocm/,agents.c memory.c pins.c copies.c sharing.c)
 ROCM_NEEDS := $(ROCM_SOURCES) tests/doubles/rocm/state.h $(DOUBLE_CONTROL) $(ROCM_ROOT)/stamp
 ROCM_LINK = -Wl,-soname,$(@F) $(filter %.c,$^) -o $@
+ROCM_UNZIP := import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
+	wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if "/include/hsa/" in name])
 ROCM_VARIANTS := $(patsubst %,build/doubles/rocm-%/libhsa-runtime64.so.1,no-dmabuf no-ipc)
 
 DOUBLES += build/doubles/libhsa-runtime64.so.1 build/doubles/libamdhip64.so.6 $(ROCM_VARIANTS)
+DOUBLES += $(ROCM_ROOT)/newer/stamp
+
+# Debian's headers are older than dma-buf export. Triton's wheel carries a later set of AMD's.
+$(ROCM_ROOT)/newer/stamp: | .venv/tools.stamp
+	$(BIN)/python -m pip --quiet --disable-pip-version-check download --no-deps --no-cache-dir \
+		--only-binary :all: --python-version 3.11 --dest $(@D) triton==3.9.0
+	$(BIN)/python -c '$(ROCM_UNZIP)' $(@D)/*.whl $(@D)
+	rm $(@D)/*.whl
+	touch $@
 
 $(ROCM_ROOT)/stamp: tests/doubles/rocm/fetch.sh
 	sh $< $(ROCM_ROOT)

@@ -190,7 +190,7 @@ hsa_status_t hsa_amd_pointer_info(const void *pointer, hsa_amd_pointer_info_t *i
         size_t skipped = block->host ? block->host - block->bytes : 0;
         found.agentBaseAddress = block->address + skipped;
         found.hostBaseAddress = block->host ? block->host : block->address;
-        found.sizeInBytes = block->size - skipped;
+        found.sizeInBytes = block->claimed ? block->claimed : block->size - skipped;
         found.userData = NULL;
         found.agentOwner = agent_of(block->device);
         found.global_flags = HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED;

@@ -80,7 +80,7 @@ static hsa_status_t attach(int file, struct handle handle, struct block block, v
         return INVALID_ARGUMENT;
     }
     if (block.size > header.size && double_switch("SHORT_ATTACH", 0))
-        block.size = header.size;
+        block.claimed = block.size, block.size = header.size;
     if (block.size != header.size)
         return INVALID_ARGUMENT;
     block.device = header.physical - physical_of(0);

@@ -38,6 +38,7 @@ struct notice {
 struct block {
     char *address, *bytes; /* `bytes` is where the double itself reads and writes */
     size_t size, span;     /* as requested, and as reserved */
+    size_t claimed;        /* for an import: the length that its importer gave */
     hsa_amd_pointer_type_t type;
     int device;
     unsigned reach; /* a bit for each device that may touch it */

@@ -168,7 +168,7 @@ class Rocm(Backend):
     def _loaded_hip(self) -> Hip | None:
         self.check()
         if self._hip is None:
-            self._hip = find_hip(self._hsa)
+            self._hip = find_hip(self._hsa, [gpu.bus_id for gpu in self._agents.gpus])
         return self._hip
 
     def _pieces(self, address: int, nbytes: int) -> list[int]:

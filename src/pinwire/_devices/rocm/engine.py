@@ -218,10 +218,13 @@ class RocmEngine(Engine):
         status = self.attach(address(aligned), length, 1, address(self.gpu), address(mapped))
         if status:
             return checked("hsa_amd_ipc_memory_attach", status)
-        # The runtime may map less than it was asked to.
-        extent, there = Extent(NULL, NULL), length
-        outcome = self.clip(mapped, address(there), address(extent))
-        if not outcome.code and there < length:
+        # The runtime may map less than it was asked to, and still report the length that it was
+        # given. Only the last byte tells.
+        extent, size = Extent(NULL, NULL), length
+        outcome = self.clip(mapped + (length - 1), address(size), address(extent))
+        if outcome.code == calls.STATUS_ERROR_INVALID_ALLOCATION or (
+            not outcome.code and extent.low != mapped
+        ):
             outcome = checked("hsa_amd_ipc_memory_attach", calls.STATUS_ERROR_INVALID_ARGUMENT)
         if outcome.code:
             self.detach(mapped)

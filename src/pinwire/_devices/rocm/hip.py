@@ -35,7 +35,7 @@ _SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
 
 
 class Hip:
-    def __init__(self, path: str, hsa: Hsa) -> None:
+    def __init__(self, path: str, hsa: Hsa, bus_ids: list[str]) -> None:
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
         self._functions = bind(library, REQUIRED)
         own = getattr(library, "hsa_init", None)  # found in the libraries that it links to
@@ -44,13 +44,11 @@ class Hip:
                 f"{path} uses another copy of the HSA runtime than the one that was loaded first; "
                 "import the framework before pinwire first uses ROCm"
             )
-        self._bus_ids = [self._bus_id(ordinal) for ordinal in range(self._count())]
+        self._ordinals = match_devices([self._bus_id(n) for n in range(self._count())], bus_ids)
 
     def ordinal_of(self, bus_id: str) -> int | None:
         """HIP_VISIBLE_DEVICES hides and reorders devices for HIP alone."""
-        if self._bus_ids.count(bus_id) > 1:
-            raise UnavailableError(f"HIP gives several devices the same PCI address, {bus_id}")
-        return self._bus_ids.index(bus_id) if bus_id in self._bus_ids else None
+        return self._ordinals.get(bus_id)
 
     def wait(self, ordinal: int, stream: int | None, timeout: float | None) -> None:
         with self._on(ordinal):
@@ -113,6 +111,19 @@ class Hip:
             raise kind(f"{name} failed: {text} (status {status})")
 
 
-def find_hip(hsa: Hsa) -> Hip | None:
+def match_devices(of_hip: list[str], of_hsa: list[str]) -> dict[str, int]:
+    """HIP's ordinal for each of HSA's PCI addresses. A wrong guess would skip a stream's work."""
+    ordinals: dict[str, int] = {}
+    for ordinal, bus_id in enumerate(of_hip):
+        found = [known for known in of_hsa if known == bus_id]
+        # Some versions of HIP give 0 for the PCI function.
+        found = found or [known for known in of_hsa if known[:-1] == bus_id[:-1]]
+        if len(found) != 1 or found[0] in ordinals:
+            raise UnavailableError(f"cannot tell which GPU is HIP's device {ordinal}, at {bus_id}")
+        ordinals[found[0]] = ordinal
+    return ordinals
+
+
+def find_hip(hsa: Hsa, bus_ids: list[str]) -> Hip | None:
     path = loaded_library(b"libamdhip64")
-    return None if path is None else Hip(os.fsdecode(path), hsa)
+    return None if path is None else Hip(os.fsdecode(path), hsa, bus_ids)
