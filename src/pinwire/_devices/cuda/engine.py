@@ -87,12 +87,13 @@ class CudaEngine(Engine):
     def __dealloc__(self) -> None:
         if self.stream == NULL:
             return
-        self.finish()
-        if not self.enter().code:
-            if self.bounce != NULL:
-                self.cu.cuMemFreeHost(self.bounce)
-            self.cu.cuStreamDestroy_v2(self.stream)
-            self.leave()
+        with cython.nogil:  # freeing may wait for the whole device
+            self.finish()
+            if not self.enter().code:
+                if self.bounce != NULL:
+                    self.cu.cuMemFreeHost(self.bounce)
+                self.cu.cuStreamDestroy_v2(self.stream)
+                self.leave()
 
     def transfer(
         self,

@@ -50,13 +50,16 @@ class Heap:
         if (roomy := self._roomy.get(size)) is None:
             roomy = self._roomy.setdefault(size, _Roomy())
         while True:
-            try:
-                _, block = roomy.popitem()
-            except KeyError:
-                block = _Block(self._context, BLOCK)
-                block.vacant += reversed(range(block.base, block.base + BLOCK, size))
+            block = self._block_with_room(roomy, size)
             with suppress(IndexError):  # another thread took the last slot
                 address = block.vacant.pop()
                 if block.vacant:
                     roomy[block.base] = block
                 return address, _Slot(block, address, roomy)
+
+    def _block_with_room(self, roomy: _Roomy, size: int) -> _Block:
+        with suppress(KeyError):
+            return roomy.popitem()[1]
+        block = _Block(self._context, BLOCK)
+        block.vacant += reversed(range(block.base, block.base + BLOCK, size))
+        return block
