@@ -72,6 +72,13 @@ def test_a_device_without_ipc_shares_nothing():
 
 
 @isolated
+def test_memory_without_a_buffer_id_is_not_shared():
+    Double("cuda", no_chunk_ids=1)
+    backend = backend_for("cuda")
+    assert backend.export_ipc(backend.find(User().allocate_vmm(1, 2 * MIB))) is None
+
+
+@isolated
 def test_small_allocations_share_blocks_and_never_overlap():
     double, backend = Double("cuda"), backend_for("cuda")
     sizes = [1, 512, 513, 3000] * 5000 + [MIB, MIB, MIB + 1, 2 * MIB + 1]

@@ -1,7 +1,8 @@
 # The CUDA driver's double. The variants lack an optional symbol and a required one.
 
 CUDA_HEADERS := build/headers/cuda/nvidia/cu13/include
-CUDA_OBJECTS := $(patsubst tests/doubles/cuda/%.c,build/objects/cuda/%.o,$(wildcard tests/doubles/cuda/*.c))
+CUDA_OBJECTS := $(patsubst tests/doubles/cuda/%.c,build/objects/cuda/%.o, \
+	$(wildcard tests/doubles/cuda/*.c))
 CUDA_DOUBLES := $(patsubst %,build/doubles/%libcuda.so.1,cuda-no-dmabuf/ cuda-no-ipc/) \
 	build/doubles/libcuda.so.1
 DOUBLES += $(CUDA_DOUBLES)

@@ -33,7 +33,7 @@ static CUresult check(struct side *side, CUmemorytype type, struct work *work) {
 static bool is_intact(struct side *side) {
     struct range *range = FIND(side->address);
     if (side->id && (!range || range->id != side->id)) {
-        double_violation("%#llx was freed, unmapped or unpinned before its copy ran", side->address);
+        double_violation("%#llx was freed or unpinned before its copy ran", side->address);
         sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
     } else if (side->id && is_stale(range) && !double_switch("ALLOW_STALE_READS", 0)) {
         double_violation("a copy went through %#llx, which its exporter has freed", side->address);
@@ -71,7 +71,8 @@ void perform(struct work *work) {
             unsigned char *target =
                 locate(work->target.address + row * work->target.pitch + done, &size, &mask);
             if (work->source.address)
-                source = locate(work->source.address + row * work->source.pitch + done, &size, &mask);
+                source =
+                    locate(work->source.address + row * work->source.pitch + done, &size, &mask);
             if (!target || (work->source.address && !source)) {
                 double_violation("a chunk was unmapped before its copy ran");
                 sticky = CUDA_ERROR_ILLEGAL_ADDRESS;

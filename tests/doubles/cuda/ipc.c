@@ -52,7 +52,9 @@ void withdraw(struct range *range) {
     }
 }
 
-bool is_stale(struct range *range) { return range->import && range->export->id != range->import->id; }
+bool is_stale(struct range *range) {
+    return range->import && range->export->id != range->import->id;
+}
 
 static struct exporter *attach(struct handle *handle) {
     char path[64];

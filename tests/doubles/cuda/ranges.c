@@ -52,9 +52,11 @@ static CUresult describe(void *out, CUpointer_attribute attribute, CUdeviceptr a
         return CUDA_SUCCESS
     switch (attribute) {
         ANSWER(CONTEXT, CUcontext, range->context, NULL);
-        ANSWER(MEMORY_TYPE, unsigned, IS_HOST(range) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE, 0);
+        ANSWER(MEMORY_TYPE, unsigned,
+               IS_HOST(range) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE, 0);
         ANSWER(DEVICE_POINTER, CUdeviceptr, address, 0);
-        ANSWER(BUFFER_ID, uint64_t, range->id, 0);
+        ANSWER(BUFFER_ID, uint64_t,
+               range->chunk && double_switch("NO_CHUNK_IDS", 0) ? 0 : range->id, 0);
         ANSWER(IS_MANAGED, unsigned, range->kind == MANAGED, 0);
         ANSWER(DEVICE_ORDINAL, int, range->physical - first_device, CU_DEVICE_INVALID);
         ANSWER(IS_LEGACY_CUDA_IPC_CAPABLE, int,

@@ -181,6 +181,8 @@ class CudaBackend(Backend):
         )
         if buffer_id != allocation.generation:
             raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
+        if not buffer_id:  # nothing would tell that a peer's mapping had gone stale
+            return None
         if classic:
             handle = cu.IpcHandle()
             code = self._context.attempt("cuIpcGetMemHandle", byref(handle), allocation.base)

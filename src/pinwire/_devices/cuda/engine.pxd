@@ -28,7 +28,9 @@ cdef class CudaEngine(Engine):
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t size, int direction
     ) noexcept nogil
-    cdef Outcome start(self, char* target, char* source, uint64_t size, int direction) noexcept nogil
+    cdef Outcome start(
+        self, char* target, char* source, uint64_t size, int direction
+    ) noexcept nogil
     cdef uint64_t within_allocation(self, char* where, uint64_t size) noexcept nogil
     cdef Outcome copy_and_wait(
         self, char* target, char* source, uint64_t size, int direction
