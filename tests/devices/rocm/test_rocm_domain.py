@@ -130,7 +130,7 @@ def test_the_monitor_invalidates_a_pin():
     domain, memory = open_domain("rocm:0", cache="yes"), mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE)
     for _ in range(3):
         domain.register(memory).close()
-    assert double.count("hsa_amd_memory_lock") == 1
+    assert domain.stats()["misses"] == double.count("pins") == 1
     memory.close()
     assert domain.stats()["invalidations"] == 1
     domain.close()
@@ -145,13 +145,14 @@ def test_a_free_by_the_runtime_invalidates_a_pin(look_first):
     address = user.allocate_host(3 * PAGE)
     for _ in range(2):
         domain.register(host_array(address + PAGE, PAGE)).close()
-    assert double.count("hsa_amd_memory_lock") == 1
+    assert domain.stats()["misses"] == double.count("pins") == 1
+    locks = double.count("hsa_amd_memory_lock")
     user.free_host(address)  # which unmaps nothing
     if look_first:
         assert domain.stats()["entries"] == 0
     assert user.allocate_host(3 * PAGE) == address
     domain.register(host_array(address + PAGE, PAGE)).close()
-    assert (double.count("hsa_amd_memory_lock"), double.count("pins")) == (2, 1)
+    assert (double.count("hsa_amd_memory_lock"), double.count("pins")) == (locks + 1, 1)
     assert domain.stats()["invalidations"] == 1
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.doubles import FOLDER, Double, isolated
-from support.peers import PATIENCE
+from support.peers import PATIENCE, Child
 from support.rocm_engine import UPLOAD, Engine
 from support.rocm_user import User
 
@@ -87,6 +87,18 @@ def test_says_why_it_is_unavailable(variant, switches, device, words):
     with pytest.raises(UnavailableError, match=words):
         open_domain(device)
     assert double.count("inits") == (device == "rocm:2")
+
+
+@isolated
+def test_a_runtime_that_a_framework_started_before_a_fork():
+    Double("rocm")
+    User().allocate(1)
+
+    def child():
+        with pytest.raises(UnavailableError, match="forked"):
+            open_domain("rocm")
+
+    Child(child).finish()
 
 
 @isolated

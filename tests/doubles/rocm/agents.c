@@ -25,9 +25,10 @@ bool in_child(void) { return forked; }
 int device_count(void) { return devices; }
 int physical_of(int device) { return first_device + device; }
 
-hsa_status_t usable(void) {
-    return !inits ? HSA_STATUS_ERROR_NOT_INITIALIZED : forked ? HSA_STATUS_ERROR : 0;
-}
+static hsa_status_t started(void) { return inits ? 0 : HSA_STATUS_ERROR_NOT_INITIALIZED; }
+hsa_status_t usable(void) { return forked ? HSA_STATUS_ERROR : started(); }
+/* A call that needs no kernel driver works in a forked child too. */
+#define ENTER_QUERY TRY(double_enter(__func__)); TRY(started()); LOCKED
 
 hsa_agent_t agent_of(int device) {
     return (hsa_agent_t){device == HIDDEN ? 0 : FIRST_AGENT + 1 + device};
@@ -77,7 +78,9 @@ hsa_status_t hsa_init(void) {
 }
 
 hsa_status_t hsa_shut_down(void) {
-    ENTER_RELEASE;
+    int injected = double_enter(__func__);
+    TRY(started());
+    LOCKED;
     inits--;
     double_add("inits", -1);
     return injected;
@@ -104,7 +107,7 @@ hsa_status_t hsa_status_string(hsa_status_t status, const char **text) {
 #define ANSWER(attribute, type, answer) case attribute: *(type *)value = (answer); return 0
 
 hsa_status_t hsa_system_get_info(hsa_system_info_t attribute, void *value) {
-    ENTER;
+    ENTER_QUERY;
     switch ((int)attribute) {
         ANSWER(HSA_SYSTEM_INFO_VERSION_MAJOR, uint16_t, 1);
         ANSWER(HSA_SYSTEM_INFO_VERSION_MINOR, uint16_t, 14);
@@ -117,14 +120,14 @@ hsa_status_t hsa_system_get_info(hsa_system_info_t attribute, void *value) {
 
 hsa_status_t hsa_iterate_agents(hsa_status_t (*callback)(hsa_agent_t, void *), void *data) {
     TRY(double_enter(__func__));
-    TRY(usable());
+    TRY(started());
     for (int device = CPU; device < devices; device++)
         TRY(callback(agent_of(device), data));
     return 0;
 }
 
 hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, void *value) {
-    ENTER;
+    ENTER_QUERY;
     int device = device_of(agent);
     if (device == NO_AGENT)
         return INVALID_AGENT;
@@ -146,7 +149,7 @@ hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, v
 hsa_status_t hsa_amd_agent_iterate_memory_pools(
     hsa_agent_t agent, hsa_status_t (*callback)(hsa_amd_memory_pool_t, void *), void *data) {
     TRY(double_enter(__func__));
-    TRY(usable());
+    TRY(started());
     int device = device_of(agent);
     if (device == NO_AGENT)
         return INVALID_AGENT;
@@ -157,7 +160,7 @@ hsa_status_t hsa_amd_agent_iterate_memory_pools(
 
 hsa_status_t hsa_amd_memory_pool_get_info(
     hsa_amd_memory_pool_t pool, hsa_amd_memory_pool_info_t attribute, void *value) {
-    ENTER;
+    ENTER_QUERY;
     uint64_t index = pool.handle - FIRST_POOL, kind = index % POOLS;
     if (index / POOLS > (uint64_t)devices)
         return (hsa_status_t)HSA_STATUS_ERROR_INVALID_MEMORY_POOL;

@@ -13,8 +13,10 @@ private() {
 
 # One unreachable source of the system's is no reason to stop: the download says what is missing.
 private update 2>update.log || true
+elf=libelf1t64 # its name since Debian 13
+private --print-uris download "$elf" >/dev/null 2>&1 || elf=libelf1
 private download libhsa-runtime-dev libamdhip64-dev libhsa-runtime64-1 libhsakmt1 \
-    libdrm-amdgpu1 libdrm2 libnuma1 libelf1 || { cat update.log >&2; exit 1; }
+    libdrm-amdgpu1 libdrm2 libnuma1 "$elf" || { cat update.log >&2; exit 1; }
 for package in *.deb; do
     dpkg -x "$package" "$root"
 done

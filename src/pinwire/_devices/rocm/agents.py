@@ -1,7 +1,8 @@
 """The started runtime: its agents, and whose memory an address is."""
 
 import ctypes
-from ctypes import byref, c_bool, c_int, c_size_t, c_uint16, c_uint32
+import mmap
+from ctypes import byref, c_bool, c_int, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import NamedTuple
 
 from pinwire._devices.rocm import hsa, watch
@@ -91,9 +92,21 @@ class Agents:
         self.gpus = [self._gpu(key) for key, kind in kinds.items() if kind == hsa.DEVICE_TYPE_GPU]
         if not self.gpus or not self.cpus:
             raise UnavailableError(f"its runtime sees no {'CPU' if self.gpus else 'GPU'} devices")
+        self._probe_driver()
         parts = hsa.SYSTEM_INFO_VERSION_MAJOR, hsa.SYSTEM_INFO_VERSION_MINOR
         self.version = ".".join(str(get("hsa_system_get_info", c_uint16, part)) for part in parts)
         self.dmabuf = self.hsa.has_dmabuf and self._kernel_has_dmabuf()
+
+    def _probe_driver(self) -> None:
+        """If a framework started the runtime before a fork, only a call to the kernel shows it."""
+        page = (ctypes.c_char * 1).from_buffer(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
+        call = "hsa_amd_memory_lock"
+        status = self.hsa.functions[call](page, mmap.PAGESIZE, None, 0, byref(c_void_p()))
+        if not status:
+            self.hsa.call("hsa_amd_memory_unlock", page)
+        elif status != hsa.STATUS_ERROR_OUT_OF_RESOURCES:
+            error = self.hsa.error(call, status)
+            raise UnavailableError(f"{error}; was it started before this process was forked?")
 
     def _kernel_has_dmabuf(self) -> bool:
         call, answer = "hsa_system_get_info", c_bool()
