@@ -133,7 +133,7 @@ def test_things_that_cannot_be_sent(conn, obj):
 
 def test_a_bad_device(conn):
     for call in (conn.recv, conn.irecv):
-        with pytest.raises(ValueError, match="device must be"):
+        with pytest.raises(ValueError, match="unknown device 'abacus'; use cpu, cuda:N"):
             call(device="abacus")
 
 

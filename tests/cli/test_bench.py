@@ -176,6 +176,8 @@ class LongRun:
             stderr=far,
             env={"TERM": "xterm", "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,
+            # A shell starts background jobs with SIGINT ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         cleanup.enter_context(self.process)
         cleanup.callback(self.process.kill)

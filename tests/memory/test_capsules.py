@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the names of its types)
 import numpy as np
 import pytest
 import torch

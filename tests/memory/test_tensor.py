@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the names of its types)
 import numpy as np
 import pytest
 from hypothesis import given, settings

@@ -208,7 +208,7 @@ def test_an_offer_that_lies_about_its_memory_is_streamed_instead(wire, lie):
         peer.offer(8192, address=address, runs=1 if lie == "unmapped" else 2)
         request = peer.victim.irecv()
         assert eventually(lambda: peer.victim.stats()["fallbacks"]) == {"a CMA call failed": 1}
-        peer.write(BULK, r.data(source.tobytes(), attempt=2))
+        peer.write(BULK, r.data(source.tobytes(), attempt=2 if lie == "unmapped" else 1))
         assert same(request.wait(5), source)
 
 

@@ -5,4 +5,3 @@ cdef int read_tag(Tag* tag, object value, str name) except -1
 cdef int read_selector(Selector* selector, object tag, object mask) except -1
 cdef object tag_to_int(Tag tag)
 cdef int64_t read_deadline(object timeout) except -1
-cdef int check_device(object device) except -1

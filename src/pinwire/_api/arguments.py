@@ -1,7 +1,6 @@
 """Checks the arguments that many calls share."""
 
 import operator
-import re
 import time
 
 import cython
@@ -10,8 +9,6 @@ from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64_t
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
-
-from pinwire._memory.frameworks import refuse_device
 
 TAG_BITS = 96
 
@@ -80,12 +77,3 @@ def read_deadline(timeout: object) -> int64_t:
     if seconds == 0:
         return 0
     return INT64_MAX if seconds > 1e9 else now() + cython.cast(int64_t, seconds * 1e9)
-
-
-def check_device(device: object) -> cython.int:
-    name = str(device).strip().lower()
-    if re.fullmatch(r"(cuda|rocm|neuron)(:\d+)?", name):
-        raise refuse_device(name)
-    if name not in ("cpu", "cpu:0"):
-        raise ValueError(f"device must be cpu, cuda:N, rocm:N or neuron:N; got {device!r}")
-    return 0

@@ -1,3 +1,4 @@
+from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Operation
 from pinwire._api.readiness cimport Waitable
@@ -8,7 +9,7 @@ cdef class Connection(Waitable):
     cdef object __weakref__
 
     cdef Endpoint use(self)
-    cdef Operation sending(self, object obj, object tag, bint copy, bint sync)
+    cdef Operation sending(self, object obj, object tag, bint copy, bint sync, int64_t deadline)
     cdef object receive(self, object tag, object mask, object device, object timeout)
     cdef Operation receiving(self, Selector* selector, object device)
-    cdef Operation filling(self, object target, Selector* selector, bint partial)
+    cdef Operation filling(self, object target, Selector* selector, bint partial, int64_t deadline)

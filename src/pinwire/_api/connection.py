@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import cython
 from cython import NULL, address, bint, pointer
-from cython.cimports.libc.stdint import INT64_MAX
+from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api import message, request, shortcuts
-from cython.cimports.pinwire._api.arguments import check_device, read_deadline, read_selector
+from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
 from cython.cimports.pinwire._api.operation import Operation, Status, new_operation
@@ -18,7 +18,7 @@ from cython.cimports.pinwire._protocol import frames, posting, state
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
 
-from pinwire._api import handlers, lifetime
+from pinwire._api import handlers, lifetime, windows
 from pinwire.errors import PeerClosedError
 
 
@@ -61,7 +61,7 @@ class Connection(Waitable):
         """
         deadline = read_deadline(timeout)
         if sync or not copy or shortcuts.send(self.use(), obj, tag) is None:
-            self.sending(obj, tag, copy, sync).run(deadline, timeout)
+            self.sending(obj, tag, copy, sync, deadline).run(deadline, timeout)
 
     def recv(
         self,
@@ -90,7 +90,7 @@ class Connection(Waitable):
         status = shortcuts.fill(self.use(), target, address(selector), deadline != 0)
         if status is not None:
             return status
-        return self.filling(target, address(selector), partial).run(deadline, timeout)
+        return self.filling(target, address(selector), partial, deadline).run(deadline, timeout)
 
     def isend(
         self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
@@ -99,7 +99,7 @@ class Connection(Waitable):
         status: Status = None if sync or not copy else shortcuts.send(self.use(), obj, tag)
         if status is not None:
             return request.finished_with(self.endpoint, status, False)
-        return request.start(self.sending(obj, tag, copy, sync))
+        return request.start(self.sending(obj, tag, copy, sync, INT64_MAX))
 
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
         """Starts a `recv`."""
@@ -116,13 +116,13 @@ class Connection(Waitable):
         status = shortcuts.fill(self.use(), target, address(selector), False)
         if status is not None:
             return request.finished_with(self.endpoint, status, True)
-        return request.start(self.filling(target, address(selector), partial))
+        return request.start(self.filling(target, address(selector), partial, INT64_MAX))
 
     def _irecv_into(self, target: object, tag: object, mask: object, partial: bint) -> Request:
         """Unlike a request that took the express path, this one can give its message back."""
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
-        return request.start(self.filling(target, address(selector), partial))
+        return request.start(self.filling(target, address(selector), partial, INT64_MAX))
 
     def probe(
         self, tag: object = None, *, mask: object = None, claim: bint = False, timeout: object = 0
@@ -154,10 +154,12 @@ class Connection(Waitable):
         except PeerClosedError:
             raise StopIteration from None
 
-    def sending(self, obj: object, tag: object, copy: bint, sync: bint) -> Operation:
+    def sending(
+        self, obj: object, tag: object, copy: bint, sync: bint, deadline: int64_t
+    ) -> Operation:
         operation = new_operation(self.use(), frames.USER)
         operation.prepare_send(obj, tag, sync, None)
-        operation.share(copy)
+        operation.share(copy, deadline)
         return operation
 
     def receive(self, tag: object, mask: object, device: object, timeout: object) -> object:
@@ -171,15 +173,15 @@ class Connection(Waitable):
         return self.receiving(address(selector), device).run(deadline, timeout)
 
     def receiving(self, selector: pointer[Selector], device: object) -> Operation:
-        if device is not None:
-            check_device(device)
         operation = new_operation(self.use(), frames.USER)
-        operation.prepare_receive(selector)
+        operation.prepare_receive(selector, device)
         return operation
 
-    def filling(self, target: object, selector: pointer[Selector], partial: bint) -> Operation:
+    def filling(
+        self, target: object, selector: pointer[Selector], partial: bint, deadline: int64_t
+    ) -> Operation:
         operation = self.receiving(selector, None)
-        operation.aim(target, partial)
+        operation.aim(target, partial, deadline)
         return operation
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
@@ -194,6 +196,16 @@ class Connection(Waitable):
         if outcome == state.CLOSED_HERE:
             raise self.endpoint.failure(outcome)
         return outcome >= 0
+
+    # Windows
+
+    def expose(self, arrays: object, *, axis: object = 0, writable: bint = False) -> object:
+        """Lets the peer read, and perhaps write, rows of one array or of a list of like arrays."""
+        return windows.expose(self, arrays, axis, writable)
+
+    def open_window(self, key: object) -> object:
+        """Opens a window of the peer's, by the key that `expose` gave it."""
+        return windows.open_window(self, key)
 
     # Active messages
 
@@ -215,14 +227,14 @@ class Connection(Waitable):
     ) -> Request | None:
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
-        operation.share(True)
+        operation.share(True, INT64_MAX)
         return operation.run(INT64_MAX, None) if block else request.start(operation)
 
     def _irecv_named(self, space: cython.int, tag: object) -> Request:
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, None)
         operation = new_operation(self.use(), space)
-        operation.prepare_receive(address(selector))
+        operation.prepare_receive(address(selector), None)
         return request.start(operation)
 
     # Life

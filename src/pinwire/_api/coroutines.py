@@ -6,7 +6,18 @@ from contextlib import closing, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from pinwire._api import awaiting, connecting, connection, handlers, lifetime, listener, message
+import numpy as np
+
+from pinwire._api import (
+    awaiting,
+    connecting,
+    connection,
+    handlers,
+    lifetime,
+    listener,
+    message,
+    windows,
+)
 from pinwire._api.arguments import Deadline
 from pinwire._api.operation import Status
 from pinwire._api.request import Request
@@ -57,6 +68,51 @@ class Message:
 
     def discard(self) -> None:
         self._inner.discard()
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
+class RemoteWindow:
+    def __init__(self, inner: windows.RemoteWindow) -> None:
+        self._inner = inner
+        self.iread, self.iwrite = inner.iread, inner.iwrite
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._inner.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._inner.dtype
+
+    @property
+    def writable(self) -> bool:
+        return self._inner.writable
+
+    async def read(
+        self,
+        local: object,
+        rows: object = None,
+        local_rows: object = None,
+        *,
+        timeout: float | None = None,
+    ) -> Status:
+        timeout = _checked(timeout)
+        status: Status = await _complete(self.iread(local, rows, local_rows), timeout)
+        return status
+
+    async def write(
+        self,
+        local: object,
+        rows: object = None,
+        local_rows: object = None,
+        *,
+        timeout: float | None = None,
+    ) -> Status:
+        timeout = _checked(timeout)
+        status: Status = await _complete(self.iwrite(local, rows, local_rows), timeout)
+        return status
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -141,6 +197,13 @@ class Connection:
     def poll(self, timeout: float | None = 0) -> bool:
         """Not awaited, so a timeout blocks the loop: await `probe` to wait."""
         return self._inner.poll(timeout)
+
+    def expose(self, arrays: object, *, axis: int = 0, writable: bool = False) -> windows.Window:
+        return self._inner.expose(arrays, axis=axis, writable=writable)
+
+    def open_window(self, key: bytes) -> RemoteWindow:
+        """Not awaited: it blocks the loop for one round trip to the owner's progress thread."""
+        return RemoteWindow(self._inner.open_window(key))
 
     def on(self, name: str, handler: Callable[[Any], object]) -> None:
         """A coroutine handler runs on the loop that is running now."""

@@ -5,6 +5,7 @@ import threading
 import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.ref import Py_DECREF
+from cython.cimports.pinwire._api import devices
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
@@ -13,6 +14,7 @@ from cython.cimports.pinwire._protocol import (
     frames,
     posting,
     progress,
+    providing,
     roster,
     spin,
     state,
@@ -45,6 +47,7 @@ class Held:
         return 0
 
 
+@cython.final
 @cython.cclass
 class Endpoint(Channel):
     def __init__(
@@ -63,6 +66,8 @@ class Endpoint(Channel):
         prepare_process()
         self.link = ShmLink(end, options.faults)
         self.transport = self.link.name
+        self.exposures, self.free_windows = {}, []
+        providing.enrol(self)
         open_endpoints.add(self)
         try:
             roster.enrol(self)
@@ -97,6 +102,9 @@ class Endpoint(Channel):
             cast(Held, owner).retire()
         return 0
 
+    def provide(self) -> cython.int:
+        return devices.provide(self)
+
     def report(self, path: cython.int) -> cython.int:
         if not self.logged_paths & 1 << path:
             self.logged_paths |= 1 << path
@@ -119,6 +127,10 @@ class Endpoint(Channel):
             return errors.ProtocolError(f"{self.name}: the peer sent {detail}")
         if error == state.NO_MEMORY:
             return MemoryError(f"{self.name} was given up: there was no memory for {detail}")
+        if error == state.DEVICE_FAILED:
+            return errors.PinwireError(
+                f"{self.name} was given up: a device could not save {detail}"
+            )
         return errors.ClosedError(f"{self.name} is closed")
 
     @property
@@ -136,12 +148,14 @@ class Endpoint(Channel):
     def stats(self) -> dict:
         self.check()
         self.reap()
+        of_host: dict = posting.ipc_stats(self, False)
+        of_devices: dict = posting.ipc_stats(self, True)
         return {
             "sent": totals(self.sent),
             "received": totals(self.received),
             "unexpected": self.unexpected,
             "queued": self.queued,
-            "ipc_cache": posting.ipc_stats(self),
+            "ipc_cache": {name: of_host[name] + of_devices[name] for name in of_host},
             "fallbacks": {
                 text: self.fallbacks[reason]
                 for reason, text in enumerate(reports.FALLBACKS)
@@ -214,6 +228,8 @@ class Endpoint(Channel):
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)
+            self.exposures.clear()
+            devices.release(self, not open_endpoints)
 
     def abandon(self) -> None:
         """Its connection was dropped: it closes now, or by itself once its requests finish."""

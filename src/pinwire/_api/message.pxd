@@ -11,6 +11,6 @@ cdef class Message:
     cdef readonly uint64_t nbytes
 
     cdef int check(self) except -1
-    cdef Operation receive(self)
+    cdef Operation receive(self, object device)
 
 cdef Message probe(Endpoint endpoint, object connection, Selector* selector, bint claim)

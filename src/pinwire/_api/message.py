@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import cython
 from cython import NULL, address, bint, pointer
+from cython.cimports.libc.stdint import INT64_MAX
 from cython.cimports.pinwire._api import request
-from cython.cimports.pinwire._api.arguments import check_device, read_deadline, tag_to_int
+from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
 from cython.cimports.pinwire._api.request import Request
@@ -49,16 +50,14 @@ class Message:
 
     def recv(self, *, device: object = None, timeout: object = None) -> object:
         """Receives this claimed message."""
-        if device is not None:
-            check_device(device)
         deadline = read_deadline(timeout)
-        return self.receive().run(deadline, timeout)
+        return self.receive(device).run(deadline, timeout)
 
     def recv_into(self, target: object, *, partial: bint = False, timeout: object = None) -> Status:
         """Receives this claimed message into `target`."""
         deadline = read_deadline(timeout)
-        operation = self.receive()
-        operation.aim(target, partial)
+        operation = self.receive(None)
+        operation.aim(target, partial, deadline)
         self.check()  # again: taking the target may have let another thread in
         return operation.run(deadline, timeout)
 
@@ -69,13 +68,11 @@ class Message:
         posting.unclaim(self.endpoint, envelope, True)
 
     def _irecv(self, device: object) -> Request:
-        if device is not None:
-            check_device(device)
-        return request.start(self.receive())
+        return request.start(self.receive(device))
 
     def _irecv_into(self, target: object, partial: bint) -> Request:
-        operation = self.receive()
-        operation.aim(target, partial)
+        operation = self.receive(None)
+        operation.aim(target, partial, INT64_MAX)
         self.check()
         return request.start(operation)
 
@@ -89,11 +86,12 @@ class Message:
             raise ValueError("this message has already been received or discarded")
         return 0
 
-    def receive(self) -> Operation:
+    def receive(self, device: object) -> Operation:
         self.check()
         operation = new_operation(self.endpoint, frames.USER)
         anything = Selector(Tag(0, 0), Tag(0, 0))
-        operation.prepare_receive(address(anything))
+        operation.prepare_receive(address(anything), device)
+        self.check()  # again: loading a back end may have let another thread in
         operation.claim = self.claim
         return operation
 

@@ -18,6 +18,11 @@ cdef class Claim:
     cdef Envelope* envelope  # NULL once it has been received or discarded
     cdef bint busy
 
+# What a read or write of a window needs, beside the operation's own parts.
+cdef class Access:
+    cdef Operation request  # a read's, which is posted after its receive
+    cdef object fence       # a write's, which is called after it has been withdrawn
+
 cdef class Operation(Held):
     cdef Op op
     cdef Endpoint endpoint
@@ -25,17 +30,19 @@ cdef class Operation(Held):
     cdef Landing landing
     cdef object target
     cdef Claim claim
+    cdef Access access
     cdef list kept
     cdef bint is_send, has_target, orphaned
     cdef bint spoiled  # the message was used up in making an error
+    cdef bint faulted  # a device failed after the message had landed on the host
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
-    cdef int share(self, bint copy) except -1
-    cdef void prepare_receive(self, Selector* selector) noexcept
-    cdef int aim(self, object target, bint partial) except -1
+    cdef int share(self, bint copy, int64_t deadline) except -1
+    cdef int prepare_receive(self, Selector* selector, object device) except -1
+    cdef int aim(self, object target, bint partial, int64_t deadline) except -1
     cdef void post(self, bint attended) noexcept
     cdef object run(self, int64_t deadline, object timeout)
-    cdef bint withdraw(self) noexcept
+    cdef bint withdraw(self) except -1
     cdef int abandon(self) except -1
     cdef object result(self)
     cdef Status status(self, object value)
@@ -43,7 +50,7 @@ cdef class Operation(Held):
     cdef void recycle(self) noexcept
 
     cdef bint wait_briefly(self) except -1
+    cdef int copy_rest(self) except -1
     cdef object failure(self)
-    cdef object mismatch(self, object value, bint kept)
 
 cdef Operation new_operation(Endpoint endpoint, int space)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import errno
-
 import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._api import devices, failures
 from cython.cimports.pinwire._api.arguments import (
     read_tag,
     tag_to_int,
 )
-from cython.cimports.pinwire._api.endpoint import Endpoint, Held
+from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.operation import MOST_SPARE
-from cython.cimports.pinwire._codec import landing, mismatch, packing, sharing, unpacking
+from cython.cimports.pinwire._codec import homing, landing, mismatch, packing, sharing, unpacking
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._linux.calls import now
@@ -29,7 +28,6 @@ from cython.cimports.pinwire._protocol.tags import Selector
 from pinwire import errors
 from pinwire._api import reports
 from pinwire._codec.unpacking import MalformedError
-from pinwire._linux.limits import explain_descriptors
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [])
@@ -59,6 +57,11 @@ class Claim:
     """A message that a probe has taken out of matching."""
 
 
+@cython.cclass
+class Access:
+    pass
+
+
 def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
     endpoint.check()
     if endpoint.closing:
@@ -71,7 +74,9 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation.parcel, operation.landing = Parcel.__new__(Parcel), Landing.__new__(Landing)
         operation.kept = []
         operation.op.owner = cast(p_void, operation)
-        operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
+    operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
+    operation.op.on_device = operation.op.bounced = False
+    operation.op.failure.outcome.call = NULL
     operation.endpoint, operation.op.space = endpoint, space
     operation.op.fallback, operation.op.fills = 0, False
     return operation
@@ -89,33 +94,38 @@ class Operation(Held):
         op.sync, op.is_offer, op.written = sync, False, 0
         op.meta, op.meta_size = self.parcel.meta.data, self.parcel.meta.size
         op.nbytes = self.parcel.nbytes
-        op.viewed = op.lent_count = op.lent_written = 0
+        op.viewed = op.lent_count = op.lent_written = op.chart_size = 0
         layout.start(address(op.cursor), cast(pointer[Piece], self.parcel.pieces.data))
         return 0
 
-    def share(self, copy: bint) -> cython.int:
-        """Leaves the shared arrays of a prepared send where they are, for the peer to map."""
+    def share(self, copy: bint, deadline: int64_t) -> cython.int:
+        """Leaves the shared and device arrays of a prepared send for the peer to map."""
         op, parcel = address(self.op), self.parcel
-        if not arenas.count or not self.endpoint.link.is_local:
-            return 0
-        if not copy:
+        may_map: bint = arenas.count and self.endpoint.link.is_local
+        if may_map and not copy:
             sharing.take_views(parcel)
             op.nbytes, op.viewed = parcel.nbytes, parcel.viewed
         if op.viewed:
             op.lent = cast(pointer[Piece], parcel.lent.data)
             op.lent_count = parcel.lent.size // sizeof(Piece)
-        elif op.nbytes > self.endpoint.eager_limit and sharing.make_mappable(parcel):
-            op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
+        if parcel.on_device:
+            self.kept.append(devices.prepare_send(self.endpoint, op, parcel, deadline))
+        elif may_map and not op.viewed and op.nbytes > self.endpoint.eager_limit:  # noqa: SIM102
+            if sharing.make_mappable(parcel):
+                op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
         return 0
 
-    def prepare_receive(self, selector: pointer[Selector]) -> cython.void:
-        self.is_send = False
+    def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
+        self.is_send, self.op.selector = False, selector[0]
         self.landing.most_allocated = self.endpoint.max_message_bytes
-        self.op.selector = selector[0]
+        self.landing.device = landing.AS_SENT if device is None else devices.read_device(device)
+        return 0
 
-    def aim(self, target: object, partial: bint) -> cython.int:
+    def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
         packing.aim(self.parcel, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.fills = True, target, True
+        if self.parcel.on_device:
+            devices.prepare_target(self.endpoint, self.parcel, deadline)
         return self.landing.aim_at(self.parcel, partial)
 
     def post(self, attended: bint) -> cython.void:
@@ -128,6 +138,8 @@ class Operation(Held):
             posting.post_receive(self.endpoint, address(self.op), claimed, attended)
         if self.op.held:
             Py_INCREF(self)  # until the endpoint reaps it
+        if self.access is not None and self.access.request is not None:
+            self.access.request.post(False)
 
     def run(self, deadline: int64_t, timeout: object) -> object:
         """A whole blocking call."""
@@ -138,10 +150,12 @@ class Operation(Held):
                 finished = finished or waiting.wait(self.endpoint, address(self.op), deadline)
                 if not finished and not (deadline == 0 and self.wait_briefly()) and self.withdraw():
                     action = "the message was not taken" if self.is_send else "no message came"
+                    if self.access is not None:
+                        action = "the window's owner did not finish"
                     raise TimeoutError(f"{self.endpoint.name}: {action} within {timeout} s")
                 self.endpoint.reap()
                 value = self.result()
-                if self.is_send:
+                if self.is_send and not self.has_target:
                     return None
                 # A signal that is still pending would raise in the caller, and drop the result.
                 PyErr_CheckSignals()
@@ -167,18 +181,21 @@ class Operation(Held):
 
     def withdraw(self) -> bint:
         withdrawn: bint
-        if self.op.state == state.MATCHED or self.op.state == state.LANDING:
+        if self.op.state >= state.LANDING or self.op.on_device:
             with cython.nogil:
                 withdrawn = posting.withdraw(self.endpoint, address(self.op))
-            return withdrawn
-        return posting.withdraw(self.endpoint, address(self.op))
+        else:
+            withdrawn = posting.withdraw(self.endpoint, address(self.op))
+        if withdrawn and self.access is not None and self.access.fence is not None:
+            self.access.fence()
+        return withdrawn
 
     def abandon(self) -> cython.int:
         """Nobody will take the result. A message that was already received goes back."""
         if not state.is_finished(address(self.op)):
             self.withdraw()
         self.endpoint.reap()
-        if self.op.envelope != NULL and not self.op.error and not self.spoiled:
+        if self.op.envelope != NULL and not (self.op.error or self.spoiled or self.access):
             with cython.nogil:
                 posting.give_back(self.endpoint, address(self.op))
         return 0
@@ -188,16 +205,19 @@ class Operation(Held):
         endpoint = self.endpoint
         if self.op.error:
             raise self.failure()
-        if not endpoint.has_logged(self.op.path):
+        if not has_logged(endpoint, self.op.path):
             endpoint.report(self.op.path)
-        if self.is_send:
+        if self.access is not None:
+            self.op.node.tag.low = 0
+        if self.is_send or self.access is not None:
             return None
-        if self.landing.fits:
-            if self.landing.message.is_structure or self.op.viewed:
-                with cython.nogil:
-                    self.landing.copy_rest()
-            if not self.landing.message.is_structure and self.parcel.root is not None:
-                return self.target
+        self.copy_rest()
+        if (
+            self.landing.fits
+            and not self.landing.message.is_structure
+            and self.parcel.root is not None
+        ):
+            return self.target
         try:
             value = unpacking.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
         except MalformedError:
@@ -213,56 +233,30 @@ class Operation(Held):
                 raise
             value = error.value
         if self.has_target and not self.landing.fits:
-            error = self.mismatch(value, True)
+            error = mismatch.error_for(self.landing, self.target, value, True)
             self.spoiled = True
             raise error
         return value
 
-    def mismatch(self, value: object, kept: bint) -> object:
-        text = mismatch.explain(self.landing, self.target, value)
-        if kept:
-            text += ". The target is untouched, and this error's value is the message"
-        else:
-            text += ". The message is above max_queued_bytes, so it was refused and not kept"
-        error = errors.MismatchError(f"the message does not fit the target: {text}")
-        error.value = value
-        return error
+    def copy_rest(self) -> cython.int:
+        if self.op.bounced:
+            envelope = self.op.envelope
+            try:
+                homing.finish(self.landing, state.meta_of(envelope)[: state.table_size(envelope)])
+            except Exception:
+                self.faulted = True
+                raise
+        elif self.landing.fits and (self.landing.message.is_structure or self.op.viewed):
+            with cython.nogil:
+                self.landing.copy_rest(None)
+        return 0
 
     def failure(self) -> object:
-        error, name, nbytes = self.op.error, self.endpoint.name, self.op.nbytes
-        stays = "It stays queued: use recv_into, or probe(claim=True).discard()"
-        if error == state.CANCELLED:
-            return errors.CancelledError("the request was cancelled")
-        if error == state.SENDER_WITHDREW:
-            return errors.CancelledError(f"{name}: the sender withdrew the claimed message")
-        if error == state.MISMATCH and not self.is_send:
-            return self.mismatch(None, False)
-        if error == state.MISMATCH:
-            return errors.MismatchError(
-                f"{name}: the message ({nbytes} bytes) did not fit the receiver's target and is "
-                "above its max_queued_bytes, so it was not delivered"
-            )
-        if error == state.PATH_REFUSED:
-            reason = reports.FALLBACKS[self.op.fallback] or "CMA cannot be used"
-            return errors.UnavailableError(
-                f"{name}: {reason}, and strict forbids streaming; the message was not delivered"
-            )
-        if error == state.TOO_LARGE:
-            limit = self.endpoint.max_message_bytes
-            return errors.LimitError(
-                f"{name}: a message of {nbytes} bytes is above max_message_bytes ({limit}). {stays}"
-            )
-        if error == state.NO_MEMORY and self.endpoint.trouble != state.NO_MEMORY:
-            return MemoryError(f"{name}: cannot allocate {nbytes} bytes for a message. {stays}")
-        if error == state.NO_ROOM:
-            size = self.endpoint.unplaced
-            return MemoryError(f"{name}: cannot allocate {size} bytes to queue the next message")
-        if error == state.NO_MAPPING:
-            return MemoryError(f"{name}: cannot map the shared memory of the next message")
-        if error == state.NO_FILES:
-            with explain_descriptors(f"{name}: the next message's shared memory", 1):
-                raise OSError(errno.EMFILE, "")
-        return self.endpoint.failure(error)
+        if self.op.error == state.MISMATCH and not self.is_send:
+            return mismatch.error_for(self.landing, self.target, None, False)
+        if self.op.error == state.DEVICE_FAILED and self.landing.error is not None:
+            return self.landing.error
+        return failures.explain(self.endpoint, address(self.op))
 
     def status(self, value: object) -> Status:
         status: Status = Status.__new__(Status)
@@ -272,8 +266,10 @@ class Operation(Held):
 
     def retire(self) -> cython.int:
         if self.orphaned and self.landing.fits and not self.op.error:
-            with cython.nogil:
-                self.landing.copy_rest()
+            try:
+                self.copy_rest()
+            except Exception as error:
+                reports.log.warning("a dropped request could not fill its target: %s", error)
         callback, self.callback = self.callback, None
         if callback is not None:
             callback()
@@ -296,9 +292,11 @@ class Operation(Held):
                 state.free_envelope(envelope)
         if not self.is_send:
             self.landing.clear()
+            self.landing.made = self.landing.error = None
         if self.kept:
             self.kept = []
         self.has_target, self.target, self.spoiled = False, None, False
+        self.access, self.faulted = None, False
         self.parcel.clear()
 
     def recycle(self) -> cython.void:

@@ -8,7 +8,7 @@ from cython import NULL, address, cast, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._api.arguments import check_device, read_deadline
+from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.calls import now
@@ -19,7 +19,10 @@ from cython.cimports.pinwire._memory.shared import Holder
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 
 from pinwire._api.endpoint import prepare_process
-from pinwire._memory import dtypes, frameworks
+from pinwire._devices.names import HOST, parse_device
+from pinwire._memory import dtypes, frameworks, placed
+from pinwire._memory.backends import backend_for
+from pinwire._memory.tensor import tensor_of
 from pinwire.errors import LimitError
 
 cnp.import_array()
@@ -31,12 +34,16 @@ named_dtypes = cython.declare(dict, {})
 
 
 def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> object:
-    """An array in shared memory, with unspecified contents."""
-    if device is not CPU:
-        check_device(device)
+    """An array that peers on this host can map, with unspecified contents.
+
+    It is a NumPy array on the host, and a `Tensor` on a device.
+    """
     dtype = read_dtype(dtype)
     wanted = cython.declare(Shape)
     read_shape(address(wanted), shape, cast(cnp.dtype, dtype).itemsize)
+    if device is not CPU and parse_device(device) != HOST:
+        lengths = tuple([wanted.lengths[axis] for axis in range(wanted.ndim)])
+        return tensor_of(placed.allocate(backend_for(device), lengths, dtype))
     look_after_heap()
     holder = shared.hold(heap.shelf_for(wanted.nbytes), wanted.nbytes)
     return array_of(holder, address(wanted), dtype)

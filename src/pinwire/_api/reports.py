@@ -6,7 +6,17 @@ log = logging.getLogger("pinwire")
 log.addHandler(logging.NullHandler())
 
 # Both are in the order of the protocol's own numbers.
-PATHS = ("inline", "eager", "stream", "cma-get", "cma-put", "mapped", "view")
+PATHS = (
+    "inline",
+    "eager",
+    "stream",
+    "cma-get",
+    "cma-put",
+    "mapped",
+    "view",
+    "device-ipc",
+    "bounce",
+)
 FALLBACKS = (
     "",
     "CMA is not permitted (ptrace policy, seccomp or another user)",
@@ -14,6 +24,8 @@ FALLBACKS = (
     "CMA cannot see the peer (another PID namespace)",
     "a CMA call failed",
     "the array is too finely strided for CMA",
+    "the peer's device memory could not be mapped",
+    "the peer's device is not visible here",
 )
 
 _warned: set[int] = set()

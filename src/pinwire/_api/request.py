@@ -125,7 +125,12 @@ class Request(Waitable):
             if operation.has_target:
                 self.filled, self.outcome = True, operation.status(self.value)
         except Exception as error:
-            if not (operation.op.error or operation.spoiled or isinstance(error, MemoryError)):
+            if not (
+                operation.op.error
+                or operation.spoiled
+                or operation.faulted
+                or isinstance(error, MemoryError)
+            ):
                 raise  # from a signal handler
             self.error = error
             operation.abandon()

@@ -8,7 +8,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._api.arguments import read_tag
-from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
 from cython.cimports.pinwire._api.operation import Status
 from cython.cimports.pinwire._api.shortcuts import MOST_DIMENSIONS, Table
 from cython.cimports.pinwire._codec.table import Form, Leaf, dtype_of, read_form
@@ -32,7 +32,7 @@ def send(endpoint: Endpoint, obj: object, tag: object) -> Status:
     read_tag(address(message.tag), tag, "tag")
     if not describe(obj, address(table), address(message)) or message.nbytes > endpoint.eager_limit:
         return None
-    if not endpoint.has_logged(path_of_eager(message.nbytes)):
+    if not has_logged(endpoint, path_of_eager(message.nbytes)):
         return None
     path = express.send(endpoint, address(message))
     return None if path < 0 else status_of(address(message), path, None)
@@ -107,7 +107,7 @@ def look(
         PyErr_CheckSignals()  # one that is still pending would raise after the message was taken
     if not express.look(endpoint, selector, message):
         return False
-    if endpoint.has_logged(path_of_eager(message.nbytes)):
+    if has_logged(endpoint, path_of_eager(message.nbytes)):
         return True
     express.leave(endpoint)
     return False
@@ -121,7 +121,7 @@ def build(message: pointer[Whole]) -> object:
     start = cast(p_char, memcpy(address(table), message.meta, message.meta_size))
     barrier()
     end = start + message.meta_size
-    if not table.form.code or table.form.lent or read_form(address(leaf), start, end) != end:
+    if not table.form.code or table.form.flags or read_form(address(leaf), start, end) != end:
         return None
     if not 0 < leaf.nbytes == message.nbytes:
         return None

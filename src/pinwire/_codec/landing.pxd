@@ -4,11 +4,14 @@ from pinwire._codec.table cimport Leaf, Table
 from pinwire._memory.blocks cimport Block
 from pinwire._memory.borrowing cimport Bundle
 from pinwire._memory.buffers cimport Buffer
-from pinwire._memory.layout cimport Cursor, Piece
+from pinwire._memory.ferries cimport Fleet
+from pinwire._memory.layout cimport Piece
+from pinwire._protocol.state cimport Envelope, Op
 
 cdef enum:
     SMALL_MESSAGE = 4096  # these, and small arrays in any message, are copied out of the scratch
     SMALL_ARRAY = 128
+    AS_SENT = -1
 
 cdef class Landing:
     cdef Table message, target
@@ -20,12 +23,19 @@ cdef class Landing:
     cdef Piece* pieces         # the skeleton, and then one for each entry of the message
     cdef Block** blocks        # by entry
     cdef uint64_t block_count
+    cdef int device            # where new arrays go: 0 for the host, or AS_SENT
+    cdef bint target_on_device
+    cdef bint direct           # the payload may land on a device, and need not pass the host first
+    cdef Buffer given          # a piece for each entry; those on a device are for it to land in
+    cdef uint64_t given_for    # the order of the message
+    cdef bint has_given        # for the message in hand
+    cdef dict made             # the device memory of new arrays, by entry
+    cdef object error          # why there is none
 
     cdef int aim_at(self, Parcel target, bint partial) except -1
-    cdef int place(
-        self, char* meta, uint64_t meta_size, uint64_t nbytes, uint64_t most_kept, Cursor* cursor
-    ) noexcept nogil
-    cdef void copy_rest(self) noexcept nogil
+    cdef int place(self, Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
+    cdef bint wants_device(self, uint64_t number) noexcept nogil
+    cdef void copy_rest(self, Fleet fleet) noexcept nogil
     cdef void clear(self) noexcept nogil
 
     cdef bint has_its_views(self) noexcept nogil
@@ -33,10 +43,9 @@ cdef class Landing:
     cdef int64_t find_target(self, uint64_t number) noexcept nogil
     cdef int lay_out(self, uint64_t most) noexcept nogil
     cdef bint needs_memory(self, uint64_t number) noexcept nogil
+    cdef bint goes_to_target(self, Leaf* leaf) noexcept nogil
+    cdef bint is_given(self, uint64_t number) noexcept nogil
     cdef bint in_scratch(self, Leaf* leaf) noexcept nogil
     cdef void release_blocks(self) noexcept nogil
 
-cdef int place(
-    void* landing, char* meta, uint64_t meta_size, uint64_t nbytes, Bundle* views,
-    uint64_t most_kept, Cursor* cursor
-) noexcept nogil
+cdef int place(Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil

@@ -1,7 +1,7 @@
 """Decides, without the GIL, where each array of a message goes: into the target, or new memory."""
 
 import cython
-from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._codec.landing import SMALL_ARRAY, SMALL_MESSAGE
@@ -10,29 +10,33 @@ from cython.cimports.pinwire._codec.places import same_place
 from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree, read_table
 from cython.cimports.pinwire._memory import blocks, layout
 from cython.cimports.pinwire._memory.blocks import Block
-from cython.cimports.pinwire._memory.borrowing import Bundle, pieces_of
+from cython.cimports.pinwire._memory.borrowing import pieces_of
 from cython.cimports.pinwire._memory.buffers import (
     empty_buffer,
     extend,
     extend_or_raise,
     free_buffer,
 )
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
-from cython.cimports.pinwire._protocol.state import MALFORMED, MISMATCH, NO_MEMORY, OK, TOO_LARGE
+from cython.cimports.pinwire._memory.ferries import NEURON, Fleet
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.views import BYTES, NUMPY_SCALAR
+from cython.cimports.pinwire._protocol.state import (
+    MALFORMED,
+    MISMATCH,
+    NO_MEMORY,
+    OK,
+    TOO_LARGE,
+    UNPROVIDED,
+    Envelope,
+    Op,
+    meta_of,
+    table_size,
+)
 
 
-def place(
-    landing: p_void,
-    meta: p_char,
-    meta_size: uint64_t,
-    nbytes: uint64_t,
-    views: pointer[Bundle],
-    most_kept: uint64_t,
-    cursor: pointer[Cursor],
-) -> cython.int:
+def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
     """The protocol's Placer."""
-    cast(Landing, landing).views = views
-    return cast(Landing, landing).place(meta, meta_size, nbytes, most_kept, cursor)
+    return cast(Landing, op.context).place(op, envelope, most_kept)
 
 
 @cython.final
@@ -42,7 +46,7 @@ class Landing:
         if read_table(address(self.target), target.meta.data, target.meta.size):
             raise MemoryError(f"cannot allocate a table for {target.count} arrays")
         self.target_pieces = cast(pointer[Piece], target.pieces.data) + self.target.is_structure
-        self.partial = partial
+        self.partial, self.target_on_device = partial, target.on_device
         if self.target.count < 2:
             return 0
         # A hash table of entries by place, for a message that has them in another order.
@@ -57,15 +61,14 @@ class Landing:
         return 0
 
     def place(
-        self,
-        meta: p_char,
-        meta_size: uint64_t,
-        nbytes: uint64_t,
-        most_kept: uint64_t,
-        cursor: pointer[Cursor],
+        self, op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t
     ) -> cython.int:
         self.release_blocks()
-        error = read_table(address(self.message), meta, meta_size)
+        nbytes = envelope.nbytes
+        self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.offered
+        self.has_given = self.direct and self.given_for == envelope.node.order
+        op.on_device = False
+        error = read_table(address(self.message), meta_of(envelope), table_size(envelope))
         if error or self.message.nbytes != nbytes:
             return error or MALFORMED
         if (self.message.views or self.views != NULL) and not self.has_its_views():
@@ -74,11 +77,27 @@ class Landing:
         mismatch: bint = self.target_pieces != NULL and not self.fits
         if mismatch and nbytes > most_kept:
             return MISMATCH
-        error = self.lay_out(nbytes if mismatch else self.most_allocated)
+        op.bounced = self.message.has_homes or self.device > 0 or self.target_on_device
+        passing: bint = self.target_on_device and not self.direct  # it is in memory already
+        error = self.lay_out(nbytes if mismatch or passing else self.most_allocated)
         if error:
             self.release_blocks()
-        layout.start(cursor, self.pieces)
-        return error
+            return error
+        layout.start(address(op.cursor), self.pieces)
+        for number in range(self.message.count if op.bounced else 0):
+            op.on_device |= self.pieces[number + 1].device != 0
+        return OK
+
+    def wants_device(self, number: uint64_t) -> bint:
+        """Whether the entry is a new array that may belong on a device."""
+        leaf: pointer[Leaf] = self.message.leaves + number
+        if not self.device or leaf.entry.source != number or (self.fits and leaf.partner >= 0):
+            return False
+        if leaf.form.kind >= BYTES or leaf.form.kind == NUMPY_SCALAR:
+            return False
+        if leaf.home == NULL:
+            return self.device > 0 and leaf.entry.role != UNPLACED
+        return self.device > 0 or leaf.home.kind != NEURON
 
     def has_its_views(self) -> bint:
         if self.views == NULL or self.views.count != self.message.views:
@@ -130,12 +149,16 @@ class Landing:
         leaves = self.message.leaves
         allocated: uint64_t = self.message.skeleton_size
         scratch_size: uint64_t = allocated
+        needy: bint = False
         for number in range(count):
             if self.needs_memory(number):
+                needy |= self.direct and not self.has_given and self.wants_device(number)
                 allocated += leaves[number].nbytes
                 scratch_size += leaves[number].nbytes if self.in_scratch(leaves + number) else 0
         if allocated > most:
             return TOO_LARGE
+        if needy:
+            return UNPROVIDED
         self.memory.size = self.scratch.size = 0
         size = (count + 1) * (sizeof(Piece) + sizeof(p_void))
         self.pieces = cast(pointer[Piece], extend(address(self.memory), size))
@@ -154,6 +177,8 @@ class Landing:
             elif not self.needs_memory(number):
                 piece[0] = self.target_pieces[leaf.partner]
                 piece.nbytes = leaf.nbytes
+            elif self.is_given(number):
+                piece[0] = cast(pointer[Piece], self.given.data)[number]
             elif self.in_scratch(leaf):
                 layout.set_flat(piece, scratch, leaf.nbytes)
                 scratch += leaf.nbytes
@@ -167,17 +192,30 @@ class Landing:
     def needs_memory(self, number: uint64_t) -> bint:
         leaf: pointer[Leaf] = self.message.leaves + number
         in_payload: bint = leaf.entry.source == number and leaf.view < 0
-        return in_payload and not (self.fits and leaf.partner >= 0)
+        return in_payload and not self.goes_to_target(leaf)
+
+    def goes_to_target(self, leaf: pointer[Leaf]) -> bint:
+        if not self.fits or leaf.partner < 0:
+            return False
+        return self.direct or not self.target_pieces[leaf.partner].device
+
+    def is_given(self, number: uint64_t) -> bint:
+        return self.has_given and cast(pointer[Piece], self.given.data)[number].device != 0
 
     def in_scratch(self, leaf: pointer[Leaf]) -> bint:
         return self.message.nbytes <= SMALL_MESSAGE or leaf.nbytes <= SMALL_ARRAY
 
-    def copy_rest(self) -> cython.void:
-        """Fills what the payload did not: from views, and from arrays that travelled once."""
+    def copy_rest(self, fleet: Fleet) -> cython.void:
+        """Fills the rest of the target: from views, the host, and arrays that travelled once.
+
+        `fleet` is None where all is on the host.
+        """
         for number in range(self.message.count):
             leaf: pointer[Leaf] = self.message.leaves + number
             original: pointer[Leaf] = self.message.leaves + leaf.entry.source
-            if leaf.partner < 0 or (leaf == original and leaf.view < 0):
+            if leaf.partner < 0 or (
+                leaf == original and leaf.view < 0 and self.goes_to_target(leaf)
+            ):
                 continue
             if leaf != original and original.partner >= 0:
                 own = self.target.leaves[leaf.partner].entry.source
@@ -186,7 +224,10 @@ class Landing:
             source = self.pieces + leaf.entry.source + 1
             if original.view >= 0:
                 source = pieces_of(self.views) + original.view
-            layout.copy_piece(self.target_pieces + leaf.partner, source)
+            if fleet is None:
+                layout.copy_piece(self.target_pieces + leaf.partner, source)
+            else:
+                fleet.copy_piece(self.target_pieces + leaf.partner, source)
 
     def release_blocks(self) -> cython.void:
         for number in range(self.block_count):
@@ -197,6 +238,8 @@ class Landing:
     def clear(self) -> cython.void:
         self.release_blocks()
         self.target_pieces, self.fits = NULL, False
+        self.target_on_device = self.has_given = self.given_for = 0
+        empty_buffer(address(self.given))
         empty_buffer(address(self.message.memory))
         empty_buffer(address(self.target.memory))
         empty_buffer(address(self.memory))
@@ -210,3 +253,4 @@ class Landing:
         free_buffer(address(self.memory))
         free_buffer(address(self.scratch))
         free_buffer(address(self.index))
+        free_buffer(address(self.given))

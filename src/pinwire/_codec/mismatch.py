@@ -1,12 +1,25 @@
 """Says how a message differs from the target that it did not fit."""
 
-from cython import pointer
+from cython import bint, pointer
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.packing import name_places
 from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
 from cython.cimports.pinwire._memory.views import BYTES
 
+from pinwire.errors import MismatchError
+
 MOST_SHOWN = 5
+
+
+def error_for(landing: Landing, target: object, value: object, kept: bint) -> object:
+    text = explain(landing, target, value)
+    if kept:
+        text += ". The target is untouched, and this error's value is the message"
+    else:
+        text += ". The message is above max_queued_bytes, so it was refused and not kept"
+    error = MismatchError(f"the message does not fit the target: {text}")
+    error.value = value
+    return error
 
 
 def explain(landing: Landing, target: object, value: object) -> str:

@@ -10,7 +10,7 @@ cdef class Parcel:
     cdef Buffer lent       # the pieces that go as views
     cdef uint32_t count
     cdef uint64_t nbytes, viewed
-    cdef bint is_target
+    cdef bint is_target, on_device
     cdef object first      # what keeps a bare array's memory, or a skeleton, in place
     cdef object root       # a bare target
     cdef list holders, arrays, tensors

@@ -33,6 +33,7 @@ class Parcel:
         self.add_piece()[0] = view.piece
         table.write_form(address(self.meta), address(view))
         self.first, self.nbytes, self.count = holder, view.piece.nbytes, 1
+        self.on_device = view.piece.device != 0
         if self.is_target:
             self.root = value
             self.check_target(value, address(view))
@@ -60,6 +61,7 @@ class Parcel:
             role = max(role, cast(cython.int, table.OPTIONAL))
         piece = self.add_piece()
         piece[0] = view.piece
+        self.on_device |= piece.device != 0
         entry_at = self.meta.size
         extend_or_raise(address(self.meta), sizeof(Entry))
         table.write_form(address(self.meta), address(view))
@@ -149,7 +151,7 @@ class Parcel:
         empty_buffer(address(self.meta))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))
-        self.count = self.nbytes = self.viewed = 0
+        self.count = self.nbytes = self.viewed = self.on_device = 0
         self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
 
     def __dealloc__(self) -> None:

@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
-from cython.cimports.pinwire._codec.table import Form, can_be_view
+from cython.cimports.pinwire._codec.table import LENT, Form, can_be_view
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory import arenas, heap, layout, shared
 from cython.cimports.pinwire._memory.buffers import extend_or_raise
@@ -21,9 +21,9 @@ def take_views(parcel: Parcel) -> cython.int:
         offset: size_t = cast(pointer[size_t], parcel.offsets.data)[number] if is_structure else 0
         form = cast(pointer[Form], parcel.meta.data + offset)
         piece = pieces + number
-        if can_be_view(form.kind) and piece.nbytes and is_shared(piece):
+        if can_be_view(form.kind) and piece.nbytes and not piece.device and is_shared(piece):
             cast(pointer[Piece], extend_or_raise(address(parcel.lent), sizeof(Piece)))[0] = piece[0]
-            form.lent = True
+            form.flags |= LENT
             parcel.nbytes -= piece.nbytes
             parcel.viewed += piece.nbytes
             layout.set_flat(piece, NULL, 0)

@@ -2,11 +2,13 @@
 #
 # A bare array is one Form. A structure is a Contents, and then an Entry and a Form for each
 # array; its payload is the skeleton and then the arrays. A Form is followed by its shape and,
-# if its code is 0, by the item size and the dtype's text, padded to 8 bytes.
+# if its code is 0, by the item size and the dtype's text, padded to 8 bytes. The Home of
+# a device array comes last.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._codec.places cimport Place
 from pinwire._memory.buffers cimport Buffer
+from pinwire._memory.ferries cimport Home
 from pinwire._memory.views cimport NUMPY, RAW, TORCH, View
 
 cdef enum:
@@ -20,11 +22,16 @@ cdef enum:
     OPTIONAL  # bytes and scalars, which may as well be plain values
     UNPLACED  # in a key or a pickled object
 
+# Form.flags
+cdef enum:
+    LENT = 1  # its bytes are the next of the message's views, and not in the payload
+    ON_DEVICE = 2
+
 cdef struct Form:
     uint8_t kind
     uint8_t ndim
     uint8_t code
-    uint8_t lent  # its bytes are the next of the message's views, and not in the payload
+    uint8_t flags
     uint32_t text_size
 
 cdef struct Contents:
@@ -44,6 +51,7 @@ cdef struct Leaf:
     Form* form
     int64_t* shape
     char* text
+    Home* home  # NULL for a host array
     int64_t itemsize
     uint64_t nbytes
     int64_t partner  # its match in the other table, or -1
@@ -55,6 +63,7 @@ cdef struct Table:
     Leaf* leaves
     uint32_t count
     uint32_t views
+    bint has_homes
     bint is_structure
     uint64_t skeleton_size
     uint64_t nbytes

@@ -5,6 +5,8 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy, memset
 from cython.cimports.pinwire._codec.table import (
+    LENT,
+    ON_DEVICE,
     REQUIRED,
     STRUCTURE,
     UNPLACED,
@@ -16,6 +18,7 @@ from cython.cimports.pinwire._codec.table import (
     can_be_view,
 )
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, extend_or_raise
+from cython.cimports.pinwire._memory.ferries import CUDA, NEURON, Home
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.views import BYTES, KINDS, View
 from cython.cimports.pinwire._protocol.state import MALFORMED, NO_MEMORY, OK
@@ -39,6 +42,9 @@ def write_form(meta: pointer[Buffer], view: pointer[View]) -> cython.int:
         memset(words + view.ndim, 0, text_room)
         words[view.ndim] = view.itemsize
         memcpy(words + view.ndim + 1, view.text, view.text_size)
+    if view.piece.device:
+        form.flags = ON_DEVICE
+        memcpy(extend_or_raise(meta, sizeof(Home)), view.home, sizeof(Home))
     return 0
 
 
@@ -48,7 +54,7 @@ def read_table(table: pointer[Table], meta: p_char, size: uint64_t) -> cython.in
         return MALFORMED
     end = meta + size
     table.is_structure = cast(pointer[Form], meta).kind == STRUCTURE
-    table.count, table.views, table.skeleton_size = 0, 0, 0
+    table.count, table.views, table.skeleton_size, table.has_homes = 0, 0, 0, False
     count: uint32_t = 1
     if table.is_structure:
         if size < sizeof(Contents):
@@ -77,7 +83,8 @@ def read_table(table: pointer[Table], meta: p_char, size: uint64_t) -> cython.in
         if meta == NULL or leaf.entry.source > index or leaf.entry.role > UNPLACED:
             return MALFORMED
         source: pointer[Leaf] = table.leaves + leaf.entry.source
-        if source == leaf and leaf.form.lent:
+        table.has_homes |= leaf.home != NULL
+        if source == leaf and leaf.form.flags & LENT:
             if not can_be_view(leaf.form.kind):
                 return MALFORMED
             leaf.view = table.views
@@ -100,7 +107,11 @@ def read_form(leaf: pointer[Leaf], position: p_char, end: p_char) -> p_char:
     size: uint64_t = sizeof(Form) + 8 * form.ndim
     if not form.code:
         size += 8 + (cast(uint64_t, form.text_size) + 7) // 8 * 8
+    leaf.home = cast(pointer[Home], position + size) if form.flags & ON_DEVICE else NULL
+    size += 0 if leaf.home == NULL else sizeof(Home)
     if size > cast(uint64_t, end - position) or form.kind >= KINDS or form.ndim > MOST_AXES:
+        return NULL
+    if leaf.home != NULL and not CUDA <= leaf.home.kind <= NEURON:
         return NULL
     leaf.shape = cast(pointer[int64_t], form + 1)
     leaf.text = cast(p_char, leaf.shape + form.ndim + 1)

@@ -21,4 +21,4 @@ cdef object build_leaf(Landing landing, uint64_t number, list kept)
 cdef object build_array(Landing landing, uint64_t number, list kept)
 cdef object build_view(Landing landing, Leaf* leaf, object dtype)
 cdef object build_bytes(Landing landing, uint64_t number, list kept)
-cdef void read_piece(Piece* piece, char* flat) noexcept
+cdef int read_piece(Piece* piece, char* flat) except -1

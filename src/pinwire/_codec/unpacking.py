@@ -11,7 +11,7 @@ from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._codec import skeleton
+from cython.cimports.pinwire._codec import homing, skeleton
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.table import MOST_DEPTH, Leaf, dtype_of, shape_of
@@ -21,12 +21,13 @@ from cython.cimports.pinwire._memory.layout import MOST_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
 
 from pinwire._codec import extras
-from pinwire._memory import frameworks
+from pinwire._memory import frameworks, placement
 from pinwire.errors import ProtocolError, UnavailableError
 
 cnp.import_array()
 
 decode = cython.declare(object, msgspec.msgpack.Decoder(list).decode)
+FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.DecodeError)
 
 
@@ -37,7 +38,7 @@ class MalformedError(ProtocolError):
 def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> object:
     """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
     message = address(landing.message)
-    if not message.is_structure and not landing.fits:  # noqa: SIM102
+    if not message.is_structure and not landing.fits and not landing.made:  # noqa: SIM102
         if message.leaves.form.kind == views.NUMPY:
             return build_array(landing, 0, kept)
     arrays = []
@@ -79,18 +80,22 @@ def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
     kind = landing.message.leaves[number].form.kind
     if kind == views.BYTES or kind == views.BYTEARRAY:
         return build_bytes(landing, number, kept)
-    array = build_array(landing, number, kept)
+    placed = landing.made.get(number) if landing.made else None
+    array = build_array(landing, number, kept) if placed is None else placement.wrap(placed, "")
     if kind == views.NUMPY_SCALAR:
         return array[()]
-    if kind != views.TORCH and kind != views.JAX:
+    if kind == views.NUMPY or kind == views.RAW or (kind == views.CUPY and placed is None):
         return array
+    module = "torch" if kind == views.TORCH else "jax" if kind == views.JAX else "cupy"
     try:
+        if placed is not None:
+            return placement.wrap(placed, module)
         return frameworks.to_torch(array) if kind == views.TORCH else frameworks.to_jax(array)
     except Exception as error:
-        name = "PyTorch (torch)" if kind == views.TORCH else "JAX (jax)"
         missing = UnavailableError(
-            f"the message holds arrays of {name}, which cannot be made here: {error}. "
-            "This error's value is the message, with NumPy arrays in their places"
+            f"the message holds arrays of {FRAMEWORKS[module]} ({module}), which cannot be made "
+            f"here: {error}. This error's value is the message, with "
+            f"{'NumPy arrays' if placed is None else 'Tensors'} in their places"
         )
         missing.value = array
         raise missing from error
@@ -158,7 +163,9 @@ def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
     return result
 
 
-def read_piece(piece: pointer[Piece], flat: p_char) -> cython.void:
+def read_piece(piece: pointer[Piece], flat: p_char) -> cython.int:
+    if piece.device:
+        return homing.download(piece, flat)
     cursor = cython.declare(Cursor)
     layout.start(address(cursor), piece)
     if piece.nbytes <= 128 << 10:
@@ -166,6 +173,7 @@ def read_piece(piece: pointer[Piece], flat: p_char) -> cython.void:
     else:
         with cython.nogil:
             layout.copy(address(cursor), flat, piece.nbytes, layout.GATHER)
+    return 0
 
 
 @cython.final

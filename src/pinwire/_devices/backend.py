@@ -34,6 +34,7 @@ class Allocation(NamedTuple):
     base: int
     length: int
     generation: int = 0
+    is_chunk: bool = False  # of a larger range, so that an array may go on into the next
 
 
 class Pin(NamedTuple):
@@ -103,6 +104,11 @@ class Backend(ABC):
     def dlpack_number(self) -> int:
         """The device's number as frameworks count."""
         return self.device.number
+
+    @property
+    def may_keep_idle_pins(self) -> bool:
+        """False where a pin that has outlived its memory would mislead copies that never asked."""
+        return True
 
     def check(self) -> None:
         """Raises `UnavailableError` in a child forked after the driver was started."""

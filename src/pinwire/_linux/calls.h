@@ -96,12 +96,12 @@ static inline ssize_t pw_send_descriptor(int socket, char byte, int fd) {
 }
 
 /* Starts a detached thread that takes no signals. Returns 0 or an errno. */
-static inline int pw_start_thread(void *(*run)(void *), const char *name) {
+static inline int pw_start_thread(void *(*run)(void *), void *argument, const char *name) {
     sigset_t all, before;
     pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, run, NULL);
+    int error = pthread_create(&thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!error) {
         pthread_setname_np(thread, name);

@@ -27,7 +27,9 @@ cdef extern from "pinwire/_linux/calls.h" nogil:
     ssize_t receive "pw_receive"(int socket, void* data, size_t size, int flags, Extras* extras)
     ssize_t recv(int socket, void* data, size_t size, int flags)
     ssize_t send_descriptor "pw_send_descriptor"(int socket, char byte, int fd)
-    int start_thread "pw_start_thread"(void* (*run)(void*) noexcept nogil, const char* name)
+    int start_thread "pw_start_thread"(
+        void* (*run)(void*) noexcept nogil, void* argument, const char* name
+    )
     int hold_until_death "pw_hold_until_death"(void* page)
     int pthread_atfork(
         void (*before)() noexcept nogil,

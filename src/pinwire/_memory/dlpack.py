@@ -1,4 +1,6 @@
-"""Views any DLPack producer's host memory as a NumPy array, in dtypes that NumPy's own refuses."""
+"""Views a DLPack producer's memory: as a NumPy array of any dtype, or as a `DeviceArray`."""
+
+import importlib
 
 import cython
 import numpy as np
@@ -13,6 +15,8 @@ from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
 
 HOST_DEVICES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
+KINDS = {2: "cuda", 13: "cuda", 10: "rocm", 18: "neuron"}  # 13 is managed memory
+STREAMS = {"cuda": 1, "rocm": 0}  # the default ones, which the producer makes wait for its own
 FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 BYTE_TYPES = {
     6: "bool",
@@ -29,13 +33,16 @@ BYTE_TYPES = {
 
 def import_array(producer: object) -> object:
     """The capsule is kept unconsumed, so its own destructor calls the deleter, once."""
+    asked = {}
     if hasattr(producer, "__dlpack_device__"):
-        check_device(producer.__dlpack_device__()[0])
+        kind = kind_of(producer.__dlpack_device__()[0])
+        if kind in STREAMS:
+            asked["stream"] = STREAMS[kind]
     try:
         try:
-            capsule = producer.__dlpack__(max_version=(1, 1))
+            capsule = producer.__dlpack__(max_version=(1, 1), **asked)
         except TypeError:
-            capsule = producer.__dlpack__()
+            capsule = producer.__dlpack__(**asked)
     except (BufferError, TypeError) as error:
         raise TypeError(f"an object whose __dlpack__ refuses ({error})") from None
     if PyCapsule_IsValid(capsule, b"dltensor"):
@@ -50,9 +57,10 @@ def import_array(producer: object) -> object:
     return wrap(address(managed.tensor), capsule, not managed.flags & (READ_ONLY | COPIED))
 
 
-def check_device(device_type: int) -> None:
-    if device_type not in HOST_DEVICES:
+def kind_of(device_type: object) -> str:
+    if device_type not in HOST_DEVICES and device_type not in KINDS:
         raise refuse_device(f"DLPack device type {int(device_type)}")
+    return KINDS.get(device_type, "cpu")
 
 
 def dtype_of(code: int, bits: int, lanes: int) -> np.dtype:
@@ -64,14 +72,14 @@ def dtype_of(code: int, bits: int, lanes: int) -> np.dtype:
 
 
 def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
-    check_device(tensor.device_type)
+    kind = kind_of(tensor.device_type)
     dtype = dtype_of(tensor.code, tensor.bits, tensor.lanes)
     if not 0 <= tensor.ndim <= MOST_AXES:
         raise TypeError(f"a DLPack array of {tensor.ndim} dimensions")
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
-    if 0 in shape:
+    if 0 in shape and kind == "cpu":
         return np.empty(shape, dtype)
-    if tensor.data == NULL:
+    if tensor.data == NULL and 0 not in shape:
         raise TypeError("a DLPack array without data")
     strides = cython.declare(int64_t[MOST_AXES])
     step: int64_t = tensor.bits // 8
@@ -79,4 +87,10 @@ def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
         strides[axis] = step if tensor.strides == NULL else tensor.strides[axis] * tensor.bits // 8
         step *= tensor.shape[axis]
     data = tensor.data + tensor.byte_offset
+    if kind != "cpu":
+        steps = [strides[axis] for axis in range(tensor.ndim)]
+        place, stream = cast(cython.size_t, data), STREAMS.get(kind)
+        return importlib.import_module("pinwire._memory.device_arrays").locate(
+            kind, capsule, place, shape, steps, dtype, writable, stream, tensor.device_id
+        )
     return array_over(data, capsule, dtype, tensor.ndim, tensor.shape, strides, writable)

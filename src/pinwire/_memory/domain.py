@@ -42,7 +42,9 @@ class Domain:
         self._cache: RegistrationCache | None = None
         if cached:
             self._cache = RegistrationCache(
-                lambda key: backend.pin(key.address, key.length), backend.unpin
+                lambda key: backend.pin(key.address, key.length),
+                backend.unpin,
+                max_entries=1024 if backend.may_keep_idle_pins else 0,
             )
         _domains[next(_numbers)] = self
 

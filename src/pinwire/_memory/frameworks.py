@@ -13,7 +13,7 @@ _OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a P
 
 
 def refuse_device(device: object) -> UnavailableError:
-    return UnavailableError(f"pinwire moves host memory only, and has no back end for {device}")
+    return UnavailableError(f"pinwire has no back end for {device}")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -28,19 +28,19 @@ def is_plain_tensor(tensor: Any) -> bool:
 
 
 def explain_tensor(tensor: Any) -> Exception:
-    """The error for a tensor that is not dense host memory."""
+    """The error for a tensor that is not dense memory of the host or of a GPU."""
     if tensor.is_meta:
         return TypeError("a tensor on the meta device, which has no data")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         return refuse_device(tensor.device)
     quantized = numpy_dtype(tensor.dtype) is None
     kind = "nested" if tensor.is_nested else "quantized" if quantized else tensor.layout
     return TypeError(f"a {kind} tensor")
 
 
-def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
+def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     """None for a quantized dtype, whose bytes mean nothing without their scale."""
-    name = str(torch_dtype).removeprefix(_OPAQUE)
+    name = str(dtype).removeprefix(_OPAQUE)
     if name.startswith(("qint", "quint")):
         return None
     found = dtypes.named(name)
@@ -48,11 +48,11 @@ def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
         name.startswith(("bfloat", "float8")) or not dtypes.is_extended(found)
     ):
         return found
-    return np.dtype([(_OPAQUE + name, f"V{torch_dtype.itemsize}")])
+    return np.dtype([(_OPAQUE + name, f"V{dtype.itemsize}")])
 
 
 @cache
-def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
     torch = sys.modules["torch"]
     name = dtype.names[0].removeprefix(_OPAQUE) if dtype.names else dtype.name
     found = vars(torch).get(name)
@@ -63,7 +63,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 def to_torch(array: np.ndarray[Any, Any]) -> Any:
     torch = __import__("torch")  # which waits if another thread is importing it
-    dtype = _torch_dtype(array.dtype)
+    dtype = torch_dtype(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     if array.dtype.isbuiltin == 1:
@@ -82,14 +82,20 @@ def mark_written(tensors: list[Any]) -> None:
                 increment(tensor)
 
 
-def from_jax(array: Any) -> np.ndarray[Any, Any]:
+def from_jax(array: Any) -> np.ndarray[Any, Any] | None:
+    """None for an array on one GPU."""
     if not isinstance(array.dtype, np.dtype):
         raise TypeError(f"a JAX array of dtype {array.dtype}")
     if is_instance(array, "jax.core", "Tracer"):
         raise TypeError("a JAX tracer, which has no data")
     if array.is_deleted():
         raise TypeError("a JAX array that has been deleted or donated")
-    for device in array.devices():
+    devices = array.devices()
+    for device in devices:
+        if device.platform in ("gpu", "cuda", "rocm"):
+            if len(devices) > 1:
+                raise TypeError("a JAX array that is spread over several devices")
+            return None
         if device.platform != "cpu":
             raise refuse_device(device)
     return np.asarray(array)  # a read-only view, made once the array is ready
@@ -97,6 +103,11 @@ def from_jax(array: Any) -> np.ndarray[Any, Any]:
 
 def to_jax(array: np.ndarray[Any, Any]) -> Any:
     jax = __import__("jax")
-    home = jax if hasattr(jax, "enable_x64") else jax.experimental
-    with home.enable_x64(True):  # or JAX would narrow 64-bit values without a word
+    with wide_jax():
         return jax.device_put(array, jax.devices("cpu")[0])
+
+
+def wide_jax() -> Any:
+    """A context without which JAX would narrow 64-bit values, and not say so."""
+    jax = sys.modules["jax"]
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)

@@ -1,10 +1,10 @@
 from libc.stdint cimport uint32_t, uint64_t
+from pinwire._devices.engine cimport MOST_HANDLE_BYTES
 from pinwire._linux.atomics cimport Mutex
 from pinwire._memory.entries cimport Entry, Stats, Table
 
 cdef enum:
     ALREADY_MAPPED = -1
-    MOST_HANDLE_BYTES = 64
 
 # One whole allocation of one peer.
 cdef struct Key:

@@ -10,13 +10,13 @@ from cython.cimports.libc.errno import EBADF, EEXIST, EINVAL, ENOMEM
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcmp
+from cython.cimports.pinwire._devices.engine import MOST_HANDLE_BYTES
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory import entries
 from cython.cimports.pinwire._memory.entries import INVALIDATED
 from cython.cimports.pinwire._memory.ipc import (
     ALREADY_MAPPED,
-    MOST_HANDLE_BYTES,
     IpcCache,
     Key,
     Mapping,

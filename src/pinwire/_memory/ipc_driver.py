@@ -11,8 +11,9 @@ import cython
 from cython import NULL, address, cast, p_char, p_void, pointer, size_t
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._devices.engine import MOST_HANDLE_BYTES
 from cython.cimports.pinwire._memory import ipc
-from cython.cimports.pinwire._memory.ipc import MOST_HANDLE_BYTES, IpcCache, Key, Mapping
+from cython.cimports.pinwire._memory.ipc import IpcCache, Key, Mapping
 
 
 @cython.final

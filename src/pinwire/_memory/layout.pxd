@@ -1,8 +1,10 @@
 from libc.stdint cimport int64_t, uint64_t
+from pinwire._devices.engine cimport Rows
 from posix.uio cimport iovec
 
 cdef enum:
     MOST_AXES = 64
+    MOST_NEIGHBOURS = 64  # indices that are looked at for one stripe
 
 cdef struct Axis:
     int64_t length
@@ -15,6 +17,16 @@ cdef struct Piece:
     uint64_t run
     Axis* axes       # innermost first; NULL if there is one run
     int ndim
+    int device       # 0 for the host; see accelerators.py
+    int64_t* index   # if not NULL, the positions taken along one axis
+    int indexed      # that axis
+
+# Runs at even steps.
+cdef struct Stripe:
+    char* place
+    uint64_t run
+    uint64_t count
+    int64_t step
 
 # A position in a row of pieces.
 cdef struct Cursor:
@@ -35,6 +47,7 @@ cdef void copy(Cursor* cursor, char* flat, uint64_t size, Copy how) noexcept nog
 cdef void skip(Cursor* cursor, uint64_t size) noexcept nogil
 cdef uint64_t list_runs(Cursor cursor, uint64_t size, iovec* runs, uint64_t* count) noexcept nogil
 cdef uint64_t count_runs(Piece* pieces, uint64_t size) noexcept nogil
+cdef uint64_t pair_rows(Cursor* target, Cursor* source, uint64_t size, Rows* rows) noexcept nogil
 cdef void copy_between(Cursor* target, Cursor* source, uint64_t size) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
 cdef bint lies_within(Piece* piece, char* first, uint64_t length) noexcept nogil
@@ -42,15 +55,13 @@ cdef bint find_strides(
     Piece* piece, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
 ) noexcept nogil
 
+cdef Stripe stripe_at(Piece* piece, uint64_t offset, uint64_t size) noexcept nogil
 cdef char* locate(Piece* piece, uint64_t offset, uint64_t* row_left) noexcept nogil
 cdef void copy_flat(char* array, char* flat, uint64_t size, Copy how) noexcept nogil
 cdef void copy_strided(
     Piece* piece, uint64_t offset, char* flat, uint64_t size, Copy how
 ) noexcept nogil
-cdef void copy_runs(
-    char* target, int64_t target_step, char* source, int64_t source_step, uint64_t run,
-    uint64_t count
-) noexcept nogil
+cdef void copy_rows(Rows* rows) noexcept nogil
 
 cdef extern from * nogil:
     bint overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
@@ -60,9 +71,18 @@ cdef inline void set_flat(Piece* piece, char* base, uint64_t nbytes) noexcept no
     piece.base = base
     piece.nbytes = piece.run = nbytes
     piece.axes = NULL
-    piece.ndim = 0
+    piece.index = NULL
+    piece.ndim = piece.device = 0
 
 
 cdef inline void start(Cursor* cursor, Piece* pieces) noexcept nogil:
     cursor.first = cursor.piece = pieces
     cursor.offset = 0
+
+
+cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
+    # Moves to the piece that holds the next byte. There must be one.
+    while cursor.piece.nbytes == cursor.offset:
+        cursor.piece += 1
+        cursor.offset = 0
+    return cursor.piece.nbytes - cursor.offset

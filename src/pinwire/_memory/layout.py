@@ -8,16 +8,20 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._devices.engine import Rows
 from cython.cimports.pinwire._linux.copies import copy_cached, copy_past_cache
 from cython.cimports.pinwire._memory.layout import (
     GATHER,
     GATHER_PAST_CACHE,
     MOST_AXES,
+    MOST_NEIGHBOURS,
     SCATTER,
     Axis,
     Copy,
     Cursor,
     Piece,
+    Stripe,
+    left_in_piece,
     overflows,
     set_flat,
     start,
@@ -90,24 +94,28 @@ def list_runs(
     """Lists the next `size` bytes in at most `count` runs; gives the bytes and runs listed."""
     listed: uint64_t = 0
     used: uint64_t = 0
-    row_left: uint64_t = 0
-    while listed < size and used < count[0]:
-        piece = cursor.piece
-        if piece.nbytes == 0:
-            cursor.piece += 1
-            continue
-        part = min(piece.run - cursor.offset % piece.run, piece.nbytes - cursor.offset)
-        part = min(part, size - listed)
-        runs[used].iov_base = locate(piece, cursor.offset, address(row_left))
-        runs[used].iov_len = part
-        used += 1
-        listed += part
-        skip(address(cursor), part)
+    end: p_char = NULL
+    while listed < size:
+        part: uint64_t = min(size - listed, left_in_piece(address(cursor)))
+        stripe = stripe_at(cursor.piece, cursor.offset, part)
+        for _ in range(stripe.count):
+            if used and stripe.place == end:
+                runs[used - 1].iov_len += stripe.run
+            elif used < count[0]:
+                runs[used] = iovec(stripe.place, stripe.run)
+                used += 1
+            else:
+                return listed
+            listed += stripe.run
+            end = stripe.place + stripe.run
+            stripe.place += stripe.step
+        cursor.offset += stripe.count * stripe.run
     count[0] = used
     return listed
 
 
 def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
+    """Without merging any."""
     count: uint64_t = 0
     while size:
         if pieces.nbytes:
@@ -117,22 +125,41 @@ def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
     return count
 
 
+def pair_rows(
+    target: pointer[Cursor], source: pointer[Cursor], size: uint64_t, rows: pointer[Rows]
+) -> uint64_t:
+    """Describes as much of the next `size` bytes as one regular copy can, and moves past that."""
+    size = min(size, left_in_piece(target), left_in_piece(source))
+    to = stripe_at(target.piece, target.offset, size)
+    origin = stripe_at(source.piece, source.offset, to.run * to.count)
+    rows.target, rows.source, rows.run = to.place, origin.place, min(to.run, origin.run)
+    if to.run > rows.run:
+        to.count, to.step = to.run // rows.run, rows.run
+    if origin.run > rows.run:
+        origin.count, origin.step = origin.run // rows.run, rows.run
+    rows.target_step, rows.source_step = to.step, origin.step
+    rows.count = min(to.count, origin.count)
+    size = rows.run * rows.count
+    skip(target, size)
+    skip(source, size)
+    return size
+
+
 def copy_between(target: pointer[Cursor], source: pointer[Cursor], size: uint64_t) -> cython.void:
     """Copies the next `size` bytes, whatever the layouts, and moves both cursors past them."""
     between = cython.declare(cython.char[16384])
+    rows = cython.declare(Rows)
     while size:
-        while source.piece.nbytes == source.offset:
-            source.piece += 1
-        while target.piece.nbytes == target.offset:
-            target.piece += 1
-        part: uint64_t = min(size, source.piece.nbytes - source.offset)
+        part: uint64_t = min(size, left_in_piece(source), left_in_piece(target))
         if source.piece.axes == NULL:
             copy(target, source.piece.base + source.offset, part, SCATTER)
             skip(source, part)
         elif target.piece.axes == NULL:
-            part = min(part, target.piece.nbytes - target.offset)
             copy(source, target.piece.base + target.offset, part, GATHER)
             skip(target, part)
+        elif min(source.piece.run, target.piece.run) >= 256:
+            part = pair_rows(target, source, part, address(rows))
+            copy_rows(address(rows))
         else:
             part = min(part, sizeof(between))
             copy(source, between, part, GATHER)
@@ -196,6 +223,28 @@ def find_strides(
     return True
 
 
+def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe:
+    """The stripe that starts at a byte, and has at most `size` bytes, which the piece holds."""
+    if piece.axes == NULL:
+        return Stripe(piece.base + offset, size, 1, 0)
+    row_left: uint64_t = 0
+    place = locate(piece, offset, address(row_left))
+    run, stride = piece.run, piece.axes[0].stride
+    if offset % run or size < run:
+        return Stripe(place, min(size, run - offset % run), 1, 0)
+    count: uint64_t = min(row_left, size // run)
+    if piece.index != NULL and piece.indexed == 0:
+        positions = piece.index + (piece.axes[0].length - row_left)
+        most: int64_t = min(count, cast(uint64_t, MOST_NEIGHBOURS))
+        neighbours: int64_t = 1
+        while neighbours < most and positions[neighbours] == positions[0] + neighbours:
+            neighbours += 1
+        count = neighbours
+    if stride == cast(int64_t, run):
+        return Stripe(place, count * run, 1, 0)
+    return Stripe(place, run, count, stride)
+
+
 def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t]) -> p_char:
     """The address of a byte, and how many runs its row has from its run on."""
     index: int64_t = offset // piece.run
@@ -205,6 +254,8 @@ def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t])
         position = index % axis.length
         if number == 0:
             row_left[0] = axis.length - position
+        if piece.index != NULL and number == piece.indexed:
+            position = piece.index[position]
         place += position * axis.stride
         index //= axis.length
     return place
@@ -224,33 +275,26 @@ def copy_flat(array: p_char, flat: p_char, size: uint64_t, how: Copy) -> cython.
 def copy_strided(
     piece: pointer[Piece], offset: uint64_t, flat: p_char, size: uint64_t, how: Copy
 ) -> cython.void:
-    run, stride = piece.run, piece.axes[0].stride
-    row_left: uint64_t = 0
+    rows = cython.declare(Rows)
     while size:
-        place = locate(piece, offset, address(row_left))
-        if offset % run or size < run:
-            part = min(size, run - offset % run)
-            copy_flat(place, flat, part, how)
+        stripe = stripe_at(piece, offset, size)
+        if stripe.count == 1:
+            copy_flat(stripe.place, flat, stripe.run, how)
         else:
-            count = min(row_left, size // run)
-            part = count * run
             if how == GATHER or how == GATHER_PAST_CACHE:  # noqa: SIM109
-                copy_runs(flat, run, place, stride, run, count)
+                rows = Rows(flat, stripe.run, stripe.place, stripe.step, stripe.run, stripe.count)
             else:
-                copy_runs(place, stride, flat, run, run, count)
+                rows = Rows(stripe.place, stripe.step, flat, stripe.run, stripe.run, stripe.count)
+            copy_rows(address(rows))
+        part = stripe.run * stripe.count
         offset += part
         flat += part
         size -= part
 
 
-def copy_runs(
-    target: p_char,
-    target_step: int64_t,
-    source: p_char,
-    source_step: int64_t,
-    run: uint64_t,
-    count: uint64_t,
-) -> cython.void:
+def copy_rows(rows: pointer[Rows]) -> cython.void:
+    target, target_step, run = rows.target, rows.target_step, rows.run
+    source, source_step, count = rows.source, rows.source_step, rows.count
     for _ in range(count):
         # A constant size becomes one move instead of a call.
         if run == 8:
@@ -262,6 +306,6 @@ def copy_runs(
         elif run == 1:
             memcpy(target, source, 1)
         else:
-            memcpy(target, source, run)
+            copy_cached(target, source, run)
         target += target_step
         source += source_step

@@ -92,7 +92,7 @@ def start_monitor() -> str:
     if fd < 0:
         return explain(-fd)
     descriptor = fd
-    error = start_thread(run, "pinwire-monitor")
+    error = start_thread(run, NULL, "pinwire-monitor")
     if error:
         descriptor = -1
         close(fd)

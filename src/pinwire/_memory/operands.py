@@ -7,6 +7,7 @@ import numpy as np
 from pinwire._devices.names import HOST
 from pinwire._memory import addresses, frameworks, placed
 from pinwire._memory.backends import backend_for, loaded
+from pinwire._memory.device_arrays import DeviceArray
 from pinwire._memory.placed import Placed
 from pinwire._memory.tensor import Tensor
 from pinwire.errors import MismatchError
@@ -35,14 +36,18 @@ class Location(NamedTuple):
 def operand(value: object, name: str, *, in_place: bool) -> Operand:
     """`in_place` asks for the array's own memory, even where a copy would show its values."""
     if isinstance(value, Tensor):
+        value._placed.backend.check()
         return Operand(value._placed, True, len(value.shape) == 1 and value.dtype == np.uint8)
     try:
         found = addresses.describe(value, in_place)
-    except TypeError as error:
-        raise TypeError(f"{name} must be an array of plain data; got {error}") from None
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must be an array of plain data; got {error}") from None
     if found is None:
         raise TypeError(f"{name} must be an array or a buffer; got {type(value).__name__}")
     owner, address, shape, strides, dtype, writable, plain = found
+    if isinstance(owner, DeviceArray):
+        return Operand(owner.placed, writable, False)
     array = Placed(backend_for(HOST), owner, address, shape, strides, dtype)
     return Operand(array, writable, plain)
 

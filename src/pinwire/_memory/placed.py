@@ -77,9 +77,12 @@ def host_copy(source: Placed) -> Placed:
 
 
 def copy(target: Placed, source: Placed) -> None:
-    """The shapes and item sizes are equal. The two may overlap."""
+    """The shapes and item sizes are equal, and the two may overlap. It follows every stream."""
     if not source.nbytes:
         return
+    for side in {source.backend, target.backend}:
+        side.check()
+        side.wait_for_stream(None, None)
     on_two_devices = target.backend is not source.backend and not (target.on_host or source.on_host)
     if on_two_devices or _may_overlap(target, source):
         source = host_copy(source)

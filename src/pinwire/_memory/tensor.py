@@ -113,8 +113,8 @@ class Tensor:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        kind, number = self._placed.backend.device
-        return _DLPACK_TYPES[kind], number
+        backend = self._placed.backend
+        return _DLPACK_TYPES[backend.device.kind], backend.dlpack_number
 
     def __dlpack__(
         self,

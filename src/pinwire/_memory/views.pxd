@@ -8,6 +8,7 @@ cdef enum:
     NUMPY_SCALAR
     TORCH
     JAX
+    CUPY
     BYTES      # from here on: plain bytes, which agree with any dtype and shape
     BYTEARRAY
     RAW        # an mmap or a memoryview of bytes; arrives as a NumPy array
@@ -16,6 +17,7 @@ cdef enum:
 cdef struct View:
     Piece piece
     int kind
+    const char* home   # of a device array, for as long as its device is in use
     bint writable
     int code           # 0 if the dtype travels as text
     const char* text   # good until Python code next runs
@@ -32,4 +34,5 @@ cdef object inspect_numpy(cnp.ndarray array, View* view, int kind)
 cdef object inspect_bytes(object holder, char* data, int64_t size, View* view, int kind)
 cdef object inspect_buffer(object value, View* view)
 cdef object inspect_torch(object tensor, View* view, bint as_target)
+cdef object inspect_foreign(object array, View* view, int kind)
 cdef int set_dtype(View* view, cnp.dtype dtype) except -1

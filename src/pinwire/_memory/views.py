@@ -1,5 +1,6 @@
-"""Finds where the bytes of any kind of host array lie."""
+"""Finds where the bytes of any kind of array lie."""
 
+import importlib
 import mmap
 import sys
 
@@ -16,6 +17,7 @@ from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.views import (
     BYTEARRAY,
     BYTES,
+    CUPY,
     JAX,
     NUMPY,
     NUMPY_SCALAR,
@@ -74,16 +76,49 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
         tensor_types.add(type(value))
         return inspect_torch(value, view, as_target)
     if frameworks.is_instance(value, "jax", "Array"):
-        holder = inspect_numpy(frameworks.from_jax(value), view, JAX)
+        array = frameworks.from_jax(value)
+        holder = inspect_foreign(dlpack.import_array(value) if array is None else array, view, JAX)
         view.writable = False
         return holder
     if PyObject_CheckBuffer(value):
         return inspect_buffer(value, view)
+    if frameworks.is_instance(value, "pinwire", "Tensor"):
+        placed = value._placed
+        if placed.on_host:
+            return inspect_numpy(placed.host_view(), view, NUMPY)
+        return inspect_foreign(device_arrays().from_placed(placed, True, None), view, NUMPY)
+    kind = CUPY if frameworks.is_instance(value, "cupy", "ndarray") else NUMPY
     if hasattr(type(value), "__dlpack__"):
-        return inspect_numpy(dlpack.import_array(value), view, NUMPY)
+        return inspect_foreign(dlpack.import_array(value), view, kind)
     if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
-        raise frameworks.refuse_device("CUDA")
+        return inspect_foreign(device_arrays().from_interface(value), view, kind)
     return None
+
+
+def device_arrays() -> object:
+    """That module is built on this one, and a program without devices never needs it."""
+    return importlib.import_module("pinwire._memory.device_arrays")
+
+
+def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> object:
+    """For a NumPy array or a `DeviceArray`, which is its own holder."""
+    if isinstance(array, np.ndarray):
+        return inspect_numpy(array, view, kind)
+    placed = array.placed
+    if len(placed.shape) > MOST_AXES:
+        raise TypeError(f"an array of more than {MOST_AXES} dimensions")
+    strides = cython.declare(int64_t[MOST_AXES])
+    view.kind, view.writable = kind, array.writable
+    view.ndim, view.itemsize = len(placed.shape), placed.dtype.itemsize
+    for axis in range(view.ndim):
+        view.shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
+    data = cast(p_char, cast(uintptr_t, placed.address))
+    device: cython.int = array.accelerator.number
+    view.home = PyBytes_AS_STRING(array.accelerator.home)
+    set_dtype(view, placed.dtype)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
+    view.piece.device = device
+    return array
 
 
 def inspect_numpy(array: cnp.ndarray, view: pointer[View], kind: cython.int) -> object:
@@ -131,7 +166,9 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     dtype = torch_dtypes.get(torch_dtype)
     if dtype is None:
         dtype = torch_dtypes[torch_dtype] = frameworks.numpy_dtype(torch_dtype)
-    if dtype is None or not tensor.is_cpu or tensor.layout is not strided or tensor.is_nested:
+    on_host: bint = tensor.is_cpu
+    reachable: bint = on_host or tensor.is_cuda
+    if dtype is None or not reachable or tensor.layout is not strided or tensor.is_nested:
         raise frameworks.explain_tensor(tensor)
     view.writable = True
     if tensor.is_neg() or (torch_dtype.is_complex and tensor.is_conj()):
@@ -159,6 +196,10 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     extent += cast(int64_t, tensor.storage_offset()) * view.itemsize
     if not empty and (data == NULL or extent > cast(int64_t, storage.nbytes())):
         raise TypeError("a tensor whose storage has been freed or shrunk")
+    if not on_host:
+        steps = [strides[axis] for axis in range(view.ndim)]
+        array = device_arrays().from_torch(tensor, storage, steps, dtype, bool(view.writable))
+        return inspect_foreign(array, view, TORCH)
     set_dtype(view, dtype)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
     return storage

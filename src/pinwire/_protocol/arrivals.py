@@ -7,7 +7,7 @@ from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import borrowing, layout
-from cython.cimports.pinwire._protocol import fetching, frames, lending, matching, state
+from cython.cimports.pinwire._protocol import fetching, frames, lending, matching, routes, state
 from cython.cimports.pinwire._protocol.arrivals import MOST_READ
 from cython.cimports.pinwire._protocol.frames import Head, Label
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
@@ -28,6 +28,7 @@ def read_messages(channel: Channel, goal: pointer[Op], for_receives: bint) -> bi
             break
         frame = channel.link.peek(MESSAGES, address(size))
         if frame == NULL:
+            channel.summoned = False
             return True
         if read > MOST_READ:
             channel.behind = True
@@ -49,6 +50,11 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
     kind = head.label.kind
     if kind >= frames.ARENA and kind <= frames.LEND:
         return lending.on_frame(channel, kind, frame, size)
+    if kind == frames.HANDLE:
+        if routes.on_handle(channel, frame, size):
+            return True
+        matching.end_posted(channel, state.NO_FILES)
+        return False
     if kind == frames.ABORT:
         if channel.arriving != NULL:
             matching.drop_message(channel, channel.arriving, state.SENDER_WITHDREW)
@@ -105,10 +111,16 @@ def fault_in(channel: Channel, head: pointer[Head]) -> p_const_char:
     if not 0 < head.meta_size <= frames.LARGEST_META or head.nbytes > INT64_MAX // 2:
         return b"a message of an impossible size"
     lent: uint64_t = 0 if channel.bundle == NULL else channel.bundle.nbytes
-    if head.label.flags & frames.LENT:  # noqa: SIM102
-        if lent != head.nbytes or not head.label.flags & frames.OFFER:
+    is_offer: bint = head.label.flags & frames.OFFER
+    if head.label.flags & frames.CHARTED:
+        if not is_offer or head.address >= head.meta_size or (head.address | head.meta_size) % 8:
+            return b"a chart that does not fit its table"
+        if not channel.link.is_local:
+            return b"a chart from another host"
+    elif head.label.flags & frames.LENT:  # noqa: SIM102
+        if lent != head.nbytes or not is_offer:
             return b"a payload that its loans do not add up to"
-    if not head.label.flags & frames.OFFER:
+    if not is_offer:
         cost = frames.cost(head.meta_size + head.nbytes, lent, channel.max_queued)
         if channel.charged + cost > channel.max_queued:
             return b"more eager data than max_queued_bytes allows"
@@ -192,12 +204,12 @@ def on_body(channel: Channel, body: p_char, size: uint64_t) -> cython.void:
     if op != NULL:
         matching.complete(channel, op, state.OK)
         return
-    queued = channel.queued
+    queued, space = channel.queued, envelope.space
     if is_offer:
         on_offer(channel, envelope)
     else:
         matching.deliver(channel, envelope)
-    channel.unexpected += channel.queued > queued
+    channel.unexpected += channel.queued > queued and space < frames.WINDOWS
 
 
 def on_offer(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
@@ -213,6 +225,6 @@ def on_offer(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     else:
         envelope.offered = True
         channel.envelope_meta += envelope.meta_size
-        if envelope.flags & frames.HELD and not envelope.flags & frames.LENT:
+        if envelope.flags & frames.HELD and not envelope.flags & (frames.LENT | frames.CHARTED):
             fetching.hold(channel, envelope)
         matching.deliver(channel, envelope)

@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
 from cython.cimports.pinwire._memory.buffers import free_buffer
-from cython.cimports.pinwire._protocol import frames, matching, pump, roster, state
+from cython.cimports.pinwire._protocol import frames, matching, pump, roster, serving, state
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._transport import link
 from cython.cimports.posix.unistd import usleep
@@ -18,6 +18,9 @@ def stop_receiving(channel: Channel) -> bint:
         channel.closing = channel.news = True
         matching.end_posted(channel, state.CLOSED_HERE)
         matching.stop_fetch(channel)
+        serving.end(channel)
+        while channel.needy.last != NULL:
+            matching.end_receive(channel, cast(pointer[Op], channel.needy.last), state.CLOSED_HERE)
         while channel.transfers.last != NULL:
             op = cast(pointer[Op], channel.transfers.last)
             matching.end_receive(channel, op, state.CLOSED_HERE)
@@ -50,6 +53,7 @@ def shut(channel: Channel, complete: bint) -> cython.void:
     free_buffer(address(channel.offers))
     free_buffer(address(channel.free_slots))
     free_buffer(address(channel.envelopes))
+    free_buffer(address(channel.exported))
     free_buffer(address(channel.transfer.remote_pieces))
     unlock(address(channel.mutex))
     roster.strike(channel)

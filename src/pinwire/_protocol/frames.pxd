@@ -21,12 +21,19 @@ cdef enum:
     ARENA = 12  # Region: the descriptor passed with it is this arena
     FREED = 13  # Region: that arena is gone
     LEND = 14   # Lend, then axes: an array of the next message
+    # For device memory. Each is a Note, and the first travels in the message lane.
+    HANDLE = 15   # sender: the descriptor that was wanted comes with this, unless `value` is 0
+    WANT = 16     # receiver: the descriptor of the chart's record number `offset`
+    OPENED = 17   # receiver: it has mapped the allocation at `offset`, of generation `value`
+    RELEASED = 18 # sender: that allocation is gone
 
 # Each space has its own tags and queues.
 cdef enum:
     USER
     CALLS
     REPLIES
+    WINDOWS  # requests, which the progress thread serves
+    ANSWERS  # to reads; one that nobody waits for is dropped
     SPACES
 
 # How an offer's payload moves.
@@ -37,6 +44,7 @@ cdef enum:
     GET
     SPLIT              # a put of one share, while the receiver gets the others
     PUT
+    STAGE              # the sender copies `value` bytes to its staging buffer
     MAPPED             # the receiver copies it from the loans
     WAYS
 
@@ -55,6 +63,7 @@ cdef enum:
     STRICT = 16
     LENT = 32     # the loans before it are its payload; without this they are views
     HELD = 64     # offered only for lack of credit
+    CHARTED = 128 # the table ends with a chart of `address` bytes
 
 # Why cross-memory attach gave way to streaming.
 cdef enum:
@@ -64,6 +73,8 @@ cdef enum:
     CMA_UNSEEN
     CMA_FAILED
     CMA_SCATTERED
+    IPC_FAILED  # and why device IPC gave way to the bounce buffer
+    IPC_UNSEEN
     FALLBACKS
 
 cdef enum:
@@ -120,6 +131,10 @@ cdef struct Lend:
     uint64_t offset
     uint64_t run
     uint64_t nbytes
+
+
+cdef inline uint64_t chart_size(int flags, uint64_t address) noexcept nogil:
+    return address if flags & CHARTED else 0
 
 
 cdef inline uint64_t cost(uint64_t size, uint64_t viewed, uint64_t max_queued) noexcept nogil:

@@ -140,7 +140,9 @@ def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
     barrier()
     if channel.bundle != NULL and channel.bundle.count > frames.MOST_LOANS:
         return errno.EPROTO
-    piece = Piece(cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim)
+    piece = Piece(
+        cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0
+    )
     imports, bundle = address(channel.imports), address(channel.bundle)
     return borrowing.borrow(imports, lend.generation, lend.word, address(piece), bundle)
 

@@ -1,6 +1,7 @@
 from libc.stdint cimport uint64_t
 from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._protocol.tags cimport Selector, Tag
+from pinwire._transport.link cimport Verdict
 
 cdef enum:
     LARGEST_QUICK_COPY = 128 << 10  # more than this is not copied while the GIL is held
@@ -10,11 +11,12 @@ cdef void receive_claimed(Channel channel, Op* op, Envelope* envelope) noexcept 
 cdef void deliver(Channel channel, Envelope* envelope) noexcept nogil
 cdef Op* take_receive(Channel channel, int space, Tag tag) noexcept nogil
 cdef bint bind(Channel channel, Op* op, Envelope* envelope) noexcept nogil
+cdef void resume(Channel channel, Op* op) noexcept nogil
 cdef void complete(Channel channel, Op* op, int error) noexcept nogil
 cdef Envelope* find_message(Channel channel, int space, Selector* selector) noexcept nogil
 cdef void unqueue(Channel channel, Envelope* envelope) noexcept nogil
 cdef void drop_message(Channel channel, Envelope* envelope, int error) noexcept nogil
-cdef void discard(Channel channel, Envelope* envelope) noexcept nogil
+cdef void discard(Channel channel, Envelope* envelope, Verdict verdict) noexcept nogil
 cdef void end_receive(Channel channel, Op* op, int error) noexcept nogil
 cdef void end_posted(Channel channel, int error) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil

@@ -10,7 +10,8 @@ from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import empty_buffer
-from cython.cimports.pinwire._protocol import fetching, frames, state, tags
+from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._protocol import fetching, frames, routes, state, tags
 from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
@@ -51,6 +52,10 @@ def deliver(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         if start_receiving(channel, op, envelope):
             return
         op = take_receive(channel, envelope.space, envelope.node.tag)
+    if envelope.space == frames.ANSWERS:
+        discard(channel, envelope, link.TAKEN)
+        state.free_envelope(envelope)
+        return
     tags.enqueue(address(channel.matchers[envelope.space].messages), address(envelope.node))
     envelope.queued = channel.news = True
     channel.queued += 1
@@ -83,12 +88,9 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
     """Finds the payload a place. If there is none the receive fails and the message is free."""
     op.node.tag, op.nbytes, op.path = envelope.node.tag, envelope.nbytes, envelope.path
     most_kept = channel.max_queued if envelope.offered else UINT64_MAX
-    meta = state.meta_of(envelope)
     op.viewed = envelope.viewed
-    views = envelope.bundle if op.viewed else NULL
-    cursor = address(op.cursor)
-    error = op.place(op.context, meta, envelope.meta_size, op.nbytes, views, most_kept, cursor)
-    if error != state.OK and error != state.MISMATCH:
+    error = op.place(op, envelope, most_kept)
+    if error != state.OK and error != state.MISMATCH and error != state.UNPROVIDED:
         if error == state.MALFORMED:
             state.break_off(channel, error, b"a table of arrays that makes no sense")
         state.finish(channel, op, error)
@@ -101,7 +103,10 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
 def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
     if not bind(channel, op, envelope):
         return False
-    if envelope.offered or envelope.nbytes > LARGEST_QUICK_COPY:
+    if op.refusal == state.UNPROVIDED:
+        op.state, channel.news, channel.behind = state.NEEDY, True, True
+        tags.append(address(channel.needy), address(op.node))
+    elif envelope.offered or envelope.nbytes > LARGEST_QUICK_COPY:
         op.state = state.MATCHED
         tags.append(address(channel.transfers), address(op.node))
         channel.behind = True
@@ -109,6 +114,14 @@ def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelop
         layout.copy(address(op.cursor), envelope.data, envelope.nbytes, layout.SCATTER)
         complete(channel, op, state.OK)
     return True
+
+
+def resume(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Goes on with a needy receive, which now has its memory."""
+    envelope = op.envelope
+    unbind(channel, op)
+    if not start_receiving(channel, op, envelope) and not envelope.claimed:
+        deliver(channel, envelope)
 
 
 def complete(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
@@ -202,10 +215,10 @@ def drop_message(channel: Channel, envelope: pointer[Envelope], error: cython.in
         seek_message(channel, op)
 
 
-def discard(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
-    """Throws a claimed message away. To its sender it has been received."""
+def discard(channel: Channel, envelope: pointer[Envelope], verdict: link.Verdict) -> cython.void:
+    """Has done with a message that is in no queue, without its payload. The caller frees it."""
     if envelope.offered:
-        channel.link.settle(False, envelope.slot, envelope.id, link.TAKEN)
+        channel.link.settle(False, envelope.slot, envelope.id, verdict)
         note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
         state.add_note(channel, address(note))
     account(channel, envelope)
@@ -220,6 +233,8 @@ def unbind(channel: Channel, op: pointer[Op]) -> cython.void:
         stop_transfer(channel)
     if op.state == state.MATCHED:
         tags.remove(address(channel.transfers), address(op.node))
+    elif op.state == state.NEEDY:
+        tags.remove(address(channel.needy), address(op.node))
     op.envelope, envelope.op = NULL, NULL
 
 
@@ -227,6 +242,10 @@ def stop_transfer(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     if transfer.granted:
         channel.link.revoke()
+    if transfer.op.on_device:
+        channel.inbound.finish()
+    if transfer.route.taken:
+        routes.stop(channel)
     transfer.op, transfer.granted = NULL, 0
     empty_buffer(address(transfer.remote_pieces))
     channel.behind |= channel.transfers.first != channel.transfers.last
@@ -283,5 +302,13 @@ def read_back(
         return False
     envelope.owns_data = True
     layout.start(address(op.cursor), op.cursor.first)
-    layout.copy(address(op.cursor), envelope.data, size, layout.GATHER)
-    return True
+    if not op.on_device:
+        layout.copy(address(op.cursor), envelope.data, size, layout.GATHER)
+        return True
+    earlier = channel.inbound.finish()  # that belongs to the transfer in hand
+    channel.inbound.gather(address(op.cursor), envelope.data, size, size)
+    failed = has_failed(channel.inbound.finish())
+    channel.inbound.failure = earlier
+    if failed:
+        state.break_off(channel, state.DEVICE_FAILED, b"the message of a withdrawn receive")
+    return not failed

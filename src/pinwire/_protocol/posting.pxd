@@ -1,4 +1,6 @@
+from libc.stdint cimport uint32_t
 from pinwire._memory.entries cimport Stats
+from pinwire._protocol.serving cimport Exposed
 from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._protocol.tags cimport Selector
 
@@ -11,8 +13,10 @@ cdef int probe(
     Channel channel, int space, Selector* selector, Envelope* seen, Envelope** claimed
 ) noexcept nogil
 cdef void unclaim(Channel channel, Envelope* envelope, bint discard) noexcept nogil
+cdef int expose(Channel channel, uint32_t slot, Exposed* window) noexcept nogil
+cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
 cdef void reject(Channel channel, const char* detail) noexcept nogil
-cdef Stats ipc_stats(Channel channel) noexcept nogil
+cdef Stats ipc_stats(Channel channel, bint of_devices) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil
 
 cdef void leave(Channel channel, Op* op, bint attended) noexcept nogil

@@ -2,9 +2,11 @@
 
 import cython
 from cython import NULL, address, bint, p_const_char, pointer
+from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.entries import Stats
-from cython.cimports.pinwire._protocol import matching, pump, sending, state, tags
+from cython.cimports.pinwire._protocol import matching, pump, sending, serving, state, tags
+from cython.cimports.pinwire._protocol.serving import Exposed
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Selector
 from cython.cimports.pinwire._transport import link
@@ -119,10 +121,29 @@ def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cyt
     lock(address(channel.mutex))
     envelope.claimed = False
     if discard or envelope.error or channel.shut:
-        matching.discard(channel, envelope)
+        matching.discard(channel, envelope, link.TAKEN)
         state.free_envelope(envelope)
     else:
         matching.deliver(channel, envelope)
+    pump.publish(channel)
+    pump.hand_over(channel)
+    unlock(address(channel.mutex))
+
+
+def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython.int:
+    """Returns OK or the error."""
+    lock(address(channel.mutex))
+    error: cython.int = state.CLOSED_HERE if channel.closing else channel.error
+    if not error and not state.hold_slot(address(channel.windows), slot, window):
+        error = state.NO_MEMORY
+    unlock(address(channel.mutex))
+    return error
+
+
+def revoke(channel: Channel, slot: uint32_t) -> cython.void:
+    """It may wait briefly: release the GIL."""
+    lock(address(channel.mutex))
+    serving.revoke(channel, slot)
     pump.publish(channel)
     pump.hand_over(channel)
     unlock(address(channel.mutex))
@@ -136,11 +157,12 @@ def reject(channel: Channel, detail: p_const_char) -> cython.void:
     unlock(address(channel.mutex))
 
 
-def ipc_stats(channel: Channel) -> Stats:
+def ipc_stats(channel: Channel, of_devices: bint) -> Stats:
     lock(address(channel.mutex))
-    stats: Stats = channel.ipc_stats
-    if channel.imports.cache != NULL:
-        stats = channel.imports.cache.stats
+    stats: Stats = channel.device_stats if of_devices else channel.ipc_stats
+    cache = channel.device_cache if of_devices else channel.imports.cache
+    if cache != NULL:
+        stats = cache.stats
     unlock(address(channel.mutex))
     return stats
 

@@ -9,7 +9,7 @@ from cython.cimports.pinwire._linux import calls, fork, life
 from cython.cimports.pinwire._linux.atomics import load, lock_last, swap, unlock
 from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
 from cython.cimports.pinwire._memory import arenas, blocks, heap
-from cython.cimports.pinwire._protocol import roster, waiting
+from cython.cimports.pinwire._protocol import providing, roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
 from cython.cimports.pinwire._protocol.pump import HEAVY, pump
 from cython.cimports.pinwire._protocol.state import Channel
@@ -25,7 +25,7 @@ def ensure_started() -> cython.int:
         return 0
     roster.reset()
     life.prepare()
-    error = calls.start_thread(run, b"pinwire-io")
+    error = calls.start_thread(run, NULL, b"pinwire-io")
     if error:
         raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
     while not load(address(life.own.held)):
@@ -70,6 +70,7 @@ def serve(channel: Channel, called: bint) -> cython.void:
     lock_last(address(channel.mutex))
     if called and not channel.shut:
         channel.link.hear()
+        channel.summoned = True
     if channel.attending:
         if not channel.shut:
             channel.link.wake_own()  # the caller does the work, but `hear` may have found news
@@ -89,6 +90,9 @@ def serve(channel: Channel, called: bint) -> cython.void:
             lock_last(address(channel.mutex))
             if not more:
                 break
+        if channel.needy.first != NULL and not channel.providing:
+            providing.send_for(channel)
+        channel.summoned &= channel.behind  # what could not be read now waits for a receive
         waiting.stop_attending(channel)
     unlock(address(channel.mutex))
     roster.put_down()

@@ -7,12 +7,15 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._protocol import (
     arrivals,
+    exports,
     fetching,
     frames,
     lending,
     matching,
     roster,
+    routes,
     sending,
+    serving,
     state,
     transfers,
 )
@@ -41,9 +44,15 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
             sending.write_messages(channel)
         if channel.ledger != NULL and channel.ledger.has_freed and fate == link.OPEN:
             lending.write_freed(channel)
+        if channel.wanted.kind and fate == link.OPEN:
+            exports.write_handle(channel)
+        if channel.audit_due and fate == link.OPEN:
+            exports.audit(channel)
         drained = arrivals.read_messages(channel, goal, effort == POSTED_ONLY)
     if not channel.trouble or channel.error:
         move_payloads(channel, effort)
+        if channel.job_count or channel.matchers[frames.WINDOWS].messages.nodes.first != NULL:
+            serving.serve(channel)
     if channel.trouble and not channel.error:
         end_channel(channel, channel.trouble)
         channel.link.announce(link.LOST)
@@ -80,6 +89,12 @@ def on_note(channel: Channel, note: pointer[Note]) -> cython.void:
             matching.drop_message(channel, offer, state.SENDER_WITHDREW)
     elif note.kind == frames.PUSHED:
         transfers.on_pushed(channel, note)
+    elif note.kind == frames.WANT:
+        channel.wanted = note[0]
+    elif note.kind == frames.OPENED:
+        exports.on_opened(channel, note)
+    elif note.kind == frames.RELEASED:
+        routes.on_released(channel, note)
     elif note.kind == frames.CREDIT and note.value > 0:
         channel.credit += note.value
     else:
@@ -104,7 +119,7 @@ def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
         channel.behind |= sending.write_stream(channel)
     if streamed:
         transfers.read_stream(channel)
-    if copying:
+    if copying and transfers.is_copying(channel):
         transfers.copy_step(channel)
         channel.behind |= transfers.is_copying(channel)
 
@@ -126,7 +141,8 @@ def hand_over(channel: Channel) -> cython.void:
     """For a thread that is leaving: makes sure that pending work goes on without it."""
     if channel.shut:
         return
-    channel.behind |= channel.link.retry and not channel.error
+    channel.behind |= (channel.link.retry or channel.summoned) and not channel.error
+    channel.behind |= channel.needy.first != NULL and not channel.providing
     if channel.attending:
         if channel.behind:
             channel.link.wake_own()
@@ -170,4 +186,6 @@ def end_channel(channel: Channel, error: cython.int) -> cython.void:
     if channel.arriving != NULL:
         matching.drop_message(channel, channel.arriving, error)
     matching.end_posted(channel, error)
+    serving.end(channel)
     lending.end(channel)
+    routes.end(channel)

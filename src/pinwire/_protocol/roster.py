@@ -10,6 +10,7 @@ from cython.cimports.pinwire._linux import calls, fork
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
 from cython.cimports.pinwire._memory import arenas, blocks
 from cython.cimports.pinwire._memory.buffers import Buffer
+from cython.cimports.pinwire._protocol.exports import AUDIT_ON_TICK
 from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
 from cython.cimports.pinwire._transport.link import CLOSED
 from cython.cimports.posix.unistd import usleep
@@ -110,6 +111,9 @@ def is_needy(channel: Channel, check_peers: bint) -> bint:
     if not check_peers or channel.error:
         return False
     if channel.link.fate() >= CLOSED:
+        return True
+    if channel.exported.size:
+        channel.audit_due = AUDIT_ON_TICK
         return True
     if channel.ledger == NULL:
         return False

@@ -21,3 +21,7 @@ cdef void describe_source(Channel channel, Op* op, Head* head) noexcept nogil
 cdef void on_clear(Channel channel, Op* op, Note* note) noexcept nogil
 cdef bint is_put(Note* note) noexcept nogil
 cdef void push(Channel channel, Op* op, Note* note) noexcept nogil
+cdef void stop_streaming(Channel channel) noexcept nogil
+cdef bint is_streamed(Channel channel, Op* op) noexcept nogil
+cdef bint has_device_failed(Channel channel, Op* op) noexcept nogil
+cdef void stage(Channel channel, Op* op, Note* note) noexcept nogil

@@ -7,7 +7,8 @@ from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
-from cython.cimports.pinwire._protocol import frames, lending, state
+from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._protocol import exports, frames, lending, routes, state
 from cython.cimports.pinwire._protocol.frames import Head, Label, Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.tags import remove
@@ -29,6 +30,8 @@ def write_messages(channel: Channel) -> cython.void:
         label.kind = frames.ABORT
         channel.link.commit(MESSAGES, sizeof(Label))
         channel.owes_abort = False
+        if channel.ledger != NULL:
+            channel.link.call_thread()  # an idle peer would keep the message's loans
     for _ in range(64):
         op = cast(pointer[Op], channel.outbox.first)
         if op == NULL or not (write_more(channel, op) if op.written else write_first(channel, op)):
@@ -36,6 +39,8 @@ def write_messages(channel: Channel) -> cython.void:
         if op.written < body_size(op):
             continue
         remove(address(channel.outbox), address(op.node))
+        if op.space == frames.WINDOWS:
+            channel.link.call_thread()
         if op.is_offer:
             op.state = state.OFFERED
             channel.urgent = True
@@ -49,7 +54,7 @@ def write_messages(channel: Channel) -> cython.void:
 
 def write_first(channel: Channel, op: pointer[Op]) -> bint:
     small: bint = op.nbytes <= channel.eager_limit
-    must_wait: bint = op.sync or not small or cost_of(channel, op) > channel.credit
+    must_wait: bint = op.sync or not small or op.on_device or cost_of(channel, op) > channel.credit
     if must_wait and not op.is_offer and not take_slot(channel, op):
         return False
     if op.lent_written < op.lent_count and not lending.write_loans(channel, op):
@@ -63,12 +68,17 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     head.meta_size, head.nbytes = op.meta_size, op.nbytes
     flags: cython.int = 0
     if op.is_offer:
-        flags = frames.OFFER | channel.cma | (frames.STRICT if channel.strict else 0)
-        flags |= 0 if not small else frames.SMALL if op.sync else frames.SMALL | frames.HELD
+        flags = frames.OFFER | (frames.CMA_OFF if op.on_device else channel.cma)
+        flags |= frames.STRICT if channel.strict else 0
+        if small and not op.on_device:
+            flags |= frames.SMALL if op.sync else frames.SMALL | frames.HELD
         head.slot, head.id, head.address, head.runs = op.slot, op.id, 0, 0
         if op.lent_count and not op.viewed:
             flags |= frames.LENT
-        elif not small:
+        if op.chart_size:
+            flags |= frames.CHARTED
+            head.address = op.chart_size
+        elif not (small or op.on_device or flags & frames.LENT):
             describe_source(channel, op, head)
     else:
         channel.credit -= cost_of(channel, op)
@@ -153,7 +163,14 @@ def free_slot(channel: Channel, op: pointer[Op]) -> cython.void:
     free(op.runs)
     op.runs = NULL
     if channel.streaming == op:
-        channel.streaming = NULL
+        stop_streaming(channel)
+
+
+def stop_streaming(channel: Channel) -> cython.void:
+    """A device may still be reading ahead. What it has read is not sent, so it cannot fail."""
+    if channel.streaming != NULL and channel.streaming.on_device:
+        channel.outbound.finish()
+    channel.streaming = NULL
 
 
 def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> cython.void:
@@ -169,7 +186,10 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
     op.runs = cast(pointer[iovec], malloc(count * sizeof(iovec)))
     if op.runs != NULL:
         layout.list_runs(op.cursor, op.nbytes, op.runs, address(count))
-        head.address, head.runs = cast(uint64_t, op.runs), count
+        head.address = cast(
+            uint64_t, cast(cython.p_void, op.runs) if count > 1 else op.runs.iov_base
+        )
+        head.runs = count
 
 
 def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
@@ -182,11 +202,13 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
         on_clear(channel, op, note)
     elif note.kind == frames.DONE:
         op.fallback = note.fallback if note.fallback < frames.FALLBACKS else 0
+        if op.on_device:
+            op.path = state.VIA_IPC if note.way == frames.STAGE else state.VIA_BOUNCE
         end_send(channel, op, state.MALFORMED)
     else:
         op.state = state.OFFERED
         if channel.streaming == op:
-            channel.streaming = NULL
+            stop_streaming(channel)
 
 
 def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
@@ -195,18 +217,32 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
         return
     if note.fallback:
         state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
-    # A put comes in many steps, and each goes on from where the last one ended.
-    if op.state != state.ANSWERED or note.offset != channel.stream.offset:
+    stop_streaming(channel)
+    # Some ways come in many steps, each of which starts where the last one ended, or later.
+    if (
+        op.state != state.ANSWERED
+        or not is_streamed(channel, op)
+        or note.offset < channel.stream.offset
+    ):
         layout.start(address(op.cursor), op.cursor.first)
-        layout.skip(address(op.cursor), note.offset)
-    op.state = state.ANSWERED
+        channel.stream.offset = 0
+    layout.skip(address(op.cursor), note.offset - channel.stream.offset)
+    op.state, op.path = state.ANSWERED, state.path_of_way(note.way)
     channel.stream = note[0]
-    channel.streaming = NULL
-    op.path = state.path_of_way(note.way)
-    if is_put(note) and not 0 < cast(uint64_t, note.value) <= op.nbytes - note.offset:
+    size: uint64_t = note.value
+    if note.way == frames.GET or note.way == frames.MAPPED:
+        if op.on_device:
+            op.path = state.VIA_IPC
+    elif size > op.nbytes - note.offset or (note.way > frames.GET and not size):
         state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
-    elif note.way != frames.GET and note.way != frames.MAPPED:
-        channel.streaming = op
+    elif op.on_device if is_put(note) else note.way == frames.STAGE and not op.on_device:
+        state.break_off(channel, state.MALFORMED, b"a way that does not suit the memory")
+    else:
+        channel.streaming, channel.stream_end = op, note.offset + size if size else op.nbytes
+
+
+def is_streamed(channel: Channel, op: pointer[Op]) -> bint:
+    return channel.stream.slot == op.slot and channel.stream.id == op.id
 
 
 def is_put(note: pointer[Note]) -> bint:
@@ -217,26 +253,54 @@ def write_stream(channel: Channel) -> bint:
     """Moves some of the payload that the receiver has asked for. True if it moved any."""
     op = channel.streaming
     note = address(channel.stream)
-    if is_put(note):
+    if note.way > frames.GET:
         channel.streaming = NULL
-        push(channel, op, note)
+        if note.way == frames.STAGE:
+            stage(channel, op, note)
+        else:
+            push(channel, op, note)
         return True
     how = layout.GATHER_PAST_CACHE if note.way == frames.STREAM_PAST_CACHE else layout.GATHER
     note.kind = frames.DATA
     for turn in range(16):
-        size: uint32_t = min(op.nbytes - note.offset, cast(uint64_t, frames.CHUNK))
+        left = channel.stream_end - note.offset
+        size: uint32_t = min(left, cast(uint64_t, frames.CHUNK))
         if size == 0:
-            channel.streaming = NULL
+            stop_streaming(channel)
             return turn > 0
         frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
         if frame == NULL:
             return turn > 0
-        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+        if not op.on_device:
+            layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+        else:
+            channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
+            if has_device_failed(channel, op):
+                return True
         memcpy(frame, note, sizeof(Note))
         channel.link.commit(BULK, FRAME_ALIGNMENT + size)
         channel.urgent = True
         note.offset += size
     return True
+
+
+def has_device_failed(channel: Channel, op: pointer[Op]) -> bint:
+    """If so, the send is withdrawn."""
+    if not has_failed(channel.outbound.failure):
+        return False
+    op.failure = channel.outbound.finish()
+    end_send(channel, op, state.DEVICE_FAILED)
+    return True
+
+
+def stage(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    if not exports.stage(channel, op, note.value):
+        state.break_off(channel, state.MALFORMED, b"a request to stage what cannot be")
+    elif not has_device_failed(channel, op):
+        reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
+        reply.value = note.value
+        state.add_note(channel, address(reply))
+        note.offset += note.value
 
 
 def push(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
@@ -261,18 +325,27 @@ def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
     if op.is_offer:
         verdict = channel.link.settle(True, op.slot, op.id, link.WITHDRAWN)
         free_slot(channel, op)
+        if op.on_device:
+            routes.wait_for_own_reads()
     if verdict == link.TAKEN:
         state.succeed(channel, op, channel.sent)
     elif verdict == link.REFUSED_MISMATCH:
         state.finish(channel, op, state.MISMATCH)
     elif verdict == link.REFUSED_PATH:
         state.finish(channel, op, state.PATH_REFUSED)
+    elif verdict == link.REFUSED_KEY:
+        state.finish(channel, op, state.REVOKED)
+    elif verdict == link.REFUSED_DEVICE:
+        state.finish(channel, op, state.PEER_FAILED)
     else:
         if error == state.MALFORMED:
             state.break_off(channel, error, b"an offer that is done but has no verdict")
         elif op.is_offer and op.state != state.WAITING:
             note = state.new_note(frames.CANCEL, op.slot, op.id, 0)
             state.add_note(channel, address(note))
+            if op.viewed and not channel.error:  # an idle peer would keep the loans
+                state.write_notes(channel)
+                channel.link.call_thread()
         state.finish(channel, op, error)
 
 

@@ -4,8 +4,13 @@ from pinwire._memory.arenas cimport Ledger
 from pinwire._memory.borrowing cimport Bundle, Imports
 from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.entries cimport Stats
+from pinwire._memory.ferries cimport Failure, Fleet
+from pinwire._memory.ipc cimport IpcCache
 from pinwire._memory.layout cimport Cursor, Piece
-from pinwire._protocol.frames cimport FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, Note
+from pinwire._protocol.charts cimport Chart
+from pinwire._protocol.frames cimport (
+    FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, STAGE, Note, chart_size
+)
 from pinwire._protocol.tags cimport List, Node, Queue, Selector
 from pinwire._protocol.ways cimport Ways
 from pinwire._transport.link cimport Link
@@ -27,6 +32,10 @@ cdef enum:
     NO_ROOM          # no memory to queue an earlier message, which stays in its lane
     NO_MAPPING       # likewise, for its shared memory
     NO_FILES         # likewise, at the descriptor limit
+    DEVICE_FAILED    # here; a message that was being received stays queued
+    PEER_FAILED      # a window's owner could not serve the request
+    REVOKED
+    UNPROVIDED       # from a Placer: the message needs device memory first
 
 cdef enum:
     VIA_INLINE
@@ -36,6 +45,8 @@ cdef enum:
     VIA_PUT
     VIA_MAPPING
     VIA_VIEW
+    VIA_IPC
+    VIA_BOUNCE
     PATHS
 
 # Where an operation is.
@@ -47,6 +58,7 @@ cdef enum:
     POSTED    # a receive without a message
     LANDING   # a receive that an eager message is arriving in
     MATCHED   # a receive in the list of transfers
+    NEEDY     # a receive that waits for Python to allocate its device memory
 
 # A message from its first frame until it is received. The table follows the struct.
 cdef struct Envelope:
@@ -74,13 +86,10 @@ cdef struct Envelope:
     uint8_t error      # why a claimed message can no longer be had
     uint8_t owns_data
 
-# Points the cursor at where a payload is to go. Runs without the GIL, perhaps more than once.
-# A message that does not fit is kept if it has at most `most_kept` bytes. Returns OK, MISMATCH,
-# TOO_LARGE, NO_MEMORY or MALFORMED.
-ctypedef int (*Placer)(
-    void* context, char* meta, uint64_t meta_size, uint64_t nbytes, Bundle* views,
-    uint64_t most_kept, Cursor* cursor
-) noexcept nogil
+# Points the receive's cursor at where a payload is to go, which may be on a device only if the
+# message is on offer. Runs without the GIL, perhaps more than once. A message that does not fit is
+# kept if it has at most `most_kept` bytes. Returns OK, MISMATCH, UNPROVIDED or the error.
+ctypedef int (*Placer)(Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
 
 # A send or a receive. The channel touches neither it nor its memory once it is FINISHED.
 cdef struct Op:
@@ -95,11 +104,15 @@ cdef struct Op:
     Cursor cursor
     uint64_t nbytes
     uint64_t viewed
+    bint on_device  # the cursor has pieces there
+    bint bounced    # some of the bytes start or end there
+    Failure failure
     # Sends
     bint sync
     bint is_offer
     char* meta
     uint64_t meta_size
+    uint64_t chart_size
     uint64_t written  # of the table and, if eager, the payload
     uint32_t slot
     uint32_t id
@@ -128,17 +141,30 @@ cdef struct Split:
     Cursor source
     bint awaited    # the sender is writing it, and nothing else is left
 
+# A transfer from device memory, which goes stretch by stretch.
+cdef struct Route:
+    bint taken
+    Buffer mappings   # held until the copies have finished
+    uint64_t by_ipc
+    uint64_t asked    # of the staging buffer
+    uint64_t staged
+    char* staging
+    int descriptor    # for the record in hand: -1, or AWAITED
+
 # The one inbound transfer that is under way.
 cdef struct Transfer:
     Op* op
     int way
     uint32_t attempt
     uint64_t moved
+    uint64_t end  # of what is being streamed
     uint64_t granted
     int64_t began  # 0 if its time says nothing about the way
     Buffer remote_pieces
     Cursor remote
     Split split
+    Chart chart
+    Route route
 
 cdef struct Tally:
     uint64_t messages
@@ -149,6 +175,10 @@ cdef struct Spin:
     int64_t budget
     int misses
     int patience
+
+cdef enum:
+    AWAITED = -2
+    MOST_JOBS = 16
 
 cdef class Channel:
     cdef Link link
@@ -167,6 +197,7 @@ cdef class Channel:
     # Work
     cdef uint32_t pending, attending, kicked, behind
     cdef bint news, urgent, delegated, woke_peer
+    cdef bint summoned  # the progress thread was called to read the message lane
     cdef Op* retired
     cdef Spin spin
     cdef uint64_t order
@@ -180,6 +211,7 @@ cdef class Channel:
     cdef uint32_t last_id
     cdef Op* streaming
     cdef Note stream
+    cdef uint64_t stream_end
     cdef Ledger* ledger
     # Receiving
     cdef Matcher matchers[<int>SPACES]
@@ -198,13 +230,27 @@ cdef class Channel:
     cdef Ways ways
     cdef Imports imports
     cdef Bundle* bundle  # for the next message
+    # Devices
+    cdef Fleet inbound, outbound  # None until an operation needs them
+    cdef IpcCache* device_cache
+    cdef List needy
+    cdef bint providing, heard
+    cdef Note wanted      # a WANT to answer, unless its kind is 0
+    cdef Buffer exported  # the allocations that the peer has mapped
+    cdef uint64_t audited, audit_due
+    # Windows
+    cdef Buffer windows
+    cdef void* jobs[<int>MOST_JOBS]
+    cdef int job_count
     # Counters
     cdef Tally sent[<int>PATHS]
     cdef Tally received[<int>PATHS]
     cdef uint64_t unexpected, queued
     cdef uint64_t fallbacks[<int>FALLBACKS]
     cdef uint32_t unreported
-    cdef Stats ipc_stats  # as they were when the channel ended
+    cdef Stats ipc_stats, device_stats  # as they were when the channel ended
+
+    cdef int provide(self) except -1
 
 cdef void begin(Channel channel, Op* op, uint32_t state) noexcept nogil
 cdef void finish(Channel channel, Op* op, int error) noexcept nogil
@@ -223,13 +269,17 @@ cdef inline char* meta_of(Envelope* envelope) noexcept nogil:
     return <char*>(envelope + 1)
 
 
+cdef inline uint64_t table_size(Envelope* envelope) noexcept nogil:
+    return envelope.meta_size - chart_size(envelope.flags, envelope.address)
+
+
 cdef inline int path_of_eager(uint64_t nbytes) noexcept nogil:
     return VIA_INLINE if nbytes <= LARGEST_INLINE else VIA_EAGER
 
 
 cdef inline int path_of_way(int way) noexcept nogil:
-    if way == MAPPED:
-        return VIA_MAPPING
+    if way >= STAGE:
+        return VIA_MAPPING if way == MAPPED else VIA_IPC
     return VIA_STREAM if way < GET else VIA_PUT if way == PUT else VIA_GET
 
 

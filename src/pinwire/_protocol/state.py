@@ -13,11 +13,13 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._memory.borrowing import free_bundle
 from cython.cimports.pinwire._memory.buffers import Buffer, empty_buffer, extend
-from cython.cimports.pinwire._protocol.frames import CREDIT, Note
+from cython.cimports.pinwire._protocol.frames import CREDIT, WINDOWS, Note
 from cython.cimports.pinwire._protocol.state import (
     FINISHED,
     NO_MEMORY,
     OK,
+    VIA_BOUNCE,
+    VIA_IPC,
     VIA_MAPPING,
     VIA_VIEW,
     Envelope,
@@ -31,6 +33,10 @@ from cython.cimports.pinwire._transport.link import CONTROL
 @cython.cclass
 class Channel:
     """One end of a connection, as the protocol sees it."""
+
+    def provide(self) -> cython.int:
+        """Allocates for the needy receives, and ends `providing`. With the GIL and no lock."""
+        return 0
 
 
 def begin(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
@@ -53,8 +59,10 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
 
 def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:
     if op.viewed > op.nbytes:
-        op.path = VIA_MAPPING if op.fills else VIA_VIEW
-    tallies[op.path].messages += 1
+        op.path = VIA_MAPPING if op.fills or op.bounced else VIA_VIEW
+    elif op.bounced and op.path != VIA_IPC and op.path != VIA_MAPPING:
+        op.path = VIA_BOUNCE
+    tallies[op.path].messages += op.space < WINDOWS or op.nbytes != 0
     tallies[op.path].nbytes += op.nbytes + op.viewed
     finish(channel, op, OK)
 

@@ -19,3 +19,6 @@ cdef void on_cma_error(Channel channel, int64_t code) noexcept nogil
 cdef void fall_back(Channel channel, int reason) noexcept nogil
 cdef void advance(Channel channel, uint64_t size) noexcept nogil
 cdef void conclude(Channel channel, int error) noexcept nogil
+cdef bint read_chart(Channel channel) noexcept nogil
+cdef bint is_void(Channel channel) noexcept nogil
+cdef bint check_devices(Channel channel) noexcept nogil

@@ -8,7 +8,17 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import borrowing, layout
-from cython.cimports.pinwire._protocol import attaching, frames, matching, state, tags, ways
+from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._protocol import (
+    attaching,
+    charts,
+    frames,
+    matching,
+    routes,
+    state,
+    tags,
+    ways,
+)
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.transfers import COPY, STEP
@@ -24,22 +34,34 @@ def start_transfers(channel: Channel) -> cython.void:
 def start(channel: Channel, op: pointer[Op]) -> cython.void:
     transfer, envelope = address(channel.transfer), op.envelope
     transfer.op, transfer.way, transfer.moved, transfer.began = op, COPY, 0, 0
+    transfer.end, transfer.chart.pieces = op.nbytes, NULL
     if not envelope.offered:
         return
     if op.refusal or op.nbytes == 0:
         conclude(channel, op.refusal)
         return
-    if envelope.flags & frames.LENT:
+    runs = envelope.runs
+    if envelope.flags & frames.CHARTED:
+        if not read_chart(channel):
+            return
+        reach = transfer.chart.reach
+        runs = layout.count_runs(transfer.chart.pieces, op.nbytes) if reach == charts.PRIVATE else 0
+        if reach == charts.LOANED or (reach > charts.LOANED and op.on_device):
+            clear(channel, frames.MAPPED, 0)
+            if reach != charts.LOANED:
+                routes.begin(channel)
+            return
+    elif envelope.flags & frames.LENT:
         layout.start(address(transfer.remote), borrowing.pieces_of(envelope.bundle))
         clear(channel, frames.MAPPED, 0)
         return
-    cma = wanted_cma(channel, envelope.flags)
+    cma = frames.CMA_OFF if op.on_device else wanted_cma(channel, envelope.flags)
     reason = channel.cma_obstacle
     if cma != frames.CMA_OFF and not reason:
-        runs = layout.count_runs(op.cursor.first, op.nbytes)
-        if not envelope.runs or runs > max(op.nbytes // frames.SHORTEST_RUN, 1):
+        most_runs: uint64_t = max(op.nbytes // frames.SHORTEST_RUN, 1)
+        if not 0 < runs <= most_runs or layout.count_runs(op.cursor.first, op.nbytes) > most_runs:
             reason = frames.CMA_SCATTERED
-    if envelope.flags & frames.SMALL:
+    if envelope.flags & frames.SMALL or op.bounced:
         clear(channel, frames.STREAM, 0)
     elif cma == frames.CMA_AUTO or cma == frames.CMA_OFF:
         transfer.began = now()
@@ -50,6 +72,23 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         fall_back(channel, reason)
     else:
         clear(channel, frames.GET if cma == frames.CMA_GET else frames.PUT, 0)
+
+
+def read_chart(channel: Channel) -> bint:
+    transfer = address(channel.transfer)
+    envelope = transfer.op.envelope
+    data = state.meta_of(envelope) + state.table_size(envelope)
+    loans = envelope.bundle if envelope.flags & frames.LENT else NULL
+    chart, memory = address(transfer.chart), address(transfer.remote_pieces)
+    error = charts.read(chart, data, envelope.address, envelope.nbytes, loans, memory)
+    if error == errno.ENOMEM:
+        clear(channel, frames.STREAM, 0)
+    elif error:
+        transfer.way = frames.STREAM
+        state.break_off(channel, state.MALFORMED, b"a chart that makes no sense")
+    else:
+        layout.start(address(transfer.remote), chart.pieces)
+    return not error
 
 
 def wanted_cma(channel: Channel, flags: cython.int) -> cython.int:
@@ -66,7 +105,7 @@ def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.voi
     op = transfer.op
     error: int64_t = 0
     if way == frames.GET or way == frames.SPLIT:
-        error = attaching.locate_source(channel)
+        error = attaching.locate_source(channel) if transfer.chart.pieces == NULL else 0
     elif way == frames.PUT:
         size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
         error = attaching.grant(channel, way, transfer.moved, size)
@@ -101,7 +140,13 @@ def copy_step(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     op = transfer.op
     size: int64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
-    if transfer.way == COPY:
+    if is_void(channel):
+        return
+    if transfer.route.taken:
+        size = routes.step(channel)
+    elif transfer.way == frames.MAPPED and op.on_device:
+        channel.inbound.copy(address(op.cursor), address(transfer.remote), size)
+    elif transfer.way == COPY:
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
     elif transfer.way == frames.MAPPED:
         layout.copy_between(address(op.cursor), address(transfer.remote), size)
@@ -113,6 +158,15 @@ def copy_step(channel: Channel) -> cython.void:
         on_cma_error(channel, -size)
     else:
         advance(channel, size)
+
+
+def is_void(channel: Channel) -> bint:
+    """Drops an offer that has been withdrawn, so that no more of it lands."""
+    envelope = channel.transfer.op.envelope
+    if not envelope.offered or channel.link.still_offered(envelope.slot, envelope.id):
+        return False
+    matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
+    return True
 
 
 def read_stream(channel: Channel) -> bint:
@@ -133,11 +187,15 @@ def read_stream(channel: Channel) -> bint:
             op != NULL and transfer.way < frames.GET and note.attempt == transfer.attempt
         )
         if note.kind != frames.DATA or (
-            current and (note.offset != transfer.moved or part > op.nbytes - transfer.moved)
+            current and (note.offset != transfer.moved or part > transfer.end - transfer.moved)
         ):
             state.break_off(channel, state.MALFORMED, b"streamed data out of place")
             return False
-        if current:
+        if current and op.space == frames.WINDOWS and is_void(channel):
+            current = False
+        if current and op.on_device:
+            channel.inbound.scatter(address(op.cursor), frame + FRAME_ALIGNMENT, part)
+        elif current:
             to_memory: bint = transfer.way == frames.STREAM_TO_MEMORY
             how = layout.SCATTER_PAST_CACHE if to_memory else layout.SCATTER
             layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, part, how)
@@ -149,7 +207,11 @@ def read_stream(channel: Channel) -> bint:
 
 def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
     transfer = address(channel.transfer)
-    if not transfer.granted or note.attempt != transfer.attempt:
+    if note.attempt != transfer.attempt:
+        return
+    if transfer.route.asked:
+        routes.on_staged(channel, note)
+    if not transfer.granted:
         return
     if note.value > cast(int64_t, transfer.granted):
         state.break_off(channel, state.MALFORMED, b"a put of more than was granted")
@@ -171,16 +233,14 @@ def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
 
 def on_cma_error(channel: Channel, code: int64_t) -> cython.void:
     transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
     if transfer.way == frames.SPLIT:  # what has landed is not one stretch, so it starts again
         if transfer.granted:
             channel.link.revoke()
         transfer.granted = transfer.moved = 0
         layout.start(address(transfer.op.cursor), transfer.op.cursor.first)
-    if not channel.link.still_offered(envelope.slot, envelope.id):
-        # The sender gave up and freed its array, which says nothing against CMA.
-        matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
-    elif channel.link.fate() >= link.CLOSED:
+    if is_void(channel):
+        return  # the sender gave up and freed its array, which says nothing against CMA
+    if channel.link.fate() >= link.CLOSED:
         clear(channel, frames.STREAM, 0)  # the pump is about to drop the offer
     else:
         channel.cma_obstacle = frames.CMA_FAILED
@@ -211,11 +271,38 @@ def fall_back(channel: Channel, reason: cython.int) -> cython.void:
 def advance(channel: Channel, size: uint64_t) -> cython.void:
     transfer = address(channel.transfer)
     transfer.moved += size
+    if transfer.op.on_device and not check_devices(channel):
+        return
     if transfer.moved < transfer.op.nbytes:
+        if transfer.moved == transfer.end:
+            transfer.way, transfer.end, channel.behind = frames.MAPPED, transfer.op.nbytes, True
         return
     if transfer.began:
         ways.measure(address(channel.ways), transfer.moved, transfer.way, now() - transfer.began)
     conclude(channel, state.OK)
+
+
+def check_devices(channel: Channel) -> bint:
+    """Waits for the last copies, if all have been started. False if the transfer is off."""
+    transfer = address(channel.transfer)
+    op = transfer.op
+    if transfer.moved < op.nbytes and not has_failed(channel.inbound.failure):
+        return True
+    op.failure = channel.inbound.finish()
+    if transfer.route.taken:
+        op.path = state.VIA_IPC if transfer.route.by_ipc > op.nbytes // 2 else state.VIA_BOUNCE
+        if channel.link.fate() >= link.CLOSED:  # what a dead exporter's memory held is unknown
+            matching.drop_message(channel, op.envelope, state.PEER_LOST)
+            return False
+    if not has_failed(op.failure):
+        return True
+    if is_void(channel):
+        return False
+    if op.space == frames.WINDOWS:
+        conclude(channel, state.DEVICE_FAILED)
+    else:
+        matching.end_receive(channel, op, state.DEVICE_FAILED)
+    return False
 
 
 def conclude(channel: Channel, error: cython.int) -> cython.void:
@@ -224,7 +311,9 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
     envelope = op.envelope
     if envelope.offered:
         verdict: link.Verdict = link.TAKEN
-        if error:
+        if error == state.DEVICE_FAILED:
+            verdict = link.REFUSED_DEVICE
+        elif error:
             verdict = link.REFUSED_MISMATCH if error == state.MISMATCH else link.REFUSED_PATH
         if channel.link.settle(False, envelope.slot, envelope.id, verdict) != verdict:
             matching.drop_message(channel, envelope, state.SENDER_WITHDREW)
@@ -232,7 +321,7 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
         if envelope.flags & frames.LENT:
             state.free_data(envelope)  # so that the sender finds its cells free
         note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
-        note.fallback = op.fallback
+        note.fallback, note.way = op.fallback, frames.STAGE if op.path == state.VIA_IPC else 0
         state.add_note(channel, address(note))
     matching.stop_transfer(channel)
     tags.remove(address(channel.transfers), address(op.node))

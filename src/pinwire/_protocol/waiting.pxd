@@ -10,7 +10,7 @@ cdef void stop_attending(Channel channel) noexcept nogil
 cdef bint spin_for_news(Channel channel, Op* op, int64_t end) noexcept nogil
 
 cdef void spin_with_gil(Channel channel, Op* op) noexcept
-cdef void attend(Channel channel, Op* op, int64_t deadline) noexcept nogil
+cdef bint attend(Channel channel, Op* op, int64_t deadline) noexcept nogil
 cdef bint idle(Channel channel, Op* op, int64_t deadline) noexcept nogil
 cdef bint reached(Channel channel, Op* op) noexcept nogil
 cdef bint stirred(Channel channel, Op* op) noexcept nogil

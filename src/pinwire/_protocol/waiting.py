@@ -21,7 +21,9 @@ def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
         spin_with_gil(channel, op)
     while not reached(channel, op):
         with cython.nogil:
-            attend(channel, op, min(deadline, now() + LONGEST_SLEEP))
+            provides = attend(channel, op, min(deadline, now() + LONGEST_SLEEP))
+        if provides:
+            channel.provide()
         if reached(channel, op):
             break
         PyErr_CheckSignals()
@@ -55,19 +57,24 @@ def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
             return
 
 
-def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> cython.void:
+def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
+    """True if the caller is to provide for needy receives."""
     lock(address(channel.mutex))
     start_attending(channel)
     interrupted: bint = False
+    provides: bint = False
     while not reached(channel, op):
         pump(channel, op, HEAVY)
-        if reached(channel, op) or interrupted or now() >= deadline:
+        if channel.needy.first != NULL and not channel.providing:
+            provides = channel.providing = True
+        if provides or reached(channel, op) or interrupted or now() >= deadline:
             break
         unlock(address(channel.mutex))
         interrupted = not stirred(channel, op) and idle(channel, op, deadline)
         lock_last(address(channel.mutex))
     stop_attending(channel)
     unlock(address(channel.mutex))
+    return provides
 
 
 def start_attending(channel: Channel) -> cython.void:

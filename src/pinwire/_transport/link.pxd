@@ -25,12 +25,14 @@ cdef enum:
     WITHDRAWN
     REFUSED_MISMATCH
     REFUSED_PATH
+    REFUSED_KEY
+    REFUSED_DEVICE
 
 cdef enum:
     SLOTS = 32768           # offers that one side may have out
     ID_MASK = (1 << 29) - 1
     FRAME_ALIGNMENT = 56    # this far into a frame, a cache line starts
-    MOST_GRANTED_RUNS = 64
+    MOST_GRANTED_RUNS = 192
 
 cdef class Link:
     cdef readonly str name

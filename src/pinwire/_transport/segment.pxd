@@ -27,7 +27,7 @@ cdef struct Side:
     char padding3[124]
     Tail tails[<int>LANES]
     Grant grant
-    char padding4[2176]
+    char padding4[128]
     char messages[<int>MESSAGES_SIZE]
     char control[<int>CONTROL_SIZE]
     char bulk[<int>BULK_SIZE]

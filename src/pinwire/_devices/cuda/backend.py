@@ -84,12 +84,18 @@ class CudaBackend(Backend):
             raise MemoryError(f"cannot allocate {nbytes} bytes on {self.device}")
         return self._heap.allocate(nbytes)
 
+    @property
+    def may_keep_idle_pins(self) -> bool:
+        # The driver looks every copy's host address up among its pins, the application's too.
+        return False
+
     def find(self, address: int) -> Allocation | None:
-        kind, number, buffer_id = self._driver.describe(
+        kind, number, buffer_id, reserved = self._driver.describe(
             address,
             cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             cu.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            cu.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         )
         if kind != cu.CU_MEMORYTYPE_DEVICE or number != self.device.number:
             return None
@@ -100,7 +106,7 @@ class CudaBackend(Backend):
             return None
         if code:
             raise self.error("cuMemGetAddressRange_v2", code)
-        return Allocation(base.value, length.value, buffer_id)
+        return Allocation(base.value, length.value, buffer_id, reserved > length.value)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to_device, from_device = self._is_ours(target, nbytes), self._is_ours(source, nbytes)

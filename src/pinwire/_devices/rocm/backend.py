@@ -156,7 +156,9 @@ class Rocm(Backend):
         if not allocation.generation:  # nothing would say when a peer's mapping is stale
             return None
         call = "hsa_amd_ipc_memory_create"
-        status, handle = watch.export(*allocation, self._hsa.addresses[call])
+        status, handle = watch.export(
+            allocation.base, allocation.length, allocation.generation, self._hsa.addresses[call]
+        )
         if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # also where the kernel lacks the IPC mode
             return None
         if status and not watch.is_current(allocation.base, allocation.generation):

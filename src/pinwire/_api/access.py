@@ -1,0 +1,178 @@
+"""Turns a read or a write of a peer's window into operations. `terms` is what its key says."""
+
+from __future__ import annotations
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._api import request
+from cython.cimports.pinwire._api.arguments import read_deadline
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
+from cython.cimports.pinwire._api.pools import Arrays, read_arrays
+from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
+from cython.cimports.pinwire._memory import layout, selection
+from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._protocol import frames, serving, state
+from cython.cimports.pinwire._protocol.serving import Ask, Pools
+from cython.cimports.pinwire._protocol.state import Envelope, Op
+from cython.cimports.pinwire._protocol.tags import Tag
+
+from pinwire.errors import MismatchError
+
+last_number = cython.declare(uint64_t, 0)
+
+
+def run(
+    endpoint: Endpoint,
+    terms: object,
+    local: object,
+    rows: object,
+    local_rows: object,
+    fence: object,
+    timeout: object,
+) -> object:
+    """A write has a `fence`, and a read None."""
+    deadline = read_deadline(timeout)
+    return prepare(endpoint, terms, local, rows, local_rows, fence, deadline).run(deadline, timeout)
+
+
+def start(
+    endpoint: Endpoint,
+    terms: object,
+    local: object,
+    rows: object,
+    local_rows: object,
+    fence: object,
+) -> object:
+    return request.start(prepare(endpoint, terms, local, rows, local_rows, fence, INT64_MAX))
+
+
+def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
+    """Raises RevokedError if not. The owner answers only after its earlier steps have ended."""
+    reading(endpoint, terms, first_rows(0), Exchange()).run(read_deadline(timeout), timeout)
+
+
+@cython.final
+@cython.cclass
+class Exchange(Access):
+    def __dealloc__(self) -> None:
+        free_buffer(address(self.pieces))
+        free_buffer(address(self.meta))
+
+
+def prepare(
+    endpoint: Endpoint,
+    terms: object,
+    local: object,
+    rows: object,
+    local_rows: object,
+    fence: object,
+    deadline: int64_t,
+) -> Operation:
+    writes: bint = fence is not None
+    if writes and not terms.writable:
+        raise ValueError("the window is read-only; its owner can expose it with writable=True")
+    exchange = Exchange()
+    arrays = exchange.local = read_arrays(local, terms.axis, "local", not writes)
+    check_match(arrays, terms)
+    length: int64_t = terms.shape[terms.axis]
+    theirs = first_rows(length) if rows is None else read_rows(rows, length, "rows", writes)
+    count = theirs.choice.count
+    if local_rows is not None:
+        exchange.rows = read_rows(local_rows, arrays.pools.rows, "local_rows", not writes)
+    elif count <= arrays.pools.rows:
+        exchange.rows = first_rows(count)
+    else:
+        raise MismatchError(f"{count} rows are to move, and local has only {arrays.pools.rows}")
+    if exchange.rows.choice.count != count:
+        raise ValueError(f"rows names {count} rows, and local_rows {exchange.rows.choice.count}")
+    ours = address(exchange.rows.choice)
+    nbytes = selection.select(
+        arrays.pools.pools, arrays.pools.count, ours, address(exchange.pieces)
+    )
+    if nbytes < 0:
+        raise MemoryError(f"cannot describe {count} rows of {arrays.pools.count} arrays")
+    exchange.nbytes, exchange.fence = nbytes, fence
+    arrays.prepare(endpoint, writes, not writes, deadline)
+    if not writes:
+        return reading(endpoint, terms, theirs, exchange)
+    operation = asking(endpoint, terms, serving.WRITE, theirs, exchange)
+    operation.has_target = True
+    return operation
+
+
+def check_match(local: Arrays, terms: object) -> cython.int:
+    if local.is_list != terms.is_list or len(local) != terms.pools:
+        ours = f"a list of {len(local)}" if local.is_list else "one array"
+        theirs = f"a list of {terms.pools}" if terms.is_list else "one array"
+        raise MismatchError(f"local is {ours}, and the window {theirs}")
+    axis = terms.axis
+    row, wanted = (
+        local.shape[:axis] + local.shape[axis + 1 :],
+        terms.shape[:axis] + terms.shape[axis + 1 :],
+    )
+    if local.dtype != terms.dtype or row != wanted:
+        raise MismatchError(
+            f"local is {local.dtype} of shape {local.shape}, and the window {terms.dtype} of shape "
+            f"{terms.shape}; they may differ only in the length of axis {axis}"
+        )
+    return 0
+
+
+def reading(endpoint: Endpoint, terms: object, rows: Rows, exchange: Exchange) -> Operation:
+    global last_number
+    on_device: bint = exchange.nbytes and exchange.local.pools.on_device
+    verb = serving.READ_BY_OFFER if on_device else serving.READ
+    exchange.request = asking(endpoint, terms, verb, rows, Exchange())
+    operation = new_operation(endpoint, frames.ANSWERS)
+    operation.is_send, operation.has_target, operation.access = False, True, exchange
+    op = address(operation.op)
+    op.place, op.context, op.fills = place, cast(p_void, exchange), True
+    op.on_device = op.bounced = on_device
+    last_number += 1
+    op.selector.tag = exchange.request.op.node.tag = Tag(last_number, 0)
+    op.selector.mask = Tag(~cast(uint64_t, 0), 0xFFFFFFFF)
+    return operation
+
+
+def asking(
+    endpoint: Endpoint, terms: object, verb: cython.int, rows: Rows, exchange: Exchange
+) -> Operation:
+    choice, meta = rows.choice, address(exchange.meta)
+    index_size: uint64_t = 0 if choice.index == NULL else 8 * choice.count
+    ask = cast(pointer[Ask], extend_or_raise(meta, sizeof(Ask) + index_size))
+    memset(ask, 0, sizeof(Ask))
+    ask.verb, ask.listed, ask.window = verb, choice.index != NULL, terms.slot
+    ask.start, ask.step, ask.count = choice.start, choice.step, choice.count
+    secret: bytes = terms.secret
+    memcpy(ask.secret, cast(p_char, secret), 16)
+    memcpy(ask + 1, choice.index, index_size)
+    operation = new_operation(endpoint, frames.WINDOWS)
+    operation.is_send, operation.access = True, exchange
+    op = address(operation.op)
+    op.node.tag, op.sync = Tag(0, 0), verb == serving.WRITE
+    pools: pointer[Pools] = NULL
+    if exchange.local is not None:
+        pools, choice = address(exchange.local.pools), exchange.rows.choice
+    pieces = cast(pointer[Piece], exchange.pieces.data)
+    if not serving.load(endpoint, op, meta, pools, address(choice), pieces, exchange.nbytes):
+        raise MemoryError(f"cannot allocate a chart of {choice.count} rows")
+    return operation
+
+
+def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
+    """The Placer of a read's answer."""
+    if state.table_size(envelope) != 8:
+        return state.MALFORMED
+    status = cast(pointer[int64_t], state.meta_of(envelope))[0]
+    if status != serving.SERVED:
+        return state.REVOKED if status == serving.NOT_OPEN else state.PEER_FAILED
+    if envelope.nbytes != cast(Exchange, op.context).nbytes or (
+        op.on_device and not envelope.offered
+    ):
+        return state.MALFORMED
+    layout.start(address(op.cursor), cast(pointer[Piece], cast(Exchange, op.context).pieces.data))
+    return state.OK

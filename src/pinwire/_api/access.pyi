@@ -1,0 +1,25 @@
+from collections.abc import Callable
+
+from pinwire._api.endpoint import Endpoint
+from pinwire._api.operation import Status
+from pinwire._api.request import Request
+from pinwire._api.window_keys import Terms
+
+def run(
+    endpoint: Endpoint,
+    terms: Terms,
+    local: object,
+    rows: object,
+    local_rows: object,
+    fence: Callable[[], None] | None,
+    timeout: float | None,
+) -> Status: ...
+def start(
+    endpoint: Endpoint,
+    terms: Terms,
+    local: object,
+    rows: object,
+    local_rows: object,
+    fence: Callable[[], None] | None,
+) -> Request: ...
+def ask_if_open(endpoint: Endpoint, terms: Terms, timeout: float) -> None: ...

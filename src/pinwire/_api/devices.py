@@ -1,0 +1,171 @@
+"""Makes a connection ready for device memory. The data path then needs no Python."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
+from cython.cimports.pinwire._codec import homing
+from cython.cimports.pinwire._codec.landing import AS_SENT, Landing
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._memory import ferries, layout
+from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
+from cython.cimports.pinwire._memory.ferries import Fleet
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._protocol import charts, matching, pump, state
+from cython.cimports.pinwire._protocol.charts import Record, Sources
+from cython.cimports.pinwire._protocol.state import Channel, Op
+
+from pinwire._devices.names import HOST
+from pinwire._memory import accelerators, backends, device_arrays, placement
+
+
+def read_device(device: object) -> cython.int:
+    if device is None:
+        return AS_SENT
+    backend = backends.backend_for(device)
+    return 0 if backend.device == HOST else accelerators.enlist(backend).number
+
+
+def follow_streams(holders: list, deadline: int64_t) -> cython.int:
+    timeout = None if deadline == INT64_MAX else max(deadline - now(), 0) / 1e9
+    device_arrays.follow_streams(holders, timeout)
+    return 0
+
+
+def fleet_of(channel: Channel, inbound: bint) -> Fleet:
+    fleet = channel.inbound if inbound else channel.outbound
+    if fleet is not None:
+        return fleet
+    fleet = ferries.borrow()
+    if inbound and channel.inbound is None:
+        channel.inbound = fleet
+    elif not inbound and channel.outbound is None:
+        channel.outbound = fleet
+    return channel.inbound if inbound else channel.outbound
+
+
+def records_for(channel: Channel, holders: list, in_rows: bint) -> bytes:
+    """Empty for a peer on another host."""
+    if not channel.link.is_local:
+        return b""
+    records = device_arrays.records_of(holders)
+    for accelerator in device_arrays.needing_staging(holders, in_rows):
+        staging = fleet_of(channel, False).prepare_staging(accelerator.number)
+        allocation = accelerator.backend.find(cast(uintptr_t, staging))
+        if allocation is not None and allocation.base == cast(uintptr_t, staging):
+            records += device_arrays.record_of(accelerator, allocation, True)
+    return records
+
+
+def holders_of(parcel: Parcel) -> list:
+    return [parcel.first] if parcel.holders is None else parcel.holders
+
+
+def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: int64_t) -> object:
+    """Returns what the send has to keep alive."""
+    holders = holders_of(parcel)
+    follow_streams(holders, deadline)
+    op.bounced = True
+    if op.nbytes <= channel.eager_limit:
+        return stage_on_host(op, parcel)
+    pieces, count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
+    fleet_of(channel, False).prepare_for(pieces, count)
+    op.on_device = True
+    records = records_for(channel, holders, False)
+    if records:
+        start = cast(pointer[Record], PyBytes_AS_STRING(records))
+        sources = Sources(start, len(records) // sizeof(Record), NULL, False, NULL, 0, 0)
+        if not charts.write(address(parcel.meta), pieces, count, address(sources)):
+            raise MemoryError(f"cannot allocate a chart of {count} arrays")
+        op.chart_size = parcel.meta.size - op.meta_size
+        op.meta, op.meta_size = parcel.meta.data, parcel.meta.size
+    return None
+
+
+def stage_on_host(op: pointer[Op], parcel: Parcel) -> bytes:
+    """A small message is copied at once, so that its send need not wait for the receiver."""
+    staged = PyBytes_FromStringAndSize(NULL, op.nbytes + 2)
+    flat: p_char = PyBytes_AS_STRING(staged)
+    count: size_t = parcel.pieces.size // sizeof(Piece)
+    fleet = ferries.borrow()
+    fleet.prepare_for(op.cursor.first, count)
+    with cython.nogil:
+        fleet.gather(address(op.cursor), flat, op.nbytes, op.nbytes)
+    ferries.conclude(fleet)
+    piece = cast(pointer[Piece], extend_or_raise(address(parcel.pieces), sizeof(Piece)))
+    layout.set_flat(piece, flat, op.nbytes)
+    layout.start(address(op.cursor), piece)
+    return staged
+
+
+def prepare_target(channel: Channel, parcel: Parcel, deadline: int64_t) -> cython.int:
+    follow_streams(holders_of(parcel), deadline)
+    pieces = cast(pointer[Piece], parcel.pieces.data)
+    return fleet_of(channel, True).prepare_for(pieces, parcel.pieces.size // sizeof(Piece))
+
+
+def provide(channel: Channel) -> cython.int:
+    try:
+        while provide_one(channel):
+            pass
+    finally:
+        lock(address(channel.mutex))
+        channel.providing = False
+        pump.publish(channel)
+        pump.hand_over(channel)
+        unlock(address(channel.mutex))
+    return 0
+
+
+def provide_one(channel: Channel) -> bint:
+    """False if no receive is needy. Nothing that could run a finaliser is done under the lock."""
+    lock(address(channel.mutex))
+    op = cast(pointer[Op], channel.needy.first)
+    try:
+        if op == NULL:
+            return False
+        owner, landing = cast(object, op.owner), cast(Landing, op.context)
+        order, device, count = op.envelope.node.order, landing.device, landing.message.count
+        table: bytes = state.meta_of(op.envelope)[: state.table_size(op.envelope)]
+        wanted = homing.wanted_entries(landing, False)
+    finally:
+        unlock(address(channel.mutex))
+    given = Buffer(NULL, 0, 0)
+    made: dict = None
+    failure = None
+    try:
+        made = homing.allocate(table, wanted, device)
+        homing.list_pieces(made, count, fleet_of(channel, True), address(given))
+    except Exception as error:
+        failure = error
+    lock(address(channel.mutex))
+    if channel.needy.first == address(op.node) and op.envelope.node.order == order:
+        if failure is None:
+            landing.made, made = made, landing.made
+            landing.given, given, landing.given_for = given, landing.given, order
+            matching.resume(channel, op)
+        else:
+            landing.error, failure = failure, landing.error
+            matching.end_receive(channel, op, state.DEVICE_FAILED)
+    unlock(address(channel.mutex))
+    free_buffer(address(given))
+    return owner is not None
+
+
+def release(channel: Channel, last: bint) -> cython.int:
+    """For a channel that has been shut. The `last` of a process takes the idle memory along."""
+    inbound, outbound, channel.inbound, channel.outbound = (
+        channel.inbound,
+        channel.outbound,
+        None,
+        None,
+    )
+    for fleet in (inbound, outbound):
+        if fleet is not None:
+            ferries.give_back(fleet)
+    if last:
+        placement.recycler.flush()
+        ferries.drop_idle()
+    return 0

@@ -1,0 +1,56 @@
+"""The exception for an operation that has failed."""
+
+import errno
+
+from cython import pointer
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._memory import ferries
+from cython.cimports.pinwire._protocol import state
+from cython.cimports.pinwire._protocol.state import Op
+
+from pinwire import errors
+from pinwire._api import reports
+from pinwire._linux.limits import explain_descriptors
+
+
+def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
+    error, name, nbytes = op.error, endpoint.name, op.nbytes
+    stays = "It stays queued: use recv_into, or probe(claim=True).discard()"
+    if error == state.CANCELLED:
+        return errors.CancelledError("the request was cancelled")
+    if error == state.SENDER_WITHDREW:
+        return errors.CancelledError(f"{name}: the sender withdrew the claimed message")
+    if error == state.MISMATCH:
+        return errors.MismatchError(
+            f"{name}: the message ({nbytes} bytes) did not fit the receiver's target and is "
+            "above its max_queued_bytes, so it was not delivered"
+        )
+    if error == state.PATH_REFUSED:
+        reason = reports.FALLBACKS[op.fallback] or "CMA cannot be used"
+        return errors.UnavailableError(
+            f"{name}: {reason}, and strict forbids streaming; the message was not delivered"
+        )
+    if error == state.TOO_LARGE:
+        limit = endpoint.max_message_bytes
+        return errors.LimitError(
+            f"{name}: a message of {nbytes} bytes is above max_message_bytes ({limit}). {stays}"
+        )
+    if error == state.NO_MEMORY and endpoint.trouble != state.NO_MEMORY:
+        return MemoryError(f"{name}: cannot allocate {nbytes} bytes for a message. {stays}")
+    if error == state.NO_ROOM:
+        size = endpoint.unplaced
+        return MemoryError(f"{name}: cannot allocate {size} bytes to queue the next message")
+    if error == state.NO_MAPPING:
+        return MemoryError(f"{name}: cannot map the shared memory of the next message")
+    if error == state.NO_FILES:
+        with explain_descriptors(f"{name}: the next message's shared memory", 1):
+            raise OSError(errno.EMFILE, "")
+    if error == state.DEVICE_FAILED and ferries.has_failed(op.failure):
+        return ferries.error_of(op.failure)
+    if error == state.REVOKED:
+        return errors.RevokedError(
+            f"{name}: the window is closed, or its key is not from this peer"
+        )
+    if error == state.PEER_FAILED:
+        return errors.RemoteError(f"{name}: a device or an allocation failed in the window's owner")
+    return endpoint.failure(error)

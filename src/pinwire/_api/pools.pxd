@@ -1,0 +1,29 @@
+from libc.stdint cimport int64_t
+from pinwire._api.endpoint cimport Endpoint
+from pinwire._memory.buffers cimport Buffer
+from pinwire._memory.views cimport View
+from pinwire._protocol.serving cimport Exposed, Pools
+
+cdef class Arrays:
+    cdef Pools pools
+    cdef Buffer memory, spans
+    cdef list holders
+    cdef bytes records
+    cdef readonly tuple shape
+    cdef readonly object dtype
+    cdef readonly int axis
+    cdef readonly bint is_list
+
+    cdef int add(self, object value, object axis, str name, bint as_target) except -1
+    cdef int prepare(self, Endpoint endpoint, bint sends, bint receives, int64_t deadline) except -1
+
+cdef class Exposure:
+    cdef Exposed exposed
+    cdef Endpoint endpoint
+    cdef readonly Arrays arrays
+    cdef unsigned int slot
+    cdef object __weakref__
+
+cdef Arrays read_arrays(object value, object axis, str name, bint as_target)
+
+cdef object dtype_in(View* view)

@@ -1,0 +1,167 @@
+"""The arrays on either side of a window, and the owner's hold on them."""
+
+from __future__ import annotations
+
+import operator
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING
+from cython.cimports.libc.stdint import INT64_MAX, int64_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._api import devices
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._codec.sharing import is_shared
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._memory import selection, views
+from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.views import View
+from cython.cimports.pinwire._protocol import posting, state
+from cython.cimports.pinwire._protocol.charts import Record
+
+from pinwire._memory import dtypes, frameworks
+
+
+def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arrays:
+    arrays: Arrays = Arrays.__new__(Arrays)
+    arrays.holders, arrays.is_list = [], isinstance(value, (list, tuple))
+    items = list(value) if arrays.is_list else [value]
+    if not items:
+        raise ValueError(f"{name} is an empty list")
+    for number, item in enumerate(items):
+        arrays.add(item, axis, f"{name}[{number}]" if arrays.is_list else name, as_target)
+    pools = arrays.pools.pools = cast(pointer[Piece], arrays.memory.data)
+    arrays.pools.count, arrays.pools.rows = len(items), arrays.shape[arrays.axis]
+    if as_target:
+        starts = {cast(size_t, pools[index].base) for index in range(arrays.pools.count)}
+        if pools.nbytes and len(starts) < len(items):
+            raise ValueError(f"{name} holds the same array twice, as a destination")
+        tensors = [item for item in items if frameworks.is_instance(item, "torch", "Tensor")]
+        if tensors:
+            frameworks.mark_written(tensors)
+    return arrays
+
+
+def dtype_in(view: pointer[View]) -> object:
+    return (
+        dtypes.CODED[view.code - 1] if view.code else dtypes.from_text(view.text[: view.text_size])
+    )
+
+
+@cython.final
+@cython.cclass
+class Arrays:
+    """One array or a list of like ones, with the axis along which rows are counted."""
+
+    def add(self, value: object, axis: object, name: str, as_target: bint) -> cython.int:
+        view = cython.declare(View)
+        view.piece.axes = NULL
+        try:
+            try:
+                holder = views.inspect(value, address(view), as_target)
+            except (TypeError, ValueError) as noun:
+                kind = TypeError if isinstance(noun, TypeError) else ValueError
+                raise kind(f"cannot use {name}: it is {noun}") from None
+            if holder is None:
+                raise TypeError(f"{name} must be an array; got {type(value).__name__}")
+            dtype = dtype_in(address(view))
+            shape = tuple([view.shape[index] for index in range(view.ndim)])
+            if self.shape is None:
+                if not -view.ndim <= operator.index(axis) < view.ndim:
+                    raise ValueError(f"{name} has the shape {shape}, and so no axis {axis}")
+                self.shape, self.dtype, self.axis = shape, dtype, operator.index(axis) % len(shape)
+            elif shape != self.shape or dtype != self.dtype:
+                raise ValueError(
+                    f"{name} is {dtype} of shape {shape}, unlike the first array, which is "
+                    f"{self.dtype} of shape {self.shape}"
+                )
+            if as_target and not view.writable:
+                raise ValueError(f"{name} is read-only")
+            for index in range(view.piece.ndim):
+                if as_target and view.piece.axes[index].stride == 0:
+                    raise ValueError(f"{name} is a broadcast view, whose items share memory")
+            self.holders.append(holder)
+            self.pools.on_device |= view.piece.device != 0
+            pool = cast(pointer[Piece], extend_or_raise(address(self.memory), sizeof(Piece)))
+            return selection.describe_pool(pool, address(view), self.axis)
+        finally:
+            free(view.piece.axes)
+
+    def prepare(
+        self, endpoint: Endpoint, sends: bint, receives: bint, deadline: int64_t
+    ) -> cython.int:
+        """Finds out how the peer can reach the arrays, and has any device ready to copy."""
+        pools, count = self.pools.pools, self.pools.count
+        if self.pools.on_device:
+            devices.follow_streams(self.holders, deadline)
+            if receives:
+                devices.fleet_of(endpoint, True).prepare_for(pools, count)
+            if sends:
+                devices.fleet_of(endpoint, False).prepare_for(pools, count)
+                self.records = devices.records_for(endpoint, self.holders, True)
+                self.pools.records = cast(pointer[Record], PyBytes_AS_STRING(self.records))
+                self.pools.record_count = len(self.records) // sizeof(Record)
+        elif sends and pools.nbytes:
+            spans = cast(
+                pointer[Piece], extend_or_raise(address(self.spans), count * sizeof(Piece))
+            )
+            for number in range(count):
+                selection.span_of(pools + number, spans + number)
+                if not is_shared(spans + number):
+                    return 0
+            self.pools.spans = spans
+        return 0
+
+    def __len__(self) -> int:
+        return self.pools.count
+
+    def __dealloc__(self) -> None:
+        for number in range(self.memory.size // sizeof(Piece)):
+            free(cast(pointer[Piece], self.memory.data)[number].axes)
+        free_buffer(address(self.memory))
+        free_buffer(address(self.spans))
+
+
+@cython.final
+@cython.cclass
+class Exposure:
+    """While it is open its endpoint keeps it, and it keeps the arrays."""
+
+    def __init__(self, endpoint: Endpoint, value: object, axis: object, writable: bint) -> None:
+        self.arrays = read_arrays(value, axis, "arrays", writable)
+        self.arrays.prepare(endpoint, True, writable, INT64_MAX)
+        self.endpoint, self.exposed.writable = endpoint, writable
+        self.exposed.arrays = address(self.arrays.pools)
+
+    def open(self, seal: object) -> object:
+        """`seal(slot)` gives the key, whose last 16 bytes are the secret. Returns the key."""
+        endpoint = self.endpoint
+        self.slot = (
+            endpoint.free_windows.pop() if endpoint.free_windows else len(endpoint.exposures)
+        )
+        endpoint.exposures[self.slot] = self
+        try:
+            key: bytes = seal(self.slot)
+            memcpy(self.exposed.secret, cast(p_char, key) + len(key) - 16, 16)
+            error = posting.expose(endpoint, self.slot, address(self.exposed))
+            if error == state.NO_MEMORY:
+                raise MemoryError(f"cannot allocate a table of {self.slot + 1} windows")
+            if error:
+                raise endpoint.failure(error)
+        except BaseException:
+            self.close()
+            raise
+        return key
+
+    def close(self) -> None:
+        endpoint, slot = self.endpoint, self.slot
+        if endpoint.exposures.get(slot) is not self:
+            return
+        if endpoint.generation == fork.generation:
+            with cython.nogil:
+                posting.revoke(endpoint, slot)
+        if endpoint.exposures.get(slot) is self:  # unless another thread was quicker
+            endpoint.exposures[slot] = None
+            endpoint.free_windows.append(slot)

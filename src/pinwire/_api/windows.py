@@ -1,0 +1,123 @@
+"""The two ends of a window."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from pinwire._api import access, window_keys
+from pinwire._api.pools import Exposure
+from pinwire._api.window_keys import Terms
+from pinwire.errors import PinwireError
+
+if TYPE_CHECKING:
+    from pinwire._api.connection import Connection
+    from pinwire._api.operation import Status
+    from pinwire._api.request import Request
+
+OPENING_PATIENCE = 1.0  # for a stopped owner; every read and write is checked again
+FENCE_PATIENCE = 0.1
+
+
+class Window:
+    """The owner's end. Dropping it closes nothing."""
+
+    def __init__(self, connection: Connection, exposure: Exposure, key: bytes) -> None:
+        self._connection, self._exposure, self._key = connection, weakref.ref(exposure), key
+
+    @property
+    def key(self) -> bytes:
+        """For `open_window` at the other end of this connection."""
+        return self._key
+
+    def close(self) -> None:
+        """When it returns no write lands any more, and the arrays are let go."""
+        if (exposure := self._exposure()) is not None:
+            exposure.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<pinwire window{', closed' if self._exposure() is None else ''}>"
+
+
+class RemoteWindow:
+    """The peer's end. `rows` are the window's, and `local_rows` those of `local`."""
+
+    def __init__(self, connection: Connection, terms: Terms) -> None:
+        self._connection, self._terms = connection, terms
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of each of the window's arrays."""
+        return self._terms.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._terms.dtype
+
+    @property
+    def writable(self) -> bool:
+        return self._terms.writable
+
+    def read(
+        self,
+        local: object,
+        rows: object = None,
+        local_rows: object = None,
+        *,
+        timeout: float | None = None,
+    ) -> Status:
+        """Copies the window's `rows` to `local_rows`."""
+        endpoint = self._connection._source()
+        return access.run(endpoint, self._terms, local, rows, local_rows, None, timeout)
+
+    def write(
+        self,
+        local: object,
+        rows: object = None,
+        local_rows: object = None,
+        *,
+        timeout: float | None = None,
+    ) -> Status:
+        """Copies `local_rows` to the window's `rows`, and returns when the owner can see them."""
+        endpoint = self._connection._source()
+        return access.run(endpoint, self._terms, local, rows, local_rows, self._fence, timeout)
+
+    def iread(self, local: object, rows: object = None, local_rows: object = None) -> Request:
+        """Starts a `read`. Leave those rows of `local` alone until the request has finished."""
+        return access.start(self._connection._source(), self._terms, local, rows, local_rows, None)
+
+    def iwrite(self, local: object, rows: object = None, local_rows: object = None) -> Request:
+        """Starts a `write`. Leave those rows of `local` unchanged until it has finished."""
+        endpoint = self._connection._source()
+        return access.start(endpoint, self._terms, local, rows, local_rows, self._fence)
+
+    def _fence(self) -> None:
+        """Waits for the step of a withdrawn write that the owner may have in hand."""
+        with suppress(TimeoutError, PinwireError):
+            access.ask_if_open(self._connection._source(), self._terms, FENCE_PATIENCE)
+
+    def __repr__(self) -> str:
+        return f"<pinwire remote window of {self.dtype}, shape {self.shape}>"
+
+
+def expose(connection: Connection, arrays: object, axis: int, writable: bool) -> Window:
+    exposure = Exposure(connection._source(), arrays, axis, writable)
+    key = exposure.open(partial(window_keys.seal, exposure.arrays, writable))
+    return Window(connection, exposure, key)
+
+
+def open_window(connection: Connection, key: object) -> RemoteWindow:
+    terms = window_keys.unseal(key)
+    with suppress(TimeoutError):
+        access.ask_if_open(connection._source(), terms, OPENING_PATIENCE)
+    return RemoteWindow(connection, terms)

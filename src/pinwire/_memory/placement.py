@@ -1,0 +1,160 @@
+"""Device memory for received arrays: which device, the memory itself, and what wraps it."""
+
+import importlib
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pinwire._devices.backend import Backend
+from pinwire._devices.names import KINDS, Device
+from pinwire._memory import accelerators, backends, frameworks
+from pinwire._memory.placed import Placed, c_strides
+from pinwire._memory.tensor import tensor_of
+from pinwire.errors import UnavailableError
+
+LEAST_KEPT = 256 << 20
+_GRAIN = 512
+
+Block = tuple[int, object]  # as `Backend.allocate` gives it
+Request = tuple[Backend, tuple[int, ...], np.dtype[Any]]
+
+_homes: dict[bytes, Backend | None] = {}
+
+
+def default_for(home: bytes) -> Backend | None:
+    """The sender's device if this process sees it, else the first of its kind, else the host."""
+    kind, _, identity = accelerators.HOME.unpack(home)
+    key = bytes([kind]) + identity
+    if key not in _homes:
+        if len(_homes) > 1024:
+            _homes.clear()
+        try:
+            runtime = backends.runtime_for(KINDS[kind])
+            same = [n for n in range(runtime.count) if runtime.identity(n) == identity]
+            _homes[key] = backends.backend_for(Device(KINDS[kind], same[0] if same else 0))
+        except UnavailableError:
+            _homes[key] = None
+    backend = _homes[key]
+    try:
+        if backend is not None:
+            backend.check()
+    except UnavailableError:
+        return None  # a forked child sees no device
+    return backend
+
+
+class Recycler:
+    """Keeps the memory of received arrays that have been dropped, for the next messages."""
+
+    def __init__(self) -> None:
+        self._idle: OrderedDict[tuple[Backend, int], list[Block]] = OrderedDict()
+        self._dropped: list[tuple[Backend, int, Block]] = []  # finalisers only append to it
+        self._idle_bytes = self._most = 0
+        self._guard = threading.Lock()
+
+    def allocate(self, requests: Mapping[int, Request]) -> dict[int, Placed]:
+        sizes = {
+            number: -(-math.prod(shape) * dtype.itemsize // _GRAIN) * _GRAIN
+            for number, (_, shape, dtype) in requests.items()
+        }
+        with self._guard:
+            self._most = max(sum(sizes.values()), LEAST_KEPT)
+            self._sort_dropped()
+            found = {number: self._take(requests[number][0], n) for number, n in sizes.items()}
+            self._trim()
+        # A kernel that was started before an array was dropped may still be using it.
+        for backend in {requests[number][0] for number, block in found.items() if block}:
+            backend.wait_for_stream(None, None)
+        made = {}
+        for number, (backend, shape, dtype) in requests.items():
+            address, lease = 0, None
+            if size := sizes[number]:
+                block = found[number] or self._make(backend, size)
+                address, lease = block[0], _Lease(self, backend, size, block)
+            made[number] = Placed(backend, lease, address, shape, c_strides(shape, dtype), dtype)
+        return made
+
+    def keep(self, backend: Backend, size: int, block: Block) -> None:
+        if self._most:
+            self._dropped.append((backend, size, block))
+            if self._guard.acquire(blocking=False):
+                try:
+                    self._sort_dropped()
+                    self._trim()
+                finally:
+                    self._guard.release()
+
+    def flush(self) -> None:
+        """Nothing is kept from now until the next `allocate`."""
+        self._most = 0
+        if self._guard.acquire(blocking=False):
+            try:
+                self._sort_dropped()
+                self._trim()
+            finally:
+                self._guard.release()
+
+    def _make(self, backend: Backend, size: int) -> Block:
+        try:
+            return backend.allocate(size)
+        except MemoryError:
+            most = self._most
+            self.flush()
+            self._most = most
+        return backend.allocate(size)
+
+    def _sort_dropped(self) -> None:
+        while self._dropped:
+            backend, size, block = self._dropped.pop()
+            self._idle.setdefault((backend, size), []).append(block)
+            self._idle.move_to_end((backend, size))
+            self._idle_bytes += size
+
+    def _take(self, backend: Backend, size: int) -> Block | None:
+        blocks = self._idle.get((backend, size))
+        if not blocks:
+            return None
+        if len(blocks) == 1:
+            del self._idle[backend, size]
+        self._idle_bytes -= size
+        return blocks.pop()
+
+    def _trim(self) -> None:
+        while self._idle_bytes > self._most:
+            self._take(*next(iter(self._idle)))
+
+
+class _Lease:
+    __slots__ = ("_parts", "_recycler")
+
+    def __init__(self, recycler: Recycler, backend: Backend, size: int, block: Block) -> None:
+        self._recycler, self._parts = recycler, (backend, size, block)
+
+    def __del__(self) -> None:
+        self._recycler.keep(*self._parts)
+
+
+recycler = Recycler()
+
+
+def wrap(placed: Placed, framework: str) -> object:
+    """As an array of "torch", "jax" or "cupy", or for "" as a Tensor. None of them copies."""
+    if not framework or placed.backend.device.kind == "neuron":
+        return tensor_of(placed)
+    module = importlib.import_module(framework)
+    if framework == "torch":
+        dtype = frameworks.torch_dtype(placed.dtype)
+        if not placed.nbytes:
+            device = module.device("cuda", placed.backend.dlpack_number)
+            return module.empty(placed.shape, dtype=dtype, device=device)
+        if placed.dtype.isbuiltin != 1:  # which this PyTorch's DLPack may not know
+            placed = placed._replace(dtype=np.dtype(f"i{placed.dtype.itemsize}"))
+        return module.from_dlpack(tensor_of(placed)).view(dtype)
+    if framework == "jax":
+        with frameworks.wide_jax():
+            return module.dlpack.from_dlpack(tensor_of(placed))
+    return module.from_dlpack(tensor_of(placed))

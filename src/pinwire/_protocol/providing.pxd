@@ -1,0 +1,9 @@
+from pinwire._protocol.state cimport Channel
+
+cdef extern from "Python.h" nogil:
+    int Py_IsInitialized()
+
+cdef void send_for(Channel channel) noexcept nogil
+cdef int enrol(Channel channel) except -1
+
+cdef void* run(void* channel) noexcept nogil

@@ -1,0 +1,40 @@
+"""Gets device memory for a receive that nobody waits for.
+
+That takes Python, and the progress thread never waits for the GIL. So a thread is started that
+does, and that ends once it has provided.
+"""
+
+import weakref
+
+import cython
+from cython import NULL, cast, p_void
+from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._protocol import matching, state
+from cython.cimports.pinwire._protocol.providing import Py_IsInitialized
+from cython.cimports.pinwire._protocol.state import Channel, Op
+
+# By address, since a channel may be gone by the time that the thread has the GIL.
+channels = weakref.WeakValueDictionary()
+
+
+def enrol(channel: Channel) -> cython.int:
+    channels[id(channel)] = channel
+    return 0
+
+
+def send_for(channel: Channel) -> cython.void:
+    channel.providing = not calls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
+    while not channel.providing and channel.needy.first != NULL:
+        matching.end_receive(
+            channel, cast(cython.pointer[Op], channel.needy.first), state.NO_MEMORY
+        )
+
+
+def run(channel: p_void) -> p_void:
+    if Py_IsInitialized():
+        with cython.gil:
+            found: Channel = channels.get(cast(cython.size_t, channel))
+            if found is not None:
+                found.provide()
+            found = None
+    return NULL
