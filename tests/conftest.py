@@ -30,9 +30,9 @@ for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
 
 
 def holdings():
-    from pinwire._api import watcher
+    from pinwire._api import readiness
 
-    watcher._idle.clear()  # a bounded pool of epoll descriptors
+    readiness.idle.clear()  # a bounded pool of epoll descriptors
     shared.trim()  # only what the heap's timer would give back, which has a test of its own
     threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
     for name in leaks.LIBRARY_THREADS:

@@ -1,14 +1,32 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._protocol.state cimport Spin
 from pinwire._protocol.tags cimport Selector
 
+cdef enum:
+    LONG_LIST = 16
+    MISSES_TO_PARK = 16
+
 cdef class Waitable:
     cdef Endpoint endpoint  # None if it has none, or none yet
+    cdef uint64_t parked_by # the token of a lookout that hears of its next news
+    cdef int misses         # looks in a row that found nothing
 
     cdef bint is_ready(self, Selector* selector, bint certain) except -1
+    cdef bint may_park(self) noexcept
+
+cdef class Lookout:
+    cdef object watcher
+    cdef int epoll
+    cdef uint64_t token
+    cdef unsigned int generation
+    cdef dict parked  # weak references, by descriptor
+
+    cdef list scan(self, list items, Selector* selector, bint to_sleep)
+    cdef int hear(self, int ms) except -1
 
 cdef list wait_for(list items, Selector* selector, int64_t deadline)
 
-cdef list scan(list items, Selector* selector, bint certain)
-cdef list spin_for(list items, Selector* selector, int64_t deadline)
+cdef Lookout borrow()
+cdef list scan(list items, Selector* selector, Lookout lookout)
+cdef list spin_for(list items, Selector* selector, int64_t deadline, Lookout lookout)

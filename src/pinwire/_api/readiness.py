@@ -1,20 +1,28 @@
 """Waits for any of several connections, listeners and requests."""
 
+from __future__ import annotations
+
+import weakref
 from collections.abc import Iterable
 
 import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.exc import PyErr_CheckSignals
-from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.readiness import LONG_LIST, MISSES_TO_PARK
+from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import pause
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, epoll_wait, now
 from cython.cimports.pinwire._protocol import spin
 from cython.cimports.pinwire._protocol.state import Spin
 from cython.cimports.pinwire._protocol.tags import Selector
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 
-from pinwire._api import watcher
+from pinwire._api.watcher import Watcher
+
+idle = []
+last_token = cython.declare(uint64_t, 0)
 
 
 @cython.cclass
@@ -24,6 +32,10 @@ class Waitable:
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
         """Only the last look before a sleep has to be `certain`; the others may skip the lock."""
         return self._ready()
+
+    def may_park(self) -> bint:
+        """Whether only news can make it ready, whatever the selector."""
+        return self.endpoint is not None and not self.endpoint.queued
 
     def _ready(self) -> bool:
         raise NotImplementedError
@@ -60,39 +72,100 @@ def wait(
 
 
 def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> list:
-    ready = scan(items, selector, False)
-    if ready is None and deadline:
-        ready = spin_for(items, selector, deadline)
-    if ready is not None or now() >= deadline:
-        return ready or []
-    sleeper = watcher.borrow()
+    lookout: Lookout = borrow() if len(items) >= LONG_LIST else None
     try:
-        while True:
-            sleeper.watch_all([item._source() for item in items])
-            ready = scan(items, selector, True)
-            left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
-            if ready is not None or left <= 0:
-                return ready or []
-            sleeper.epoll.poll(left / 1e9, 64)
-            PyErr_CheckSignals()
-            ready = scan(items, selector, False)
-            if ready is not None:
-                return ready
+        ready = scan(items, selector, lookout)
+        if ready is None and deadline:
+            ready = spin_for(items, selector, deadline, lookout)
+        while ready is None and deadline and now() < deadline:
+            lookout = borrow() if lookout is None else lookout
+            ready = lookout.scan(items, selector, True)
+            if ready is None:
+                left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
+                lookout.hear((max(left, 0) + 999_999) // 1_000_000)
+                PyErr_CheckSignals()
+                ready = lookout.scan(items, selector, False)
+        return ready or []
     finally:
-        watcher.give_back(sleeper)
+        if lookout is not None and len(idle) < 8:
+            idle.append(lookout)
 
 
-def scan(items: list, selector: pointer[Selector], certain: bint) -> list:
+def scan(items: list, selector: pointer[Selector], lookout: Lookout) -> list:
+    """None if no item is ready."""
+    if lookout is not None:
+        lookout.hear(0)
+        return lookout.scan(items, selector, False)
     ready: list = None
     for item in items:
-        if cast(Waitable, item).is_ready(selector, certain):
+        if cast(Waitable, item).is_ready(selector, False):
             if ready is None:
                 ready = []
             ready.append(item)
     return ready
 
 
-def spin_for(items: list, selector: pointer[Selector], deadline: int64_t) -> list:
+@cython.final
+@cython.cclass
+class Lookout:
+    """Sleeps for one waiter at a time, and spares it the connections that have been quiet.
+
+    Looking at a ring costs several cache misses. A parked connection has been asked to ring its
+    bell at the next news, so until then it costs none.
+    """
+
+    def __init__(self) -> None:
+        global last_token
+        last_token += 1
+        self.token = last_token
+        self.watcher, self.parked, self.generation = Watcher(), {}, fork.generation
+        self.epoll = self.watcher.epoll.fileno()
+
+    def scan(self, items: list, selector: pointer[Selector], to_sleep: bint) -> list:
+        ready: list = None
+        for value in items:
+            item = cast(Waitable, value)
+            if item.parked_by == self.token and not item.endpoint.closing:
+                continue
+            item.misses += 1
+            watched: bint = to_sleep or (item.misses > MISSES_TO_PARK and item.may_park())
+            fd = self.watcher.watch(item._source()) if watched else -1
+            if item.is_ready(selector, watched):
+                item.misses = 0
+                ready = [] if ready is None else ready
+                ready.append(item)
+            elif watched and fd >= 0 and item.may_park():
+                item.parked_by, item.misses = self.token, 0
+                self.parked.setdefault(fd, set()).add(weakref.ref(item))
+        return ready
+
+    def hear(self, ms: cython.int) -> cython.int:
+        fds = cython.declare(cython.int[EPOLL_BATCH])
+        count: cython.int = EPOLL_BATCH
+        while count == EPOLL_BATCH:
+            if ms:
+                with cython.nogil:
+                    count = epoll_wait(self.epoll, fds, ms)
+            else:
+                count = epoll_wait(self.epoll, fds, 0)
+            ms = 0
+            for index in range(count):
+                for reference in self.parked.pop(fds[index], ()):
+                    item: Waitable = reference()
+                    if item is not None:
+                        item.parked_by = 0
+        return 0
+
+
+def borrow() -> Lookout:
+    while idle:
+        lookout: Lookout = idle.pop()
+        if lookout.generation == fork.generation:
+            return lookout
+    return Lookout()
+
+
+def spin_for(items: list, selector: pointer[Selector], deadline: int64_t, lookout: Lookout) -> list:
     """Looks with the GIL held, since that keeps the items open, and lets it go in between."""
     record: pointer[Spin] = NULL
     for item in items:
@@ -110,7 +183,7 @@ def spin_for(items: list, selector: pointer[Selector], deadline: int64_t) -> lis
     displaced: bint = False
     while time < end and not displaced:
         pause()
-        ready = scan(items, selector, False)
+        ready = scan(items, selector, lookout)
         if ready is not None:
             spin.paid(record)
             return ready

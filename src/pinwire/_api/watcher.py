@@ -3,11 +3,9 @@
 import os
 import select
 import weakref
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
 
 
@@ -45,7 +43,6 @@ class Watcher:
     def __init__(self) -> None:
         with explain_descriptors("waiting", 1):
             self.epoll = select.epoll()
-        self.generation = fork.current_generation()
         self._known: dict[int, weakref.ref[Source]] = {}
 
     def watch(self, source: Source) -> int:
@@ -56,24 +53,3 @@ class Watcher:
                 self.epoll.register(fd, select.EPOLLIN | select.EPOLLET)
                 self._known[fd] = weakref.ref(source)
         return fd
-
-    def watch_all(self, sources: Iterable[Source]) -> None:
-        for source in sources:
-            self.watch(source)
-
-
-_idle: list[Watcher] = []
-
-
-def borrow() -> Watcher:
-    while _idle:
-        with suppress(IndexError):
-            watcher = _idle.pop()
-            if watcher.generation == fork.current_generation():
-                return watcher
-    return Watcher()
-
-
-def give_back(watcher: Watcher) -> None:
-    if len(_idle) < 8:
-        _idle.append(watcher)
