@@ -24,6 +24,8 @@ from pinwire._api.request import Request
 from pinwire._options import resolve
 from pinwire.errors import PeerClosedError
 
+_LATE = "the window's owner did not finish"
+
 
 def _checked(timeout: float | None) -> float | None:
     """Comes before a request is posted, so that a bad timeout leaves nothing behind."""
@@ -32,11 +34,13 @@ def _checked(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-async def _complete(request: Request, timeout: float | None) -> Any:
+async def _complete(
+    request: Request, timeout: float | None, missing: str = "no message was transferred"
+) -> Any:
     try:
         if not await awaiting.finished(request, timeout) and request.cancel():
             name = request._source().name
-            raise TimeoutError(f"{name}: no message was transferred within {timeout} s")
+            raise TimeoutError(f"{name}: {missing} within {timeout} s")
     except BaseException:
         request._abandon()
         raise
@@ -99,7 +103,7 @@ class RemoteWindow:
         timeout: float | None = None,
     ) -> Status:
         timeout = _checked(timeout)
-        status: Status = await _complete(self.iread(local, rows, local_rows), timeout)
+        status: Status = await _complete(self.iread(local, rows, local_rows), timeout, _LATE)
         return status
 
     async def write(
@@ -111,7 +115,7 @@ class RemoteWindow:
         timeout: float | None = None,
     ) -> Status:
         timeout = _checked(timeout)
-        status: Status = await _complete(self.iwrite(local, rows, local_rows), timeout)
+        status: Status = await _complete(self.iwrite(local, rows, local_rows), timeout, _LATE)
         return status
 
     def __repr__(self) -> str:

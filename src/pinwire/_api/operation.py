@@ -139,7 +139,12 @@ class Operation(Held):
         if self.op.held:
             Py_INCREF(self)  # until the endpoint reaps it
         if self.access is not None and self.access.request is not None:
-            self.access.request.post(False)
+            asking = self.access.request
+            asking.post(False)
+            # A peer that is closing refuses the request, and may stay for a long time yet.
+            if not asking.op.held and asking.op.error:  # noqa: SIM102
+                if posting.withdraw(self.endpoint, address(self.op)):
+                    self.op.error = asking.op.error
 
     def run(self, deadline: int64_t, timeout: object) -> object:
         """A whole blocking call."""
@@ -169,10 +174,12 @@ class Operation(Held):
     def wait_briefly(self) -> bint:
         """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
         op = address(self.op)
-        if op.state == state.OFFERED:
+        one_sided: bint = self.access is not None
+        unanswered = state.POSTED if one_sided and not self.is_send else state.OFFERED
+        if op.state == unanswered:
             # Someone who had to be woken takes longer to answer than someone who spins.
-            end = now() + (20_000_000 if self.endpoint.woke_peer else 200_000)
-            while op.state == state.OFFERED and now() < end:
+            end = now() + (20_000_000 if self.endpoint.woke_peer or one_sided else 200_000)
+            while op.state == unanswered and now() < end:
                 waiting.wait(self.endpoint, op, now() + 200_000)
         if op.state == state.ANSWERED or op.state >= state.LANDING:
             allowance: int64_t = 100_000_000 + 5 * min(op.nbytes, 1 << 40)
@@ -181,13 +188,17 @@ class Operation(Held):
 
     def withdraw(self) -> bint:
         withdrawn: bint
+        access = self.access  # which a thread that waits for the same request may clear
         if self.op.state >= state.LANDING or self.op.on_device:
             with cython.nogil:
                 withdrawn = posting.withdraw(self.endpoint, address(self.op))
         else:
             withdrawn = posting.withdraw(self.endpoint, address(self.op))
-        if withdrawn and self.access is not None and self.access.fence is not None:
-            self.access.fence()
+        if withdrawn and access is not None:
+            if access.request is not None:  # or closing would wait for it
+                posting.withdraw(self.endpoint, address(access.request.op))
+            if access.fence is not None:
+                access.fence()
         return withdrawn
 
     def abandon(self) -> cython.int:

@@ -21,7 +21,7 @@ cdef class Exposure:
     cdef Exposed exposed
     cdef Endpoint endpoint
     cdef readonly Arrays arrays
-    cdef unsigned int slot
+    cdef unsigned int slot, closers
     cdef object __weakref__
 
 cdef Arrays read_arrays(object value, object axis, str name, bint as_target)

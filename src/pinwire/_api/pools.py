@@ -25,6 +25,8 @@ from pinwire._memory import dtypes, frameworks
 
 
 def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arrays:
+    if isinstance(axis, bool) or not hasattr(type(axis), "__index__"):
+        raise TypeError(f"axis must be an integer; got {type(axis).__name__}")
     arrays: Arrays = Arrays.__new__(Arrays)
     arrays.holders, arrays.is_list = [], isinstance(value, (list, tuple))
     items = list(value) if arrays.is_list else [value]
@@ -94,6 +96,8 @@ class Arrays:
     ) -> cython.int:
         """Finds out how the peer can reach the arrays, and has any device ready to copy."""
         pools, count = self.pools.pools, self.pools.count
+        if endpoint.closing:  # nothing would release what a device sets up for it
+            raise endpoint.failure(state.CLOSED_HERE)
         if self.pools.on_device:
             devices.follow_streams(self.holders, deadline)
             if receives:
@@ -131,6 +135,14 @@ class Exposure:
 
     def __init__(self, endpoint: Endpoint, value: object, axis: object, writable: bint) -> None:
         self.arrays = read_arrays(value, axis, "arrays", writable)
+        for item in value if self.arrays.is_list else [value]:
+            if frameworks.is_instance(item, "torch", "Tensor") and (
+                item.is_conj() or item.is_neg()
+            ):
+                raise ValueError(
+                    "cannot expose a lazily conjugated or negated tensor, whose memory holds "
+                    "other values than it shows"
+                )
         self.arrays.prepare(endpoint, True, writable, INT64_MAX)
         self.endpoint, self.exposed.writable = endpoint, writable
         self.exposed.arrays = address(self.arrays.pools)
@@ -160,8 +172,11 @@ class Exposure:
         if endpoint.exposures.get(slot) is not self:
             return
         if endpoint.generation == fork.generation:
+            self.closers += 1
             with cython.nogil:
                 posting.revoke(endpoint, slot)
-        if endpoint.exposures.get(slot) is self:  # unless another thread was quicker
+            self.closers -= 1
+        # The last thread frees the slot, or a slower one would revoke its next window.
+        if not self.closers and endpoint.exposures.get(slot) is self:
             endpoint.exposures[slot] = None
             endpoint.free_windows.append(slot)

@@ -40,7 +40,7 @@ def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
 @cython.no_gc_clear
 @cython.cclass
 class Request(Waitable):
-    """What `isend`, `irecv` and `irecv_into` return. A dropped request carries on."""
+    """What `isend`, `irecv`, `irecv_into`, `iread` and `iwrite` return. Dropped, it goes on."""
 
     def wait(self, timeout: object = None) -> object:
         """Returns or raises what the blocking call would. A timeout leaves the request running."""

@@ -59,6 +59,8 @@ def read_slice(value: object, length: int64_t, name: str) -> Rows:
     for bound in (value.start, value.stop, value.step):
         if isinstance(bound, (bool, np.bool_)):
             raise ValueError(f"{name} must not be made of booleans; got {value}")
+        if bound is not None and not hasattr(type(bound), "__index__"):
+            raise ValueError(f"{name} must be made of integers; got {value}")
     for bound in (value.start, value.stop):
         if bound is not None and not 0 <= operator.index(bound) <= length:
             raise ValueError(f"{name} is {value}, and there are {length} rows")
@@ -76,7 +78,9 @@ def read_index(value: object, name: str) -> object:
     if hasattr(type(value), "__len__") and getattr(value, "ndim", 1) and len(value) > MOST_ROWS:
         raise LimitError(f"one call may list {MOST_ROWS:,} rows; {name} has {len(value):,}")
     if frameworks.is_instance(value, "torch", "Tensor"):
-        value = value.cpu().numpy()
+        value = value.detach().cpu().numpy()
+    elif frameworks.is_instance(value, "numpy.ma", "MaskedArray"):
+        raise ValueError(f"{name} is a masked array; its compressed() gives the indices")
     elif type(value) is list or type(value) is tuple:
         for item in value:
             if type(item) is not int and isinstance(item, (bool, np.bool_)):

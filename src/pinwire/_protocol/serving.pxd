@@ -52,6 +52,7 @@ cdef struct Job:
 
 cdef void serve(Channel channel) noexcept nogil
 cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
+cdef void end_reads(Channel channel) noexcept nogil
 cdef void end(Channel channel) noexcept nogil
 cdef bint load(
     Channel channel, Op* op, Buffer* meta, Pools* arrays, Choice* choice, Piece* pieces,

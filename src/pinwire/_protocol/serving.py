@@ -218,6 +218,13 @@ def revoke(channel: Channel, slot: uint32_t) -> cython.void:
     reap(channel)
 
 
+def end_reads(channel: Channel) -> cython.void:
+    """Fails this side's unanswered reads: a peer that is closing serves no more."""
+    reads = address(channel.matchers[frames.ANSWERS].exact_receives.nodes)
+    while reads.first != NULL:
+        matching.end_receive(channel, cast(pointer[Op], reads.first), state.PEER_CLOSED)
+
+
 def end(channel: Channel) -> cython.void:
     """For a channel that is closing or has ended."""
     for number in range(channel.job_count):
