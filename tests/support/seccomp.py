@@ -38,8 +38,11 @@ def deny(errno_number, *syscall_names):
     _install(_ERRNO | errno_number, _FLAG_TSYNC, syscall_names)
 
 
-def before_each(syscall_name, action):
-    """Holds each such call, in any thread, at the kernel's door until `action()` has returned."""
+def before_each(syscall_name, action, fork=None):
+    """Holds each such call, in any thread, at the kernel's door until `action()` has returned.
+
+    Where a call may be made under the GIL, pass `fork` to run the action in a child, and end that.
+    """
     flags = _FLAG_TSYNC | _FLAG_TSYNC_ESRCH | _FLAG_NEW_LISTENER
     listener = _install(_NOTIFY, flags, [syscall_name])
 
@@ -51,7 +54,7 @@ def before_each(syscall_name, action):
                 action()
                 fcntl.ioctl(listener, _IOCTL_SEND, notice[:8] + struct.pack("qiI", 0, 0, _CONTINUE))
 
-    threading.Thread(target=supervise, daemon=True).start()
+    return fork(supervise) if fork else threading.Thread(target=supervise, daemon=True).start()
 
 
 def _install(verdict, flags, syscall_names):
