@@ -61,6 +61,8 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
     elif channel.abandoned and not channel.pending and not channel.error:
         end_channel(channel, state.CLOSED_HERE)
         channel.link.announce(link.CLOSED)
+    elif drained and fate == link.CLOSING:
+        serving.end_reads(channel)
     publish(channel)
 
 
