@@ -1,9 +1,9 @@
 """The tables. Peers' environments import these too, so only NumPy is imported at the top."""
 
-from benchmarks.groups import arrays, calls, queues, registration, shared, structures
+from benchmarks.groups import arrays, calls, queues, registration, shared, structures, windows
 
 GROUPS = [
     group
-    for module in (arrays, queues, structures, calls, shared, registration)
+    for module in (arrays, queues, structures, calls, shared, windows, registration)
     for group in module.GROUPS
 ]

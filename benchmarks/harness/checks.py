@@ -9,11 +9,11 @@ import numpy as np
 _WORDS = np.arange(8192, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
-def _pieces(array, seed):
+def _pieces(array, seed, first=0):
     words = array.reshape(-1).view(np.uint64)
     for start in range(0, len(words), len(_WORDS)):
         piece = words[start : start + len(_WORDS)]
-        yield piece, _WORDS[: len(piece)] + np.uint64((seed << 32) + start)
+        yield piece, _WORDS[: len(piece)] + np.uint64((seed << 32) + first + start)
 
 
 def fill(array, seed):
@@ -25,6 +25,14 @@ def fill(array, seed):
 
 def check(array, seed):
     expect(all((piece == wanted).all() for piece, wanted in _pieces(array, seed)))
+
+
+def check_rows(array, order, seed):
+    """That `array[order]` is what `fill` makes. A row's size divides 64 KiB."""
+    batch = 16 * _WORDS.nbytes // array[0].nbytes
+    for start in range(0, len(order), batch):
+        pieces = _pieces(array[order[start : start + batch]], seed, start * array[0].nbytes // 8)
+        expect(all((piece == wanted).all() for piece, wanted in pieces))
 
 
 def expect(right):

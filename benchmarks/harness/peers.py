@@ -67,6 +67,7 @@ MPICH = Peer(
 )
 MPIS = (OPEN_MPI, OPEN_MPI_NO_CMA, MPICH)
 UCXX = Peer("UCXX", "ucx:Ucxx", ("ucxx-cu12",), "ucxx", variables=(_UCX_SHARED_MEMORY,))
+NIXL = Peer("NIXL", "nixl:Nixl", ("nixl-cu12", "torch"), variables=(_UCX_SHARED_MEMORY,))
 PYZMQ = Peer("pyzmq", "sockets:Zmq", ("pyzmq",))
 PIPE = Peer("Pipe", "sockets:Pipe")
 TORCH_MP = Peer("torch.multiprocessing", "pytorch:Multiprocessing", ("torch",))

@@ -1,6 +1,9 @@
 """mpi4py, on whichever MPI its environment has."""
 
+from contextlib import contextmanager
+
 import mpi4py
+import numpy as np
 
 from benchmarks.links.base import Link
 
@@ -72,3 +75,31 @@ class Mpi(Link):
             settle(answer, other)
         for request in requests:
             request.Free()
+
+    @contextmanager
+    def reader(self, shape, shared, rows, local_rows):
+        count, size = shape
+        if shared:
+            window = MPI.Win.Allocate(count * size if self.first else 0, comm=self.comm)
+        if shared and self.first:
+            array = np.frombuffer(window.tomemory(), np.uint8).reshape(shape)
+        else:
+            array = np.empty(shape, np.uint8)
+        if not shared:
+            window = MPI.Win.Create(array if self.first else None, comm=self.comm)
+        block = MPI.BYTE.Create_contiguous(size)
+        theirs, ours = (
+            block.Create_indexed_block(1, index.tolist()).Commit() for index in (rows, local_rows)
+        )
+
+        def read():
+            if not self.first:
+                window.Get((array, 1, ours), self.other, (0, 1, theirs))
+                window.Flush(self.other)
+            self.comm.Barrier()  # in which the owner makes progress, where MPI needs that
+
+        window.Lock_all(MPI.MODE_NOCHECK)
+        yield array, read
+        window.Unlock_all()
+        for handle in theirs, ours, block, window:
+            handle.Free()

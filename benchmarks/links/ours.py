@@ -1,6 +1,9 @@
 """pinwire, with its default options or those in PINWIRE_* variables."""
 
 import functools
+from contextlib import contextmanager
+
+import numpy as np
 
 import pinwire
 from benchmarks.links.base import Link
@@ -16,14 +19,14 @@ class Pinwire(Link):
     def close(self):
         self.conn.close()
 
-    def connect(self):
+    def connect(self, **options):
         address = f"shm://{self.path('pinwire')}"
         if self.first:
-            with pinwire.listen(address) as listener:
+            with pinwire.listen(address, **options) as listener:
                 self.barrier()
                 return listener.accept()
         self.barrier()
-        return pinwire.connect(address)
+        return pinwire.connect(address, **options)
 
     def bursts(self, arrays, answer, count):
         conn, wait_all = self.conn, pinwire.wait_all
@@ -57,3 +60,25 @@ class Pinwire(Link):
         write(array)
         self.conn.send(array, copy=False)
         read(self.conn.recv())
+
+    def allocate(self, shape, shared):
+        return (pinwire.empty if shared else np.empty)(shape, np.uint8)
+
+    @contextmanager
+    def window(self, array, conn=None):
+        """The first process exposes its array, and the second gets the remote window."""
+        conn = conn or self.conn
+        if self.first:
+            with conn.expose(array, writable=True) as window:
+                self.exchange(window.key)
+                yield None
+                self.barrier()
+        else:
+            yield conn.open_window(self.exchange(None))
+            self.barrier()
+
+    @contextmanager
+    def reader(self, shape, shared, rows, local_rows):
+        array = self.allocate(shape, shared and self.first)
+        with self.window(array) as remote:
+            yield array, lambda: remote and remote.read(array, rows, local_rows)
