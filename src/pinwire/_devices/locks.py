@@ -16,6 +16,9 @@ from pinwire._linux.headroom import headroom
 
 _CAP_IPC_LOCK = 1 << 14
 _UNCHECKED = 4 << 20  # less than this is not worth reading the headroom for
+# The kernel holds the address space for the whole of a call. A thread that maps memory meanwhile
+# waits, often with the GIL, so long ranges go in steps.
+_STEP = 16 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mlock.argtypes = _libc.munlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
@@ -37,8 +40,9 @@ class Ledger:
         # that were counted already are locked again: they may have been remapped since.
         self._submit(start, end, 1)
         try:
-            if _libc.mlock(start, end - start):
-                raise _Refused(ctypes.get_errno())
+            for low in range(start, end, _STEP):
+                if _libc.mlock(low, min(_STEP, end - low)):
+                    raise _Refused(ctypes.get_errno())
         except BaseException as error:
             self.unlock(start, end)  # a call that fails may have locked a part
             if isinstance(error, _Refused):
@@ -151,9 +155,11 @@ def _check_room(start: int, end: int) -> None:
 
 
 def _unlock(start: int, end: int) -> None:
-    if _libc.munlock(start, end - start):  # it stops at the first page that is no longer mapped
-        for low, high, _ in _mapped(start, end):
-            _libc.munlock(low, high - low)
+    for at in range(start, end, _STEP):
+        if _libc.munlock(at, min(_STEP, end - at)):  # it stops at the first unmapped page
+            for low, high, _ in _mapped(at, end):
+                _libc.munlock(low, high - low)
+            return
 
 
 def _explain(code: int, start: int, end: int) -> Exception:
