@@ -40,7 +40,7 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
-include benchmarks/bench.mk tests/doubles/doubles.mk
+include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk
 
 clean:
 	rm -rf .venv .venv-* build

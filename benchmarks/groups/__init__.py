@@ -1,9 +1,18 @@
 """The tables. Peers' environments import these too, so only NumPy is imported at the top."""
 
-from benchmarks.groups import arrays, calls, queues, registration, shared, structures, windows
+from benchmarks.groups import (
+    arrays,
+    calls,
+    crowds,
+    queues,
+    registration,
+    shared,
+    structures,
+    windows,
+)
 
 GROUPS = [
     group
-    for module in (arrays, queues, structures, calls, shared, windows, registration)
+    for module in (arrays, queues, crowds, structures, calls, shared, windows, registration)
     for group in module.GROUPS
 ]

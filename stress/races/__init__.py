@@ -1,0 +1,1 @@
+"""The rings and the caches under ThreadSanitizer."""
