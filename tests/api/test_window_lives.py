@@ -14,7 +14,7 @@ import pytest
 from support import seccomp
 from support.loops import on_both_loops, started
 from support.peers import PATIENCE, eventually, in_thread
-from support.stage import MIB, Flag, hold_gil, same, shared, status_bytes, within
+from support.stage import MIB, Flag, hold_gil, linger, same, shared, status_bytes, within
 from support.windows import (
     ROW,
     blocks,
@@ -40,6 +40,12 @@ def visible(count):
 def at_call(name, number, action):
     calls = itertools.count(1)
     seccomp.before_each(name, lambda: next(calls) == number and action())
+
+
+def watched_owner(wire, array, cma, number, action):
+    """It leaves the connection alone: the action needs the GIL while the channel is locked."""
+    call = READV if cma == "get" else WRITEV
+    return spawn_owner(wire, array, lambda: at_call(call, number, action), linger, cma=cma)
 
 
 def stop():
@@ -239,7 +245,7 @@ def give_up(remote, verb, local, ending, halfway):
 
 @pytest.mark.parametrize("ending", ["cancel", "ctrl-c"])
 def test_a_read_given_up_halfway_is_safe_from_an_owner_that_resumes(wire, ending):
-    _, remote, child = spawn_owner(wire, blocks(2000), lambda: at_call(WRITEV, 2, stop), cma="put")
+    _, remote, child = watched_owner(wire, blocks(2000), "put", 2, stop)
     local = np.zeros((2000, ROW), np.uint8)
     give_up(remote, "read", local, ending, lambda: await_stop(child))
     assert local.any()
@@ -253,10 +259,7 @@ def test_a_write_given_up_halfway_waits_for_the_owners_step(wire, monkeypatch, e
     monkeypatch.setattr(windows, "FENCE_PATIENCE", PATIENCE)
     array, in_step = visible(2000), Flag()
 
-    def dawdle():
-        at_call(READV, 3, lambda: (in_step.set(), time.sleep(0.4)))
-
-    _, remote, _ = spawn_owner(wire, array, dawdle, cma="get")
+    _, remote, _ = watched_owner(wire, array, "get", 3, lambda: (in_step.set(), time.sleep(0.4)))
     source = blocks(2000)
     give_up(remote, "write", source, ending, in_step.wait)
     assert array.any() and not array[-1].any()
@@ -265,7 +268,7 @@ def test_a_write_given_up_halfway_waits_for_the_owners_step(wire, monkeypatch, e
 
 def test_a_stopped_owner_finishes_one_step_of_a_cancelled_write_at_most(wire):
     array, source = visible(4000), blocks(4000)
-    _, remote, child = spawn_owner(wire, array, lambda: at_call(READV, 3, stop), cma="get")
+    _, remote, child = watched_owner(wire, array, "get", 3, stop)
     give_up(remote, "write", source, "cancel", lambda: await_stop(child))
     array[:] = 0
     child.resume()

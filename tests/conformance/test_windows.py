@@ -94,3 +94,20 @@ def test_an_owner_that_dies_halfway_is_lost(wire, verb):
     with within(1), pytest.raises(pinwire.PeerLostError):
         moving.result(PATIENCE)
     assert stays_blank(local)
+
+
+def test_a_read_in_flight_ends_when_the_owner_starts_closing(wire):
+    owner, reader = ends = wire.pair()
+    _, remote = opened(ends, blocks(500))
+    local = blocks(500, 1)
+    owner.isend(blocks(500, 2))
+    requests = [remote.iread(local) for _ in range(100)]
+    closing = in_thread(owner.close)
+    with pytest.raises(pinwire.PeerClosedError):
+        pinwire.wait_all(requests, 5)
+        while True:
+            remote.read(local, timeout=5)
+    with pytest.raises(pinwire.PeerClosedError):
+        remote.iread(local).wait(0)
+    assert same(reader.recv(timeout=PATIENCE), blocks(500, 2))
+    closing.result(PATIENCE)
