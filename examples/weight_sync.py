@@ -18,6 +18,8 @@ import pinwire
 FULL = {"words": 20_000, "width": 768, "layers": 12}
 SMALL = {"words": 500, "width": 96, "layers": 2}
 
+torch.set_num_threads(1)  # the two processes share this machine's cores
+
 
 def transformer(words, width, layers):
     embedding, head = nn.Embedding(words, width), nn.Linear(width, words, bias=False)
