@@ -4,6 +4,7 @@ from benchmarks.groups import (
     arrays,
     calls,
     crowds,
+    examples,
     queues,
     registration,
     shared,
@@ -13,6 +14,16 @@ from benchmarks.groups import (
 
 GROUPS = [
     group
-    for module in (arrays, queues, crowds, structures, calls, shared, windows, registration)
+    for module in (
+        arrays,
+        queues,
+        crowds,
+        structures,
+        calls,
+        shared,
+        windows,
+        registration,
+        examples,
+    )
     for group in module.GROUPS
 ]
