@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.harness.checks import expect
 
 CAMERAS, RATE, PAUSES, QUEUE = 4, 30, (0, 0, 0.05), 4
-WARM_UP = 25  # frames: the slow reader's queues are full, and every buffer has been touched
+WARM_UP = 45  # frames: enough to fill the slow reader's queues
 LABEL = struct.Struct("qq")
 PATIENCE = 30
 
