@@ -52,7 +52,10 @@ def records_for(channel: Channel, holders: list, in_rows: bint) -> bytes:
         return b""
     records = device_arrays.records_of(holders)
     for accelerator in device_arrays.needing_staging(holders, in_rows):
-        staging = fleet_of(channel, False).prepare_staging(accelerator.number)
+        try:
+            staging = fleet_of(channel, False).prepare_staging(accelerator.number)
+        except MemoryError:
+            continue  # a full device can still stream
         allocation = accelerator.backend.find(cast(uintptr_t, staging))
         if allocation is not None and allocation.base == cast(uintptr_t, staging):
             records += device_arrays.record_of(accelerator, allocation, True)
@@ -128,6 +131,7 @@ def provide_one(channel: Channel) -> bint:
             return False
         owner, landing = cast(object, op.owner), cast(Landing, op.context)
         order, device, count = op.envelope.node.order, landing.device, landing.message.count
+        posting = op.node.order  # the operation may be cancelled, and used again, meanwhile
         table: bytes = state.meta_of(op.envelope)[: state.table_size(op.envelope)]
         wanted = homing.wanted_entries(landing, False)
     finally:
@@ -141,7 +145,8 @@ def provide_one(channel: Channel) -> bint:
     except Exception as error:
         failure = error
     lock(address(channel.mutex))
-    if channel.needy.first == address(op.node) and op.envelope.node.order == order:
+    same: bint = channel.needy.first == address(op.node) and op.node.order == posting
+    if same and op.envelope.node.order == order:
         if failure is None:
             landing.made, made = made, landing.made
             landing.given, given, landing.given_for = given, landing.given, order

@@ -1,7 +1,5 @@
 """Gives the new arrays of a message device memory, and uploads what had to land on the host."""
 
-import importlib
-
 import cython
 from cython import address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -14,9 +12,11 @@ from cython.cimports.pinwire._memory.borrowing import pieces_of
 from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.ferries import Fleet, Home
 from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.views import TORCH
+from cython.cimports.pinwire._memory.views import JAX, TORCH
 
-from pinwire._memory import accelerators, placement
+from pinwire._memory import accelerators, frameworks, placement
+
+FRAMEWORKS = {cast(cython.int, TORCH): "torch", cast(cython.int, JAX): "jax"}
 
 
 def wanted_entries(landing: Landing, late: bint) -> bytes:
@@ -43,7 +43,9 @@ def allocate(meta: bytes, wanted: bytes, device: cython.int) -> dict:
                 continue
             if device > 0:
                 backend = accelerators.by_index[device].backend
-            elif leaf.form.kind == TORCH and not torch_has_devices():
+            elif leaf.form.kind in FRAMEWORKS and not frameworks.has_gpus(
+                FRAMEWORKS[leaf.form.kind]
+            ):
                 continue
             else:
                 backend = placement.default_for(cast(p_char, leaf.home)[: sizeof(Home)])
@@ -55,13 +57,6 @@ def allocate(meta: bytes, wanted: bytes, device: cython.int) -> dict:
     finally:
         free_buffer(address(table.memory))
     return placement.recycler.allocate(requests) if requests else {}
-
-
-def torch_has_devices() -> bool:
-    try:
-        return importlib.import_module("torch").cuda.is_available()
-    except ImportError:
-        return False
 
 
 def list_pieces(made: dict, count: size_t, fleet: Fleet, buffer: pointer[Buffer]) -> cython.int:
@@ -87,6 +82,7 @@ def finish(landing: Landing, table: bytes) -> cython.int:
         list_pieces(made, count, fleet, address(buffer))
         if landing.fits:
             fleet.prepare_for(landing.target_pieces, landing.target.count)
+            fleet.prepare_for(landing.pieces, count + 1)
         with cython.nogil:
             for number in range(count):
                 piece: pointer[Piece] = cast(pointer[Piece], buffer.data) + number
@@ -104,6 +100,7 @@ def finish(landing: Landing, table: bytes) -> cython.int:
     finally:
         free_buffer(address(buffer))
     landing.made = landing.made | made if landing.has_given else made
+    landing.has_made = True
     return 0
 
 

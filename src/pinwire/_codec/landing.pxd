@@ -30,6 +30,7 @@ cdef class Landing:
     cdef uint64_t given_for    # the order of the message
     cdef bint has_given        # for the message in hand
     cdef dict made             # the device memory of new arrays, by entry
+    cdef bint has_made         # that is for the message in hand, and not for one withdrawn since
     cdef object error          # why there is none
 
     cdef int aim_at(self, Parcel target, bint partial) except -1

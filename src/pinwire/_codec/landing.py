@@ -67,7 +67,7 @@ class Landing:
         nbytes = envelope.nbytes
         self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.offered
         self.has_given = self.direct and self.given_for == envelope.node.order
-        op.on_device = False
+        op.on_device = self.has_made = False
         error = read_table(address(self.message), meta_of(envelope), table_size(envelope))
         if error or self.message.nbytes != nbytes:
             return error or MALFORMED
@@ -77,7 +77,9 @@ class Landing:
         mismatch: bint = self.target_pieces != NULL and not self.fits
         if mismatch and nbytes > most_kept:
             return MISMATCH
-        op.bounced = self.message.has_homes or self.device > 0 or self.target_on_device
+        op.bounced = self.message.has_homes or self.target_on_device
+        for number in range(self.message.count if self.device > 0 else 0):
+            op.bounced |= self.wants_device(number)
         passing: bint = self.target_on_device and not self.direct  # it is in memory already
         error = self.lay_out(nbytes if mismatch or passing else self.most_allocated)
         if error:
@@ -238,7 +240,7 @@ class Landing:
     def clear(self) -> cython.void:
         self.release_blocks()
         self.target_pieces, self.fits = NULL, False
-        self.target_on_device = self.has_given = self.given_for = 0
+        self.target_on_device = self.has_given = self.has_made = self.given_for = 0
         empty_buffer(address(self.given))
         empty_buffer(address(self.message.memory))
         empty_buffer(address(self.target.memory))

@@ -97,7 +97,7 @@ def take_bare(parcel: Parcel, value: object) -> bint:
         return False
     try:
         return parcel.add_bare(value)
-    except TypeError:
+    except (TypeError, ValueError):
         return False  # the walk pickles it, or says what is wrong
 
 

@@ -67,5 +67,7 @@ def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:
         return TypeError(
             f"cannot send {place}: it is {error}. Convert it, or set allow_pickle=True on both ends"
         )
+    if type(error) is ValueError:
+        return ValueError(f"cannot send {place}: it is {error}")
     error.add_note(f"at {place}")
     return error

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 KINDS = ("cpu", "cuda", "rocm", "neuron")
+DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}  # as DLPack numbers them
 _NAME = re.compile(r"\s*([a-z]+)\s*(?::\s*([0-9]{1,4})\s*)?")
 _GOOD = "cpu, cuda:N, rocm:N or neuron:N, where :N may be left out for the first"
 

@@ -19,7 +19,7 @@ cdef class RegistrationCache:
     cdef int check_open(self) except -1
     cdef int register_missing(self, Lease lease, object key) except -1
     cdef int register_once(self, Lease lease, object key, Extent* extent, Record record) except -1
-    cdef int watch(self, Record record) except -1
+    cdef int watch(self, Record record, Lease lease) except -1
     cdef int tidy(self, bint raising) except -1
     cdef int deregister_finished(self, bint raising) except -1
 

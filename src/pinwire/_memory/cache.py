@@ -142,7 +142,7 @@ class RegistrationCache:
         if known is None:
             self.registry.begin(record, address(lease.key))
             try:
-                self.watch(record)
+                self.watch(record, lease)
                 report("inserting", record)
             except BaseException:
                 self.registry.abandon(record)
@@ -260,7 +260,7 @@ class RegistrationCache:
         self.registry.begin(record, extent)
         self.callbacks += 1
         try:
-            self.watch(record)  # first, or a change just after registering would be missed
+            self.watch(record, lease)  # first, or a change just after registering would be missed
             if extent.kind == SPAN:
                 key = Span(extent.start, extent.end - extent.start)
             record.handle = self.register(key)
@@ -273,12 +273,15 @@ class RegistrationCache:
         lease.cache, lease.record = self, record
         return 0
 
-    def watch(self, record: Record) -> cython.int:
+    def watch(self, record: Record, lease: Lease) -> cython.int:
         span = address(record.slot.entry.range)
         if self.registry.monitored:
-            reason = (
-                watcher.watch(span.start, span.end) if span.space == SPAN else "it is a dma-buf"
-            )
+            if span.space != SPAN:
+                reason = "it is a dma-buf"
+            elif keys.is_on_device(lease.array, address(lease.key)):
+                reason = "it is on a device, which frees memory without unmapping it"
+            else:
+                reason = watcher.watch(span.start, span.end)
             record.unwatched = reason is not None
             if record.unwatched and reason not in warned:
                 warned.add(reason)

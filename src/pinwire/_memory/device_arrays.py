@@ -3,6 +3,8 @@
 A TypeError's or a ValueError's text says what the value is, as a noun.
 """
 
+import math
+import operator
 import struct
 import sys
 import time
@@ -12,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinwire._devices.backend import Allocation, Backend
-from pinwire._devices.names import Device
+from pinwire._devices.names import DEFAULT_STREAMS, Device
 from pinwire._memory import accelerators, backends
 from pinwire._memory.accelerators import Accelerator
 from pinwire._memory.placed import Placed, c_strides
 
-DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}  # as DLPack numbers them
 EVERY_STREAM = None
 NO_STREAM = -1
+LEAST_WAIT = 0.002  # seconds: even an idle stream takes a moment to say so
 UNSHARED = 255  # in place of a handle's size
 _RECORD = struct.Struct("24sQQQII64s")  # `Record` in charts.pxd
 
@@ -49,11 +51,18 @@ def locate(
     steps = c_strides(shape, dtype) if strides is None else tuple(strides)
     if len(steps) != len(shape) or any(length < 0 for length in shape):
         raise ValueError(f"an array with the shape {shape} and the strides {steps}")
-    if 0 not in shape and dtype.itemsize:
+    if math.prod(length or 1 for length in shape) * max(dtype.itemsize, 1) >= 2**62:
+        raise ValueError(f"an array with the shape {shape}, which is too large")
+    if 0 in shape or not dtype.itemsize:
+        address = 0
+    else:
         found = runtime.device_of(address) if 0 < address < 2**64 else None
         if found is None:
             backends.backend_for(Device(kind, 0))  # which says so if this is a forked child
-            raise ValueError(f"an array at {address:#x}, which is freed or is not {kind} memory")
+            cause = f"is not {kind} memory"
+            if kind == "neuron":
+                cause = "is not from pinwire.empty, and libnrt reads a tensor only by its handle"
+            raise ValueError(f"an array at {address:#x}, which is freed or {cause}")
         number = found
     backend = backends.backend_for(Device(kind, number))
     return from_placed(Placed(backend, owner, address, shape, steps, dtype), writable, stream)
@@ -92,20 +101,23 @@ def from_interface(array: Any) -> DeviceArray:
     """By the CUDA array interface, which names a stream only from version 3 on."""
     try:
         fields = dict(array.__cuda_array_interface__)
-        (address, read_only), shape = fields["data"], [int(n) for n in fields["shape"]]
+        address, read_only = fields["data"]
+        address, *shape = map(operator.index, (address, *fields["shape"]))
+        strides = fields.get("strides")
+        strides = None if strides is None else [operator.index(step) for step in strides]
         named = [field for field in fields.get("descr") or () if field[0]]
         dtype = np.dtype(fields["descr"] if named else fields["typestr"])
         stream = fields.get("stream") if fields["version"] >= 3 else EVERY_STREAM
+        stream = None if stream is None else operator.index(stream)
     except (KeyError, TypeError, ValueError) as error:
         raise TypeError(f"an object with a faulty __cuda_array_interface__ ({error!r})") from None
     if fields.get("mask") is not None:
         raise TypeError("a masked CUDA array")
-    if stream == 0:
-        raise TypeError("a CUDA array on the stream 0, which its interface forbids")
+    if stream is not None and not 0 < stream < 2**64:
+        raise TypeError(f"a CUDA array on the stream {stream}, which its interface forbids")
     if stream is None and fields["version"] >= 3:
         stream = NO_STREAM
-    strides = fields.get("strides")
-    return locate("cuda", array, int(address), shape, strides, dtype, not read_only, stream)
+    return locate("cuda", array, address, shape, strides, dtype, not read_only, stream)
 
 
 def follow_streams(arrays: Iterable[object], timeout: float | None) -> None:
@@ -117,7 +129,7 @@ def follow_streams(arrays: Iterable[object], timeout: float | None) -> None:
     start = time.monotonic()
     for backend, found in streams.items():
         for stream in [EVERY_STREAM] if EVERY_STREAM in found else found:
-            left = None if timeout is None else max(start + timeout - time.monotonic(), 0)
+            left = None if timeout is None else max(start + timeout - time.monotonic(), LEAST_WAIT)
             backend.wait_for_stream(stream, left)
 
 

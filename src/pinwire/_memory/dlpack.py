@@ -11,12 +11,12 @@ from cython.cimports.pinwire._memory.dlpack import COPIED, READ_ONLY, DLTensor, 
 from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
+from pinwire._devices.names import DEFAULT_STREAMS
 from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
 
 HOST_DEVICES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 KINDS = {2: "cuda", 13: "cuda", 10: "rocm", 18: "neuron"}  # 13 is managed memory
-STREAMS = {"cuda": 1, "rocm": 0}  # the default ones, which the producer makes wait for its own
 FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 BYTE_TYPES = {
     6: "bool",
@@ -36,8 +36,8 @@ def import_array(producer: object) -> object:
     asked = {}
     if hasattr(producer, "__dlpack_device__"):
         kind = kind_of(producer.__dlpack_device__()[0])
-        if kind in STREAMS:
-            asked["stream"] = STREAMS[kind]
+        if kind in DEFAULT_STREAMS:  # the producer makes that one wait for its own
+            asked["stream"] = DEFAULT_STREAMS[kind]
     try:
         try:
             capsule = producer.__dlpack__(max_version=(1, 1), **asked)
@@ -89,7 +89,7 @@ def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
     data = tensor.data + tensor.byte_offset
     if kind != "cpu":
         steps = [strides[axis] for axis in range(tensor.ndim)]
-        place, stream = cast(cython.size_t, data), STREAMS.get(kind)
+        place, stream = cast(cython.size_t, data), DEFAULT_STREAMS.get(kind)
         return importlib.import_module("pinwire._memory.device_arrays").locate(
             kind, capsule, place, shape, steps, dtype, writable, stream, tensor.device_id
         )

@@ -22,6 +22,16 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+@cache
+def has_gpus(framework: str) -> bool:
+    """Whether "torch" or "jax" could wrap GPU memory: each has builds for the host alone."""
+    try:
+        module = __import__(framework)
+        return bool(module.cuda.is_available() if framework == "torch" else module.devices("gpu"))
+    except (ImportError, RuntimeError):
+        return False
+
+
 def is_plain_tensor(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)

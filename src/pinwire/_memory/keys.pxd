@@ -22,5 +22,6 @@ cdef class DmaBuf:
 
 cdef object locate(object key, uint64_t page_size, Extent* extent)
 cdef object locate_array(object value, Extent* extent)
+cdef bint is_on_device(object holder, Extent* extent) except -1
 cdef object whole_number(str name, object value)
 cdef int check_range(object start, object length) except -1

@@ -13,6 +13,9 @@ from cython.cimports.pinwire._memory import views
 from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
 from cython.cimports.pinwire._memory.views import NUMPY_SCALAR, View
 
+from pinwire._memory import backends, frameworks
+from pinwire.errors import UnavailableError
+
 
 @cython.final
 @cython.cclass
@@ -110,6 +113,19 @@ def locate(key: object, page_size: uint64_t, extent: pointer[Extent]) -> object:
     return holder
 
 
+def is_on_device(holder: object, extent: pointer[Extent]) -> cython.bint:
+    """Takes what `locate` gave. A Span is known only by the drivers that are loaded already."""
+    if holder is not None:
+        return frameworks.is_instance(holder, "pinwire._memory.device_arrays", "DeviceArray")
+    for runtime in list(backends.runtimes.values()):
+        try:
+            if runtime.device_of(extent.start) is not None:
+                return True
+        except UnavailableError:
+            continue  # a forked child has no device memory
+    return False
+
+
 def locate_array(value: object, extent: pointer[Extent]) -> object:
     """From its lowest byte to its highest, gaps included."""
     view = cython.declare(View)
@@ -117,8 +133,9 @@ def locate_array(value: object, extent: pointer[Extent]) -> object:
         holder = views.inspect(value, address_of(view), True)
         if holder is None and isinstance(value, np.ndarray):  # a subclass
             holder = views.inspect(np.asarray(value), address_of(view), True)
-    except TypeError as noun:
-        raise TypeError(f"cannot register {noun}") from None
+    except (TypeError, ValueError) as noun:
+        kind = TypeError if isinstance(noun, TypeError) else ValueError
+        raise kind(f"cannot register {noun}") from None
     if holder is None or view.kind == NUMPY_SCALAR:
         raise TypeError(f"a key is a Span, a DmaBuf or an array, not {type(value).__name__}")
     extent.start = cast(uintptr_t, view.piece.base)

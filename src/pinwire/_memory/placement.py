@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -51,6 +52,10 @@ class Recycler:
     """Keeps the memory of received arrays that have been dropped, for the next messages."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child can use none of the memory, and may find the lock held for good."""
         self._idle: OrderedDict[tuple[Backend, int], list[Block]] = OrderedDict()
         self._dropped: list[tuple[Backend, int, Block]] = []  # finalisers only append to it
         self._idle_bytes = self._most = 0
@@ -66,9 +71,6 @@ class Recycler:
             self._sort_dropped()
             found = {number: self._take(requests[number][0], n) for number, n in sizes.items()}
             self._trim()
-        # A kernel that was started before an array was dropped may still be using it.
-        for backend in {requests[number][0] for number, block in found.items() if block}:
-            backend.wait_for_stream(None, None)
         made = {}
         for number, (backend, shape, dtype) in requests.items():
             address, lease = 0, None
@@ -76,6 +78,9 @@ class Recycler:
                 block = found[number] or self._make(backend, size)
                 address, lease = block[0], _Lease(self, backend, size, block)
             made[number] = Placed(backend, lease, address, shape, c_strides(shape, dtype), dtype)
+        # A kernel may still be using memory that was dropped, be it idle here or in the back end.
+        for backend in {placed.backend for placed in made.values() if placed.nbytes}:
+            backend.wait_for_stream(None, None)
         return made
 
     def keep(self, backend: Backend, size: int, block: Block) -> None:
@@ -139,6 +144,7 @@ class _Lease:
 
 
 recycler = Recycler()
+os.register_at_fork(after_in_child=recycler.reset)
 
 
 def wrap(placed: Placed, framework: str) -> object:

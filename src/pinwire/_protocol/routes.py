@@ -138,6 +138,8 @@ def reach_at(channel: Channel, target: pointer[Cursor], source: pointer[Cursor])
     ferry = channel.inbound.ferries[target.piece.device]
     if record.handle_size > MOST_HANDLE_BYTES or record.home.kind != cast(Ferry, ferry).kind:
         return STREAMED
+    if channel.link.is_self and cast(cython.int, record.home.index) != target.piece.device:
+        return STREAMED  # only a mapping gives one device access to another's memory
     if cast(Ferry, ferry).sees(address(record.home)):
         return stretch.reach
     record.handle_size = UNSHARED
@@ -240,7 +242,7 @@ def on_handle(channel: Channel, frame: p_char, size: uint32_t) -> bint:
         fd = channel.link.next_descriptor() if note.value else -errno.ENOENT
     if fd == -errno.EPROTO:
         state.break_off(channel, state.MALFORMED, b"a handle without its descriptor")
-        return False
+        return True
     if fd >= 0:
         channel.link.take_descriptor()
     transfer = address(channel.transfer)

@@ -42,8 +42,14 @@ class Context:
 
     def release(self, name: str, resource: int) -> None:
         """For finalisers. It never raises, and leaves a parent's resources alone."""
-        if not self.driver.inherited:
+        if self.driver.inherited:
+            return
+        try:
             try:
-                self.call(name, resource)
-            except Exception as error:
-                logging.getLogger("pinwire").debug("could not release %#x: %s", resource, error)
+                code = self.attempt(name, resource)
+            except Exception:  # the context was refused, so the call itself has not been made
+                code = self.attempt(name, resource)
+            if code:
+                raise self.driver.error(name, code, self.device)
+        except Exception as error:
+            logging.getLogger("pinwire").debug("could not release %#x: %s", resource, error)

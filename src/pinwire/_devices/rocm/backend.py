@@ -14,7 +14,7 @@ from pinwire._devices.rocm.agents import Agents
 from pinwire._devices.rocm.engine import RocmEngine
 from pinwire._devices.rocm.hip import Hip, find_hip
 from pinwire._devices.rocm.pins import Pins
-from pinwire.errors import UnavailableError
+from pinwire.errors import PinwireError, UnavailableError
 
 _STAGE_SIZE = 4 << 20
 _log = logging.getLogger("pinwire")
@@ -23,11 +23,17 @@ _log = logging.getLogger("pinwire")
 class Owner:
     """Frees an allocation when it is dropped. At exit the driver does that."""
 
-    def __init__(self, agents: Agents, address: int) -> None:
-        weakref.finalize(self, _free, agents, address).atexit = False
+    def __init__(self, backend: Backend, agents: Agents, address: int) -> None:
+        weakref.finalize(self, _free, backend, agents, address).atexit = False
 
 
-def _free(agents: Agents, address: int) -> None:
+def _free(backend: Backend, agents: Agents, address: int) -> None:
+    # A framework drops a tensor while its kernels are still queued, and HSA does not wait for them.
+    try:
+        if not agents.inherited:
+            backend.wait_for_stream(None, None)
+    except (PinwireError, MemoryError) as error:
+        _log.warning("%s", error)
     call = "hsa_amd_memory_pool_free"
     if not agents.inherited and (status := agents.hsa.functions[call](address)):
         _log.warning("%s", agents.hsa.error(call, status))
@@ -75,7 +81,7 @@ class Rocm(Backend):
             raise MemoryError(f"cannot allocate {nbytes} bytes: {reason}")
         if status or not address.value:
             raise self.error(call, status)
-        return address.value, Owner(self._agents, address.value)
+        return address.value, Owner(self, self._agents, address.value)
 
     def find(self, address: int) -> Allocation | None:
         block = self._agents.block_at(address)
