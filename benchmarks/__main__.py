@@ -9,21 +9,21 @@ from contextlib import closing
 
 import click
 
-from benchmarks.groups import GROUPS
+from benchmarks.groups import GROUPS, gpu
 from benchmarks.harness import report
 from benchmarks.harness.rounds import ROUNDS, Runner
 
 
-def select(patterns, rivals_only):
+def select(groups, patterns, rivals_only):
     def matches(pattern, group, row):
         return any(
             fnmatch.fnmatch(name.lower(), pattern.lower()) for name in (group.name, row.name)
         )
 
     for pattern in patterns:
-        if not any(matches(pattern, group, row) for group in GROUPS for row in group.rows):
+        if not any(matches(pattern, group, row) for group in groups for row in group.rows):
             raise click.UsageError(f"no group or row is called {pattern!r}; --list names them")
-    for group in GROUPS:
+    for group in groups:
         rows = [
             dataclasses.replace(row, others={}) if rivals_only else row
             for row in group.rows
@@ -36,21 +36,26 @@ def select(patterns, rivals_only):
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--list", "listing", is_flag=True, help="Name the groups and their rows.")
+@click.option(
+    "--gpu", "on_gpu", is_flag=True, help="The groups that need a real GPU, and no other."
+)
 @click.option("--rounds", type=click.IntRange(1), help=f"Default: {ROUNDS}, fewer for slow rows.")
 @click.option("--quick", is_flag=True, help="One short round: shows only that everything runs.")
 @click.option("--rivals-only", is_flag=True, help="Leave out the columns that no target needs.")
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
 @click.option("--json", "json_file", type=click.File("w", lazy=False), help="Write every sample.")
-def main(names, listing, rounds, quick, rivals_only, markdown, json_file):
+def main(names, listing, on_gpu, rounds, quick, rivals_only, markdown, json_file):
     """Measures the groups or rows that NAMES match (such as pingpong, or 'echo-*KiB'), or all.
 
     The exit status is 1 unless every target is met.
     """
-    groups = list(select(names, rivals_only))
+    groups = list(select(gpu.groups() if on_gpu else GROUPS, names, rivals_only))
     if listing:
         for group in groups:
             print(f"{group.name}: {' '.join(row.name for row in group.rows)}")
         return
+    if on_gpu and (obstacle := gpu.obstacle()):
+        raise click.ClickException(obstacle)
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         raise click.UsageError("the benchmarks need two cores, and this process may use only one")

@@ -4,6 +4,7 @@ from benchmarks.groups import (
     arrays,
     calls,
     crowds,
+    doubles,
     examples,
     queues,
     registration,
@@ -24,6 +25,7 @@ GROUPS = [
         windows,
         registration,
         examples,
+        doubles,
     )
     for group in module.GROUPS
 ]
