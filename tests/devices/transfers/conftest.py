@@ -9,7 +9,10 @@ import pinwire
 
 @pytest.fixture(scope="package", autouse=True)
 def some_device():
-    if gear.ON_HARDWARE and not any(map(gear.is_present, gear.DEVICES[1:])):
+    if not gear.ON_HARDWARE:
+        return
+    gear.switch_on()  # which starts no driver there, and spares each child PyTorch's import
+    if not any(map(gear.is_present, gear.DEVICES[1:])):
         pytest.exit("this machine has no accelerator; `pinwire info` says why", 1)
 
 
