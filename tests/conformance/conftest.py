@@ -11,6 +11,8 @@ SETTINGS = {
     "shm-get-faults": {"cma": "get", "faults": "cma_err=1:3:5,ring_full=1:4:7"},
     "shm-put-faults": {"cma": "put", "faults": "cma_err=1:3:5,ring_full=1:4:7"},
     "shm-no-cma": {"faults": "cma_notavail=1:1", "spin": 0},
+    "socket": {},
+    "socket-faults": {"faults": "ring_full=1:4:7", "spin": 0},
 }
 
 

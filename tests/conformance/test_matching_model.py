@@ -100,6 +100,9 @@ class Model:
             sent = waiting[pick % len(waiting)]
             self.queued.remove(sent)
             assert sent.request.cancel()
+            if self.sender.transport != "shm":  # the receiver has to hear of it
+                self.receiver.on("echo", bool)
+                self.sender.call("echo", timeout=PATIENCE)
 
     def cancel_receive(self, pick):
         if self.posted:

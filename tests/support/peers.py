@@ -11,6 +11,7 @@ from concurrent.futures import Future
 import pinwire
 
 PATIENCE = 30  # seconds; only a test that is failing waits this long
+ANY_PORT, KEY = "tcp://127.0.0.1:0", b"the tests' key"
 
 
 def unique_address():
@@ -77,9 +78,12 @@ class Wire:
 
     def __init__(self, cleanup, transport="shm", **options):
         self._cleanup, self.transport, self.options = cleanup, transport, options
+        if transport != "shm":
+            self.options = {"transport": transport, "authkey": KEY} | options
 
     def listen(self, **options):
-        listener = pinwire.listen(unique_address(), **self.options | options)
+        address = unique_address() if self.transport == "shm" else ANY_PORT
+        listener = pinwire.listen(address, **self.options | options)
         return self._cleanup.enter_context(listener)
 
     def pair(self, far=None, **options):

@@ -1,4 +1,4 @@
-"""Addresses, and the Unix sockets that they stand for."""
+"""Addresses, and the Unix sockets that `shm://` stands for."""
 
 import errno
 import fcntl
@@ -10,20 +10,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from pinwire._options import Options
-from pinwire.errors import UnavailableError
+from pinwire._api.hosts import FORM, HostAddress
 
 _PREFIX = b"\0pinwire/"
 _LONGEST_PATH = 107
 _LONGEST_NAME = _LONGEST_PATH - len(_PREFIX)
 _LONGEST_FILE_NAME = 80  # leaves room for /proc/self/fd/N/
 _LOCK_TIMEOUT = 1.0
-_FORMS = "shm://name or shm:///folder/file"
+_FORMS = f"shm://name, shm:///folder/file or {FORM}"
 
 
-def check_transport(options: Options) -> None:
-    if options.transport not in ("auto", "shm"):
-        raise UnavailableError(f"there is no {options.transport} transport; those present: shm")
+def parse(address: object) -> "Address | HostAddress":
+    if not isinstance(address, str):
+        raise TypeError(f"an address must be a str, {_FORMS}; got {type(address).__name__}")
+    scheme, separator, rest = address.strip().partition("://")
+    if scheme.lower() == "tcp" and separator:
+        return HostAddress.parse(address, rest)
+    return Address.parse(address)
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,8 @@ class Address:
     name: str
 
     @classmethod
-    def parse(cls, address: object) -> "Address":
-        if not isinstance(address, str):
-            raise TypeError(f"an address must be a str, {_FORMS}; got {type(address).__name__}")
-        scheme, separator, name = address.strip().partition("://")
-        if scheme.lower() == "tcp" and separator:
-            raise UnavailableError(f"{address!r}: there is no tcp transport; use {_FORMS}")
+    def parse(cls, address: str) -> "Address":
+        scheme, _, name = address.strip().partition("://")
         if scheme.lower() != "shm" or not name or "\0" in name or name.endswith("/"):
             raise ValueError(f"an address must be {_FORMS}; got {address!r}")
         parsed = cls(name)

@@ -259,6 +259,12 @@ class Connection:
                 return
             if not endpoint.idle:
                 await awaiting.until(endpoint, lambda: endpoint.idle, deadline.left())
+            patience, pause = Deadline(0.1), 0.0002  # as a blocking close allows, at the least
+            while endpoint.idle and not endpoint.has_parted():
+                if deadline.left() == patience.left() == 0:
+                    break
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.01)
         except BaseException:
             endpoint.shut_down(False)
             raise

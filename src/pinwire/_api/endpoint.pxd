@@ -1,4 +1,9 @@
+from libc.stdint cimport int64_t
 from pinwire._protocol.state cimport Channel, Tally
+
+cdef enum:
+    LEAST_LINGER = 100000000  # ns that a close allows the peer to answer, whatever its timeout
+    LINGER_STEP = 5000000     # nothing wakes a sleeper when the other kernel acknowledges
 
 cdef class Endpoint(Channel):
     cdef readonly str name, transport
@@ -9,6 +14,8 @@ cdef class Endpoint(Channel):
     cdef dict exposures  # by slot: what keeps each open window's arrays alive, or None
     cdef list free_windows
     cdef bint shutting, released
+    cdef bint told_of_loss
+    cdef int64_t parted_at
     cdef int logged_paths
     cdef object __weakref__
 
@@ -17,6 +24,7 @@ cdef class Endpoint(Channel):
     cdef int provide(self) except -1
     cdef int report(self, int path) except -1
     cdef object failure(self, int error)
+    cdef bint linger(self, int64_t deadline) except -1
 
 cdef class Held:
     cdef public object callback

@@ -4,11 +4,15 @@ import threading
 
 import cython
 from cython import NULL, address, bint, cast, pointer
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_DECREF
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import devices
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
+from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol import (
     closing,
     frames,
@@ -22,8 +26,7 @@ from cython.cimports.pinwire._protocol import (
 )
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op, Tally
 from cython.cimports.pinwire._protocol.tags import Selector
-from cython.cimports.pinwire._transport.segment import End
-from cython.cimports.pinwire._transport.shm import ShmLink
+from cython.cimports.pinwire._transport.link import DELIVERED, UNDER_WAY, Delivery, Link
 
 from pinwire import errors
 from pinwire._api import reports
@@ -51,9 +54,9 @@ class Held:
 @cython.cclass
 class Endpoint(Channel):
     def __init__(
-        self, end: End, options: Options, name: str, peer_max_queued: int, peer_pickles: bool
+        self, link: Link, options: Options, name: str, peer_max_queued: int, peer_pickles: bool
     ) -> None:
-        """Takes over a claimed end."""
+        """Takes over the link. `prepare_process` comes first."""
         self.name, self.hooks, self.generation = name, [], fork.generation
         self.may_pickle = options.allow_pickle and peer_pickles
         self.max_message_bytes = options.max_message_bytes
@@ -63,9 +66,9 @@ class Endpoint(Channel):
         self.cma = CMA_SETTINGS.index(options.cma)
         limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)
         spin.set_limit(address(self.spin), limit)
-        prepare_process()
-        self.link = ShmLink(end, options.faults)
-        self.transport = self.link.name
+        self.link, self.transport = link, link.name
+        if not link.is_local:
+            self.remote, self.cma = reports.PATHS.index(link.name), frames.CMA_OFF
         self.exposures, self.free_windows = {}, []
         providing.enrol(self)
         open_endpoints.add(self)
@@ -121,6 +124,9 @@ class Endpoint(Channel):
         if error == state.PEER_CLOSED:
             return errors.PeerClosedError(f"{self.name}: the peer has closed the connection")
         if error == state.PEER_LOST:
+            self.told_of_loss = True
+            if self.link.is_silent:
+                return errors.PeerLostError(f"{self.name}: its host was silent for peer_timeout")
             return errors.PeerLostError(f"{self.name}: the peer died, or gave up on an error")
         detail = "a malformed frame" if self.detail == NULL else self.detail.decode()
         if error == state.MALFORMED:
@@ -199,13 +205,38 @@ class Endpoint(Channel):
     def finish_closing(self, timeout: object) -> None:
         """Waits for the sends that were posted. Whatever happens, the endpoint ends up closed."""
         complete: bint = False
+        delivered: bint = False
         try:
-            complete = waiting.wait(self, NULL, read_deadline(timeout))
+            deadline = read_deadline(timeout)
+            complete = waiting.wait(self, NULL, deadline)
+            delivered = complete and self.linger(deadline)
         finally:
             unsent = self.pending
             self.shut_down(complete)
         if not complete:
             raise TimeoutError(f"{self.name} closed with {unsent} of its sends not yet received")
+        if not delivered and not self.told_of_loss:
+            raise TimeoutError(f"{self.name} closed before the peer acknowledged what was sent")
+
+    def has_parted(self) -> bool:
+        """For an endpoint without requests: ends the stream. False while that is under way."""
+        if not self.remote or self.generation != fork.generation:
+            return True
+        self.parted_at = self.parted_at or now()
+        return closing.part(self, 0) != UNDER_WAY
+
+    def linger(self, deadline: int64_t) -> bint:
+        """Ends the stream, and waits until a remote peer has all of it. False if it has not."""
+        delivery: Delivery = DELIVERED
+        self.parted_at = self.parted_at or now()
+        while self.remote:
+            left: int64_t = max(deadline, self.parted_at + LEAST_LINGER) - now()
+            with cython.nogil:
+                delivery = closing.part(self, min(left, cast(int64_t, LINGER_STEP)))
+            if delivery != UNDER_WAY or left <= 0:
+                break
+            PyErr_CheckSignals()
+        return delivery == DELIVERED
 
     def shut_down(self, complete: bint) -> None:
         """Unless the stream is `complete`, the peer gets a PeerLostError."""
@@ -236,10 +267,18 @@ class Endpoint(Channel):
         if self.generation == fork.generation and closing.abandon(self):
             abandoned.add(self)
         elif self.stop_receiving():
-            self.shut_down(True)
+            if self.linger(0) or self.has_parted():
+                self.shut_down(True)
+            else:
+                abandoned.add(self)
+
+    @property
+    def is_parting(self) -> bool:
+        """Whether it was dropped, and may still have bytes for its peer."""
+        return self in abandoned and self.generation == fork.generation
 
     def close_if_idle(self) -> None:
-        if self.idle or self.generation != fork.generation:
+        if (self.idle and self.has_parted()) or self.generation != fork.generation:
             self.shut_down(True)
 
 

@@ -18,6 +18,7 @@ from pinwire._api.endpoint import Endpoint, prepare_process
 from pinwire._linux import identity
 from pinwire._options import Options
 from pinwire._transport.segment import End, create_end
+from pinwire._transport.shm import ShmLink
 from pinwire.errors import AuthError, ProtocolError
 
 MAGIC = b"pinwire\n"
@@ -34,16 +35,17 @@ class Terms(NamedTuple):
     pid: int
     allows_pickle: bool
     max_queued_bytes: int
+    secret: bytes  # of this connection, if there is a key
 
 
 def as_client(sock: socket.socket, options: Options, name: str) -> Generator[None, None, Endpoint]:
-    terms = yield from _greet(sock, options, "client")
+    terms = yield from greet(sock, options, "client")
     prepare_process()
-    end = yield from _receive_end(sock)
+    end = yield from receive_end(sock)
     try:
         end.claim()
         sock.sendall(_YES, socket.MSG_NOSIGNAL)
-        yield from _read(sock, 1)  # the connection now waits in the listener's backlog
+        yield from read(sock, 1)  # the connection now waits in the listener's backlog
         return open_endpoint(end, options, name, terms)
     finally:
         end.close()
@@ -51,7 +53,7 @@ def as_client(sock: socket.socket, options: Options, name: str) -> Generator[Non
 
 def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tuple[End, Terms]]:
     """The caller finishes with `welcome`, and closes the end."""
-    terms = yield from _greet(sock, options, "server")
+    terms = yield from greet(sock, options, "server")
     try:
         prepare_process()
         end = create_end(sock)
@@ -59,15 +61,20 @@ def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tu
         sock.sendall(_EXHAUSTED, socket.MSG_NOSIGNAL)
         raise
     try:
-        end.claim()
-        memory, bell, peer_bell = end.descriptors()
-        rights = array.array("i", [memory, peer_bell, bell])
-        sock.sendmsg([_YES], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)], socket.MSG_NOSIGNAL)
-        yield from _read(sock, 1)
+        send_end(end)
+        yield from read(sock, 1)
     except BaseException:
         end.close()
         raise
     return end, terms
+
+
+def send_end(end: End) -> None:
+    """Claims a new end, and gives the peer the other one."""
+    end.claim()
+    memory, bell, peer_bell = end.descriptors()
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [memory, peer_bell, bell])
+    end.socket.sendmsg([_YES], [rights], socket.MSG_NOSIGNAL)
 
 
 def welcome(end: End, options: Options, name: str, terms: Terms) -> Endpoint:
@@ -77,27 +84,28 @@ def welcome(end: End, options: Options, name: str, terms: Terms) -> Endpoint:
 
 def open_endpoint(end: End, options: Options, address: str, terms: Terms) -> Endpoint:
     name = f"{address} (peer pid {terms.pid})" if terms.pid else address
-    return Endpoint(end, options, name, terms.max_queued_bytes, terms.allows_pickle)
+    link = ShmLink(end, options.faults)
+    return Endpoint(link, options, name, terms.max_queued_bytes, terms.allows_pickle)
 
 
-def _greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:
+def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:
     """Both sides say the same things and make the same checks, so both know why it failed."""
     key = options.authkey
     ours = _TERMS.pack(bool(key), options.allow_pickle, options.max_queued_bytes, os.urandom(32))
     sock.sendall(_PREAMBLE.pack(MAGIC, VERSION) + ours, socket.MSG_NOSIGNAL)
-    magic, version = _PREAMBLE.unpack((yield from _read(sock, _PREAMBLE.size)))
-    if magic != MAGIC:
-        raise ProtocolError("the peer does not speak pinwire's protocol")
+    _, version = _PREAMBLE.unpack((yield from read(sock, _PREAMBLE.size, MAGIC)))
     if version != VERSION:
         raise ProtocolError(
             f"the peer speaks version {version} of the protocol and this side version {VERSION}; "
             "install the same release of pinwire on both"
         )
-    theirs = yield from _read(sock, _TERMS.size)
+    theirs = yield from read(sock, _TERMS.size)
     has_key, allows_pickle, max_queued_bytes, _ = _TERMS.unpack(theirs)
-    pid, uid = identity.peer_ids(sock)
+    is_local, secret = sock.family == socket.AF_UNIX, b""
+    pid, uid = identity.peer_ids(sock) if is_local else (0, -1)
     if key and has_key:
-        yield from _prove(sock, key, role, ours + theirs if role == "client" else theirs + ours)
+        said = ours + theirs if role == "client" else theirs + ours
+        secret = yield from _prove(sock, key, role, said if is_local else b"tcp" + said)
     elif key or has_key:
         holder, other = ("this side", "the peer") if key else ("the peer", "this side")
         raise AuthError(f"{holder} has an authkey and {other} has none")
@@ -105,24 +113,28 @@ def _greet(sock: socket.socket, options: Options, role: str) -> Generator[None, 
         raise AuthError("the peer's user is unknown in this user namespace; give both an authkey")
     elif uid != os.geteuid():
         raise AuthError(f"the peer is user {uid} and this is {os.geteuid()}; give both an authkey")
-    return Terms(pid, allows_pickle, max_queued_bytes)
+    return Terms(pid, allows_pickle, max_queued_bytes, secret)
 
 
-def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, None]:
-    """The client proves first, so a stranger gets nothing to test guesses against."""
+def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, bytes]:
+    """The client proves first, so a stranger gets nothing to test guesses against.
+
+    `said` holds a nonce from each side, so a proof is good for this connection only.
+    """
     key = hashlib.sha256(key).digest()  # HMAC pads a key with zeros, so b"k" would equal b"k\0"
     client, server = (hmac.digest(key, side + said, "sha256") for side in (b"client", b"server"))
     if role == "client":
         sock.sendall(client, socket.MSG_NOSIGNAL)
-    proof = yield from _read(sock, _PROOF_SIZE)
+    proof = yield from read(sock, _PROOF_SIZE)
     right = hmac.compare_digest(proof, server if role == "client" else client)
     if role == "server":
         sock.sendall(server if right else _NO * _PROOF_SIZE, socket.MSG_NOSIGNAL)
     if not right:
         raise AuthError("the peer has another authkey")
+    return hmac.digest(key, b"secret" + said, "sha256")
 
 
-def _read(sock: socket.socket, size: int) -> Generator[None, None, bytes]:
+def read(sock: socket.socket, size: int, start: bytes = b"") -> Generator[None, None, bytes]:
     data = b""
     while len(data) < size:
         try:
@@ -133,10 +145,12 @@ def _read(sock: socket.socket, size: int) -> Generator[None, None, bytes]:
         if not part:
             raise ConnectionResetError("the peer hung up during the handshake")
         data += part
+        if not start.startswith(data[: len(start)]):
+            raise ProtocolError("the peer does not speak pinwire's protocol")
     return data
 
 
-def _receive_end(sock: socket.socket) -> Generator[None, None, End]:
+def receive_end(sock: socket.socket) -> Generator[None, None, End]:
     fds = array.array("i")
     while True:
         try:

@@ -103,7 +103,7 @@ def _close_all() -> None:
         if clean and endpoint.service is not None and not endpoint.closed:
             endpoint.service.let_finish(deadline)
     # All stop receiving first, so that two ends in this process do not wait for each other.
-    for endpoint in [endpoint for endpoint in endpoints if endpoint.stop_receiving()]:
+    for endpoint in [each for each in endpoints if each.stop_receiving() or each.is_parting]:
         try:
             if clean:
                 endpoint.finish_closing(deadline.left())

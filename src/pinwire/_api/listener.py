@@ -8,12 +8,13 @@ from contextlib import closing, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from pinwire._api import handshake, lifetime
-from pinwire._api.address import Address, check_transport
+from pinwire._api import handshake, lifetime, negotiation
+from pinwire._api.address import Address, parse
 from pinwire._api.arguments import Deadline
 from pinwire._api.connection import Connection, from_endpoint
 from pinwire._api.endpoint import Endpoint
 from pinwire._api.greeter import Steps, greeter
+from pinwire._api.hosts import HostAddress
 from pinwire._api.readiness import Waitable, wait
 from pinwire._api.watcher import Bell
 from pinwire._linux import fork
@@ -27,7 +28,7 @@ _open_backlogs: set["Backlog"] = set()
 class Backlog:
     """The part of a listener that the handshake thread holds, so that the rest can be dropped."""
 
-    def __init__(self, address: Address, options: Options) -> None:
+    def __init__(self, address: Address | HostAddress, options: Options) -> None:
         self.address, self._options = address, options
         self.hooks: list[Callable[[], object]] = []
         self._endpoints: deque[Endpoint] = deque()
@@ -38,20 +39,29 @@ class Backlog:
         self._sock: socket.socket | None = None
         _open_backlogs.add(self)
         try:
-            self._sock = socket.socket(socket.AF_UNIX)
+            if isinstance(address, HostAddress):
+                self._sock, self.address = address.listen()
+            else:
+                self._sock = socket.socket(socket.AF_UNIX)
             fork.keep_from_children(self._sock.fileno())
             self._sock.setblocking(False)
-            self._file = address.listen(self._sock, open_to_all=options.authkey is not None)
-            self._greeter.open(self._sock, str(address), self._greet)
+            if isinstance(address, Address):
+                self._file = address.listen(self._sock, open_to_all=options.authkey is not None)
+            self._greeter.open(self._sock, str(self.address), self._greet)
         except BaseException:
             self.close()
             raise
 
     def _greet(self, sock: socket.socket) -> Steps:
+        options, name = self._options, str(self.address)
         with explain_descriptors("a connection", 4):
-            end, terms = yield from handshake.as_server(sock, self._options)
-        with closing(end):
-            self._endpoints.append(handshake.welcome(end, self._options, str(self.address), terms))
+            if isinstance(self.address, HostAddress):
+                endpoint = yield from negotiation.connect(sock, options, name, "server")
+            else:
+                end, terms = yield from handshake.as_server(sock, options)
+                with closing(end):
+                    endpoint = handshake.welcome(end, options, name, terms)
+        self._endpoints.append(endpoint)
         self._bell.ring()
 
     def is_ready(self) -> bool:
@@ -80,7 +90,7 @@ class Backlog:
         except KeyError:
             return
         if self._generation == fork.current_generation():
-            if self._file is not None:
+            if self._file is not None and isinstance(self.address, Address):
                 self.address.remove(self._file)
             if self._sock is not None:
                 self._greeter.close(self._sock)
@@ -143,9 +153,12 @@ class Listener(Waitable):
 
 
 def listen(address: str, **options: Any) -> Listener:
-    """Listens at `shm://name` or `shm:///folder/file`. The options apply to its connections."""
-    where, settings = Address.parse(address), resolve(options)
-    check_transport(settings)
+    """Listens at `shm://name`, `shm:///folder/file` or `tcp://host:port`.
+
+    The options apply to its connections.
+    """
+    where, settings = parse(address), resolve(options)
+    negotiation.check(settings, where)
     with explain_descriptors("a listener", 5):
         return Listener(Backlog(where, settings))
 

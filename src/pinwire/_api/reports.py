@@ -16,6 +16,8 @@ PATHS = (
     "view",
     "device-ipc",
     "bounce",
+    "socket",
+    "fabric",
 )
 FALLBACKS = (
     "",

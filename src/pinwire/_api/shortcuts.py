@@ -32,7 +32,7 @@ def send(endpoint: Endpoint, obj: object, tag: object) -> Status:
     read_tag(address(message.tag), tag, "tag")
     if not describe(obj, address(table), address(message)) or message.nbytes > endpoint.eager_limit:
         return None
-    if not has_logged(endpoint, path_of_eager(message.nbytes)):
+    if not has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
         return None
     path = express.send(endpoint, address(message))
     return None if path < 0 else status_of(address(message), path, None)
@@ -107,7 +107,7 @@ def look(
         PyErr_CheckSignals()  # one that is still pending would raise after the message was taken
     if not express.look(endpoint, selector, message):
         return False
-    if has_logged(endpoint, path_of_eager(message.nbytes)):
+    if has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
         return True
     express.leave(endpoint)
     return False

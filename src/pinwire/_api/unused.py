@@ -9,6 +9,7 @@ from typing import Any
 from pinwire._api.endpoint import Endpoint, prepare_process
 from pinwire._options import Options
 from pinwire._transport.segment import End
+from pinwire._transport.shm import ShmLink
 from pinwire.errors import ClosedError
 
 unused_ends: set["Unused"] = set()
@@ -36,8 +37,9 @@ class Unused:
             options = self._options
             name = f"end {self._end.side} of a pair"
             try:
+                link = ShmLink(self._end, options.faults)
                 self.endpoint = Endpoint(
-                    self._end, options, name, options.max_queued_bytes, options.allow_pickle
+                    link, options, name, options.max_queued_bytes, options.allow_pickle
                 )
             finally:
                 self.close(False)

@@ -23,6 +23,7 @@ def read_messages(channel: Channel, goal: pointer[Op], for_receives: bint) -> bi
     """
     size: uint32_t = 0
     read: uint64_t = 0
+    channel.stalled = False
     while not channel.trouble and (goal == NULL or goal.state != state.FINISHED):
         if for_receives and not channel.pending:
             break
@@ -48,6 +49,8 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
         memcpy(address(head.label), frame, sizeof(Label))
     barrier()
     kind = head.label.kind
+    if kind >= frames.ARENA and channel.remote:
+        kind = 0
     if kind >= frames.ARENA and kind <= frames.LEND:
         return lending.on_frame(channel, kind, frame, size)
     if kind == frames.HANDLE:
@@ -91,7 +94,7 @@ def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t
         envelope = new_envelope(channel, head, capacity, NULL)
         if envelope == NULL:
             # The message waits in the lane, and the receives cannot see past it.
-            channel.unplaced = capacity
+            channel.unplaced, channel.stalled = capacity, True
             matching.end_posted(channel, state.NO_ROOM)
             return False
         if not is_offer:
@@ -179,7 +182,7 @@ def new_envelope(
     else:
         size = head.meta_size + head.nbytes
         envelope.cost = frames.cost(size, envelope.viewed, channel.max_queued)
-        envelope.path = state.path_of_eager(head.nbytes)
+        envelope.path = state.path_of_eager(channel, head.nbytes)
     return envelope
 
 

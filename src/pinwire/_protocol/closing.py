@@ -2,9 +2,18 @@
 
 import cython
 from cython import NULL, address, bint, cast, pointer
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
 from cython.cimports.pinwire._memory.buffers import free_buffer
-from cython.cimports.pinwire._protocol import frames, matching, pump, roster, serving, state
+from cython.cimports.pinwire._protocol import (
+    frames,
+    matching,
+    pump,
+    roster,
+    salvage,
+    serving,
+    state,
+)
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._transport import link
 from cython.cimports.posix.unistd import usleep
@@ -18,6 +27,7 @@ def stop_receiving(channel: Channel) -> bint:
         channel.closing = channel.news = True
         matching.end_posted(channel, state.CLOSED_HERE)
         matching.stop_fetch(channel)
+        salvage.end(channel)
         serving.end(channel)
         while channel.needy.last != NULL:
             matching.end_receive(channel, cast(pointer[Op], channel.needy.last), state.CLOSED_HERE)
@@ -32,6 +42,26 @@ def stop_receiving(channel: Channel) -> bint:
         pump.publish(channel)
     unlock(address(channel.mutex))
     return first
+
+
+def part(channel: Channel, patience: int64_t) -> link.Delivery:
+    """Says that the stream is complete, and sleeps once, if need be, for the peer to have it."""
+    lock(address(channel.mutex))
+    delivery: link.Delivery = link.DELIVERED
+    if not channel.shut:
+        if not channel.error:
+            pump.end_channel(channel, state.CLOSED_HERE)
+            channel.link.announce(link.CLOSED)
+        delivery = channel.link.delivery()
+    if delivery == link.UNDER_WAY and patience > 0:
+        ticket = channel.link.prepare_sleep()
+        channel.attending += 1
+        unlock(address(channel.mutex))
+        channel.link.sleep(ticket, patience)
+        lock(address(channel.mutex))
+        channel.attending -= 1
+    unlock(address(channel.mutex))
+    return delivery
 
 
 def shut(channel: Channel, complete: bint) -> cython.void:

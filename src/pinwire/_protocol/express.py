@@ -24,6 +24,7 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     frame: p_char = NULL
     lock(address(channel.mutex))
     stopped: bint = channel.closing | channel.error | channel.trouble | channel.owes_abort
+    stopped |= channel.notes.size != 0
     if not stopped and channel.outbox.first == NULL and cost <= channel.credit:  # noqa: SIM102
         if channel.link.fate() == OPEN:
             frame = channel.link.reserve(MESSAGES, sizeof(Label) + size)
@@ -37,7 +38,7 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
         frames.WHOLE, frames.USER, message.meta_size, message.tag.high, message.tag.low
     )
     channel.link.commit(MESSAGES, sizeof(Label) + size)
-    path = path_of_eager(message.nbytes)
+    path = path_of_eager(channel, message.nbytes)
     channel.credit -= cost
     channel.sent[path].messages += 1
     channel.sent[path].nbytes += message.nbytes
@@ -50,7 +51,7 @@ def await_frame(channel: Channel) -> bint:
     """Spins briefly, with the GIL, which keeps the link open. True if there is news."""
     if channel.link.has_news():
         return True
-    if not channel.spin.limit or channel.link.shares_core():
+    if not spin.pays_with_gil(channel):
         return False
     end: int64_t = 0
     while True:
@@ -93,12 +94,13 @@ def look(channel: Channel, selector: pointer[Selector], message: pointer[Whole])
 def take(channel: Channel, message: pointer[Whole]) -> cython.int:
     """Drops the frame, which the caller has copied, and returns its path."""
     size: uint32_t = message.meta_size + message.nbytes
-    path = path_of_eager(message.nbytes)
+    path = path_of_eager(channel, message.nbytes)
     channel.link.consume(MESSAGES, sizeof(Label) + size)
     channel.received[path].messages += 1
     channel.received[path].nbytes += message.nbytes
     channel.charged += frames.cost(size, 0, 0)
     matching.repay(channel, frames.cost(size, 0, 0))
+    channel.neglected = False
     pump.publish(channel)
     if channel.notes.size or channel.behind or channel.delegated:
         pump.hand_over(channel)

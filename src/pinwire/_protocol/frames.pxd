@@ -16,7 +16,7 @@ cdef enum:
     PUSHED = 9  # sender: a put wrote `value` bytes, or failed with errno -`value`
     CREDIT = 10 # receiver: `value` bytes have left the queue
     # The bulk lane
-    DATA = 11   # Note, then payload from `offset`
+    DATA = 11   # Note, then payload from `offset`; if it is poured, `value` bytes
     # The message lane again, for shared arrays
     ARENA = 12  # Region: the descriptor passed with it is this arena
     FREED = 13  # Region: that arena is gone
@@ -108,7 +108,7 @@ cdef struct Note:
     uint8_t kind
     uint8_t way
     uint8_t fallback
-    uint8_t unused
+    uint8_t verdict  # of a DONE
     uint32_t slot
     uint32_t id
     uint32_t attempt

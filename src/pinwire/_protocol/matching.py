@@ -11,7 +11,7 @@ from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import empty_buffer
 from cython.cimports.pinwire._memory.ferries import has_failed
-from cython.cimports.pinwire._protocol import fetching, frames, routes, state, tags
+from cython.cimports.pinwire._protocol import fetching, frames, routes, salvage, state, tags
 from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
@@ -149,6 +149,8 @@ def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         envelope.offered = False
         if envelope.next_held != NULL:
             fetching.unhold(channel, envelope)
+        if channel.salvage.envelope == envelope:
+            salvage.end(channel)
     repay(channel, envelope.cost)
     envelope.cost = 0
 
@@ -189,8 +191,9 @@ def unqueue(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
 def stop_fetch(channel: Channel) -> cython.void:
     op = address(channel.fetch)
     if op.state != state.FINISHED:
-        free(op.envelope.data)
-        op.envelope.data, op.envelope.owns_data = NULL, False
+        if not keep_rest(channel, op):
+            free(op.envelope.data)
+            op.envelope.data, op.envelope.owns_data = NULL, False
         unbind(channel, op)
         state.finish(channel, op, state.CANCELLED)
 
@@ -220,6 +223,7 @@ def discard(channel: Channel, envelope: pointer[Envelope], verdict: link.Verdict
     if envelope.offered:
         channel.link.settle(False, envelope.slot, envelope.id, verdict)
         note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
+        note.verdict = verdict
         state.add_note(channel, address(note))
     account(channel, envelope)
 
@@ -261,12 +265,29 @@ def end_receive(channel: Channel, op: pointer[Op], error: cython.int) -> cython.
     landing: bint = op.state == state.LANDING
     if landing and not read_back(channel, op, envelope, channel.arrived - envelope.meta_size):
         channel.arriving = NULL
+    keep_rest(channel, op)
     unbind(channel, op)
     state.finish(channel, op, error)
     if landing and channel.arriving == NULL:
         state.free_envelope(envelope)
     elif not landing and not envelope.claimed:
         deliver(channel, envelope)
+
+
+def keep_rest(channel: Channel, op: pointer[Op]) -> bint:
+    """Has a remote transfer go on without its receive, if anyone may still want the message."""
+    envelope = op.envelope
+    if not (channel.remote and channel.transfer.op == op and envelope.offered):
+        return False
+    if channel.closing or channel.error or channel.trouble or envelope.space >= frames.WINDOWS:
+        return False
+    if op.on_device and (has_failed(op.failure) or has_failed(channel.inbound.finish())):
+        state.break_off(channel, state.DEVICE_FAILED, b"a message that cannot be sent again")
+        return False
+    if envelope.data == NULL and not read_back(channel, op, envelope, channel.transfer.moved):
+        return False
+    salvage.begin(channel, envelope)
+    return True
 
 
 def end_posted(channel: Channel, error: cython.int) -> cython.void:

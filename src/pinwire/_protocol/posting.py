@@ -15,6 +15,8 @@ from cython.cimports.pinwire._transport import link
 def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     """`attended` says that the caller will wait for it, so nobody else need be called."""
     lock(address(channel.mutex))
+    if channel.remote and channel.credit < sending.cost_of(channel, op):
+        pump.pump(channel, NULL, pump.LIGHT)  # credit may wait behind messages
     state.begin(channel, op, state.WAITING)
     fate: link.Fate = link.OPEN if channel.error else channel.link.fate()
     if channel.closing or channel.error:
@@ -36,6 +38,7 @@ def post_receive(
 ) -> cython.void:
     lock(address(channel.mutex))
     state.begin(channel, op, state.POSTED)
+    channel.neglected = False
     if channel.closing:
         state.finish(channel, op, state.CLOSED_HERE)
     elif claimed != NULL:
@@ -136,6 +139,7 @@ def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython
     error: cython.int = state.CLOSED_HERE if channel.closing else channel.error
     if not error and not state.hold_slot(address(channel.windows), slot, window):
         error = state.NO_MEMORY
+    pump.hand_over(channel)
     unlock(address(channel.mutex))
     return error
 

@@ -76,6 +76,7 @@ def serve(channel: Channel, called: bint) -> cython.void:
             channel.link.wake_own()  # the caller does the work, but `hear` may have found news
     else:
         waiting.start_attending(channel)
+        channel.neglected = True
         end = now() + TURN
         while True:
             pump(channel, NULL, HEAVY)

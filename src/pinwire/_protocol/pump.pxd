@@ -14,5 +14,6 @@ cdef void hand_over(Channel channel) noexcept nogil
 cdef int send_error(Channel channel, unsigned int fate) noexcept nogil
 cdef void end_channel(Channel channel, int error) noexcept nogil
 
+cdef bint read_on(Channel channel, Op* goal, int effort) noexcept nogil
 cdef void on_note(Channel channel, Note* note) noexcept nogil
 cdef void move_payloads(Channel channel, int effort) noexcept nogil

@@ -12,6 +12,7 @@ from cython.cimports.pinwire._protocol import (
     frames,
     lending,
     matching,
+    remote,
     roster,
     routes,
     sending,
@@ -36,7 +37,9 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
     if not channel.error:
         fate = channel.link.refresh()
         if fate == link.GARBLED:
-            state.break_off(channel, state.MALFORMED, b"a frame that does not fit its ring")
+            state.break_off(
+                channel, state.MALFORMED, b"a frame that does not fit its ring or stream"
+            )
         read_control(channel)
         if fate != link.OPEN:
             sending.end_sends(channel, send_error(channel, fate))
@@ -49,6 +52,8 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
         if channel.audit_due and fate == link.OPEN:
             exports.audit(channel)
         drained = arrivals.read_messages(channel, goal, effort == POSTED_ONLY)
+        if channel.remote and drained:
+            drained = read_on(channel, goal, effort)
     if not channel.trouble or channel.error:
         move_payloads(channel, effort)
         if channel.job_count or channel.matchers[frames.WINDOWS].messages.nodes.first != NULL:
@@ -64,6 +69,18 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
     elif drained and fate == link.CLOSING:
         serving.end_reads(channel)
     publish(channel)
+
+
+def read_on(channel: Channel, goal: pointer[Op], effort: cython.int) -> bint:
+    """The lanes of a remote link take turns. True if the message lane was left empty."""
+    size: uint32_t = 0
+    for _ in range(16):
+        if channel.link.peek(CONTROL, address(size)) == NULL:
+            break
+        read_control(channel)
+        if not arrivals.read_messages(channel, goal, effort == POSTED_ONLY):
+            return False
+    return True
 
 
 def read_control(channel: Channel) -> cython.void:
@@ -83,6 +100,8 @@ def read_control(channel: Channel) -> cython.void:
 
 
 def on_note(channel: Channel, note: pointer[Note]) -> cython.void:
+    if channel.remote and note.kind > frames.CREDIT:
+        note.kind = 0  # those are for device memory on this host
     if frames.CLEAR <= note.kind <= frames.DONE:
         sending.on_answer(channel, note)
     elif note.kind == frames.CANCEL:
@@ -117,7 +136,9 @@ def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
         channel.behind = True
         return
     publish(channel)  # so that the peer does not wait for our copy
-    if channel.streaming != NULL:
+    if channel.streaming != NULL and channel.remote:
+        channel.behind |= remote.write_stream(channel)
+    elif channel.streaming != NULL:
         channel.behind |= sending.write_stream(channel)
     if streamed:
         transfers.read_stream(channel)
@@ -151,6 +172,8 @@ def hand_over(channel: Channel) -> cython.void:
     else:
         for turn in range(4):
             needed: bint = channel.pending or channel.notes.size != 0 or channel.owes_abort
+            if channel.remote and not channel.stalled:  # where the peer cannot call the thread
+                needed |= channel.neglected or channel.windows.size != 0
             needed &= not channel.error
             if not needed and not channel.delegated:
                 break

@@ -44,6 +44,8 @@ def enrol(channel: Channel) -> cython.int:
     lock(address(guard))
     error = errno.ENOMEM
     if hold_slot(address(channels), channel.link.descriptor, cast(p_void, channel)):
+        channel.delegated = channel.neglected = channel.remote != 0
+        channel.link.enrol(epoll)
         error = errno.errno if calls.epoll_add(epoll, channel.link.descriptor) else 0
         if error:
             hold_slot(address(channels), channel.link.descriptor, NULL)
@@ -112,6 +114,9 @@ def is_needy(channel: Channel, check_peers: bint) -> bint:
         return False
     if channel.link.fate() >= CLOSED:
         return True
+    if channel.remote:
+        channel.link.tick()
+        return not channel.delegated and not load(address(channel.attending))
     if channel.exported.size:
         channel.audit_due = AUDIT_ON_TICK
         return True

@@ -1,12 +1,16 @@
 from libc.stdint cimport uint64_t
+from pinwire._memory.layout cimport Copy
 from pinwire._protocol.frames cimport Head, Label, Note
 from pinwire._protocol.state cimport Channel, Op
+from pinwire._transport.link cimport Verdict
 
 cdef uint64_t cost_of(Channel channel, Op* op) noexcept nogil
 cdef void write_messages(Channel channel) noexcept nogil
 cdef bint write_stream(Channel channel) noexcept nogil
 cdef void on_answer(Channel channel, Note* note) noexcept nogil
 cdef void end_send(Channel channel, Op* op, int error) noexcept nogil
+cdef void decide(Channel channel, Op* op, Verdict verdict, int error) noexcept nogil
+cdef bint write_data(Channel channel, Op* op, char* frame, uint64_t size, Copy how) noexcept nogil
 cdef void end_sends(Channel channel, int error) noexcept nogil
 
 cdef bint write_first(Channel channel, Op* op) noexcept nogil

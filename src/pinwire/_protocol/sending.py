@@ -23,6 +23,10 @@ def cost_of(channel: Channel, op: pointer[Op]) -> uint64_t:
 
 def write_messages(channel: Channel) -> cython.void:
     """Writes the outbox, in order, for as long as there is room."""
+    if channel.remote and channel.notes.size:
+        state.write_notes(channel)  # a CANCEL goes before what was posted after it
+        if channel.notes.size:
+            return
     if channel.owes_abort:
         label = cast(pointer[Label], channel.link.reserve(MESSAGES, sizeof(Label)))
         if label == NULL:
@@ -47,7 +51,7 @@ def write_messages(channel: Channel) -> cython.void:
             if op.nbytes <= channel.eager_limit and not op.sync:
                 channel.link.call_thread()  # there may be room by now
         else:
-            op.path = state.path_of_eager(op.nbytes)
+            op.path = state.path_of_eager(channel, op.nbytes)
             state.succeed(channel, op, channel.sent)
     channel.behind = True
 
@@ -204,7 +208,10 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
         op.fallback = note.fallback if note.fallback < frames.FALLBACKS else 0
         if op.on_device:
             op.path = state.VIA_IPC if note.way == frames.STAGE else state.VIA_BOUNCE
-        end_send(channel, op, state.MALFORMED)
+        if channel.remote:
+            decide(channel, op, note.verdict, state.MALFORMED)
+        else:
+            end_send(channel, op, state.MALFORMED)
     else:
         op.state = state.OFFERED
         if channel.streaming == op:
@@ -214,6 +221,9 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
 def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
     if note.way >= frames.WAYS or note.fallback >= frames.FALLBACKS or note.offset > op.nbytes:
         state.break_off(channel, state.MALFORMED, b"a clear-to-send out of range")
+        return
+    if channel.remote and (note.way != frames.STREAM or note.offset or note.value):
+        state.break_off(channel, state.MALFORMED, b"a way that needs the same host")
         return
     if note.fallback:
         state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
@@ -271,16 +281,26 @@ def write_stream(channel: Channel) -> bint:
         frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
         if frame == NULL:
             return turn > 0
-        if not op.on_device:
-            layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
-        else:
-            channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
-            if has_device_failed(channel, op):
-                return True
-        memcpy(frame, note, sizeof(Note))
-        channel.link.commit(BULK, FRAME_ALIGNMENT + size)
-        channel.urgent = True
+        if not write_data(channel, op, frame, size, how):
+            return True
         note.offset += size
+    return True
+
+
+def write_data(
+    channel: Channel, op: pointer[Op], frame: p_char, size: uint64_t, how: layout.Copy
+) -> bint:
+    """Fills and sends a reserved frame. False if a device failed, which has ended the send."""
+    if not op.on_device:
+        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+    else:
+        left = channel.stream_end - channel.stream.offset
+        channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
+        if has_device_failed(channel, op):
+            return False
+    memcpy(frame, address(channel.stream), sizeof(Note))
+    channel.link.commit(BULK, FRAME_ALIGNMENT + size)
+    channel.urgent = True
     return True
 
 
@@ -324,6 +344,14 @@ def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
     verdict: link.Verdict = link.WITHDRAWN
     if op.is_offer:
         verdict = channel.link.settle(True, op.slot, op.id, link.WITHDRAWN)
+    decide(channel, op, verdict, error)
+
+
+def decide(
+    channel: Channel, op: pointer[Op], verdict: link.Verdict, error: cython.int
+) -> cython.void:
+    """Ends a send that is not in the outbox. `error` is for one that nobody took or refused."""
+    if op.is_offer:
         free_slot(channel, op)
         if op.on_device:
             routes.wait_for_own_reads()

@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t
-from pinwire._protocol.state cimport Spin
+from pinwire._protocol.state cimport Channel, Spin
 
 cdef enum:
     MEASURED_LIMIT = 300000  # ns: several wake-ups, and a typical large transfer
@@ -12,3 +12,10 @@ cdef int64_t budget(Spin* spin) noexcept nogil
 cdef void paid(Spin* spin) noexcept nogil
 cdef void wasted(Spin* spin) noexcept nogil
 cdef bint give_way() noexcept nogil
+
+
+cdef inline bint pays_with_gil(Channel channel) noexcept nogil:
+    # A delegated remote link wakes the progress thread for every packet, until a caller attends.
+    if not channel.spin.limit or (channel.remote and channel.delegated):
+        return False
+    return not channel.link.shares_core()

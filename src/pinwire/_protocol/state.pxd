@@ -47,6 +47,8 @@ cdef enum:
     VIA_VIEW
     VIA_IPC
     VIA_BOUNCE
+    VIA_SOCKET
+    VIA_FABRIC
     PATHS
 
 # Where an operation is.
@@ -188,6 +190,7 @@ cdef class Channel:
     cdef uint64_t eager_limit, max_queued, peer_max_queued
     cdef int cma
     cdef bint strict
+    cdef int remote  # the path of every message, or 0 if the link is local
     # Life
     cdef int error        # set once nothing more can arrive
     cdef int trouble      # an error that is about to end the channel
@@ -198,6 +201,8 @@ cdef class Channel:
     cdef uint32_t pending, attending, kicked, behind
     cdef bint news, urgent, delegated, woke_peer
     cdef bint summoned  # the progress thread was called to read the message lane
+    cdef bint neglected # no caller has read a remote link since that thread did
+    cdef bint stalled   # there was no memory for the next message
     cdef Op* retired
     cdef Spin spin
     cdef uint64_t order
@@ -222,6 +227,8 @@ cdef class Channel:
     cdef Envelope* held_back
     cdef Op fetch
     cdef Piece fetch_piece
+    cdef Op salvage
+    cdef Piece salvage_piece
     cdef Buffer envelopes
     cdef List transfers
     cdef Transfer transfer
@@ -273,7 +280,9 @@ cdef inline uint64_t table_size(Envelope* envelope) noexcept nogil:
     return envelope.meta_size - chart_size(envelope.flags, envelope.address)
 
 
-cdef inline int path_of_eager(uint64_t nbytes) noexcept nogil:
+cdef inline int path_of_eager(Channel channel, uint64_t nbytes) noexcept nogil:
+    if channel.remote:
+        return channel.remote
     return VIA_INLINE if nbytes <= LARGEST_INLINE else VIA_EAGER
 
 

@@ -58,7 +58,9 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
 
 
 def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:
-    if op.viewed > op.nbytes:
+    if channel.remote:
+        op.path = channel.remote
+    elif op.viewed > op.nbytes:
         op.path = VIA_MAPPING if op.fills or op.bounced else VIA_VIEW
     elif op.bounced and op.path != VIA_IPC and op.path != VIA_MAPPING:
         op.path = VIA_BOUNCE

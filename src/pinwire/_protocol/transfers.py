@@ -14,6 +14,7 @@ from cython.cimports.pinwire._protocol import (
     charts,
     frames,
     matching,
+    remote,
     routes,
     state,
     tags,
@@ -35,10 +36,13 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
     transfer, envelope = address(channel.transfer), op.envelope
     transfer.op, transfer.way, transfer.moved, transfer.began = op, COPY, 0, 0
     transfer.end, transfer.chart.pieces = op.nbytes, NULL
+    if op.refusal or (op.nbytes == 0 and not channel.remote):
+        conclude(channel, op.refusal)
+        return
     if not envelope.offered:
         return
-    if op.refusal or op.nbytes == 0:
-        conclude(channel, op.refusal)
+    if channel.remote:
+        clear(channel, frames.STREAM, 0)
         return
     runs = envelope.runs
     if envelope.flags & frames.CHARTED:
@@ -146,6 +150,8 @@ def copy_step(channel: Channel) -> cython.void:
         size = routes.step(channel)
     elif transfer.way == frames.MAPPED and op.on_device:
         channel.inbound.copy(address(op.cursor), address(transfer.remote), size)
+    elif transfer.way == COPY and op.on_device:  # it was salvaged after the receive took it
+        channel.inbound.scatter(address(op.cursor), op.envelope.data + transfer.moved, size)
     elif transfer.way == COPY:
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
     elif transfer.way == frames.MAPPED:
@@ -179,10 +185,13 @@ def read_stream(channel: Channel) -> bint:
         if frame == NULL:
             return turn > 0
         note.kind = 0
-        if size > FRAME_ALIGNMENT:
+        if size > FRAME_ALIGNMENT or (size == FRAME_ALIGNMENT and channel.remote):
             memcpy(address(note), frame, sizeof(Note))
         barrier()
         op, part = transfer.op, size - FRAME_ALIGNMENT
+        if channel.link.unpoured:
+            part = channel.link.unpoured
+            note.offset += note.value - part
         current: bint = (
             op != NULL and transfer.way < frames.GET and note.attempt == transfer.attempt
         )
@@ -193,6 +202,13 @@ def read_stream(channel: Channel) -> bint:
             return False
         if current and op.space == frames.WINDOWS and is_void(channel):
             current = False
+        if channel.link.unpoured:
+            part = remote.take_poured(channel, op if current else NULL)
+            if current and part:
+                advance(channel, part)
+            if part > STEP // 4:
+                break
+            continue
         if current and op.on_device:
             channel.inbound.scatter(address(op.cursor), frame + FRAME_ALIGNMENT, part)
         elif current:
@@ -309,7 +325,11 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
     """Gives the verdict. If the sender withdrew first, the bytes may be torn and do not count."""
     op = channel.transfer.op
     envelope = op.envelope
-    if envelope.offered:
+    if op == address(channel.salvage):
+        matching.account(channel, envelope)
+        return
+    # A remote sender has given its own verdict, unless it waits to hear of a refusal or a window.
+    if envelope.offered and (not channel.remote or error or envelope.space == frames.WINDOWS):
         verdict: link.Verdict = link.TAKEN
         if error == state.DEVICE_FAILED:
             verdict = link.REFUSED_DEVICE
@@ -322,6 +342,7 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
             state.free_data(envelope)  # so that the sender finds its cells free
         note = state.new_note(frames.DONE, envelope.slot, envelope.id, 0)
         note.fallback, note.way = op.fallback, frames.STAGE if op.path == state.VIA_IPC else 0
+        note.verdict = verdict
         state.add_note(channel, address(note))
     matching.stop_transfer(channel)
     tags.remove(address(channel.transfers), address(op.node))

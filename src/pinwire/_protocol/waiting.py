@@ -34,7 +34,7 @@ def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
 
 def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
     """Beside a busy thread the GIL takes 5 ms to get back, so a quick answer is awaited with it."""
-    if channel.shut or not channel.spin.limit or channel.link.shares_core():
+    if channel.shut or not spin.pays_with_gil(channel):
         return
     end: int64_t = 0
     while not channel.behind and (op.state == state.POSTED or op.state == state.LANDING):
@@ -80,6 +80,7 @@ def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
 def start_attending(channel: Channel) -> cython.void:
     """While a thread attends, the link stays open and the progress thread is not called."""
     channel.attending += 1
+    channel.neglected = False
     if channel.delegated and not channel.shut:
         channel.delegated = False
         channel.link.delegate(False)

@@ -1,7 +1,8 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.uio cimport iovec
 
-# Frames keep their order within a lane, and a full lane holds up no other.
+# On a local link frames keep their order within a lane, and a full lane holds up no other. On a
+# remote one all frames and fates keep one order, and `peek` shows only the oldest.
 ctypedef unsigned int Lane
 cdef enum:
     MESSAGES
@@ -28,11 +29,19 @@ cdef enum:
     REFUSED_KEY
     REFUSED_DEVICE
 
+# Whether the peer has what was sent before the link's last word.
+ctypedef unsigned int Delivery
+cdef enum:
+    DELIVERED  # or the peer has gone, and said so or been seen to
+    UNDER_WAY
+    UNDELIVERED
+
 cdef enum:
     SLOTS = 32768           # offers that one side may have out
     ID_MASK = (1 << 29) - 1
     FRAME_ALIGNMENT = 56    # this far into a frame, a cache line starts
     MOST_GRANTED_RUNS = 192
+    MOST_POURED_RUNS = 256
 
 cdef class Link:
     cdef readonly str name
@@ -41,6 +50,9 @@ cdef class Link:
     cdef bint is_self    # the peer is known to be this process
     cdef bint retry      # something was refused that no news from the peer will announce
     cdef int bell        # signalled once after each `watch`
+    cdef bint is_silent  # the peer's host did not answer for `peer_timeout`
+    cdef uint64_t most_poured  # by one `pour`; 0 if the link has none
+    cdef uint64_t unpoured     # bytes still to come behind the bulk frame that was just seen
 
     cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
     cdef void commit(self, Lane lane, uint32_t size) noexcept nogil
@@ -50,6 +62,9 @@ cdef class Link:
     cdef void call_for_room(self) noexcept nogil
     cdef void call_thread(self) noexcept nogil
 
+    cdef bint pour(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
+    cdef uint64_t take_poured(self, iovec* runs, uint64_t count) noexcept nogil
+
     cdef bint pass_descriptor(self, int fd) noexcept nogil
     cdef int next_descriptor(self) noexcept nogil
     cdef void take_descriptor(self) noexcept nogil
@@ -58,9 +73,12 @@ cdef class Link:
     cdef Fate refresh(self) noexcept nogil
     cdef bint has_news(self) noexcept nogil
     cdef void hear(self) noexcept nogil
+    cdef void tick(self) noexcept nogil
     cdef void announce(self, Fate fate) noexcept nogil
+    cdef Delivery delivery(self) noexcept nogil
     cdef void release(self) noexcept
 
+    cdef void enrol(self, int epoll) noexcept nogil
     cdef bint shares_core(self) noexcept nogil
     cdef uint32_t prepare_sleep(self) noexcept nogil
     cdef bint sleep(self, uint32_t ticket, int64_t ns) noexcept nogil

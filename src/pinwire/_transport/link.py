@@ -1,12 +1,13 @@
-"""What the protocol needs from a transport. A transport overrides every method.
+"""What the protocol needs from a transport. The defaults suit a remote link.
 
 The protocol holds the connection's lock around each call, except those that say otherwise.
 """
 
 import cython
 from cython import bint, p_char, pointer
+from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.pinwire._transport.link import Fate, Lane, Verdict
+from cython.cimports.pinwire._transport.link import Delivery, Fate, Lane, Verdict
 from cython.cimports.posix.uio import iovec
 
 
@@ -35,6 +36,14 @@ class Link:
     def call_thread(self) -> cython.void:
         """Has the peer's progress thread read what was sent."""
 
+    # Payload that passes through no buffer, where `most_poured` is not 0.
+
+    def pour(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
+        """Sends a bulk frame of FRAME_ALIGNMENT bytes, and the runs. False as for `reserve`."""
+
+    def take_poured(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
+        """Reads what has come of `unpoured`. The last byte consumes the frame."""
+
     # Descriptors, on a local link. Each is passed before the frame that speaks of it.
 
     def pass_descriptor(self, fd: cython.int) -> bint:
@@ -42,6 +51,7 @@ class Link:
 
     def next_descriptor(self) -> cython.int:
         """The oldest one that the peer passed; -EMFILE, -ENOMEM, or -EPROTO if there is none."""
+        return -errno.EPROTO
 
     def take_descriptor(self) -> cython.void:
         """The caller now owns that descriptor."""
@@ -60,13 +70,22 @@ class Link:
     def hear(self) -> cython.void:
         """Reads what made `descriptor` readable."""
 
+    def tick(self) -> cython.void:
+        """Looks for a silent host, a few times a second. No lock."""
+
     def announce(self, fate: Fate) -> cython.void:
         """Tells the peer our own fate. Never needs room."""
+
+    def delivery(self) -> Delivery:
+        """Works on an announced end, and says how far that is. `sleep` ends when it may change."""
 
     def release(self) -> cython.void:
         """Frees descriptors and memory. Nothing may be called afterwards."""
 
     # Waiting. Each way is: say so, look once more, then wait.
+
+    def enrol(self, epoll: cython.int) -> cython.void:
+        """`descriptor` is about to join the progress thread's epoll."""
 
     def shares_core(self) -> bint:
         """Whether the peer last ran on this core, where spinning only holds it up. No lock."""
@@ -81,21 +100,23 @@ class Link:
         """Asks for `bell` to be signalled at the next news. No lock."""
 
     def delegate(self, on: bint) -> bint:
-        """Sets whether urgent frames call the progress thread. True if that was off."""
+        """Sets whether urgent frames call the progress thread. True if some may have come."""
 
     def wake_own(self) -> cython.void:
         """Wakes this side's sleepers and watchers."""
 
-    # Offers
+    # Offers. Over a remote link verdicts travel in frames, and these have nothing to add.
 
     def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:
         """Opens one of our slots for a verdict."""
 
     def still_offered(self, slot: uint32_t, id: uint32_t) -> bint:
         """Whether one of the peer's offers is undecided."""
+        return True
 
     def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
         """Gives a verdict, without waiting for the peer. Returns the one that stands."""
+        return verdict
 
     # Direct access to the peer's memory. Failures are negative errnos.
 

@@ -1,0 +1,171 @@
+"""`tcp://` addresses: looking up, dialling and listening."""
+
+import errno
+import os
+import select
+import socket
+import threading
+from collections.abc import Generator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pinwire._api.arguments import Deadline
+from pinwire._linux import fork
+
+FORM = "tcp://host:port"
+_PATIENCE_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent
+_MAY_PASS = (
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
+    errno.EHOSTDOWN,
+    errno.ENETDOWN,
+    errno.ETIMEDOUT,
+    errno.EADDRNOTAVAIL,
+    errno.EAFNOSUPPORT,
+)
+
+# What a connection attempt waits for: a socket to read, or None, for at most so many seconds.
+Pause = tuple[socket.socket | None, float]
+
+
+class Place(NamedTuple):
+    family: int
+    where: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class HostAddress:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, address: str, rest: str) -> "HostAddress":
+        host, colon, port = rest.rpartition(":")
+        bracketed = host.startswith("[") and host.endswith("]")
+        host = host[1:-1] if bracketed else host
+        if not (
+            colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536
+        ):
+            problem = "it needs a port from 0 to 65535"
+        elif not host or host == "*":
+            problem = "it needs a host; to listen on every interface, say 0.0.0.0 or [::]"
+        elif bracketed != (":" in host):
+            problem = "an IPv6 address, and nothing else, goes in brackets"
+        elif not _is_host(host):
+            problem = f"{host!r} is no host name or IP address"
+        else:
+            return cls(host, int(port))
+        raise ValueError(f"{address!r} is not of the form {FORM}: {problem}")
+
+    def __str__(self) -> str:
+        return f"tcp://{join(self.host, self.port)}"
+
+    def listen(self) -> tuple[socket.socket, "HostAddress"]:
+        """Listens at the first of the host's addresses that is here. Gives the port that it got."""
+        try:
+            *others, last = self._places(0)
+            for place in others:
+                try:
+                    return self._listen_at(place)
+                except OSError as error:
+                    if error.errno not in _MAY_PASS:
+                        raise
+            return self._listen_at(last)
+        except OSError as error:
+            causes: dict[int | None, str] = {
+                errno.EADDRINUSE: "another listener has it",
+                errno.EADDRNOTAVAIL: "no interface of this host has that address",
+            }
+            cause = causes.get(error.errno, error.strerror)
+            raise type(error)(error.errno, f"cannot listen at {self}: {cause}") from None
+
+    def dial(self, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
+        """Never blocks. A ConnectionError says that it may be worth another try."""
+        *others, last = yield from self._look_up(deadline)
+        for place in others:
+            with suppress(ConnectionError):
+                return (yield from _dial(place, Deadline(deadline.at_most(_PATIENCE_FOR_EACH))))
+        return (yield from _dial(last, deadline))
+
+    def _listen_at(self, place: Place) -> tuple[socket.socket, "HostAddress"]:
+        sock = socket.socket(place.family)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a restart
+            sock.bind(place.where)
+            sock.listen(socket.SOMAXCONN)
+        except BaseException:
+            sock.close()
+            raise
+        return sock, HostAddress(self.host, sock.getsockname()[1])
+
+    def _places(self, flags: int) -> list[Place]:
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, flags=flags)
+        return list(dict.fromkeys(Place(family, where) for family, _, _, _, where in found))
+
+    def _look_up(self, deadline: Deadline) -> Generator[Pause, None, list[Place]]:
+        """The resolver heeds neither timeouts nor signals, so a name gets a thread."""
+        with suppress(socket.gaierror):
+            return self._places(socket.AI_NUMERICHOST)
+        answer: Future[list[Place]] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(self._places(0))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="pinwire-lookup", daemon=True).start()
+        delay = 0.0005
+        while not answer.done():
+            if deadline.left() == 0:
+                raise ConnectionError(f"the look-up of {self.host} has not finished")
+            yield None, deadline.at_most(delay)
+            delay = min(2 * delay, 0.02)
+        error = answer.exception()
+        if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
+            raise ConnectionError(f"cannot look up {self.host}: {error.strerror}")
+        return answer.result()
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _is_host(host: str) -> bool:
+    try:
+        host.encode("idna")
+        if ":" in host:
+            socket.inet_pton(socket.AF_INET6, host.partition("%")[0])
+    except (ValueError, OSError):
+        return False
+    return all(letter.isalnum() or letter in ".-_:%" for letter in host)
+
+
+def _dial(place: Place, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
+    sock = None
+    try:
+        sock = socket.socket(place.family)
+        fork.keep_from_children(sock.fileno())
+        sock.setblocking(False)
+        with suppress(BlockingIOError):
+            sock.connect(place.where)
+        poller = select.poll()
+        poller.register(sock, select.POLLOUT)
+        while not poller.poll(0):
+            if deadline.left() == 0:
+                raise ConnectionError("the host does not answer")
+            yield sock, deadline.at_most(0.05)  # a listener speaks first, which ends the pause
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        if sock.getsockname() == place.where:  # the kernel gave us the very port that we dialled
+            raise ConnectionRefusedError
+    except BaseException as error:
+        if sock is not None:
+            fork.forget(sock.fileno())
+            sock.close()
+        if isinstance(error, OSError) and error.errno in _MAY_PASS:
+            raise ConnectionError(error.strerror) from None
+        raise
+    return sock

@@ -1,0 +1,71 @@
+"""What two ends of a TCP connection share once each has proved that it holds the key."""
+
+import hmac
+import json
+import socket
+import struct
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pinwire._api import handshake
+from pinwire._linux import fork
+from pinwire._options import Options
+from pinwire._transport.link import Link
+from pinwire.errors import ProtocolError
+
+LONGEST_REMARK = 8192
+_LENGTH = struct.Struct("<I")
+
+T = TypeVar("T")
+
+# A transport's steps end with what makes its link or, on both sides alike, with why there is none.
+Outcome = Callable[[], Link] | str
+
+
+@dataclass
+class Meeting:
+    sock: socket.socket
+    options: Options
+    is_client: bool
+    secret: bytes
+    cleanup: ExitStack  # unwound when the handshake ends, whichever way
+    is_self: bool = False
+
+    def say(self, **remark: object) -> None:
+        text = json.dumps(remark).encode()
+        self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
+
+    def hear(self) -> Generator[None, None, dict[str, Any]]:
+        """The peer's next remark. Read its fields with `field`."""
+        (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
+        if size > LONGEST_REMARK:
+            raise ProtocolError(f"the peer sent {size} bytes for one step of the handshake")
+        text = yield from handshake.read(self.sock, size)
+        try:
+            remark = json.loads(text)
+        except (ValueError, RecursionError):
+            remark = None
+        if not isinstance(remark, dict):
+            raise ProtocolError("the peer sent a step of the handshake that makes no sense")
+        return remark
+
+    def derive(self, purpose: str) -> bytes:
+        """32 bytes that only the two ends of this connection can know."""
+        return hmac.digest(self.secret, purpose.encode(), "sha256")
+
+    def hold(self, sock: socket.socket) -> socket.socket:
+        """Closes the socket when the handshake ends, unless a link has taken it."""
+        self.cleanup.enter_context(sock)
+        self.cleanup.callback(lambda: fork.forget(sock.fileno()))
+        fork.keep_from_children(sock.fileno())
+        sock.setblocking(False)
+        return sock
+
+
+def field(remark: dict[str, Any], name: str, kind: type[T]) -> T:
+    value = remark.get(name)
+    if type(value) is not kind:
+        raise ProtocolError(f"the peer's handshake has no {kind.__name__} for {name!r}")
+    return value

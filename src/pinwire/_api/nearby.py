@@ -1,0 +1,81 @@
+"""Moves a TCP connection to shared memory, if the peer proves to be on this host.
+
+No name or boot id is believed. The listener opens an abstract Unix socket for this one client,
+which only a process under the same kernel and in the same network namespace can reach. Each step
+there comes before a remark over TCP, so that TCP is all that either side waits for.
+"""
+
+import hmac
+import socket
+from collections.abc import Generator
+from contextlib import suppress
+
+from pinwire._api import handshake
+from pinwire._api.meeting import Meeting, Outcome, field
+from pinwire._transport.segment import End, create_end
+from pinwire._transport.shm import ShmLink
+
+_ELSEWHERE = "the peer is on another host, or in another network namespace"
+_MOST_CALLERS = 16
+
+
+def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
+    name = b"\0pinwire-tcp/" + meeting.derive("door")[:16].hex().encode()
+    end = yield from (_as_client if meeting.is_client else _as_server)(meeting, name)
+    return _ELSEWHERE if end is None else lambda: ShmLink(end, meeting.options.faults)
+
+
+def _as_server(meeting: Meeting, name: bytes) -> Generator[None, None, End | None]:
+    door = sock = end = None
+    with suppress(PermissionError):  # a sandbox may forbid Unix sockets
+        door = meeting.hold(socket.socket(socket.AF_UNIX))
+        door.bind(name)
+        door.listen(_MOST_CALLERS)
+    meeting.say()
+    if field((yield from meeting.hear()), "knocked", bool) and door is not None:
+        sock = _admit(meeting, door)
+    if sock is not None:
+        end = create_end(sock)
+        meeting.cleanup.callback(end.close)
+        sock.sendall(meeting.derive("server"), socket.MSG_NOSIGNAL)
+        handshake.send_end(end)
+    meeting.say(admitted=end is not None)
+    return end
+
+
+def _admit(meeting: Meeting, door: socket.socket) -> socket.socket | None:
+    """Anyone on this host can see the name, so the client is known by its proof."""
+    for _ in range(_MOST_CALLERS + 1):
+        try:
+            sock = meeting.hold(door.accept()[0])
+        except BlockingIOError:
+            break
+        if _proves(sock, meeting.derive("client")):
+            return sock
+    return None
+
+
+def _as_client(meeting: Meeting, name: bytes) -> Generator[None, None, End | None]:
+    yield from meeting.hear()
+    knocked = False
+    with suppress(ConnectionError, BlockingIOError, PermissionError):
+        sock = meeting.hold(socket.socket(socket.AF_UNIX))
+        sock.connect(name)
+        sock.sendall(meeting.derive("client"), socket.MSG_NOSIGNAL)
+        knocked = True
+    meeting.say(knocked=knocked)
+    if not field((yield from meeting.hear()), "admitted", bool):
+        return None
+    if not (knocked and _proves(sock, meeting.derive("server"))):
+        raise ConnectionResetError("the listener's Unix socket is not its own")
+    end = yield from handshake.receive_end(sock)
+    meeting.cleanup.callback(end.close)
+    end.claim()
+    return end
+
+
+def _proves(sock: socket.socket, proof: bytes) -> bool:
+    try:
+        return hmac.compare_digest(sock.recv(len(proof)), proof)
+    except (BlockingIOError, ConnectionError):
+        return False

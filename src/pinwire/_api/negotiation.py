@@ -1,0 +1,95 @@
+"""The handshake at a `tcp://` address: the key first, and then the choice of transport."""
+
+import os
+import socket
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+
+from pinwire._api import handshake, hosts, nearby
+from pinwire._api.address import Address
+from pinwire._api.endpoint import Endpoint, prepare_process
+from pinwire._api.meeting import Meeting, Outcome, field
+from pinwire._api.reports import log
+from pinwire._linux import fork
+from pinwire._options import Options
+from pinwire._transport.link import Link
+from pinwire._transport.sockets import SocketLink
+from pinwire.errors import AuthError, UnavailableError
+
+_tokens: dict[int, str] = {}  # names this process, by fork generation
+
+
+def _meet_by_socket(meeting: Meeting) -> Generator[None, None, Outcome]:
+    yield from ()
+    options = meeting.options
+    return lambda: SocketLink(meeting.sock, options.peer_timeout, options.faults, meeting.is_self)
+
+
+# Best first. Both sides take the steps of each in turn, until one gives a link.
+TRANSPORTS: dict[str, Callable[[Meeting], Generator[None, None, Outcome]]] = {
+    "shm": nearby.meet,
+    "socket": _meet_by_socket,
+}
+
+
+def check(options: Options, address: Address | hosts.HostAddress | None) -> None:
+    """Refuses options that cannot work at the address or, for None, in a pair."""
+    forced = options.transport
+    if not isinstance(address, hosts.HostAddress):
+        if forced not in ("auto", "shm"):
+            raise UnavailableError(
+                f"there is no {forced} transport without a tcp:// address; those present: shm"
+            )
+    elif options.authkey is None:
+        raise AuthError(f"{address} needs an authkey: pass authkey= or set PINWIRE_AUTHKEY")
+    elif forced != "auto" and forced not in TRANSPORTS:
+        present = ", ".join(TRANSPORTS)
+        raise UnavailableError(f"there is no {forced} transport; those present: {present}")
+
+
+def connect(
+    sock: socket.socket, options: Options, address: str, role: str
+) -> Generator[None, None, Endpoint]:
+    """Either side's steps. The socket is detached if the link takes it."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    terms = yield from handshake.greet(sock, options, role)
+    prepare_process()
+    with ExitStack() as cleanup:
+        meeting = Meeting(sock, options, role == "client", terms.secret, cleanup)
+        make_link = yield from _choose(meeting)
+        if meeting.is_client:
+            meeting.say()
+        yield from meeting.hear()
+        if not meeting.is_client:
+            meeting.say()  # by the time that `accept` can look, the connection is in the backlog
+            address = f"{address} (peer {_peer_of(sock)})"
+        return Endpoint(make_link(), options, address, terms.max_queued_bytes, terms.allows_pickle)
+
+
+def _choose(meeting: Meeting) -> Generator[None, None, Callable[[], Link]]:
+    token = _tokens.setdefault(fork.current_generation(), os.urandom(16).hex())
+    ours = meeting.options.transport
+    meeting.say(transport=ours, present=list(TRANSPORTS), process=token)
+    remark = yield from meeting.hear()
+    theirs, meeting.is_self = field(remark, "transport", str), remark.get("process") == token
+    present = [name for name in TRANSPORTS if name in field(remark, "present", list)]
+    reason = "the peer does not have it"
+    if "auto" not in (ours, theirs) and ours != theirs:
+        reason = f"the peer forces {theirs:.20}"
+    for name in present[:]:
+        if ours in ("auto", name) and theirs in ("auto", name):
+            outcome = yield from TRANSPORTS[name](meeting)
+            if not isinstance(outcome, str):
+                return outcome
+            log.debug("no %s transport: %s", name, outcome)
+            reason = outcome
+            present.remove(name)
+    forced = f"the {ours} transport" if ours != "auto" else f"the peer's forced {theirs:.20}"
+    raise UnavailableError(f"cannot use {forced}: {reason}; those present: {', '.join(present)}")
+
+
+def _peer_of(sock: socket.socket) -> str:
+    try:
+        return hosts.join(*sock.getpeername()[:2])
+    except OSError:
+        return "gone"

@@ -1,0 +1,59 @@
+/* Calls on TCP sockets, and the waits that go with them. None of the transfers blocks. */
+#pragma once
+#include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdint.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+static inline ssize_t pw_send_runs(int socket, struct iovec *runs, size_t count) {
+    struct msghdr m = {.msg_iov = runs, .msg_iovlen = count};
+    return sendmsg(socket, &m, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static inline ssize_t pw_receive_runs(int socket, struct iovec *runs, size_t count) {
+    struct msghdr m = {.msg_iov = runs, .msg_iovlen = count};
+    return recvmsg(socket, &m, MSG_DONTWAIT);
+}
+
+/* Those of `events` that hold now, and any error. */
+static inline int pw_look(int fd, int events) {
+    struct pollfd one = {fd, events, 0};
+    return poll(&one, 1, 0) > 0 ? one.revents : 0;
+}
+
+/* Sleeps until `fd` has one of `events` or `alarm` is readable: 1 for the alarm, -1 for a signal. */
+static inline int pw_await(int fd, int events, int alarm, int64_t ns) {
+    struct pollfd both[] = {{fd, events, 0}, {alarm, POLLIN, 0}};
+    struct timespec t = {ns / 1000000000, ns % 1000000000};
+    if (ppoll(both, 2, &t, NULL) < 0)
+        return errno == EINTR ? -1 : 0;
+    return both[1].revents != 0;
+}
+
+/* An event that holds already is reported as a new edge. */
+static inline void pw_epoll_change(int epoll, int fd, int events) {
+    struct epoll_event event = {.events = events | EPOLLRDHUP | EPOLLET, .data.fd = fd};
+    epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event);
+}
+
+/* Bytes that the other host has not acknowledged. A FIN counts as one. */
+static inline int pw_unacknowledged(int socket) {
+    int count = 0;
+    ioctl(socket, SIOCOUTQ, &count);
+    return count;
+}
+
+/* Gives the count of segments received. True if a probe or a segment of ours is unanswered. */
+static inline int pw_awaits_answer(int socket, uint32_t *received) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+    *received = info.tcpi_segs_in;
+    return info.tcpi_probes || info.tcpi_retransmits || info.tcpi_unacked;
+}

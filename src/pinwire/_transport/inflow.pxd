@@ -1,0 +1,35 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._transport.link cimport FRAME_ALIGNMENT
+from pinwire._transport.wire cimport Prefix
+from posix.uio cimport iovec
+
+cdef enum:
+    IN_CAPACITY = 128 << 10  # more than the largest frame
+    LONG_READ = 80 << 10     # a whole message of 64 KiB
+    SHORT_READ = 8 << 10
+
+# The bytes from `head` to `tail` have left the kernel. Words of 32 bits are read without the lock.
+cdef struct Inflow:
+    int fd
+    char* data
+    uint32_t head
+    uint32_t tail
+    Prefix prefix       # of the next frame
+    uint32_t ready      # that frame is whole, or some of its poured bytes are in the buffer
+    uint32_t readable   # the kernel may have more
+    uint32_t fate
+    uint64_t unpoured
+    bint after_pour     # another is likely, whose bytes should not go through the buffer
+    bint ended
+    int error
+    char poured_frame[<int>FRAME_ALIGNMENT]
+
+cdef char* next_frame(Inflow* flow) noexcept nogil
+cdef void consume(Inflow* flow) noexcept nogil
+cdef uint64_t take_poured(Inflow* flow, iovec* runs, uint64_t count) noexcept nogil
+cdef void discard(Inflow* flow) noexcept nogil
+
+cdef void parse(Inflow* flow) noexcept nogil
+cdef bint is_sound(Prefix prefix) noexcept nogil
+cdef void fill(Inflow* flow) noexcept nogil
+cdef uint64_t outcome_of(Inflow* flow, int64_t size, uint64_t wanted) noexcept nogil

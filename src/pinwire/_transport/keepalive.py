@@ -1,0 +1,47 @@
+"""Tells a silent host from a stopped process, whose kernel still answers.
+
+The kernel's keepalive asks while the connection is idle, and its retransmissions and window probes
+while it is not. Only the first gives up in time, and TCP_USER_TIMEOUT would also end a connection
+to a stopped reader. So the silence is timed here.
+"""
+
+import socket
+from contextlib import suppress
+
+import cython
+from cython import address, bint, pointer
+from cython.cimports.libc.stdint import int64_t, uint32_t
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.tcp import awaits_answer
+from cython.cimports.pinwire._transport.keepalive import Pulse
+
+LEAST_TIMEOUT = 2.0  # the kernel probes once a second at most
+SAMPLING = 0.4  # how late two looks, a tick of the progress thread apart, can be in all
+TCP_RTO_MAX_MS = 44
+
+
+def start(pulse: pointer[Pulse], sock: object, peer_timeout: cython.double) -> cython.int:
+    timeout = min(max(peer_timeout, LEAST_TIMEOUT), 1e9)
+    interval = int(min(max(timeout / 6, 1.0), 120.0))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, int(min(timeout / interval + 1, 127)))
+    with suppress(OSError):  # before Linux 6.15 window probes back off to two minutes
+        sock.setsockopt(socket.IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * interval)
+    pulse.patience, pulse.heard_at = int((timeout - SAMPLING) * 1e9), now()
+    return 0
+
+
+def has_stopped(pulse: pointer[Pulse], fd: cython.int) -> bint:
+    """Whether nothing has come for too long, and not for want of asking."""
+    received: uint32_t = 0
+    asking = awaits_answer(fd, address(received))
+    time: int64_t = now()
+    if received != pulse.received or not received:  # some sandboxes do not count
+        pulse.received, pulse.heard_at, pulse.asked_at = received, time, 0
+    elif asking and not pulse.asked_at:
+        pulse.asked_at = time
+    if not pulse.asked_at:
+        return False
+    return time - pulse.heard_at >= pulse.patience and time - pulse.asked_at >= pulse.patience // 16

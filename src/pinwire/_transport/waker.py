@@ -1,0 +1,90 @@
+"""Waking, for a link whose only news from the peer is a descriptor.
+
+One sleeper polls the descriptor, and the others wait for that one. The progress thread is armed
+for it only while work is delegated or watched, so a caller that spins wakes no thread.
+"""
+
+import os
+
+import cython
+from cython import address, bint
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.pinwire._linux import calls, fork, tcp
+from cython.cimports.pinwire._linux.atomics import add, fence, load, lock, swap, unlock
+from cython.cimports.pinwire._linux.tcp import POLLIN, POLLOUT
+
+
+@cython.final
+@cython.cclass
+class Waker:
+    def __init__(self, descriptor: cython.int) -> None:
+        self.descriptor = descriptor
+        self.bell = self.alarm = self.epoll = -1
+        try:
+            self.bell = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            self.alarm = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> cython.void:
+        fork.close_kept(self.bell)
+        fork.close_kept(self.alarm)
+        self.bell = self.alarm = -1
+
+    def enrol(self, epoll: cython.int) -> cython.void:
+        """The descriptor is about to be added, for input."""
+        self.epoll, self.armed, self.delegated = epoll, POLLIN, True
+
+    def events(self) -> cython.int:
+        return POLLIN | POLLOUT if self.wants_room or self.owes_bytes else POLLIN
+
+    def rearm(self) -> cython.void:
+        """Follows any change to the flags."""
+        lock(address(self.guard))
+        wanted: cython.int = POLLOUT if self.owes_bytes else 0
+        if self.delegated or load(address(self.watched)):
+            wanted = self.events()
+        if wanted != self.armed:
+            self.armed = wanted
+            tcp.epoll_change(self.epoll, self.descriptor, wanted)
+        unlock(address(self.guard))
+        if self.wants_room and self.blind_to_room:
+            calls.eventfd_write(self.alarm, 1)
+
+    def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
+        add(address(self.followers), 1)
+        if swap(address(self.leader), 1):
+            interrupted = calls.futex_wait(address(self.count), ticket, ns)
+            add(address(self.followers), -1)
+            return interrupted
+        add(address(self.followers), -1)
+        outcome: cython.int = 0
+        rings: uint64_t = 0
+        self.blind_to_room = True
+        fence()  # either we see that room is wanted, or `rearm` sees that we do not
+        events = self.events()
+        self.blind_to_room = not events & POLLOUT
+        if load(address(self.count)) == ticket:
+            outcome = tcp.await_events(self.descriptor, events, self.alarm, ns)
+        self.blind_to_room = False
+        if outcome > 0:
+            tcp.eventfd_read(self.alarm, address(rings))
+        swap(address(self.leader), 0)
+        if load(address(self.followers)):  # one of them has to take over
+            add(address(self.count), 1)
+            calls.futex_wake(address(self.count))
+        return outcome < 0
+
+    def watch(self) -> cython.void:
+        if not swap(address(self.watched), 1):
+            self.rearm()
+
+    def wake(self) -> cython.void:
+        add(address(self.count), 1)
+        if load(address(self.followers)):
+            calls.futex_wake(address(self.count))
+        if load(address(self.leader)):
+            calls.eventfd_write(self.alarm, 1)
+        if load(address(self.watched)) and swap(address(self.watched), 0):
+            calls.eventfd_write(self.bell, 1)

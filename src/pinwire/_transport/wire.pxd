@@ -1,0 +1,17 @@
+# Frames on a byte stream. All lanes share it, so frames arrive in the order they were committed.
+
+from libc.stdint cimport uint16_t, uint32_t
+
+cdef struct Prefix:
+    uint16_t size    # of the frame
+    uint16_t kind    # its lane, or FATE plus the sender's fate
+    uint32_t poured  # bytes of payload that follow it, and pass through no buffer
+
+cdef enum:
+    FATE = 16
+    MOST_POURED = 1 << 20
+
+
+cdef inline uint32_t footprint(Prefix prefix) noexcept nogil:
+    # Up to the poured bytes. Padding comes before them, so that the next prefix is aligned.
+    return ((sizeof(Prefix) + prefix.size + prefix.poured + 7) & ~7) - prefix.poured
