@@ -55,10 +55,17 @@ def build(name, compiler, flags, modules=()):
     return home / "bin/python"
 
 
-def with_address_sanitizer(reports):
+def with_address_sanitizer(reports, with_fuzzer=False):
     """ASan, UBSan and libFuzzer's counters. Returns a Python, and the variables that it needs."""
     python = build("asan", "clang", _ADDRESS)
-    runtime = Path(importlib.util.find_spec("atheris").origin).parents[1] / "asan_with_fuzzer.so"
+    if with_fuzzer:
+        runtime = (
+            Path(importlib.util.find_spec("atheris").origin).parents[1] / "asan_with_fuzzer.so"
+        )
+    else:  # this one ignores the counters, and so is faster
+        runtime = subprocess.getoutput(
+            f"clang -print-file-name=libclang_rt.asan-{os.uname()[4]}.so"
+        )
     shutil.rmtree(reports, ignore_errors=True)
     reports.mkdir(parents=True)
     common = f"log_path={reports}/report:print_stacktrace=1"

@@ -11,10 +11,10 @@ $(STRESS_RUNS): stress-%: build .venv/test.stamp
 stress-crowds: build
 	$(BIN)/python -m benchmarks crowds $(ARGS)
 
-stress-fuzz stress-sanitize: .venv/stress.stamp
+stress-fuzz: .venv/stress.stamp
 stress-sanitize: doubles
 
-# Atheris brings libFuzzer and the sanitizers' runtime.
+# Atheris brings libFuzzer.
 .venv/stress.stamp: .venv/tools.stamp
 	$(PIP) install 'atheris>=3'
 	touch $@

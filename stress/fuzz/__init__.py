@@ -7,7 +7,7 @@ word for what came of the input, and raises only if pinwire did something that i
 import logging
 import sys
 
-TARGETS = ("handshake", "frames", "structures", "keys", "settings")
+TARGETS = ("handshake", "frames", "stream", "structures", "keys", "settings")
 
 
 def prepare_process():

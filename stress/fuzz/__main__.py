@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     reports = HOME / "reports"
-    python, variables = builds.with_address_sanitizer(reports)
+    python, variables = builds.with_address_sanitizer(reports, with_fuzzer=True)
     passed = [
         fuzz(name, arguments.seconds, arguments.seed, python, variables)
         for name in arguments.targets

@@ -8,7 +8,7 @@ from collections import Counter
 from stress import caps
 from stress.fuzz import TARGETS, prepare_process
 
-UNDERSTOOD = ("accepted", "AuthError", "unavailable")  # no seed can know a proof
+UNDERSTOOD = ("accepted", "AuthError")  # no seed can know a proof
 
 
 def mutate(seed, dice):

@@ -11,7 +11,7 @@ import numpy as np
 from support import rogue as r
 
 import pinwire
-from stress.fuzz.victims import outcome, rogue
+from stress.fuzz.victims import Rogue, outcome
 
 VERBS = MESSAGES, CONTROL, BULK, SLOT, VERDICT, DESCRIPTOR, ACT = range(7)
 RECV, RECV_INTO, RECV_STRIDED, SEND, SEND_SHARED, CANCEL, CLAIM, REVOKE, SERVE = range(9)
@@ -85,11 +85,10 @@ SEEDS = [
 class Scene:
     """The victim's targets and its window lie between guards."""
 
-    def __init__(self, peer):
-        self.peer, self.conn, self.requests = peer, peer.victim, []
+    def __init__(self, peer, conn):
+        self.peer, self.conn, self.requests = peer, conn, []
         self.memory = np.full((7, ROWS * ROW), GUARD, np.uint8)
         self.window = self.conn.expose(self.memory[1].reshape(ROWS, ROW), writable=True)
-        peer.show_life()
 
     def step(self, verb, body):
         if verb <= BULK and body:
@@ -141,12 +140,19 @@ class Scene:
             outcome(request.wait, 0)
         self.conn.poll(0)
 
+    def outcome(self, data):
+        result = outcome(self.play, data)
+        return "refused" if self.conn.closed else result
+
+    def check_guards(self):
+        assert (self.memory[::2] == GUARD).all() and (self.memory[3, 32:] == GUARD).all()
+        assert (self.memory[5].reshape(-1, 4)[:, 1:] == GUARD).all()
+
 
 def feed(data):
-    with rogue() as peer:
-        scene = Scene(peer)
-        result = outcome(scene.play, data)
-        result = "refused" if peer.victim.closed else result
-    assert (scene.memory[::2] == GUARD).all() and (scene.memory[3, 32:] == GUARD).all()
-    assert (scene.memory[5].reshape(-1, 4)[:, 1:] == GUARD).all()
+    with Rogue() as peer:
+        peer.show_life()
+        scene = Scene(peer, peer.victim)
+        result = scene.outcome(data)
+    scene.check_guards()
     return result

@@ -1,8 +1,7 @@
 """Options and addresses, which are only parsed: nothing listens or connects."""
 
-from pinwire._api.address import Address
+from pinwire._api.address import parse
 from pinwire._options import FIELDS, resolve
-from pinwire.errors import UnavailableError
 
 NAMES = ["address", *FIELDS]
 _TEXTS = {
@@ -24,15 +23,13 @@ def feed(data):
         data[1:].decode(errors="surrogateescape"),
     )
     try:
-        parsed = Address.parse(text) if name == "address" else resolve({name: text})
+        parsed = parse(text) if name == "address" else resolve({name: text})
     except ValueError as error:
         # The error is pinwire's own, and not one that escaped from inside.
         assert type(error) is ValueError and (name in str(error) or repr(text) in str(error))
         return "refused"
-    except UnavailableError:
-        return "unavailable"
     if name == "address":
-        assert Address.parse(str(parsed)) == parsed
+        assert parse(str(parsed)) == parsed
     elif name in ("eager_limit", "max_message_bytes", "max_queued_bytes"):
         assert 0 <= getattr(parsed, name) <= 2**60
     return "accepted"

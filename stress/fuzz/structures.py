@@ -7,7 +7,7 @@ import numpy as np
 from support import rogue as r
 
 import pinwire
-from stress.fuzz.victims import outcome, rogue
+from stress.fuzz.victims import Rogue, outcome
 
 
 def samples():
@@ -24,7 +24,7 @@ def samples():
 
 def record(value):
     """The size of the table, and the table and payload, as a real sender writes them."""
-    with rogue() as peer:
+    with Rogue() as peer:
         peer.victim.send(value)
         ring = r.RINGS[r.MESSAGES]
         size, _, table_size = struct.unpack_from("I4xHH", peer.memory, ring)
@@ -47,7 +47,7 @@ def feed(data):
     if len(data) < 2:
         return "short"
     table_size = 2 + 8 * data[1]
-    with rogue() as peer:
+    with Rogue() as peer:
         peer.write(r.MESSAGES, r.whole(data[2:table_size], data[table_size:]))
         result = outcome(receive, peer.victim, data[0])
         assert peer.victim.closed == (result == pinwire.ProtocolError.__name__)

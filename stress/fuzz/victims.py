@@ -1,25 +1,35 @@
 """A real connection for a hand-written peer to talk to."""
 
-import functools
-from contextlib import contextmanager
+import mmap
+import socket
+from contextlib import closing
 
-from support.peers import unique_address
-from support.rogue import Rogue
+from support import rogue as r
 
 import pinwire
+from pinwire._api import handshake
+from pinwire._api.connection import from_endpoint
+from pinwire._options import resolve
+
+# Without CMA, as the addresses that the peer makes up would be this process's own.
+OPTIONS = resolve({"cma": "off", "spin": 0, "max_message_bytes": "16M", "max_queued_bytes": "4M"})
 
 
-@functools.cache
-def listener():
-    # Without CMA, as the addresses that the peer makes up would be this process's own.
-    limits = {"max_message_bytes": "16M", "max_queued_bytes": "4M"}
-    return pinwire.listen(unique_address(), cma="off", spin=0, **limits)
+class Rogue(r.Rogue):
+    """Shakes hands in this thread, which saves each input several waits for another."""
 
-
-@contextmanager
-def rogue():
-    with Rogue(listener()) as peer:
-        yield peer
+    def __init__(self):
+        near, self.socket = socket.socketpair()
+        self.socket.sendall(r.greeting() + b"y")
+        try:
+            next(handshake.as_server(near, OPTIONS))
+        except StopIteration as done:
+            end, terms = done.value
+        with closing(end):
+            self.memory = mmap.mmap(end.memory, 2 * r.SIDE)
+            self.poke(r.CLAIMED, 1)
+            self.victim = from_endpoint(handshake.welcome(end, OPTIONS, "fuzz", terms))
+        self._offsets, self._life = [0, 0, 0], None
 
 
 def outcome(function, *args, **keywords):

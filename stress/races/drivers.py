@@ -12,7 +12,7 @@ from cython.cimports.posix.unistd import usleep
 
 
 def mix(number: uint64_t) -> uint64_t:
-    return number * 2654435761 >> 13
+    return number * 1103515245 // 8192
 
 
 class Lane:
