@@ -103,13 +103,12 @@ def feed(data):
         near.setblocking(False)
         far.setblocking(False)
         try:
-            conn = meet(near, far, data[1:end])
-        except (pinwire.ProtocolError, pinwire.UnavailableError) as error:
+            if (conn := meet(near, far, data[1:end])) is None:
+                return "unfinished"
+            stack.callback(conn._abort)
+            scene = Scene(far, conn)  # what followed the handshake may have ended it already
+        except pinwire.PinwireError as error:
             return type(error).__name__
-        if conn is None:
-            return "unfinished"
-        stack.callback(conn._abort)
-        scene = Scene(far, conn)
         result = scene.outcome(data[end:])
     scene.check_guards()
     return result
