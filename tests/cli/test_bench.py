@@ -67,7 +67,7 @@ def test_contenders_take_turns_until_time_is_up(monkeypatch, turn_takes, rounds)
             return contenders.Turn(len(turns), Counter())
 
     monkeypatch.setattr(measure, "monotonic", lambda: turn_takes * len(turns))
-    (row,) = measure._rounds(SlowDriver(), [8], 9, lambda done: None)
+    (row,) = measure.rounds(SlowDriver(), [8], 9, lambda done: None)
     warm_up = turn_takes < 9
     assert turns == (["pinwire", "pipe", "pipe", "pinwire"] * 2)[: 2 * (rounds + warm_up)]
     assert len(row.times["pinwire"]) == len(row.times["pipe"]) == rounds
@@ -110,13 +110,13 @@ def leave_stale(buffer, last):
     ],
 )
 def test_one_wrong_byte_fails_the_run(cli, monkeypatch, name, spoil, reply, title):
-    kind, serve = getattr(contenders, name), measure._serve
+    kind, serve = getattr(contenders, name), measure.serve
 
     def serve_badly(far, *args):
         (end,) = vars(far[name.lower()]).values()
         serve({**far, name.lower(): kind(Faulty(end, spoil, reply))}, *args)
 
-    monkeypatch.setattr(measure, "_serve", serve_badly)
+    monkeypatch.setattr(measure, "serve", serve_badly)
     if spoil is leave_stale:
         monkeypatch.setattr(measure, "_LONGEST_TURN", 0)  # each reply has a turn to itself
     line = cli("bench", "--sizes=1k", "--seconds=20").error(1)

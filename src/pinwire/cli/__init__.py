@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
+from pinwire._api.hosts import FORM, HostAddress
 from pinwire._options import resolve
 from pinwire.cli import parameters
-from pinwire.cli.bench import measure, plot
+from pinwire.cli.bench import measure, plot, remote
 from pinwire.cli.bench import report as bench_report
 from pinwire.cli.children import ChildError
 from pinwire.cli.info import checks
@@ -68,17 +70,52 @@ def _info(as_json: bool) -> int:
     callback=parameters.plot_file,
     help=f"Also draw the results, as {', '.join(plot.FORMATS)}.",
 )
-def _bench(sizes: list[int], seconds: float, as_json: bool, plot_file: Path | None) -> None:
+@click.option(
+    "--listen",
+    metavar=FORM,
+    callback=parameters.host,
+    help="Be the far end of one run between two hosts.",
+)
+@click.option(
+    "--connect",
+    metavar=FORM,
+    callback=parameters.host,
+    help="Measure against the host that listens there.",
+)
+def _bench(
+    sizes: list[int],
+    seconds: float,
+    as_json: bool,
+    plot_file: Path | None,
+    listen: HostAddress | None,
+    connect: HostAddress | None,
+) -> None:
     """Time pinwire beside multiprocessing.Pipe, checking the bytes.
 
-    Arrays go back and forth between two processes. PINWIRE_* variables apply.
+    Arrays go back and forth between two processes. PINWIRE_* variables apply, and a run between
+    two hosts needs the same PINWIRE_AUTHKEY on both.
     """
     _check_variables()
+    if listen is not None:
+        _refuse_others("listen")
+        remote.serve(listen, lambda address: print("Listening at", address, flush=True))
+        return
     with bench_report.progress_bar() as show_progress:
-        results = measure.run(sizes, seconds, show_progress)
+        if connect is None:
+            results = measure.run(sizes, seconds, show_progress)
+        else:
+            results = remote.run(connect, sizes, seconds, show_progress)
     (bench_report.print_json if as_json else bench_report.print_table)(results)
     if plot_file is not None:
         plot.draw(results).savefig(plot_file)
+
+
+def _refuse_others(name: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if given and option.name != name:
+            raise click.UsageError(f"{option.opts[0]} is for the other host, and not for --{name}")
 
 
 def _check_variables() -> None:
@@ -108,6 +145,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except (PinwireError, ChildError, measure.BenchError, OSError, MemoryError) as error:
         _say("error", str(error) or type(error).__name__)
+        return 1
+    except EOFError:
+        _say("error", "the run did not finish: the peer has gone")
         return 1
     except (click.Abort, KeyboardInterrupt):
         print("pinwire: interrupted", file=sys.stderr)

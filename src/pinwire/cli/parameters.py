@@ -7,6 +7,8 @@ from pathlib import Path
 
 import click
 
+from pinwire._api import address
+from pinwire._api.hosts import FORM, HostAddress
 from pinwire._options import SECONDS, SIZE
 from pinwire.cli.bench.plot import FORMATS
 
@@ -29,6 +31,23 @@ def seconds(_context: click.Context, _option: click.Parameter, text: str) -> flo
         if value := SECONDS.parse(text.strip().lower().removesuffix("s")):
             return float(value)
     raise click.BadParameter(f"must be a number of seconds above 0; got {text!r}")
+
+
+def host(_context: click.Context, option: click.Parameter, text: str | None) -> HostAddress | None:
+    if text is None:
+        return None
+    if not text.strip().lower().startswith("tcp://"):
+        raise click.BadParameter(f"must be {FORM}; got {text!r}")
+    try:
+        where = address.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    assert isinstance(where, HostAddress)
+    if option.name == "connect" and where.port == 0:
+        raise click.BadParameter("needs the port that --listen printed, and not 0")
+    if not os.environ.get("PINWIRE_AUTHKEY"):
+        raise click.UsageError(f"{where} needs a key: set PINWIRE_AUTHKEY alike on both hosts")
+    return where
 
 
 def plot_file(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:

@@ -20,6 +20,8 @@ _ROUNDS = 16  # aimed at; fewer fit when single trips outlast a turn
 _LONGEST_TURN = 0.1  # seconds; a longer run gets more rounds
 _COPIES = 8  # of the largest message: four buffers, and the Pipe's own on both sides
 
+Orders = PipeEnd | pinwire.Connection
+
 
 class BenchError(Exception):
     """The run gave no figures that can be trusted."""
@@ -27,7 +29,7 @@ class BenchError(Exception):
 
 def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]) -> Results:
     deadline = monotonic() + seconds
-    _check_memory(max(sizes))
+    check_memory(max(sizes))
     with ExitStack() as stack:
         conn, far_conn = map(stack.enter_context, pinwire.pair())
         pipe, far_pipe = map(stack.enter_context, multiprocessing.Pipe())
@@ -39,14 +41,14 @@ def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]
             pipe.close()
             if cores:
                 os.sched_setaffinity(0, {cores[1]})
-            _serve(_contenders(far_conn, far_pipe), far_pipe, max(sizes))
+            serve(contenders(far_conn, far_pipe), far_pipe, max(sizes))
 
         child = stack.enter_context(Child(far_side))
         far_conn.close()
         far_pipe.close()
         try:
-            driver = _Driver(_contenders(conn, pipe), pipe, max(sizes))
-            rows = _rounds(driver, sizes, deadline, show_progress)
+            driver = Driver(contenders(conn, pipe), pipe, max(sizes))
+            rows = rounds(driver, sizes, deadline, show_progress)
             return Results(rows, cores, list(conn.stats()["fallbacks"]))
         except (EOFError, OSError):
             try:
@@ -56,7 +58,7 @@ def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]
             raise
 
 
-def _check_memory(largest: int) -> None:
+def check_memory(largest: int) -> None:
     room, _ = headroom() or (None, "")
     if room is not None and _COPIES * largest > room:
         raise BenchError(
@@ -79,20 +81,23 @@ def _pinned() -> Iterator[tuple[int, int] | None]:
         yield cores
 
 
-def _contenders(conn: pinwire.Connection, pipe: PipeEnd) -> dict[str, Contender]:
+def contenders(conn: pinwire.Connection, pipe: PipeEnd) -> dict[str, Contender]:
     return {PINWIRE: Pinwire(conn), PIPE: Pipe(pipe)}
 
 
-def _serve(contenders: Mapping[str, Contender], orders: PipeEnd, largest: int) -> None:
+def serve(contenders: Mapping[str, Contender], orders: Orders, largest: int) -> None:
     buffer = np.ones(largest, np.uint8)
     while True:
-        name, nbytes = orders.recv()
-        orders.send("ready")
-        contenders[name].echo(buffer[:nbytes])
+        match orders.recv():
+            case (str(name), int(nbytes)) if name in contenders and 0 < nbytes <= largest:
+                orders.send("ready")
+                contenders[name].echo(buffer[:nbytes])
+            case _:
+                raise BenchError("the peer asked for a turn that there is not")
 
 
-class _Driver:
-    def __init__(self, contenders: Mapping[str, Contender], orders: PipeEnd, largest: int) -> None:
+class Driver:
+    def __init__(self, contenders: Mapping[str, Contender], orders: Orders, largest: int) -> None:
         self.contenders, self._orders = contenders, orders
         self._expected = np.random.default_rng().integers(256, size=largest, dtype=np.uint8)
         self._out, self._back = self._expected.copy(), self._expected.copy()
@@ -114,8 +119,8 @@ class _Driver:
         return turn
 
 
-def _rounds(
-    driver: _Driver, sizes: list[int], deadline: float, show_progress: Callable[[float], None]
+def rounds(
+    driver: Driver, sizes: list[int], deadline: float, show_progress: Callable[[float], None]
 ) -> list[Row]:
     names, start = list(driver.contenders), monotonic()
     budget = max(deadline - start, 1e-9)

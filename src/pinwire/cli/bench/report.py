@@ -59,7 +59,10 @@ def print_table(results: Results) -> None:
     console.print("pinwire and multiprocessing.Pipe: one way between two processes", style="bold")
     console.print(table)
     rounds = f"Medians of {results.rounds} rounds" if results.rounds > 1 else "One round"
-    console.print(f"{rounds}, {_placement(results.cores)}. The bytes came back right.")
+    placement = _placement(results.cores)
+    if results.address is not None:
+        placement = f"with {results.address} by {results.transport}, and the Pipe over TCP"
+    console.print(f"{rounds}, {placement}. The bytes came back right.", markup=False)
     for reason in results.fallbacks:
         console.print(f"Fell back to streaming: {reason}. See pinwire info.")
 
@@ -91,6 +94,8 @@ def print_json(results: Results) -> None:
     ]
     document = {
         "version": version("pinwire"),
+        "address": results.address,
+        "transport": results.transport,
         "cores": results.cores,
         "rounds": results.rounds,
         "fallbacks": results.fallbacks,

@@ -39,6 +39,8 @@ class Results:
     rows: list[Row]
     cores: tuple[int, int] | None  # None if the processes could not be pinned
     fallbacks: list[str]
+    transport: str = "shm"
+    address: str | None = None  # of the far end, if it was started by itself
 
     @property
     def rounds(self) -> int:
