@@ -1,6 +1,7 @@
 """pinwire, with its default options or those in PINWIRE_* variables."""
 
 import functools
+import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -82,3 +83,17 @@ class Pinwire(Link):
         array = self.allocate(shape, shared and self.first)
         with self.window(array) as remote:
             yield array, lambda: remote and remote.read(array, rows, local_rows)
+
+
+class PinwireSocket(Pinwire):
+    transport = "socket"
+
+    def connect(self, **options):
+        options["transport"] = self.transport
+        if self.first:
+            key = os.urandom(32)
+            with pinwire.listen("tcp://127.0.0.1:0", authkey=key, **options) as listener:
+                self.exchange((listener.address, key))
+                return listener.accept()
+        address, key = self.exchange(None)
+        return pinwire.connect(address, authkey=key, **options)

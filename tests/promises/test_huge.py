@@ -4,6 +4,7 @@ import mmap
 from pathlib import Path
 
 import numpy as np
+from support.peers import Wire
 from support.stage import MIB, status_bytes
 
 SIZES = [2**31 - 1, 2**31 + 1, 2**32 + 1]
@@ -28,8 +29,9 @@ def send_each(conn):
     assert status_bytes("VmHWM") < start + 512 * MIB
 
 
-def test_huge_messages_arrive_intact_by_every_way(wire):
+def test_huge_messages_arrive_intact_by_every_way(wire, cleanup):
     senders = {path: wire.spawn(send_each, cma=cma) for cma, path in WAYS.items()}
+    senders["socket"] = Wire(cleanup, "socket").spawn(send_each)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     start = status_bytes("VmHWM")
     # One target serves all, since the first touch of its pages costs more than the copies.

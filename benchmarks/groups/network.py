@@ -1,0 +1,26 @@
+"""The socket transport, on loopback."""
+
+from benchmarks.groups.arrays import echo
+from benchmarks.harness.peers import OPEN_MPI_TCP, PINWIRE_SOCKET
+from benchmarks.harness.rows import MIB, Entry, Group, Row, at_most, each, size_text, slug
+
+
+def socket_row(size, limit):
+    return Row(
+        f"socket-{slug(size)}",
+        size_text(size),
+        Entry(PINWIRE_SOCKET, echo, size=size),
+        at_most(limit),
+        each([OPEN_MPI_TCP], echo, size=size),
+    )
+
+
+LIMITS = {8: 1.25, MIB: 1.0, 16 * MIB: 1.0}
+
+GROUPS = [
+    Group(
+        "socket",
+        "An array echoed over TCP on loopback: one-way time",
+        [socket_row(size, limit) for size, limit in LIMITS.items()],
+    )
+]
