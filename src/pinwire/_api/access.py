@@ -12,6 +12,7 @@ from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
 from cython.cimports.pinwire._api.pools import Arrays, read_arrays
 from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
+from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory import layout, selection
 from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
@@ -19,6 +20,7 @@ from cython.cimports.pinwire._protocol import frames, serving, state
 from cython.cimports.pinwire._protocol.serving import Ask, Pools
 from cython.cimports.pinwire._protocol.state import Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Tag
+from cython.cimports.pinwire._transport.shm import ShmLink
 
 from pinwire.errors import MismatchError
 
@@ -53,6 +55,14 @@ def start(
 def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
     """Raises RevokedError if not. The owner answers only after its earlier steps have ended."""
     reading(endpoint, terms, first_rows(0), Exchange()).run(read_deadline(timeout), timeout)
+
+
+def owner_is_running(endpoint: Endpoint) -> bool:
+    """Whether it is known to be running, or waiting for a core, on this host."""
+    if not isinstance(endpoint.link, ShmLink) or not process.proc_is_ours():
+        return False
+    pid: cython.int = cast(ShmLink, endpoint.link).peer.pid
+    return pid != 0 and not process.is_halted(pid)
 
 
 @cython.final

@@ -11,12 +11,14 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.backing import MADV_POPULATE_WRITE
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import heap, shared
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 from cython.cimports.pinwire._memory.shared import Holder
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
+from cython.cimports.posix.mman import madvise
 
 from pinwire._api.endpoint import prepare_process
 from pinwire._devices.names import HOST, parse_device
@@ -81,6 +83,13 @@ class Pool:
             raise MemoryError("cannot allocate 80 bytes for a pool")
         self.shelf, self.generation = shelf, fork.generation
         holders = [shared.hold(shelf, size) for _ in range(self.count)]
+        holder: Holder
+        for holder in holders if size >= 64 << 10 else ():
+            # Or the first write to each array would fault in every page. An old kernel declines.
+            with cython.nogil:
+                madvise(holder.cell.data, size, MADV_POPULATE_WRITE)
+            PyErr_CheckSignals()
+        holder = None
         holders.clear()
         return 0
 

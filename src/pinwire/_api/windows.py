@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 OPENING_PATIENCE = 1.0  # for a stopped owner; every read and write is checked again
 FENCE_PATIENCE = 0.1
+FENCE_TURNS = 100  # for an owner that is only short of a core
 
 
 class Window:
@@ -103,8 +104,13 @@ class RemoteWindow:
 
     def _fence(self) -> None:
         """Waits for the step of a withdrawn write that the owner may have in hand."""
-        with suppress(TimeoutError, PinwireError):
-            access.ask_if_open(self._connection._source(), self._terms, FENCE_PATIENCE)
+        with suppress(PinwireError):
+            endpoint = self._connection._source()
+            for _ in range(FENCE_TURNS):
+                with suppress(TimeoutError):
+                    return access.ask_if_open(endpoint, self._terms, FENCE_PATIENCE)
+                if not access.owner_is_running(endpoint):
+                    return
 
     def __repr__(self) -> str:
         return f"<pinwire remote window of {self.dtype}, shape {self.shape}>"

@@ -22,3 +22,7 @@ cdef extern from "<fcntl.h>" nogil:
         FALLOC_FL_PUNCH_HOLE
 
     int fallocate(int fd, int mode, int64_t offset, int64_t length)
+
+
+cdef enum:
+    MADV_POPULATE_WRITE = 23  # from Linux 5.14; older headers lack it

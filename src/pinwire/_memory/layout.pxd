@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Rows
+from pinwire._linux.copies cimport copy_cached
 from posix.uio cimport iovec
 
 cdef enum:
@@ -86,3 +87,10 @@ cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
         cursor.piece += 1
         cursor.offset = 0
     return cursor.piece.nbytes - cursor.offset
+
+
+cdef inline void copy_runs(Rows rows, size_t run) noexcept nogil:
+    for _ in range(rows.count):
+        copy_cached(rows.target, rows.source, run)
+        rows.target += rows.target_step
+        rows.source += rows.source_step

@@ -21,6 +21,7 @@ from cython.cimports.pinwire._memory.layout import (
     Cursor,
     Piece,
     Stripe,
+    copy_runs,
     left_in_piece,
     overflows,
     set_flat,
@@ -293,19 +294,14 @@ def copy_strided(
 
 
 def copy_rows(rows: pointer[Rows]) -> cython.void:
-    target, target_step, run = rows.target, rows.target_step, rows.run
-    source, source_step, count = rows.source, rows.source_step, rows.count
-    for _ in range(count):
-        # A constant size becomes one move instead of a call.
-        if run == 8:
-            memcpy(target, source, 8)
-        elif run == 4:
-            memcpy(target, source, 4)
-        elif run == 2:
-            memcpy(target, source, 2)
-        elif run == 1:
-            memcpy(target, source, 1)
-        else:
-            copy_cached(target, source, run)
-        target += target_step
-        source += source_step
+    # A constant size becomes one move instead of a call.
+    if rows.run == 8:
+        copy_runs(rows[0], 8)
+    elif rows.run == 4:
+        copy_runs(rows[0], 4)
+    elif rows.run == 2:
+        copy_runs(rows[0], 2)
+    elif rows.run == 1:
+        copy_runs(rows[0], 1)
+    else:
+        copy_runs(rows[0], rows.run)
