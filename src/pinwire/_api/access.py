@@ -159,7 +159,8 @@ def asking(
     ask.start, ask.step, ask.count = choice.start, choice.step, choice.count
     secret: bytes = terms.secret
     memcpy(ask.secret, cast(p_char, secret), 16)
-    memcpy(ask + 1, choice.index, index_size)
+    if index_size:
+        memcpy(ask + 1, choice.index, index_size)
     operation = new_operation(endpoint, frames.WINDOWS)
     operation.is_send, operation.access = True, exchange
     op = address(operation.op)

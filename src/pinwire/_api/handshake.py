@@ -12,7 +12,7 @@ import os
 import socket
 import struct
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pinwire._api.endpoint import Endpoint, prepare_process
 from pinwire._linux import identity
@@ -26,6 +26,7 @@ VERSION = 1
 _PREAMBLE = struct.Struct("<8sI")  # the same in every version
 _TERMS = struct.Struct("<??2xQ32s")  # has a key, allows pickle, max_queued_bytes, nonce
 _PROOF_SIZE = 32
+_ROOM = socket.CMSG_SPACE(3 * 4)  # for an end's descriptors
 _YES, _NO, _EXHAUSTED = b"y", b"n", b"x"
 
 
@@ -151,23 +152,24 @@ def read(sock: socket.socket, size: int, start: bytes = b"") -> Generator[None, 
 
 
 def receive_end(sock: socket.socket) -> Generator[None, None, End]:
-    fds = array.array("i")
-    while True:
-        try:
-            room = socket.CMSG_SPACE(3 * fds.itemsize)
-            verdict, extras, flags, _ = sock.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
-            break
-        except BlockingIOError:
-            yield
-    for _, kind, data in extras:
-        if kind == socket.SCM_RIGHTS:
-            fds.frombytes(data)
-    if verdict == _YES and len(fds) == 3:
-        for bell in fds[1:]:
-            os.set_blocking(bell, False)
-        return End(sock, fds[0], fds[1], fds[2], 1)
-    for fd in fds:
-        os.close(fd)
+    received: list[Any] = []
+    try:
+        while not received:
+            try:
+                # Stored by C code, as Ctrl-C could come between a call and an assignment.
+                received += map(sock.recvmsg, [1], [_ROOM], [socket.MSG_CMSG_CLOEXEC])
+            except BlockingIOError:
+                yield
+        (verdict, _, flags, _), fds = received[0], _passed(received)
+        if verdict == _YES and len(fds) == 3:
+            for bell in fds[1:]:
+                os.set_blocking(bell, False)
+            end, received = End(sock, fds[0], fds[1], fds[2], 1), []
+            return end
+    finally:
+        if received:
+            for fd in _passed(received):
+                os.close(fd)
     if flags & socket.MSG_CTRUNC and len(fds) < 3:
         raise OSError(errno.EMFILE, "descriptors were dropped")
     if verdict == _EXHAUSTED:
@@ -176,3 +178,8 @@ def receive_end(sock: socket.socket) -> Generator[None, None, End]:
         # It found no fault with what we did see, so its own check of our user failed, or it died.
         raise ConnectionResetError("the listener hung up; if it is another user, use an authkey")
     raise ProtocolError("the listener sent no shared memory")
+
+
+def _passed(received: list[Any]) -> list[int]:
+    rights = [data for _, kind, data in received[0][1] if kind == socket.SCM_RIGHTS]
+    return array.array("i", b"".join(rights)).tolist()

@@ -37,8 +37,11 @@ class Backlog:
         self._greeter = greeter()
         self._bell = Bell()
         self._sock: socket.socket | None = None
-        _open_backlogs.add(self)
+
+    def open(self) -> None:
+        address, options = self.address, self._options
         try:
+            _open_backlogs.add(self)
             if isinstance(address, HostAddress):
                 self._sock, self.address = address.listen()
             else:
@@ -145,7 +148,7 @@ class Listener(Waitable):
         self.close()
 
     def __del__(self) -> None:
-        if _open_backlogs:
+        if _open_backlogs and hasattr(self, "_backlog"):
             self.close()
 
     def __repr__(self) -> str:
@@ -160,7 +163,10 @@ def listen(address: str, **options: Any) -> Listener:
     where, settings = parse(address), resolve(options)
     negotiation.check(settings, where)
     with explain_descriptors("a listener", 5):
-        return Listener(Backlog(where, settings))
+        # The listener comes first, so that it closes what Ctrl-C leaves half open.
+        listener = Listener(backlog := Backlog(where, settings))
+        backlog.open()
+        return listener
 
 
 def _close_all() -> None:

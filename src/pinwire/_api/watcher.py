@@ -17,9 +17,11 @@ class Source(Protocol):
 class Bell:
     """A source that this process rings itself."""
 
+    _fd = -1
+
     def __init__(self) -> None:
-        self._fd = -1
-        self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # Stored by C code, as Ctrl-C could come between a call and an assignment.
+        (self._fd,) = map(os.eventfd, [0], [os.EFD_CLOEXEC | os.EFD_NONBLOCK])
 
     def watch(self) -> int:
         return self._fd
@@ -32,6 +34,9 @@ class Bell:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
+
+    def __del__(self) -> None:
+        self.close()
 
 
 class Watcher:

@@ -7,7 +7,6 @@ seconds for a large one, and never comes while another process holds a copy of t
 
 import fcntl
 import os
-from contextlib import suppress
 
 import cython
 from cython import NULL, address, cast, pointer
@@ -39,8 +38,10 @@ def prepare() -> cython.int:
         raise OSError(errno.errno, f"cannot map {LIFE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
     own.home = cast(uint64_t, own)
-    with suppress(OSError):  # kernels before 5.1 lack this seal
+    try:  # noqa: SIM105 - `suppress` is Python code, in which Ctrl-C would strand the page
         fcntl.fcntl(own_descriptor, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
+    except OSError:
+        pass  # kernels before 5.1 lack this seal
     return 0
 
 

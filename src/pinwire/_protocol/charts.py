@@ -34,8 +34,10 @@ def write(
     place = extend(meta, sizeof(Legend) + records_size + index_size)
     if place == NULL:
         return False
-    memcpy(place + sizeof(Legend), sources.records, records_size)
-    memcpy(place + sizeof(Legend) + records_size, sources.index, index_size)
+    if records_size:
+        memcpy(place + sizeof(Legend), sources.records, records_size)
+    if index_size:
+        memcpy(place + sizeof(Legend) + records_size, sources.index, index_size)
     sources.highest = highest_of(sources.index, sources.index_length)
     legend = Legend(sources.record_count, 0, sources.index_length)
     for number in range(count):

@@ -54,7 +54,8 @@ def write_loan(channel: Channel, piece: pointer[Piece], as_view: bint) -> bint:
             return False
         word = loan.word
     offset: uint64_t = piece.base - cast(p_char, cell.arena.header)
-    memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
+    if piece.ndim:
+        memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
     frame.kind, frame.ndim, frame.word = frames.LEND, piece.ndim, word
     frame.generation, frame.offset = cell.arena.generation, offset
     frame.run, frame.nbytes = piece.run, piece.nbytes
