@@ -22,6 +22,7 @@ from stress.traffic import ROW, ROWS, WINDOW, Letter
 
 PATIENCE = 60
 BATCH = 25  # messages on each connection in a lap
+LEAST_LAPS = 32  # enough for one descriptor in each to show
 SLACK = {"memory": 4 * MIB, "descriptors": 8, "mappings": 24, "threads": 0}
 
 
@@ -120,7 +121,7 @@ def main():
         sides = [caps.fork(run_side, places, serves, arguments.trim) for serves in (True, False)]
         end, samples = time.monotonic() + arguments.seconds, []
         for lap in itertools.count():
-            finished = time.monotonic() > end and lap >= 8
+            finished = time.monotonic() > end and lap >= LEAST_LAPS
             for _, pipe in sides:
                 pipe.send(None if finished else lap)
             if finished:

@@ -21,7 +21,7 @@ def test_kills_and_stops():
 
 
 def test_a_short_soak():
-    assert "connector descriptors" in run("soak", "--seconds", "3", "--pause", "0", "--trim")
+    assert "connector descriptors" in run("soak", "--seconds", "0", "--pause", "0", "--trim")
 
 
 def test_limits():

@@ -18,8 +18,9 @@ def fuzz(name, seconds, seed, python, variables):
         "seed": seed,
         "timeout": 30,
         "rss_limit_mb": 2048,
-        "malloc_limit_mb": 1024,
+        "malloc_limit_mb": 2100,  # an offer may announce a table of 2,047 MiB
         "max_len": 2048,
+        "print_funcs": 0,
         "artifact_prefix": f"{HOME}/{name}-",
     }
     command = [python, "-m", "stress.fuzz.engine", name]
