@@ -115,10 +115,14 @@ class Player:
             listener = stack.enter_context(
                 self.insist(pinwire.listen, self.address, **self.options)
             )
+        patience = 0.05
         while not self.ledger.killing:
+            patience = min(2 * patience, 8)  # short for a dead listener, then long for a slow one
             with suppress(TimeoutError, pinwire.PeerLostError):
                 if not self.listens:
-                    conn = self.insist(pinwire.connect, self.address, timeout=0.1, **self.options)
+                    conn = self.insist(
+                        pinwire.connect, self.address, timeout=patience, **self.options
+                    )
                     stack.callback(conn.close, 0)
                     self.insist(conn.send, None, 2**80)
                     return conn

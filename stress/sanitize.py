@@ -11,6 +11,7 @@ MOST_SECONDS = 7200
 # What cannot run under a sanitizer: each test whose source has one of these phrases.
 LEFT_OUT = {
     "locked()": "ASan replaces mlock with a function that does nothing",
+    "is_locked(": "the same",
     "in_bounded_memory": "ASan's guard zones and quarantine count as growth",
     "and_descriptors_level_off": "the same",
     "from_a_signal_handler_loses_no": "no large receive ends between signals 0.2 ms apart",
