@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support.doubles import Double
 from support.peers import PATIENCE, eventually
 from support.seccomp import deny
 
@@ -225,3 +226,16 @@ def test_even_a_stopped_child_does_not_outlive_a_killed_command(cleanup):
     os.kill(run.child, signal.SIGSTOP)
     run.process.kill()
     run.finish(-signal.SIGKILL)
+
+
+def test_a_device_is_used_on_both_sides(cli):
+    arguments = *QUICK, "--json", "--sizes=8,1MiB", "--device=CUDA"
+    outcome = cli(*arguments, prepare=lambda: Double("cuda"))
+    assert (outcome.status, outcome.err, outcome.json["device"]) == (0, "", "cuda:0")
+    assert [row["path"] for row in outcome.json["sizes"]] == ["bounce", "device-ipc"]
+
+
+def test_a_device_that_is_unknown_or_missing(cli):
+    assert "cuda:N" in cli(*QUICK, "--device=abacus").error(2)
+    missing = cli(*QUICK, "--sizes=8", "--device=cuda:7", prepare=lambda: Double("cuda"))
+    assert "no cuda:7" in missing.error(1)

@@ -71,7 +71,7 @@ def test_missing_matplotlib_is_named_and_the_file_left_alone(
     file = tmp_path / "a.png"
     if contents:
         file.write_text(contents)
-    assert "pip install 'pinwire[plot]'" in cli("bench", "--plot", file).error(2)
+    assert "pip install matplotlib" in cli("bench", "--plot", file).error(2)
     assert (file.read_text() if file.exists() else None) == contents
 
 

@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from pinwire._api.hosts import FORM, HostAddress
+from pinwire._devices.names import parse_device
 from pinwire._options import resolve
 from pinwire.cli import parameters
 from pinwire.cli.bench import measure, plot, remote
@@ -71,6 +72,13 @@ def _info(as_json: bool) -> int:
     help=f"Also draw the results, as {', '.join(plot.FORMATS)}.",
 )
 @click.option(
+    "--device",
+    metavar="DEVICE",
+    default="cpu",
+    show_default=True,
+    help="Where both processes keep the arrays, such as cuda:0.",
+)
+@click.option(
     "--listen",
     metavar=FORM,
     callback=parameters.host,
@@ -87,6 +95,7 @@ def _bench(
     seconds: float,
     as_json: bool,
     plot_file: Path | None,
+    device: str,
     listen: HostAddress | None,
     connect: HostAddress | None,
 ) -> None:
@@ -100,9 +109,15 @@ def _bench(
         _refuse_others("listen")
         remote.serve(listen, lambda address: print("Listening at", address, flush=True))
         return
+    try:
+        device = str(parse_device(device))
+    except ValueError as error:
+        raise click.UsageError(f"--device: {error}") from None
+    if device != "cpu" and connect is not None:
+        raise click.UsageError("--device is for a run on one host, and not for --connect")
     with bench_report.progress_bar() as show_progress:
         if connect is None:
-            results = measure.run(sizes, seconds, show_progress)
+            results = measure.run(sizes, seconds, show_progress, device)
         else:
             results = remote.run(connect, sizes, seconds, show_progress)
     (bench_report.print_json if as_json else bench_report.print_table)(results)

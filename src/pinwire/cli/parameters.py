@@ -71,6 +71,6 @@ def plot_file(_context: click.Context, _option: click.Parameter, text: str | Non
         importlib.import_module("matplotlib.figure")
     except ImportError as error:
         raise click.UsageError(
-            f"--plot needs matplotlib ({error}); run: pip install 'pinwire[plot]'"
+            f"--plot needs matplotlib ({error}); run: pip install matplotlib"
         ) from None
     return path

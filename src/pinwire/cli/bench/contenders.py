@@ -9,12 +9,9 @@ from multiprocessing.connection import Connection as PipeEnd
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 import pinwire
+from pinwire.cli.bench.buffers import Buffer, load, store
 
-Buffer = NDArray[np.uint8]
 _END = 1  # the tag of the message that ends a turn
 
 
@@ -64,7 +61,7 @@ class Pipe:
 
     def drive(self, out: Buffer, back: Buffer, seconds: float) -> Turn:
         send, receive = self._end.send_bytes, self._end.recv_bytes_into
-        source, target = out.data, back.data
+        source, target = load(out).data, load(back).data
         trips, more, start = 0, True, perf_counter()
         while more:
             send(source)
@@ -76,6 +73,29 @@ class Pipe:
         return Turn(elapsed / trips / 2, Counter())
 
     def echo(self, buffer: Buffer) -> None:
-        send, receive, view = self._end.send_bytes, self._end.recv_bytes_into, buffer.data
+        send, receive, view = self._end.send_bytes, self._end.recv_bytes_into, load(buffer).data
         while receive(view):
             send(view)
+
+
+class DevicePipe:
+    """What a user of a pipe has to do with device memory: take it through the host."""
+
+    def __init__(self, end: PipeEnd) -> None:
+        self._end = end
+
+    def drive(self, out: Buffer, back: Buffer, seconds: float) -> Turn:
+        trips, more, start = 0, True, perf_counter()
+        while more:
+            self._end.send_bytes(load(out).data)
+            more, trips = perf_counter() - start < seconds, trips + 1
+            store(back, self._end.recv_bytes())
+            out, back = back, out
+        elapsed = perf_counter() - start
+        self._end.send_bytes(b"")
+        return Turn(elapsed / trips / 2, Counter())
+
+    def echo(self, buffer: Buffer) -> None:
+        while data := self._end.recv_bytes():
+            store(buffer, data)
+            self._end.send_bytes(load(buffer).data)

@@ -12,7 +12,8 @@ import numpy as np
 import pinwire
 from pinwire._linux.headroom import headroom
 from pinwire.cli import host, text
-from pinwire.cli.bench.contenders import Contender, Pinwire, Pipe, Turn
+from pinwire.cli.bench import buffers
+from pinwire.cli.bench.contenders import Contender, DevicePipe, Pinwire, Pipe, Turn
 from pinwire.cli.bench.results import PINWIRE, PIPE, TITLES, Results, Row
 from pinwire.cli.children import Child, ChildError
 
@@ -27,7 +28,9 @@ class BenchError(Exception):
     """The run gave no figures that can be trusted."""
 
 
-def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]) -> Results:
+def run(
+    sizes: list[int], seconds: float, show_progress: Callable[[float], None], device: str = "cpu"
+) -> Results:
     deadline = monotonic() + seconds
     check_memory(max(sizes))
     with ExitStack() as stack:
@@ -41,15 +44,15 @@ def run(sizes: list[int], seconds: float, show_progress: Callable[[float], None]
             pipe.close()
             if cores:
                 os.sched_setaffinity(0, {cores[1]})
-            serve(contenders(far_conn, far_pipe), far_pipe, max(sizes))
+            serve(contenders(far_conn, far_pipe, device), far_pipe, max(sizes), device)
 
         child = stack.enter_context(Child(far_side))
         far_conn.close()
         far_pipe.close()
         try:
-            driver = Driver(contenders(conn, pipe), pipe, max(sizes))
+            driver = Driver(contenders(conn, pipe, device), pipe, max(sizes), device)
             rows = rounds(driver, sizes, deadline, show_progress)
-            return Results(rows, cores, list(conn.stats()["fallbacks"]))
+            return Results(rows, cores, list(conn.stats()["fallbacks"]), device=device)
         except (EOFError, OSError):
             try:
                 child.result(timeout=5)
@@ -81,12 +84,16 @@ def _pinned() -> Iterator[tuple[int, int] | None]:
         yield cores
 
 
-def contenders(conn: pinwire.Connection, pipe: PipeEnd) -> dict[str, Contender]:
-    return {PINWIRE: Pinwire(conn), PIPE: Pipe(pipe)}
+def contenders(
+    conn: pinwire.Connection, pipe: PipeEnd, device: str = "cpu"
+) -> dict[str, Contender]:
+    return {PINWIRE: Pinwire(conn), PIPE: Pipe(pipe) if device == "cpu" else DevicePipe(pipe)}
 
 
-def serve(contenders: Mapping[str, Contender], orders: Orders, largest: int) -> None:
-    buffer = np.ones(largest, np.uint8)
+def serve(
+    contenders: Mapping[str, Contender], orders: Orders, largest: int, device: str = "cpu"
+) -> None:
+    buffer = buffers.allocate(largest, device)
     while True:
         match orders.recv():
             case (str(name), int(nbytes)) if name in contenders and 0 < nbytes <= largest:
@@ -97,19 +104,21 @@ def serve(contenders: Mapping[str, Contender], orders: Orders, largest: int) -> 
 
 
 class Driver:
-    def __init__(self, contenders: Mapping[str, Contender], orders: Orders, largest: int) -> None:
+    def __init__(
+        self, contenders: Mapping[str, Contender], orders: Orders, largest: int, device: str = "cpu"
+    ) -> None:
         self.contenders, self._orders = contenders, orders
         self._expected = np.random.default_rng().integers(256, size=largest, dtype=np.uint8)
-        self._out, self._back = self._expected.copy(), self._expected.copy()
+        self._out, self._back = buffers.allocate(largest, device), buffers.allocate(largest, device)
 
     def turn(self, name: str, nbytes: int, seconds: float) -> Turn:
         expected, out, back = self._expected[:nbytes], self._out[:nbytes], self._back[:nbytes]
         expected += 1  # so that a byte left over from the last turn is wrong
-        out[:] = expected
+        buffers.store(out, expected)
         self._orders.send((name, nbytes))
         self._orders.recv()
         turn = self.contenders[name].drive(out, back, seconds)
-        for buffer in out, back:
+        for buffer in map(buffers.load, (out, back)):
             if not np.array_equal(buffer, expected):
                 at = int(np.argmax(buffer != expected))
                 raise BenchError(

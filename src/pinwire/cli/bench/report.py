@@ -62,6 +62,8 @@ def print_table(results: Results) -> None:
     placement = _placement(results.cores)
     if results.address is not None:
         placement = f"with {results.address} by {results.transport}, and the Pipe over TCP"
+    if results.device != "cpu":
+        placement += f", in {results.device} memory, which the Pipe takes through the host"
     console.print(f"{rounds}, {placement}. The bytes came back right.", markup=False)
     for reason in results.fallbacks:
         console.print(f"Fell back to streaming: {reason}. See pinwire info.")
@@ -96,6 +98,7 @@ def print_json(results: Results) -> None:
         "version": version("pinwire"),
         "address": results.address,
         "transport": results.transport,
+        "device": results.device,
         "cores": results.cores,
         "rounds": results.rounds,
         "fallbacks": results.fallbacks,

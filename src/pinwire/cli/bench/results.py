@@ -41,6 +41,7 @@ class Results:
     fallbacks: list[str]
     transport: str = "shm"
     address: str | None = None  # of the far end, if it was started by itself
+    device: str = "cpu"
 
     @property
     def rounds(self) -> int:
