@@ -1,6 +1,7 @@
 """The registration cache. Callbacks run only between the registry's steps, under no lock."""
 
 import collections
+import _thread
 import logging
 import mmap
 
@@ -78,7 +79,10 @@ class Lease:
             # The collector may have interrupted a callback, and the lock that it holds. Whoever
             # called that one tidies up after it.
             if not cache.callbacks:
-                cache.tidy(False)
+                try:
+                    cache.tidy(False)
+                except KeyboardInterrupt:
+                    _thread.interrupt_main()  # a finaliser's exception would be dropped
 
     def __repr__(self) -> str:
         state = "released" if self.cache is None else "held"
