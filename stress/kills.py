@@ -177,13 +177,6 @@ def main():
     parser.add_argument("--events", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--wires", nargs="+", choices=wires.EVERY, default=wires.EVERY)
-    parser.add_argument(
-        "--each-transport",
-        action="store_const",
-        const=wires.TRANSPORTS,
-        dest="wires",
-        help="with its default settings only",
-    )
     arguments = parser.parse_args()
     caps.cap(120 + arguments.events // 4)
     total = Counter()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+WIRES = ("--wires", "shm", "socket")  # those that connect in a millisecond
 
 
 def run(job, *arguments):
@@ -16,12 +17,14 @@ def run(job, *arguments):
 
 
 def test_kills_and_stops():
-    output = run("kills", "--events", "120", "--each-transport")
+    output = run("kills", "--events", "120", *WIRES)
     assert "kills at work" in output and "stops at work" in output
 
 
 def test_a_short_soak():
-    assert "connector descriptors" in run("soak", "--seconds", "0", "--pause", "0", "--trim")
+    assert "connector descriptors" in run(
+        "soak", "--seconds", "0", "--pause", "0", "--trim", *WIRES
+    )
 
 
 def test_limits():
