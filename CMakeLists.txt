@@ -8,6 +8,12 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(Threads REQUIRED)
 
+# libfabric is loaded at run time, so only its headers are needed, and only for that transport.
+find_path(FABRIC_HEADERS rdma/fi_rma.h NO_CACHE)
+if(NOT FABRIC_HEADERS)
+  message(STATUS "libfabric's headers were not found: building without the fabric transport")
+endif()
+
 set(source_root "${CMAKE_CURRENT_SOURCE_DIR}/src")
 set(directives
     language_level=3 infer_types=True cdivision=True embedsignature=True
@@ -22,6 +28,13 @@ foreach(declaration IN LISTS declarations)
     continue()
   endif()
   cmake_path(GET module PARENT_PATH package)
+  set(headers "")
+  if(package STREQUAL "pinwire/_transport/fabric")
+    if(NOT FABRIC_HEADERS)
+      continue()
+    endif()
+    set(headers "${FABRIC_HEADERS}")
+  endif()
   cmake_path(GET module FILENAME name)
   string(REPLACE "/" "." target "${module}")
   set(generated "${CMAKE_CURRENT_BINARY_DIR}/${module}.c")
@@ -41,7 +54,7 @@ foreach(declaration IN LISTS declarations)
     OUTPUT_NAME "${name}"
     LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}"
     C_VISIBILITY_PRESET hidden)
-  target_include_directories(${target} PRIVATE "${source_root}")
+  target_include_directories(${target} PRIVATE "${source_root}" ${headers})
   target_compile_definitions(${target} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
   target_compile_options(${target} PRIVATE -O2 -fno-strict-aliasing -fwrapv -fno-plt)
   target_link_libraries(${target} PRIVATE Python::NumPy Threads::Threads)

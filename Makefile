@@ -14,7 +14,7 @@ demo: build
 	$(BIN)/pinwire bench
 
 test: build .venv/test.stamp doubles
-	$(BIN)/pytest
+	$(call WITH_FABRIC) $(BIN)/pytest
 
 check: build .venv/test.stamp
 	$(BIN)/ruff check
@@ -40,7 +40,7 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
-include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk
+include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/fabric/fabric.mk
 
 clean:
 	rm -rf .venv .venv-* build

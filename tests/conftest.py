@@ -29,6 +29,10 @@ for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
     del os.environ[variable]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-fabrics", action="store_true", help="run libfabric's slower variants")
+
+
 def holdings():
     from pinwire._api import readiness
 

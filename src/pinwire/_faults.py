@@ -5,6 +5,8 @@ from typing import NamedTuple
 SITES = {
     "cma_err": "a cross-memory copy fails",
     "cma_notavail": "cross-memory attach is absent, decided once per connection",
+    "read_err": "a read over libfabric fails",
+    "hardware_mr": "a software provider demands the registrations that verbs and EFA do",
     "ring_full": "a ring has no room, for one attempt",
 }
 _LARGEST = 2**32 - 1

@@ -1,6 +1,7 @@
 """Runs each test of this folder on every transport, CMA setting and kind of fault."""
 
 import pytest
+from support import fabric
 from support.peers import Wire
 
 SETTINGS = {
@@ -16,6 +17,13 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(params=SETTINGS)
+def pytest_generate_tests(metafunc):
+    if "wire" in metafunc.fixturenames:
+        metafunc.parametrize("wire", [*SETTINGS, *fabric.settings(metafunc.config)], indirect=True)
+
+
+@pytest.fixture
 def wire(request, cleanup):
+    if request.param in fabric.SETTINGS:
+        return fabric.wire_for(request.param, cleanup)
     return Wire(cleanup, request.param.split("-")[0], **SETTINGS[request.param])

@@ -27,7 +27,9 @@ def test_messages_and_bytes_are_counted_by_direction_and_path(wire):
     assert (b.stats()["sent"], b.stats()["received"]) == (nothing, moved)
     before = b.stats()
     b.close()
-    assert b.stats() == before == json.loads(json.dumps(before))
+    emptied = {"registration_cache": None}
+    assert b.stats() | emptied == before | emptied
+    assert before == json.loads(json.dumps(before))
 
 
 def test_only_messages_that_found_no_receive_are_unexpected(wire):

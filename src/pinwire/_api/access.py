@@ -6,7 +6,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.pinwire._api import request
+from cython.cimports.pinwire._api import registering, request
 from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
@@ -107,6 +107,11 @@ def prepare(
         raise MemoryError(f"cannot describe {count} rows of {arrays.pools.count} arrays")
     exchange.nbytes, exchange.fence = nbytes, fence
     arrays.prepare(endpoint, writes, not writes, deadline)
+    if endpoint.link.least_read and writes:  # the owner gets keys to the chosen rows alone
+        pieces = cast(pointer[Piece], exchange.pieces.data)
+        arrays.keep(registering.for_source(endpoint, pieces, arrays.pools.count), None)
+    elif endpoint.link.least_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
+        arrays.keep(None, registering.for_window(endpoint, address(arrays.pools), False))
     if not writes:
         return reading(endpoint, terms, theirs, exchange)
     operation = asking(endpoint, terms, serving.WRITE, theirs, exchange)
@@ -142,6 +147,7 @@ def reading(endpoint: Endpoint, terms: object, rows: Rows, exchange: Exchange) -
     op = address(operation.op)
     op.place, op.context, op.fills = place, cast(p_void, exchange), True
     op.on_device = op.bounced = on_device
+    op.reach = NULL if exchange.local is None else exchange.local.pools.target
     last_number += 1
     op.selector.tag = exchange.request.op.node.tag = Tag(last_number, 0)
     op.selector.mask = Tag(~cast(uint64_t, 0), 0xFFFFFFFF)

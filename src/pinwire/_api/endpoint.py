@@ -167,6 +167,7 @@ class Endpoint(Channel):
                 for reason, text in enumerate(reports.FALLBACKS)
                 if self.fallbacks[reason]
             },
+            **self.link.stats(),
         }
 
     def watch(self) -> int:

@@ -32,6 +32,7 @@ class Meeting:
     secret: bytes
     cleanup: ExitStack  # unwound when the handshake ends, whichever way
     is_self: bool = False
+    is_forced: bool = False  # either side insists on one transport
 
     def say(self, **remark: object) -> None:
         text = json.dumps(remark).encode()

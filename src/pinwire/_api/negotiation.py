@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 
-from pinwire._api import handshake, hosts, nearby
+from pinwire._api import fabrics, handshake, hosts, nearby
 from pinwire._api.address import Address
 from pinwire._api.endpoint import Endpoint, prepare_process
 from pinwire._api.meeting import Meeting, Outcome, field
@@ -28,6 +28,7 @@ def _meet_by_socket(meeting: Meeting) -> Generator[None, None, Outcome]:
 # Best first. Both sides take the steps of each in turn, until one gives a link.
 TRANSPORTS: dict[str, Callable[[Meeting], Generator[None, None, Outcome]]] = {
     "shm": nearby.meet,
+    "fabric": fabrics.meet,
     "socket": _meet_by_socket,
 }
 
@@ -42,9 +43,8 @@ def check(options: Options, address: Address | hosts.HostAddress | None) -> None
             )
     elif options.authkey is None:
         raise AuthError(f"{address} needs an authkey: pass authkey= or set PINWIRE_AUTHKEY")
-    elif forced != "auto" and forced not in TRANSPORTS:
-        present = ", ".join(TRANSPORTS)
-        raise UnavailableError(f"there is no {forced} transport; those present: {present}")
+    elif forced == "fabric" or (forced == "auto" and options.provider is not None):
+        fabrics.check(options)
 
 
 def connect(
@@ -73,6 +73,7 @@ def _choose(meeting: Meeting) -> Generator[None, None, Callable[[], Link]]:
     remark = yield from meeting.hear()
     theirs, meeting.is_self = field(remark, "transport", str), remark.get("process") == token
     present = [name for name in TRANSPORTS if name in field(remark, "present", list)]
+    meeting.is_forced = (ours, theirs) != ("auto", "auto")
     reason = "the peer does not have it"
     if "auto" not in (ours, theirs) and ours != theirs:
         reason = f"the peer forces {theirs:.20}"

@@ -4,6 +4,7 @@ from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._protocol.state cimport Envelope, Op
 from pinwire._protocol.tags cimport Selector, Tag
+from pinwire._transport.keys cimport Holding
 
 cdef enum:
     MOST_SPARE = 256
@@ -32,6 +33,7 @@ cdef class Operation(Held):
     cdef Claim claim
     cdef Access access
     cdef list kept
+    cdef Holding holding
     cdef bint is_send, has_target, orphaned
     cdef bint spoiled  # the message was used up in making an error
     cdef bint faulted  # a device failed after the message had landed on the host

@@ -7,7 +7,7 @@ from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._api import devices, failures
+from cython.cimports.pinwire._api import devices, failures, registering
 from cython.cimports.pinwire._api.arguments import (
     read_tag,
     tag_to_int,
@@ -78,7 +78,7 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
     operation.op.on_device = operation.op.bounced = False
     operation.op.failure.outcome.call = NULL
     operation.endpoint, operation.op.space = endpoint, space
-    operation.op.fallback, operation.op.fills = 0, False
+    operation.op.fallback, operation.op.fills, operation.op.reach = 0, False, NULL
     return operation
 
 
@@ -113,6 +113,8 @@ class Operation(Held):
         elif may_map and not op.viewed and op.nbytes > self.endpoint.eager_limit:  # noqa: SIM102
             if sharing.make_mappable(parcel):
                 op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
+        if self.endpoint.link.least_read:
+            self.holding = registering.for_send(self.endpoint, op, parcel)
         return 0
 
     def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
@@ -126,6 +128,11 @@ class Operation(Held):
         self.has_target, self.target, self.op.fills = True, target, True
         if self.parcel.on_device:
             devices.prepare_target(self.endpoint, self.parcel, deadline)
+        if self.endpoint.link.least_read:
+            pieces = cast(pointer[Piece], self.parcel.pieces.data)
+            count = self.parcel.pieces.size // sizeof(Piece)
+            self.holding = registering.for_target(self.endpoint, pieces, count)
+            self.op.reach = registering.reach_of(self.holding)
         return self.landing.aim_at(self.parcel, partial)
 
     def post(self, attended: bint) -> cython.void:
@@ -288,7 +295,7 @@ class Operation(Held):
 
     def clear(self) -> cython.void:
         """Lets go of the caller's memory. The operation has finished, or was never posted."""
-        envelope = self.op.envelope
+        envelope, self.holding = self.op.envelope, None
         if self.claim is not None:
             self.claim.busy = False
             if envelope != NULL:

@@ -3,10 +3,12 @@ from pinwire._api.endpoint cimport Endpoint
 from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.views cimport View
 from pinwire._protocol.serving cimport Exposed, Pools
+from pinwire._transport.keys cimport Holding
 
 cdef class Arrays:
     cdef Pools pools
     cdef Buffer memory, spans
+    cdef Holding shown, target  # before the holders, so that they are released first
     cdef list holders
     cdef bytes records
     cdef readonly tuple shape
@@ -15,6 +17,7 @@ cdef class Arrays:
     cdef readonly bint is_list
 
     cdef int add(self, object value, object axis, str name, bint as_target) except -1
+    cdef void keep(self, Holding shown, Holding target) noexcept
     cdef int prepare(self, Endpoint endpoint, bint sends, bint receives, int64_t deadline) except -1
 
 cdef class Exposure:

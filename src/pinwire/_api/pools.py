@@ -10,7 +10,7 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._api import devices
+from cython.cimports.pinwire._api import devices, registering
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
@@ -20,6 +20,7 @@ from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import View
 from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
+from cython.cimports.pinwire._transport.keys import Holding
 
 from pinwire._memory import dtypes, frameworks
 
@@ -118,6 +119,10 @@ class Arrays:
             self.pools.spans = spans
         return 0
 
+    def keep(self, shown: Holding | None, target: Holding | None) -> cython.void:
+        self.shown, self.pools.shown = shown, registering.reach_of(shown)
+        self.target, self.pools.target = target, registering.reach_of(target)
+
     def __len__(self) -> int:
         return self.pools.count
 
@@ -144,6 +149,10 @@ class Exposure:
                     "other values than it shows"
                 )
         self.arrays.prepare(endpoint, True, writable, INT64_MAX)
+        if endpoint.link.least_read:
+            pools = address(self.arrays.pools)
+            target = registering.for_window(endpoint, pools, False) if writable else None
+            self.arrays.keep(registering.for_window(endpoint, pools, True), target)
         self.endpoint, self.exposed.writable = endpoint, writable
         self.exposed.arrays = address(self.arrays.pools)
 
@@ -180,3 +189,7 @@ class Exposure:
         if not self.closers and endpoint.exposures.get(slot) is self:
             endpoint.exposures[slot] = None
             endpoint.free_windows.append(slot)
+            shown = self.arrays.shown
+            self.arrays.keep(None, None)
+            if shown is not None and endpoint.generation == fork.generation:
+                endpoint.link.forget(shown)

@@ -118,7 +118,7 @@ def fault_in(channel: Channel, head: pointer[Head]) -> p_const_char:
     if head.label.flags & frames.CHARTED:
         if not is_offer or head.address >= head.meta_size or (head.address | head.meta_size) % 8:
             return b"a chart that does not fit its table"
-        if not channel.link.is_local:
+        if not (channel.link.is_local or channel.link.least_read):
             return b"a chart from another host"
     elif head.label.flags & frames.LENT:  # noqa: SIM102
         if lent != head.nbytes or not is_offer:

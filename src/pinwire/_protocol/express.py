@@ -43,6 +43,8 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     channel.sent[path].messages += 1
     channel.sent[path].nbytes += message.nbytes
     channel.link.flush(False)
+    if channel.link.is_unfinished:
+        pump.hand_over(channel)
     unlock(address(channel.mutex))
     return path
 
@@ -102,7 +104,7 @@ def take(channel: Channel, message: pointer[Whole]) -> cython.int:
     matching.repay(channel, frames.cost(size, 0, 0))
     channel.neglected = False
     pump.publish(channel)
-    if channel.notes.size or channel.behind or channel.delegated:
+    if channel.notes.size or channel.behind or channel.delegated or channel.link.is_unfinished:
         pump.hand_over(channel)
     unlock(address(channel.mutex))
     return path

@@ -115,6 +115,12 @@ cdef struct Note:
     uint64_t offset
     int64_t value
 
+# A run of a remote offer's chart, in the terms of the link's `read`.
+cdef struct Source:
+    uint64_t address
+    uint64_t size
+    uint64_t key
+
 cdef struct Region:
     uint8_t kind
     uint8_t unused[7]

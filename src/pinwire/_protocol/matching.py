@@ -246,6 +246,8 @@ def stop_transfer(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     if transfer.granted:
         channel.link.revoke()
+    if channel.remote and transfer.way == frames.GET:
+        channel.link.stop_reading(transfer.reading.epoch)
     if transfer.op.on_device:
         channel.inbound.finish()
     if transfer.route.taken:
@@ -278,6 +280,8 @@ def keep_rest(channel: Channel, op: pointer[Op]) -> bint:
     """Has a remote transfer go on without its receive, if anyone may still want the message."""
     envelope = op.envelope
     if not (channel.remote and channel.transfer.op == op and envelope.offered):
+        return False
+    if channel.transfer.way == frames.GET:  # the sender waits, and the offer stands
         return False
     if channel.closing or channel.error or channel.trouble or envelope.space >= frames.WINDOWS:
         return False

@@ -12,6 +12,7 @@ from cython.cimports.pinwire._protocol import (
     frames,
     lending,
     matching,
+    reading,
     remote,
     roster,
     routes,
@@ -126,6 +127,8 @@ def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
     size: uint32_t = 0
     if channel.held_back != NULL and fetching.is_due(channel):
         fetching.start(channel)
+    if channel.remote and channel.transfer.op != NULL and channel.transfer.way == frames.GET:
+        reading.step(channel)
     if channel.transfers.first != NULL:
         transfers.start_transfers(channel)
     streamed: bint = not channel.error and channel.link.peek(BULK, address(size)) != NULL
@@ -174,6 +177,7 @@ def hand_over(channel: Channel) -> cython.void:
             needed: bint = channel.pending or channel.notes.size != 0 or channel.owes_abort
             if channel.remote and not channel.stalled:  # where the peer cannot call the thread
                 needed |= channel.neglected or channel.windows.size != 0
+            needed |= channel.link.is_unfinished
             needed &= not channel.error
             if not needed and not channel.delegated:
                 break

@@ -8,7 +8,7 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.ferries import has_failed
-from cython.cimports.pinwire._protocol import exports, frames, lending, routes, state
+from cython.cimports.pinwire._protocol import exports, frames, lending, reading, routes, state
 from cython.cimports.pinwire._protocol.frames import Head, Label, Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.tags import remove
@@ -154,6 +154,8 @@ def take_slot(channel: Channel, op: pointer[Op]) -> bint:
     channel.offered_meta += op.meta_size
     op.id, op.is_offer, op.path = channel.last_id, True, state.VIA_STREAM
     channel.link.offer(op.slot, op.id)
+    if op.chart_size and channel.remote:
+        reading.show(channel, op)
     return True
 
 
@@ -163,6 +165,7 @@ def free_slot(channel: Channel, op: pointer[Op]) -> cython.void:
     if place != NULL:
         place[0] = op.slot
     channel.offered_meta -= op.meta_size
+    reading.hide(channel, op, op.state != state.WAITING)
     channel.behind |= channel.outbox.first != NULL
     free(op.runs)
     op.runs = NULL
@@ -209,6 +212,7 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
         if op.on_device:
             op.path = state.VIA_IPC if note.way == frames.STAGE else state.VIA_BOUNCE
         if channel.remote:
+            reading.hide(channel, op, False)
             decide(channel, op, note.verdict, state.MALFORMED)
         else:
             end_send(channel, op, state.MALFORMED)
@@ -222,9 +226,14 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
     if note.way >= frames.WAYS or note.fallback >= frames.FALLBACKS or note.offset > op.nbytes:
         state.break_off(channel, state.MALFORMED, b"a clear-to-send out of range")
         return
-    if channel.remote and (note.way != frames.STREAM or note.offset or note.value):
+    if channel.remote and note.way == frames.GET and op.chart_size:
+        op.state = state.ANSWERED
+        return
+    in_place: bint = not note.offset or (op.chart_size != 0 and note.offset == op.nbytes)
+    if channel.remote and (note.way != frames.STREAM or note.value or not in_place):
         state.break_off(channel, state.MALFORMED, b"a way that needs the same host")
         return
+    reading.hide(channel, op, False)
     if note.fallback:
         state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
     stop_streaming(channel)

@@ -4,6 +4,7 @@ from pinwire._memory.layout cimport Piece
 from pinwire._memory.selection cimport Choice
 from pinwire._protocol.charts cimport Record
 from pinwire._protocol.state cimport Channel, Envelope, Op
+from pinwire._transport.keys cimport Reach
 
 # Ask.verb
 cdef enum:
@@ -37,6 +38,8 @@ cdef struct Pools:
     Piece* spans  # NULL unless all are shared
     Record* records
     uint64_t record_count
+    Reach* shown   # what a remote peer may read, or NULL
+    Reach* target  # and what this side may read into
 
 cdef struct Exposed:
     Pools* arrays

@@ -13,7 +13,15 @@ from cython.cimports.pinwire._memory import layout, selection
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.selection import Choice
-from cython.cimports.pinwire._protocol import charts, frames, matching, sending, state, tags
+from cython.cimports.pinwire._protocol import (
+    charts,
+    frames,
+    matching,
+    reading,
+    sending,
+    state,
+    tags,
+)
 from cython.cimports.pinwire._protocol.charts import Sources
 from cython.cimports.pinwire._protocol.serving import (
     NOT_OPEN,
@@ -73,6 +81,7 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         op = address(job.op)
         op.space, op.place, op.context = frames.WINDOWS, place, job
         op.on_device = op.bounced = job.window.arrays.on_device
+        op.reach = job.window.arrays.target
         op.selector.mask = op.selector.tag = Tag(0, 0)
         state.begin(channel, op, state.POSTED)
         job.request, envelope.claimed = envelope, True
@@ -171,6 +180,9 @@ def load(
             return False
         if arrays.spans != NULL:
             op.lent, op.lent_count = arrays.spans, arrays.count
+    elif nbytes > channel.eager_limit and arrays.shown != NULL:  # noqa: SIM102
+        if reading.pays(channel, pieces, nbytes):
+            reading.write_chart(meta, pieces, nbytes, arrays.shown)
     op.meta, op.meta_size, op.chart_size = meta.data, meta.size, meta.size - start_size
     return True
 

@@ -9,10 +9,11 @@ from pinwire._memory.ipc cimport IpcCache
 from pinwire._memory.layout cimport Cursor, Piece
 from pinwire._protocol.charts cimport Chart
 from pinwire._protocol.frames cimport (
-    FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, STAGE, Note, chart_size
+    FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, STAGE, Note, Source, chart_size
 )
 from pinwire._protocol.tags cimport List, Node, Queue, Selector
 from pinwire._protocol.ways cimport Ways
+from pinwire._transport.keys cimport Reach
 from pinwire._transport.link cimport Link
 from posix.uio cimport iovec
 
@@ -122,7 +123,10 @@ cdef struct Op:
     Piece* lent       # the views or, if there are none, the payload
     uint64_t lent_count
     uint64_t lent_written
+    bint is_shown     # a remote peer may be reading it, in this epoch of the link
+    int64_t epoch
     # Receives
+    Reach* reach      # the target's registrations, or NULL
     Selector selector
     Placer place
     void* context
@@ -153,6 +157,13 @@ cdef struct Route:
     char* staging
     int descriptor    # for the record in hand: -1, or AWAITED
 
+# A transfer by a remote link's reads.
+cdef struct Reading:
+    int64_t epoch
+    Source* source    # the next to post
+    uint64_t within
+    uint64_t posted
+
 # The one inbound transfer that is under way.
 cdef struct Transfer:
     Op* op
@@ -167,6 +178,7 @@ cdef struct Transfer:
     Split split
     Chart chart
     Route route
+    Reading reading
 
 cdef struct Tally:
     uint64_t messages

@@ -14,6 +14,7 @@ from cython.cimports.pinwire._protocol import (
     charts,
     frames,
     matching,
+    reading,
     remote,
     routes,
     state,
@@ -42,7 +43,8 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
     if not envelope.offered:
         return
     if channel.remote:
-        clear(channel, frames.STREAM, 0)
+        if not reading.begin(channel):
+            clear(channel, frames.STREAM, 0)
         return
     runs = envelope.runs
     if envelope.flags & frames.CHARTED:
@@ -137,7 +139,7 @@ def is_copying(channel: Channel) -> bint:
         return False
     if way == frames.SPLIT:
         return not channel.transfer.split.awaited
-    return way == frames.GET or way >= frames.MAPPED
+    return (way == frames.GET and not channel.remote) or way >= frames.MAPPED
 
 
 def copy_step(channel: Channel) -> cython.void:

@@ -1,4 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._memory.layout cimport Piece
+from pinwire._transport.keys cimport Holding, Registered
 from posix.uio cimport iovec
 
 # On a local link frames keep their order within a lane, and a full lane holds up no other. On a
@@ -53,6 +55,9 @@ cdef class Link:
     cdef bint is_silent  # the peer's host did not answer for `peer_timeout`
     cdef uint64_t most_poured  # by one `pour`; 0 if the link has none
     cdef uint64_t unpoured     # bytes still to come behind the bulk frame that was just seen
+    cdef bint is_unfinished    # what was sent still needs a thread here, and calls none itself
+    cdef uint64_t least_read   # the shortest run that is worth a `read`; 0 if the link has none
+    cdef bint needs_target     # a read into host memory that is not held costs a registration
 
     cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
     cdef void commit(self, Lane lane, uint32_t size) noexcept nogil
@@ -89,6 +94,17 @@ cdef class Link:
     cdef void offer(self, uint32_t slot, uint32_t id) noexcept nogil
     cdef bint still_offered(self, uint32_t slot, uint32_t id) noexcept nogil
     cdef Verdict settle(self, bint ours, uint32_t slot, uint32_t id, Verdict verdict) noexcept nogil
+
+    cdef Holding hold(self, Piece* pieces, size_t count, bint shown)
+    cdef int forget(self, Holding holding) except -1
+    cdef int64_t show(self) noexcept nogil
+    cdef void hide(self, int64_t epoch, bint may_be_read) noexcept nogil
+    cdef int read(
+        self, int64_t epoch, char* target, uint64_t size, Registered* local, uint64_t source,
+        uint64_t key
+    ) noexcept nogil
+    cdef int count_reads(self, int64_t epoch) noexcept nogil
+    cdef void stop_reading(self, int64_t epoch) noexcept nogil
 
     cdef int64_t pull(
         self, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count

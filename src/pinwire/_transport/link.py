@@ -7,12 +7,18 @@ import cython
 from cython import bint, p_char, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._transport.keys import Holding, Registered
 from cython.cimports.pinwire._transport.link import Delivery, Fate, Lane, Verdict
 from cython.cimports.posix.uio import iovec
 
 
 @cython.cclass
 class Link:
+    def stats(self) -> dict:
+        """What the transport adds to a connection's counters."""
+        return {}
+
     # Frames
 
     def reserve(self, lane: Lane, size: uint32_t) -> p_char:
@@ -117,6 +123,42 @@ class Link:
     def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
         """Gives a verdict, without waiting for the peer. Returns the one that stands."""
         return verdict
+
+    # Reads of a remote peer's memory, where `least_read` is not 0. They belong to an epoch, which
+    # either side ends in order to stop all of them. Their progress counts as news.
+
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
+        """Registers memory, for the peer to read or as a target. With the GIL and no lock."""
+
+    def forget(self, holding: Holding) -> cython.int:
+        """Releases it, and keeps none of its registrations. With the GIL and no lock."""
+        return 0
+
+    def show(self) -> int64_t:
+        """Serves the peer's reads until `hide`. Returns the epoch, or -1 if it cannot."""
+        return -1
+
+    def hide(self, epoch: int64_t, may_be_read: bint) -> cython.void:
+        """Ends the epoch, if the peer may still read what was shown."""
+
+    def read(
+        self,
+        epoch: int64_t,
+        target: p_char,
+        size: uint64_t,
+        local: pointer[Registered],
+        source: uint64_t,
+        key: uint64_t,
+    ) -> cython.int:
+        """Starts one. Returns 0, -EAGAIN, or another negative errno."""
+        return -errno.ENOSYS
+
+    def count_reads(self, epoch: int64_t) -> cython.int:
+        """How many are unfinished, or -1 if the epoch is over."""
+        return -1
+
+    def stop_reading(self, epoch: int64_t) -> cython.void:
+        """Nothing lands afterwards. Never waits for the peer."""
 
     # Direct access to the peer's memory. Failures are negative errnos.
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pinwire.cli.children import describe
-from pinwire.cli.info import accelerators, cma, resources, software, transfers
+from pinwire.cli.info import accelerators, cma, fabric, resources, software, transfers
 from pinwire.cli.info.finding import Finding, State
 
 
@@ -26,6 +26,7 @@ CHECKS = (
     Check("memory", "Memory", resources.memory),
     Check("lockable_memory", "Lockable memory", resources.lockable_memory),
     Check("memory_monitor", "Memory monitor", resources.memory_monitor),
+    Check("libfabric", "libfabric", fabric.check),
     Check("cuda", "CUDA", lambda: accelerators.check("cuda")),
     Check("rocm", "ROCm", lambda: accelerators.check("rocm")),
     Check("neuron", "Neuron", lambda: accelerators.check("neuron")),

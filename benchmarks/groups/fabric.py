@@ -1,0 +1,58 @@
+"""libfabric's software providers, on loopback."""
+
+from benchmarks.groups.arrays import echo
+from benchmarks.harness.peers import Peer
+from benchmarks.harness.rows import MIB, Entry, Group, Row, at_most, size_text, slug, up_to
+
+LINKS = {"tcp": "Native", "tcp;ofi_rxm": "Rxm"}
+# fi_pingpong connects on the clock, so it runs for about a second.
+EXCHANGES = {8: 100_000, MIB: 3000}
+TOOL = Peer("fi_pingpong", "base:Link")
+
+
+def pinwire_on(provider):
+    return Peer("pinwire", f"fabric:{LINKS[provider]}", ("pinwire",))
+
+
+def tool(link, count, provider, size):
+    from benchmarks.links.fabric import fi_pingpong
+
+    return {"seconds": fi_pingpong(link, provider, size, EXCHANGES[size]), "elapsed": 1.0}
+
+
+def registrations(link, count):
+    """Of one array that is sent and received again and again."""
+    before = link.conn.stats()["registration_cache"]["misses"]
+    figures = echo(link, count, MIB)
+    return figures | {"count": link.conn.stats()["registration_cache"]["misses"] - before}
+
+
+GROUPS = [
+    Group(
+        "fabric",
+        "libfabric on loopback: one way, echoed",
+        [
+            *(
+                Row(
+                    f"{LINKS[provider].lower()}-{slug(size)}",
+                    f"{size_text(size)}, {provider}",
+                    Entry(pinwire_on(provider), echo, size=size),
+                    at_most(1.25),
+                    {TOOL.name: Entry(TOOL, tool, provider=provider, size=size)},
+                    most_rounds=5,
+                )
+                for provider in LINKS
+                for size in EXCHANGES
+            ),
+            Row(
+                "registrations",
+                "Registrations of a reused 1 MiB array",
+                Entry(pinwire_on("tcp"), registrations),
+                up_to(1, "1"),
+                figure="count",
+                count=100,
+                most_rounds=1,
+            ),
+        ],
+    )
+]

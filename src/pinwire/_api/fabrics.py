@@ -1,0 +1,102 @@
+"""The steps of the handshake that agree on a libfabric provider, and connect through it."""
+
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from pinwire._api.meeting import Meeting, Outcome, field
+from pinwire._options import Options
+from pinwire._transport.fabric import providers
+from pinwire.errors import ProtocolError, UnavailableError
+
+if TYPE_CHECKING:
+    from pinwire._transport.fabric.library import Choice
+    from pinwire._transport.fabric.packets import Packets
+
+CONNECTING_PATIENCE = 5.0
+_QUICK_ROUNDS = 20
+
+
+def check(options: Options) -> None:
+    """Refuses a forced transport or a named provider that this side lacks."""
+    try:
+        providers.candidates(None, True, options.provider)
+    except UnavailableError as error:
+        raise UnavailableError(f"{error}. Other transports present: shm, socket") from None
+
+
+def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
+    choice = yield from _agree(meeting)
+    if isinstance(choice, str):
+        return choice
+    from pinwire._transport.fabric import regions
+    from pinwire._transport.fabric.domain import Domain
+    from pinwire._transport.fabric.link import FabricLink
+    from pinwire._transport.fabric.packets import Packets
+
+    options, card, trouble = meeting.options, b"", ""
+    try:
+        regions.check_cache(options.cache)
+        packets = Packets(Domain(choice, "hardware_mr" in options.faults))
+        card = packets.card
+    except UnavailableError as error:
+        trouble = f"{choice.name}: {error}"
+    meeting.say(card=card.hex(), trouble=trouble)
+    remark = yield from meeting.hear()
+    if trouble or field(remark, "trouble", str):
+        return trouble or f"at the peer, {remark['trouble']:.300}"
+    try:
+        packets.meet(bytes.fromhex(field(remark, "card", str)))
+    except ValueError:
+        raise ProtocolError("the peer sent a libfabric address that makes no sense") from None
+    trouble = yield from _connect(meeting, packets)
+    if trouble:
+        return f"{choice.name}: {trouble}"
+    return lambda: FabricLink(meeting.sock, packets, options, meeting.is_self, meeting.is_client)
+
+
+def _agree(meeting: Meeting) -> Generator[None, None, "Choice | str"]:
+    """The first of the client's candidates that the listener has too."""
+    options, trouble = meeting.options, ""
+    meeting.say(named=options.provider is not None)
+    forced = field((yield from meeting.hear()), "named", bool) or meeting.is_forced
+    host = meeting.sock.getsockname()[0]
+    if "." in host:
+        host = host.removeprefix("::ffff:")  # an IPv4 peer of a listener at [::]
+    try:
+        found = providers.candidates(host, forced, options.provider)
+    except UnavailableError as error:
+        found, trouble = [], str(error)
+    ours = {providers.label(choice): choice for choice in found}
+    meeting.say(providers=list(ours))
+    theirs = [str(label)[:40] for label in field((yield from meeting.hear()), "providers", list)]
+    for label in ours if meeting.is_client else theirs:
+        if label in ours and label in theirs:
+            return ours[label]
+    here, there = (
+        providers.listing(label.partition("/")[0] for label in side) for side in (ours, theirs)
+    )
+    kind = "provider" if forced or options.provider else "RDMA provider"
+    return trouble or f"the two sides share no {kind} (here: {here}; at the peer: {there})"
+
+
+def _connect(meeting: Meeting, packets: "Packets") -> Generator[None, None, str]:
+    """Trades a first packet. The remarks set the pace, so that TCP is all that is waited for."""
+    deadline = time.monotonic() + CONNECTING_PATIENCE
+    rounds = 0
+    while True:
+        done, trouble = False, ""
+        try:
+            done = packets.greet()
+        except UnavailableError as error:
+            trouble = str(error)
+        if time.monotonic() > deadline:
+            trouble = "no packet came through; a firewall may be closing the provider's ports"
+        meeting.say(done=done, trouble=trouble)
+        remark = yield from meeting.hear()
+        trouble = trouble or field(remark, "trouble", str)[:300]
+        if trouble or (done and field(remark, "done", bool)):
+            return trouble
+        rounds += 1
+        if rounds > _QUICK_ROUNDS and meeting.is_client:
+            time.sleep(0.001)

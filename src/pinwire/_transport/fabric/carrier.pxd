@@ -1,0 +1,43 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._transport.fabric.domain cimport Domain
+from pinwire._transport.fabric.packets cimport Packets
+from pinwire._transport.fabric.reads cimport Reads
+from pinwire._transport.fabric.sentry cimport Sentry
+from pinwire._transport.inflow cimport Inflow
+from pinwire._transport.outflow cimport Outflow
+
+cdef enum:
+    HEADROOM = 1 << 20     # before the outflow's buffer, for the packets that are sent again
+    LISTEN_EVERY = 500000  # ns between looks at the socket, for a caller that never sleeps
+    SHORTEST_NAP = 50000
+    LONGEST_NAP = 10000000
+
+cdef class Carrier:
+    cdef Domain domain
+    cdef Packets packets
+    cdef Reads reads
+    cdef Sentry sentry
+    cdef Inflow incoming
+    cdef Outflow outgoing
+    cdef char* memory
+    cdef bint sends_by_socket, receives_by_socket, has_ended
+    cdef uint64_t resent_from  # the first word on the socket
+    cdef uint32_t resent_from_size
+    cdef int64_t listen_at, active_at
+    cdef bint called           # the socket has something to read
+    cdef uint64_t noted_reads
+
+    cdef void poll(self, bint thorough) noexcept nogil
+    cdef bint has_news(self) noexcept nogil
+    cdef void take_note(self) noexcept nogil
+    cdef uint64_t state_of_reads(self) noexcept nogil
+    cdef void fill(self) noexcept nogil
+    cdef void fill_from_packets(self) noexcept nogil
+    cdef void listen(self) noexcept nogil
+    cdef void drain(self) noexcept nogil
+    cdef void divert(self) noexcept nogil
+    cdef void leave_fabric(self) noexcept nogil
+    cdef bint is_unfinished(self) noexcept nogil
+    cdef bint must_retry(self) noexcept nogil
+    cdef void arm(self) noexcept nogil
+    cdef void release(self) noexcept

@@ -1,0 +1,229 @@
+"""Carries a link's two streams of frames: in packets, and at the end over the control socket.
+
+No provider says when a message is safe with a peer that is stopped, and a kernel does. So a side
+that closes sends all that the peer has not acknowledged again over the socket, behind the place
+in the stream where that starts. The same happens if the provider fails. The caller holds the
+domain's mutex.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memmove
+from cython.cimports.pinwire._linux import calls, fork, tcp
+from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._transport import inflow, outflow
+from cython.cimports.pinwire._transport.fabric.carrier import (
+    HEADROOM,
+    LISTEN_EVERY,
+    LONGEST_NAP,
+    SHORTEST_NAP,
+)
+from cython.cimports.pinwire._transport.fabric.packets import Packets
+from cython.cimports.pinwire._transport.fabric.reads import Reads
+from cython.cimports.pinwire._transport.fabric.sentry import Sentry
+from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
+from cython.cimports.pinwire._transport.link import CLOSED, GARBLED
+from cython.cimports.pinwire._transport.outflow import OUT_CAPACITY
+from cython.cimports.posix import mman
+
+SIZE = cython.declare(cython.size_t, cast(cython.size_t, IN_CAPACITY) + HEADROOM + OUT_CAPACITY)
+
+
+@cython.final
+@cython.cclass
+class Carrier:
+    def __init__(self, packets: Packets, sentry: Sentry, dials: bint, fault: object) -> None:
+        self.packets, self.domain, self.sentry = packets, packets.domain, sentry
+        self.reads = Reads(packets, sentry, dials, fault)
+        flags: cython.int = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
+        memory = mman.mmap(NULL, SIZE, mman.PROT_READ | mman.PROT_WRITE, flags, -1, 0)
+        if memory == mman.MAP_FAILED:
+            raise MemoryError(f"cannot allocate {SIZE} bytes for a connection's frames")
+        self.incoming.data = self.memory = cast(p_char, memory)
+        self.outgoing.data = self.memory + IN_CAPACITY + HEADROOM
+        self.incoming.fd = self.outgoing.fd = sentry.socket
+        sentry.add(address(packets.port))
+
+    def release(self) -> cython.void:
+        if self.domain.generation == fork.generation:
+            self.reads.close()
+            self.packets.close()
+        mman.munmap(self.memory, SIZE)
+
+    # News
+
+    def poll(self, thorough: bint) -> cython.void:
+        """Drives the provider. It touches neither stream, so it needs no other lock."""
+        if not self.has_ended:
+            self.packets.poll()
+            self.reads.advance(thorough)
+        time = now()
+        if thorough or self.sends_by_socket or time >= self.listen_at:
+            self.listen_at = time + LISTEN_EVERY
+            self.called = tcp.look(self.incoming.fd, tcp.POLLIN) != 0
+
+    def has_news(self) -> bint:
+        if self.called:
+            return True
+        if self.sends_by_socket:
+            if self.sentry.wants_room and tcp.look(self.outgoing.fd, tcp.POLLOUT):
+                return True
+        elif self.packets.error or (
+            outflow.unsent(address(self.outgoing))
+            and self.packets.is_writable()
+            and not self.packets.refused
+        ):
+            return True
+        if self.must_retry() and (not self.sentry.due or now() >= self.sentry.due):
+            return True
+        if self.state_of_reads() != self.noted_reads:
+            return True
+        return not self.has_ended and self.packets.is_readable()
+
+    def take_note(self) -> cython.void:
+        self.noted_reads = self.state_of_reads()
+        self.sentry.silence()
+
+    def state_of_reads(self) -> uint64_t:
+        """A number that grows with every change."""
+        return 2 * (self.packets.epoch + self.reads.ended) + self.reads.is_ready()
+
+    def is_unfinished(self) -> bint:
+        """Whether something that was sent still needs a thread here."""
+        if outflow.unsent(address(self.outgoing)) and not self.outgoing.error:
+            return True
+        return not self.sends_by_socket and (self.packets.in_flight or self.packets.refused)
+
+    def must_retry(self) -> bint:
+        if self.sends_by_socket:
+            return False
+        if self.reads.shown and self.packets.asks_served < self.packets.asks_heard:
+            return True
+        return self.packets.refused or self.reads.refused_since != 0 or self.reads.is_dialling()
+
+    def arm(self) -> cython.void:
+        """Makes sure that the sentry's descriptor will show the next news, or what there is now."""
+        if self.has_ended:
+            return
+        port, reading = address(self.packets.port), address(self.reads.port)
+        quiet: bint = False
+        for _ in range(4):
+            quiet = self.domain.may_sleep(port) and self.domain.may_sleep(reading)
+            self.poll(not quiet)
+            if quiet:
+                break
+        blind: bint = not port.has_descriptor or (
+            self.reads.is_busy() and not reading.has_descriptor
+        )
+        if blind or not quiet or self.must_retry():
+            nap: int64_t = max((now() - self.active_at) // 8, cast(int64_t, SHORTEST_NAP))
+            self.sentry.ring_in(min(nap, cast(int64_t, LONGEST_NAP)))
+        if self.has_news():
+            self.sentry.ring_in(1)
+
+    # Receiving
+
+    def fill(self) -> cython.void:
+        """Brings the next frame to the inflow, if `poll` has found it."""
+        flow = address(self.incoming)
+        if not self.has_ended:
+            self.fill_from_packets()
+        if self.called and not (flow.ready or self.receives_by_socket) and flow.fate < CLOSED:
+            self.listen()
+        if self.receives_by_socket:
+            flow.readable |= self.called
+            self.called = False
+            inflow.next_frame(flow)
+        if flow.unpoured:  # which only a socket link does
+            flow.ready = flow.unpoured = 0
+            store(address(flow.fate), GARBLED)
+
+    def fill_from_packets(self) -> cython.void:
+        flow = address(self.incoming)
+        while not (flow.ready or flow.unpoured) and flow.fate < CLOSED:
+            if not self.packets.is_readable():
+                return
+            if flow.head:
+                memmove(flow.data, flow.data + flow.head, flow.tail - flow.head)
+                flow.head, flow.tail = 0, flow.tail - flow.head
+            room: uint32_t = min(IN_CAPACITY - flow.tail, 32 << 10)
+            flow.tail += self.packets.read(flow.data + flow.tail, room)
+            self.active_at = now()
+            inflow.parse(flow)
+
+    def listen(self) -> cython.void:
+        """Reads the socket up to the first byte that the packets have not brought."""
+        flow = address(self.incoming)
+        ignored = cython.declare(cython.char[16384])
+        while True:
+            into: p_char = cast(p_char, address(self.resent_from)) + self.resent_from_size
+            wanted: uint64_t = sizeof(uint64_t) - self.resent_from_size
+            if not wanted:
+                if self.resent_from > self.packets.read_so_far:
+                    store(address(flow.fate), GARBLED)
+                    return
+                into, wanted = ignored, min(self.packets.read_so_far - self.resent_from, 16384)
+            if not wanted:
+                self.receives_by_socket = True
+                return
+            size = calls.recv(flow.fd, into, wanted, calls.MSG_DONTWAIT)
+            if size < 0 and (errno.errno == errno.EAGAIN or errno.errno == errno.EINTR):
+                self.called = False
+                return
+            if size <= 0:
+                break
+            if into == ignored:
+                self.resent_from += size
+            else:
+                self.resent_from_size += size
+                self.divert()
+                self.leave_fabric()
+        flow.error = flow.error or (errno.errno if size < 0 else 0)
+        for _ in range(0 if self.has_ended else 8):  # what a dead peer sent may still be on its way
+            self.packets.poll()
+        if self.has_ended or not self.packets.is_readable():
+            self.leave_fabric()
+            flow.ended = self.receives_by_socket = True
+            inflow.parse(flow)
+
+    # Sending
+
+    def drain(self) -> cython.void:
+        flow = address(self.outgoing)
+        if self.packets.error:
+            self.divert()
+        if self.sends_by_socket:
+            outflow.drain(flow)
+        elif outflow.unsent(flow) and not self.has_ended:
+            sent = self.packets.write(flow.data + flow.head, outflow.unsent(flow))
+            flow.head += sent
+            if flow.head == flow.tail:
+                flow.head = flow.tail = 0
+            if sent:
+                self.active_at = now()
+
+    def divert(self) -> cython.void:
+        """From here on this side sends over the socket."""
+        flow = address(self.outgoing)
+        if self.sends_by_socket:
+            return
+        self.sends_by_socket = True
+        self.reads.give_up()
+        first = self.packets.copy_unread(flow.data + flow.head)
+        place: uint64_t = self.packets.written - (flow.data + flow.head - first)
+        first -= sizeof(uint64_t)
+        memcpy(first, address(place), sizeof(uint64_t))
+        # The buffer now starts earlier, by a whole number of words.
+        shift: uint32_t = (max(flow.data - first, 0) + 7) & ~7
+        flow.data -= shift
+        flow.head, flow.tail = first - flow.data, flow.tail + shift
+
+    def leave_fabric(self) -> cython.void:
+        """No more packets are read. The port stays, so that those in flight still arrive."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.reads.give_up()
+            self.sentry.remove(address(self.packets.port))

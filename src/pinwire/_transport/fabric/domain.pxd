@@ -1,0 +1,49 @@
+from libc.stdint cimport uint32_t, uint64_t
+from pinwire._linux.atomics cimport Mutex
+from pinwire._memory.buffers cimport Buffer
+from pinwire._transport.fabric.library cimport Choice
+from pinwire._transport.fabric.ofi cimport (
+    MrRequest, fi_cq_data_entry, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr
+)
+from pinwire._transport.keys cimport Registered
+
+cdef enum:
+    LONGEST_NAME = 128
+
+# An endpoint that talks to one peer. All zeros is a closed one.
+cdef struct Port:
+    fid_av* av
+    fid_cq* cq
+    fid_ep* ep
+    bint has_descriptor
+    int descriptor  # the completion queue's
+    uint64_t peer
+    size_t name_size
+    char name[<int>LONGEST_NAME]
+    const char* failed_call
+
+cdef class Domain:
+    cdef readonly Choice choice
+    cdef Mutex mutex
+    cdef fid_fabric* fabric
+    cdef fid_domain* domain
+    cdef uint32_t generation
+    cdef uint64_t users  # the owner, and each region
+    cdef bint closed
+    cdef Buffer shown  # a Registered for each region of the host's that the peer may read
+    cdef readonly bint needs_local, by_address
+
+    cdef int register(self, MrRequest* request, fid_mr** region) noexcept nogil
+    cdef void deregister(self, fid_mr* region) noexcept nogil
+    cdef Registered* find_shown(self, uint64_t key) noexcept nogil
+    cdef void drop_user(self) noexcept nogil
+    cdef int open_port(self, Port* port) noexcept nogil
+    cdef int open_queue(self, Port* port) noexcept nogil
+    cdef void close_port(self, Port* port) noexcept nogil
+    cdef bint may_sleep(self, Port* port) noexcept nogil
+
+cdef bint introduce(Port* port, const char* name, size_t size) noexcept nogil
+cdef int complete(Port* port, fi_cq_data_entry* entries, int most, int* error) noexcept nogil
+
+cdef extern from "<sys/random.h>" nogil:
+    ssize_t getrandom(void* data, size_t size, unsigned int flags)

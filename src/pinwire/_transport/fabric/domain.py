@@ -1,0 +1,190 @@
+"""A connection's own libfabric domain, so that a key is good for its peer alone.
+
+Whoever uses the domain, or anything in it, holds its mutex.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_const_char, p_int, pointer, sizeof
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory.buffers import free_buffer
+from cython.cimports.pinwire._transport.fabric import library, ofi
+from cython.cimports.pinwire._transport.fabric.domain import LONGEST_NAME, Port, getrandom
+from cython.cimports.pinwire._transport.fabric.library import Choice
+from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
+from cython.cimports.pinwire._transport.keys import Registered
+
+
+@cython.final
+@cython.cclass
+class Domain:
+    def __init__(self, choice: Choice, like_hardware: bint = False) -> None:
+        """`like_hardware` turns on the modes of registration that verbs and EFA demand."""
+        self.choice, self.generation, self.users = choice, fork.generation, 1
+        wishes = choice.info.domain_attr
+        if like_hardware:
+            wishes.mr_mode |= ofi.FI_MR_LOCAL | ofi.FI_MR_VIRT_ADDR
+            wishes.mr_mode |= ofi.FI_MR_ALLOCATED | ofi.FI_MR_PROV_KEY
+        self.needs_local = wishes.mr_mode & ofi.FI_MR_LOCAL != 0
+        self.by_address = wishes.mr_mode & ofi.FI_MR_VIRT_ADDR != 0
+        saved = cython.declare(Signals)
+        with cython.nogil:
+            library.enter(address(saved))
+            code = library.open_fabric(choice, address(self.fabric))
+            if code:
+                self.fabric = NULL
+            else:
+                code = ofi.fi_domain(self.fabric, choice.info, address(self.domain), NULL)
+            library.leave(address(saved))
+        if code:
+            self.domain = NULL
+            raise library.error_of("fi_fabric" if self.fabric == NULL else "fi_domain", code)
+
+    def close(self) -> None:
+        """Takes effect once its regions have gone. Its ports must be closed."""
+        if not self.closed and self.generation == fork.generation:
+            self.closed = True
+            lock(address(self.mutex))
+            self.drop_user()
+            unlock(address(self.mutex))
+
+    def __dealloc__(self) -> None:
+        if not self.closed and self.generation == fork.generation and self.users:
+            self.drop_user()
+
+    def drop_user(self) -> cython.void:
+        saved = cython.declare(Signals)
+        self.users -= 1
+        if self.users:
+            return
+        library.enter(address(saved))
+        if self.domain != NULL:
+            ofi.fi_close(address(self.domain.fid))
+        if self.fabric != NULL:
+            ofi.fi_close(address(self.fabric.fid))
+        library.leave(address(saved))
+        self.domain, self.fabric = NULL, NULL
+        free_buffer(address(self.shown))
+
+    def register(self, request: pointer[MrRequest], region: pointer[pointer[fid_mr]]) -> cython.int:
+        """Returns 0 or a negative code. Where the key is ours to choose, it cannot be guessed."""
+        if self.closed:
+            return -ofi.FI_EINVAL
+        key: uint64_t = 0
+        size = self.choice.info.domain_attr.mr_key_size
+        if getrandom(address(key), sizeof(uint64_t), 0) != sizeof(uint64_t):
+            return -ofi.FI_EIO
+        request.attr.requested_key = key >> (65 - 8 * max(size, 1))
+        code = ofi.fi_mr_regattr(self.domain, address(request.attr), request.flags, region)
+        self.users += code == 0
+        return code
+
+    def deregister(self, region: pointer[fid_mr]) -> cython.void:
+        entry = self.find_shown(ofi.fi_mr_key(region))
+        if entry != NULL:
+            self.shown.size -= sizeof(Registered)
+            entry[0] = cast(pointer[Registered], self.shown.data + self.shown.size)[0]
+        ofi.fi_close(address(region.fid))
+        self.drop_user()
+
+    def find_shown(self, key: uint64_t) -> pointer[Registered]:
+        entries = cast(pointer[Registered], self.shown.data)
+        for index in range(self.shown.size // sizeof(Registered)):
+            if entries[index].key == key:
+                return entries + index
+        return NULL
+
+    def open_port(self, port: pointer[Port]) -> cython.int:
+        """After a failure the port is closed, and names the call."""
+        saved = cython.declare(Signals)
+        table = cython.declare(ofi.fi_av_attr)
+        memset(address(table), 0, sizeof(table))
+        table.type, table.count = ofi.FI_AV_TABLE, 1
+        library.enter(address(saved))
+        call: p_const_char = b"fi_av_open"
+        code = ofi.fi_av_open(self.domain, address(table), address(port.av), NULL)
+        if code:
+            port.av = NULL
+        else:
+            call, code = b"fi_cq_open", self.open_queue(port)
+        if not code:
+            call = b"fi_endpoint"
+            code = ofi.fi_endpoint(self.domain, self.choice.info, address(port.ep), NULL)
+            if code:
+                port.ep = NULL
+        if not code:
+            call, port.name_size = b"fi_enable", LONGEST_NAME
+            code = (
+                ofi.fi_ep_bind(port.ep, address(port.av.fid), 0)
+                or ofi.fi_ep_bind(port.ep, address(port.cq.fid), ofi.FI_TRANSMIT | ofi.FI_RECV)
+                or ofi.fi_enable(port.ep)
+                or ofi.fi_getname(address(port.ep.fid), port.name, address(port.name_size))
+            )
+        library.leave(address(saved))
+        if code:
+            self.close_port(port)
+            port.failed_call = call
+        return code
+
+    def open_queue(self, port: pointer[Port]) -> cython.int:
+        wishes = cython.declare(ofi.fi_cq_attr)
+        memset(address(wishes), 0, sizeof(wishes))
+        wishes.size, wishes.format, wishes.wait_obj = 256, ofi.FI_CQ_FORMAT_DATA, ofi.FI_WAIT_FD
+        if not ofi.fi_cq_open(self.domain, address(wishes), address(port.cq), NULL):
+            if not ofi.fi_control(address(port.cq.fid), ofi.FI_GETWAIT, address(port.descriptor)):
+                port.has_descriptor = True
+                return 0
+            ofi.fi_close(address(port.cq.fid))
+        wishes.wait_obj = ofi.FI_WAIT_NONE
+        code = ofi.fi_cq_open(self.domain, address(wishes), address(port.cq), NULL)
+        if code:
+            port.cq = NULL
+        return code
+
+    def close_port(self, port: pointer[Port]) -> cython.void:
+        """Drops what was posted, here or by the peer: the provider is done with that memory."""
+        saved = cython.declare(Signals)
+        if port.av == NULL:
+            return
+        library.enter(address(saved))
+        if port.ep != NULL:
+            ofi.fi_close(address(port.ep.fid))
+        if port.cq != NULL:
+            ofi.fi_close(address(port.cq.fid))
+        ofi.fi_close(address(port.av.fid))
+        library.leave(address(saved))
+        memset(port, 0, sizeof(Port))
+
+    def may_sleep(self, port: pointer[Port]) -> bint:
+        """True if the port's descriptor will show its next event."""
+        queue = address(port.cq.fid)
+        return not port.has_descriptor or ofi.fi_trywait(self.fabric, address(queue), 1) == 0
+
+
+def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> bint:
+    """Makes that name the port's peer."""
+    padded = cython.declare(cython.char[256])  # the provider decides how much to read
+    if not 0 < size <= LONGEST_NAME:
+        return False
+    memset(padded, 0, sizeof(padded))
+    memcpy(padded, name, size)
+    return ofi.fi_av_insert(port.av, padded, 1, address(port.peer), 0, NULL) == 1
+
+
+def complete(
+    port: pointer[Port], entries: pointer[ofi.fi_cq_data_entry], most: cython.int, error: p_int
+) -> cython.int:
+    """Drives the provider, and returns how many operations ended. A failed one comes alone."""
+    failure = cython.declare(ofi.CqError)
+    error[0] = 0
+    count = ofi.fi_cq_read(port.cq, entries, most)
+    if count >= 0 or count == -ofi.FI_EAGAIN or count == -ofi.FI_EINTR:
+        return max(count, 0)
+    memset(address(failure), 0, sizeof(failure))
+    if count == -ofi.FI_EAVAIL and ofi.fi_cq_readerr(port.cq, address(failure.entry), 0) != 1:
+        return 0
+    error[0] = abs(failure.entry.err) or cast(cython.int, ofi.FI_EIO)
+    entries.op_context, entries.len, entries.flags = failure.entry.op_context, 0, 0
+    return 1

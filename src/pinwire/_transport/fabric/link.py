@@ -1,0 +1,330 @@
+"""The libfabric transport: frames in packets, large payloads by reads, and a socket beside them.
+
+The socket shows a death, and its keepalive a silent host. The domain's mutex is taken after the
+connection's lock, and is all that `has_news` needs in order to drive the provider.
+"""
+
+import socket
+
+import cython
+from cython import NULL, address, bint, p_char, pointer
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.pinwire._linux import fork, tcp
+from cython.cimports.pinwire._linux.atomics import load, lock, unlock
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._transport import inflow, keepalive, outflow
+from cython.cimports.pinwire._transport.dice import fires, load_dice
+from cython.cimports.pinwire._transport.fabric.carrier import Carrier
+from cython.cimports.pinwire._transport.fabric.link import (
+    LEAST_READ_BY_HARDWARE,
+    LEAST_READ_BY_SOFTWARE,
+)
+from cython.cimports.pinwire._transport.fabric.packets import Packets
+from cython.cimports.pinwire._transport.fabric.regions import Registrar
+from cython.cimports.pinwire._transport.fabric.sentry import Sentry
+from cython.cimports.pinwire._transport.keys import Holding, Registered
+from cython.cimports.pinwire._transport.link import (
+    CLOSED,
+    CONTROL,
+    DELIVERED,
+    UNDELIVERED,
+    UNDER_WAY,
+    Delivery,
+    Fate,
+    Lane,
+    Link,
+)
+from cython.cimports.pinwire._transport.outflow import KEPT_FOR_FATES, MOST_UNSENT, OUT_CAPACITY
+from cython.cimports.pinwire._transport.sockets import REPLY_PATIENCE, means_silence
+from cython.cimports.pinwire._transport.waker import Waker
+from cython.cimports.pinwire._transport.wire import FATE, Prefix
+
+from pinwire._options import Options
+from pinwire._transport.fabric import providers
+
+
+@cython.final
+@cython.cclass
+class FabricLink(Link):
+    def __init__(
+        self, sock: socket.socket, packets: Packets, options: Options, is_self: bool, dials: bool
+    ) -> None:
+        """Takes over the control socket, and packets that have greeted the peer."""
+        domain = packets.domain
+        self.name, self.is_self = "fabric", is_self
+        by_hardware: bint = domain.choice.name in providers.RDMA
+        self.least_read = LEAST_READ_BY_HARDWARE if by_hardware else LEAST_READ_BY_SOFTWARE
+        load_dice(address(self.full_ring), options.faults.get("ring_full"))
+        keepalive.start(address(self.pulse), sock, options.peer_timeout)
+        self.registrar = Registrar(domain, options.cache)
+        sentry = Sentry(fork.keep_from_children(sock.fileno()))
+        try:
+            self.waker = Waker(sentry.descriptor)
+            self.carrier = Carrier(packets, sentry, dials, options.faults.get("read_err"))
+        except BaseException:
+            if self.waker is not None:
+                self.waker.release()
+            sentry.release()
+            raise
+        self.needs_target = domain.needs_local and not self.carrier.reads.asks
+        self.descriptor, self.bell = sentry.descriptor, self.waker.bell
+        self.incoming = address(self.carrier.incoming)
+        self.outgoing = address(self.carrier.outgoing)
+        self.mutex = address(domain.mutex)
+        sock.detach()
+
+    def release(self) -> cython.void:
+        ours: bint = self.carrier.domain.generation == fork.generation
+        if ours:
+            lock(self.mutex)
+        self.carrier.release()
+        if ours:
+            unlock(self.mutex)
+        self.carrier.sentry.release()
+        self.waker.release()
+        fork.close_kept(self.incoming.fd)
+        self.registrar.close()
+        self.carrier.domain.close()
+
+    def stats(self) -> dict:
+        counters = {
+            "provider": self.carrier.domain.choice.name,
+            "bytes_read": self.carrier.reads.nbytes,
+            "restarts": self.carrier.reads.restarts,
+            "failed": bool(self.carrier.sends_by_socket and not self.parted_at and not self.fate()),
+        }
+        return {"fabric": counters, "registration_cache": self.registrar.stats()}
+
+    # Frames
+
+    def reserve(self, lane: Lane, size: uint32_t) -> p_char:
+        if fires(address(self.full_ring)):
+            self.retry = True
+            return NULL
+        limit: uint32_t = OUT_CAPACITY - KEPT_FOR_FATES if lane == CONTROL else MOST_UNSENT
+        needed: uint32_t = size + 3 * cython.sizeof(Prefix)
+        if outflow.unsent(self.outgoing) + needed > min(limit, 64 << 10):
+            lock(self.mutex)
+            self.carrier.drain()
+            unlock(self.mutex)
+        if outflow.unsent(self.outgoing) + needed > limit:
+            self.wants_room = True
+            return NULL
+        return outflow.reserve(self.outgoing, size, limit)
+
+    def commit(self, lane: Lane, size: uint32_t) -> cython.void:
+        outflow.commit(self.outgoing, Prefix(size, lane, 0))
+        self.wrote = True
+
+    def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
+        flow = self.incoming
+        if not (flow.ready or self.parted_at) or flow.unpoured:
+            lock(self.mutex)
+            self.carrier.fill()
+            unlock(self.mutex)
+        if self.parted_at or not flow.ready or flow.prefix.kind != lane:
+            return NULL
+        size[0] = flow.prefix.size
+        return flow.data + flow.head + cython.sizeof(Prefix)
+
+    def consume(self, lane: Lane, size: uint32_t) -> cython.void:
+        inflow.consume(self.incoming)
+
+    def flush(self, urgent: bint) -> bint:
+        wrote, self.wrote = self.wrote, False
+        self.send_rest()
+        return wrote
+
+    def send_rest(self) -> cython.void:
+        lock(self.mutex)
+        unsent = outflow.unsent(self.outgoing)
+        self.carrier.drain()
+        self.retry |= self.wants_room and outflow.unsent(self.outgoing) < max(unsent, 1)
+        self.retry &= not self.outgoing.error
+        self.is_unfinished = self.carrier.is_unfinished()
+        owes: bint = self.carrier.sends_by_socket and self.is_unfinished
+        self.carrier.sentry.await_room(owes)
+        if self.is_awaited() or self.carrier.must_retry():
+            self.carrier.arm()
+        unlock(self.mutex)
+        if self.incoming.ready or self.retry:
+            self.waker.wake()  # the descriptor does not show what is in the buffer
+        if self.waker.delegated != (self.delegated or owes):
+            self.waker.delegated = self.delegated or owes
+            self.waker.rearm()
+        if self.parted_at and not self.half_closed and not outflow.unsent(self.outgoing):
+            self.half_closed = True
+            tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # which calls the peer's progress thread
+
+    def is_awaited(self) -> bint:
+        """Whether a thread relies on the descriptor, whose news another may take from it."""
+        return self.delegated or load(address(self.waker.watched)) or self.sleepers != 0
+
+    # The peer
+
+    def fate(self) -> Fate:
+        return load(address(self.incoming.fate))
+
+    def refresh(self) -> Fate:
+        self.retry = self.wants_room = False
+        lock(self.mutex)
+        if self.slept or not (self.incoming.ready or self.carrier.packets.is_readable()):
+            self.carrier.poll(self.slept)
+        self.slept = False
+        self.carrier.take_note()
+        self.carrier.fill()
+        unlock(self.mutex)
+        self.noted_fate = self.incoming.fate
+        return self.noted_fate
+
+    def has_news(self) -> bint:
+        fate = self.fate()
+        if load(address(self.incoming.ready)) or self.retry:
+            return True
+        if fate >= CLOSED or fate != self.noted_fate:
+            return True
+        lock(self.mutex)
+        news = self.carrier.has_news()
+        if not news:
+            self.carrier.poll(False)
+            news = self.carrier.has_news()
+            if news and self.is_awaited():
+                self.carrier.sentry.ring_in(1)
+        unlock(self.mutex)
+        return news
+
+    def hear(self) -> cython.void:
+        self.slept = True
+        self.send_rest()
+        if self.parted_at:
+            inflow.discard(self.incoming)
+
+    def tick(self) -> cython.void:
+        if not self.is_silent and keepalive.has_stopped(address(self.pulse), self.incoming.fd):
+            self.is_silent = True
+            tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
+
+    def announce(self, fate: Fate) -> cython.void:
+        if outflow.reserve(self.outgoing, 0, OUT_CAPACITY) != NULL:
+            outflow.commit(self.outgoing, Prefix(0, FATE + fate, 0))
+        if fate >= CLOSED:
+            lock(self.mutex)
+            self.carrier.divert()
+            self.carrier.leave_fabric()
+            self.carrier.sentry.silence()
+            unlock(self.mutex)
+            self.parted_at, self.wants_room, self.retry = now(), False, False
+        self.hear()
+
+    def delivery(self) -> Delivery:
+        self.hear()
+        if self.parted_at:
+            self.tick()
+        incoming, outgoing = self.incoming, self.outgoing
+        taken: bint = not outflow.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
+        if self.is_silent or means_silence(incoming.error) or means_silence(outgoing.error):
+            return DELIVERED if taken and self.parted_at else UNDELIVERED
+        if incoming.ended or not self.parted_at:
+            return DELIVERED  # or else the peer has gone, and wants nothing more
+        return DELIVERED if taken and now() > self.parted_at + REPLY_PATIENCE else UNDER_WAY
+
+    # Waiting
+
+    def enrol(self, epoll: cython.int) -> cython.void:
+        self.delegated = True
+        self.waker.enrol(epoll)
+        self.carrier.sentry.enrol(epoll)
+        self.carrier.sentry.ring_in(1)  # the handshake may have taken in the first packets
+
+    def prepare_sleep(self) -> uint32_t:
+        return load(address(self.waker.count))
+
+    def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
+        lock(self.mutex)
+        self.sleepers += 1
+        self.carrier.arm()
+        unlock(self.mutex)
+        interrupted = self.waker.sleep(ticket, ns)
+        lock(self.mutex)
+        self.sleepers -= 1
+        self.slept = True
+        unlock(self.mutex)
+        return interrupted
+
+    def watch(self) -> cython.void:
+        self.waker.watch()
+        lock(self.mutex)
+        self.carrier.arm()
+        unlock(self.mutex)
+
+    def delegate(self, on: bint) -> bint:
+        unheard: bint = not self.delegated or self.incoming.ready
+        lock(self.mutex)
+        self.delegated = on
+        if on:
+            self.carrier.arm()
+        unlock(self.mutex)
+        self.waker.delegated = on or self.carrier.sentry.wants_room
+        self.waker.rearm()
+        return on and unheard
+
+    def wake_own(self) -> cython.void:
+        self.waker.wake()
+
+    # Reads
+
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
+        return self.registrar.hold(pieces, count, shown)
+
+    def forget(self, holding: Holding) -> cython.int:
+        self.registrar.forget(holding)
+        return 0
+
+    def show(self) -> int64_t:
+        lock(self.mutex)
+        epoch = self.carrier.reads.show()
+        unlock(self.mutex)
+        return epoch
+
+    def hide(self, epoch: int64_t, may_be_read: bint) -> cython.void:
+        lock(self.mutex)
+        self.carrier.reads.follow()
+        if self.is_current(epoch) and may_be_read:
+            self.carrier.reads.restart()
+        elif self.is_current(epoch):
+            self.carrier.reads.shown -= 1
+        unlock(self.mutex)
+
+    def read(
+        self,
+        epoch: int64_t,
+        target: p_char,
+        size: uint64_t,
+        local: pointer[Registered],
+        source: uint64_t,
+        key: uint64_t,
+    ) -> cython.int:
+        outcome: cython.int = -errno.EIO
+        lock(self.mutex)
+        if self.is_current(epoch):
+            outcome = self.carrier.reads.start(target, size, local, source, key)
+        unlock(self.mutex)
+        return outcome
+
+    def count_reads(self, epoch: int64_t) -> cython.int:
+        lock(self.mutex)
+        count: cython.int = self.carrier.reads.pending if self.is_current(epoch) else -1
+        unlock(self.mutex)
+        return count
+
+    def stop_reading(self, epoch: int64_t) -> cython.void:
+        lock(self.mutex)
+        self.carrier.reads.refused_since = 0
+        if self.is_current(epoch) and self.carrier.reads.pending:
+            self.carrier.reads.restart()
+        unlock(self.mutex)
+
+    def is_current(self, epoch: int64_t) -> bint:
+        return epoch >= 0 and cython.cast(uint64_t, epoch) == self.carrier.packets.epoch

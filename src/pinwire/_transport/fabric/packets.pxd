@@ -1,0 +1,83 @@
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from pinwire._transport.fabric.domain cimport LONGEST_NAME, Domain, Port
+from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
+
+cdef enum:
+    PACKET = 16384  # the most that ofi_rxm sends eagerly
+    INBOUND = 64
+    KEPT = 64       # outbound buffers for bytes, which stay until the peer has read them
+    OUTBOUND = 68
+    WINDOW = 56     # unread packets of bytes; the other buffers are for the other kinds
+    MOST_INJECTED = 128
+    MOST_ASKS = 64
+
+# Header.kind
+cdef enum:
+    BYTES
+    NOTHING     # but the header
+    NAME        # of the sender's port for reads
+    READY       # the same, once that port is connected
+    ASK         # an Ask
+
+cdef struct Header:
+    uint64_t token  # from the handshake: anyone can send to a provider's port
+    uint64_t epoch  # its upper half counts the ports for reads
+    uint32_t taken  # how many packets of bytes the sender has read, in all
+    uint32_t kind
+
+cdef struct Slot:
+    fi_context2 context  # first, so that a completion names its slot
+    char* data
+    uint32_t start, end  # of the unread bytes
+    bint busy            # the provider has it
+    bint counted
+
+cdef struct Name:
+    uint64_t port
+    int kind
+    size_t size
+    char bytes[<int>LONGEST_NAME]
+
+# For a push, in the terms of the two sides' keys.
+cdef struct Ask:
+    uint64_t port
+    uint64_t number
+    uint64_t size
+    uint64_t source, source_key
+    uint64_t target, target_key
+
+cdef class Packets:
+    cdef Domain domain
+    cdef Port port
+    cdef char* memory
+    cdef char* spare  # one more registered buffer
+    cdef fid_mr* region
+    cdef void* descriptor
+    cdef Slot inbound[<int>INBOUND]
+    cdef Slot outbound[<int>OUTBOUND]
+    cdef uint64_t first, posted  # inbound slots, counted from the start
+    cdef uint64_t others         # packets sent of the other kinds
+    cdef uint64_t written, read_so_far
+    cdef uint64_t token, peer_token
+    cdef uint16_t sent, acknowledged, taken, reported
+    cdef uint32_t large_unread   # packets up to the last that was not injected
+    cdef uint32_t in_flight
+    cdef size_t most_injected
+    cdef bint refused            # the provider had no room, and will not say when it has
+    cdef bint met
+    cdef int error               # an errno, once the provider has lost the peer
+    cdef uint64_t epoch, told_epoch, peer_epoch
+    cdef Name peer_name
+    cdef Ask asks[<int>MOST_ASKS]
+    cdef uint64_t asks_heard, asks_served
+
+    cdef uint64_t write(self, char* data, uint64_t size) noexcept nogil
+    cdef uint64_t read(self, char* into, uint64_t size) noexcept nogil
+    cdef bint post(self, int kind, char* data, size_t size) noexcept nogil
+    cdef char* copy_unread(self, char* end) noexcept nogil
+    cdef void poll(self) noexcept nogil
+    cdef void tidy(self) noexcept nogil
+    cdef void arrive(self, Slot* slot, size_t size) noexcept nogil
+    cdef bint is_readable(self) noexcept nogil
+    cdef bint is_writable(self) noexcept nogil
+    cdef void close(self) noexcept nogil

@@ -1,0 +1,250 @@
+"""A stream of bytes each way, sent as packets between registered buffers.
+
+A packet is sent only when a buffer is posted for it: some providers stall on one that is not
+expected, and others store any number of them. The caller holds the domain's mutex.
+"""
+
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._transport.fabric import library, ofi
+from cython.cimports.pinwire._transport.fabric.domain import (
+    LONGEST_NAME,
+    Domain,
+    complete,
+    introduce,
+)
+from cython.cimports.pinwire._transport.fabric.packets import (
+    ASK,
+    BYTES,
+    INBOUND,
+    KEPT,
+    MOST_ASKS,
+    MOST_INJECTED,
+    NAME,
+    NOTHING,
+    OUTBOUND,
+    PACKET,
+    READY,
+    WINDOW,
+    Ask,
+    Header,
+    Slot,
+)
+from cython.cimports.posix import mman
+
+from pinwire.errors import ProtocolError
+
+SIZE = cython.declare(cython.size_t, (INBOUND + OUTBOUND + 1) * PACKET)
+
+
+@cython.final
+@cython.cclass
+class Packets:
+    def __init__(self, domain: Domain) -> None:
+        """Nobody else uses the domain yet."""
+        self.domain = domain
+        self.token = int.from_bytes(os.urandom(8))
+        self.most_injected = min(
+            domain.choice.info.tx_attr.inject_size, cast(cython.size_t, MOST_INJECTED)
+        )
+        access = mman.PROT_READ | mman.PROT_WRITE
+        memory = mman.mmap(NULL, SIZE, access, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1, 0)
+        if memory == mman.MAP_FAILED:
+            raise MemoryError(f"cannot allocate {SIZE} bytes for a connection's packets")
+        self.memory = cast(p_char, memory)
+        self.spare = self.memory + SIZE - PACKET
+        index: cython.int
+        for index in range(INBOUND):
+            self.inbound[index].data = self.memory + index * PACKET
+        for index in range(OUTBOUND):
+            self.outbound[index].data = self.memory + (INBOUND + index) * PACKET
+        request = cython.declare(ofi.MrRequest)
+        ofi.ask_for_span(address(request), cast(uint64_t, memory), SIZE)
+        request.attr.access = ofi.FI_SEND | ofi.FI_RECV
+        code = domain.register(address(request), address(self.region))
+        if code:
+            self.region = NULL
+            raise library.error_of("fi_mr_regattr", code)
+        self.descriptor = ofi.fi_mr_desc(self.region)
+        with cython.nogil:
+            code = domain.open_port(address(self.port))
+        if code:
+            raise library.error_of(self.port.failed_call.decode(), code)
+        self.tidy()
+
+    def __dealloc__(self) -> None:
+        if self.domain is not None and self.domain.generation == fork.generation:
+            self.close()
+
+    def close(self) -> cython.void:
+        self.domain.close_port(address(self.port))
+        if self.region != NULL:
+            self.domain.deregister(self.region)
+        if self.memory != NULL:
+            mman.munmap(self.memory, SIZE)
+        self.region, self.memory = NULL, NULL
+
+    @property
+    def card(self) -> bytes:
+        """What the peer needs in order to send to this side."""
+        return int(self.token).to_bytes(8) + self.port.name[: self.port.name_size]
+
+    def meet(self, card: bytes) -> None:
+        self.peer_token, name = int.from_bytes(card[:8]), card[8:]
+        if not introduce(address(self.port), name, len(name)):
+            raise ProtocolError("the peer sent an address that libfabric does not accept")
+
+    def greet(self) -> bool:
+        """Providers connect on demand, and only while both sides call. True once it is done."""
+        with cython.nogil:
+            self.poll()
+            if not self.others:
+                self.post(NOTHING, b"", 0)
+        if self.error:
+            raise library.error_of("first message", self.error)
+        return bool(self.met and self.others and not self.in_flight)
+
+    def write(self, data: p_char, size: uint64_t) -> uint64_t:
+        """Returns how many of the bytes it took, perhaps 0."""
+        done: uint64_t = 0
+        if not self.is_writable():
+            self.poll()
+        while done < size and self.is_writable():
+            part: uint64_t = min(size - done, cast(uint64_t, PACKET - sizeof(Header)))
+            if not self.post(BYTES, data + done, part):
+                break
+            self.sent += 1
+            done += part
+        self.written += done
+        if self.in_flight:
+            self.poll()  # most have left by now, and need nobody to look after them
+        return done
+
+    def post(self, kind: cython.int, data: p_char, size: cython.size_t) -> bint:
+        """False if it must be tried again."""
+        slot: pointer[Slot] = self.outbound + self.sent % KEPT
+        if kind != BYTES:
+            slot = self.outbound + KEPT + self.others % (OUTBOUND - KEPT)
+        if slot.busy or self.error:
+            return False
+        cast(pointer[Header], slot.data)[0] = Header(self.peer_token, self.epoch, self.taken, kind)
+        memcpy(slot.data + sizeof(Header), data, size)
+        size += sizeof(Header)
+        slot.start, slot.end = sizeof(Header), size
+        # An injected packet has no completion to wait for, so it must be sure to find room.
+        injects: bint = size <= self.most_injected and not self.large_unread and self.others
+        port = address(self.port)
+        if injects:
+            code = ofi.fi_inject(port.ep, slot.data, size, port.peer)
+        else:
+            code = ofi.fi_send(port.ep, slot.data, size, self.descriptor, port.peer, slot)
+        self.refused = code == -ofi.FI_EAGAIN
+        if code:
+            self.error = 0 if self.refused else -code
+            return False
+        if not injects:
+            slot.busy = True
+            self.in_flight += 1
+        self.others += kind != BYTES
+        if kind == BYTES and size > self.most_injected:
+            self.large_unread = cast(uint16_t, self.sent - self.acknowledged) + 1
+        self.reported, self.told_epoch = self.taken, self.epoch
+        return True
+
+    def copy_unread(self, end: p_char) -> p_char:
+        """Copies what the peer may not have read so that it ends at `end`. Returns its start."""
+        number: uint16_t = self.sent
+        while number != self.acknowledged:
+            number -= 1
+            slot: pointer[Slot] = self.outbound + number % KEPT
+            end -= slot.end - slot.start
+            memcpy(end, slot.data + slot.start, slot.end - slot.start)
+        return end
+
+    def read(self, into: p_char, size: uint64_t) -> uint64_t:
+        """Returns how many bytes `poll` had found, perhaps 0."""
+        done: uint64_t = 0
+        while done < size and self.is_readable():
+            slot: pointer[Slot] = self.inbound + self.first % INBOUND
+            length: uint64_t = min(size - done, cast(uint64_t, slot.end - slot.start))
+            memcpy(into + done, slot.data + slot.start, length)
+            slot.start += length
+            done += length
+            self.tidy()
+        self.read_so_far += done
+        return done
+
+    def poll(self) -> cython.void:
+        entries = cython.declare(ofi.fi_cq_data_entry[32])
+        error: cython.int = 0
+        for index in range(complete(address(self.port), entries, 32, address(error))):
+            slot = cast(pointer[Slot], entries[index].op_context)
+            if self.inbound <= slot < self.inbound + INBOUND:
+                # A failed receive may be a stranger's doing, and the peer's failure shows anyway.
+                self.arrive(slot, entries[index].len)
+                continue
+            self.error = self.error or error
+            if self.outbound <= slot < self.outbound + OUTBOUND and slot.busy:
+                slot.busy = False
+                self.in_flight -= 1
+        self.tidy()
+
+    def arrive(self, slot: pointer[Slot], size: cython.size_t) -> cython.void:
+        header = cast(pointer[Header], slot.data)
+        slot.busy = slot.counted = slot.start = slot.end = 0
+        if not sizeof(Header) <= size <= PACKET or header.token != self.token:
+            return
+        self.met, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
+        freed: uint16_t = header.taken - self.acknowledged
+        if freed <= cast(uint16_t, self.sent - self.acknowledged):  # completions keep no order
+            self.acknowledged = header.taken
+            self.large_unread -= min(self.large_unread, cast(uint32_t, freed))
+        name = address(self.peer_name)
+        if header.kind == BYTES:
+            slot.start, slot.end, slot.counted = sizeof(Header), size, True
+        elif header.kind == ASK and size == sizeof(Header) + sizeof(Ask):
+            memcpy(self.asks + self.asks_heard % MOST_ASKS, header + 1, sizeof(Ask))
+            self.asks_heard += 1
+            # No more than that are unanswered, so the older ones were for a port that has gone.
+            if self.asks_heard - self.asks_served > MOST_ASKS:
+                self.asks_served += 1
+        elif NAME <= header.kind <= READY and size - sizeof(Header) <= LONGEST_NAME:
+            port: uint64_t = header.epoch >> 32
+            if port > name.port or (port == name.port and header.kind == READY):
+                name.kind = 0
+            if port >= name.port and not name.kind:
+                name.port, name.kind, name.size = port, header.kind, size - sizeof(Header)
+                memcpy(name.bytes, header + 1, name.size)
+
+    def tidy(self) -> cython.void:
+        """Posts the buffers that have been read, and tells the peer what it must know."""
+        slot: pointer[Slot] = self.inbound + self.first % INBOUND
+        while self.first < self.posted and not slot.busy and slot.start == slot.end:
+            self.taken += slot.counted
+            self.first += 1
+            slot = self.inbound + self.first % INBOUND
+        while self.posted < self.first + INBOUND and not self.error:
+            slot = self.inbound + self.posted % INBOUND
+            code = ofi.fi_recv(
+                self.port.ep, slot.data, PACKET, self.descriptor, ofi.FI_ADDR_UNSPEC, slot
+            )
+            if code:
+                self.error = 0 if code == -ofi.FI_EAGAIN else -code
+                break
+            slot.busy = True
+            self.posted += 1
+        unreported: uint16_t = self.taken - self.reported
+        if unreported >= WINDOW // 4 or self.epoch != self.told_epoch or self.refused:
+            self.post(NOTHING, b"", 0)
+
+    def is_readable(self) -> bint:
+        return self.first < self.posted and not self.inbound[self.first % INBOUND].busy
+
+    def is_writable(self) -> bint:
+        unread: uint16_t = self.sent - self.acknowledged
+        return unread < WINDOW and not self.outbound[self.sent % KEPT].busy

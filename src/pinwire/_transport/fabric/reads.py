@@ -1,0 +1,236 @@
+"""Reads of the peer's memory, through a port of their own.
+
+A posted read cannot be recalled, and a software provider serves the peer's reads from memory
+that may since have been freed. So a side that gives up closes this port, which stops both, and
+starts the next epoch. Each packet carries the epoch, so the peer follows, and an offer of an
+earlier one is streamed. The caller holds the domain's mutex.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._transport.dice import fires, load_dice
+from cython.cimports.pinwire._transport.fabric import ofi, pushes
+from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
+from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Ask, Packets
+from cython.cimports.pinwire._transport.fabric.reads import (
+    CONNECTING_NS,
+    MOST_FAILURES,
+    MOST_PENDING_BYTES,
+    MOST_READS,
+    Read,
+)
+from cython.cimports.pinwire._transport.fabric.sentry import Sentry
+from cython.cimports.pinwire._transport.keys import Registered
+
+from pinwire._transport.fabric import providers
+
+
+@cython.final
+@cython.cclass
+class Reads:
+    def __init__(self, packets: Packets, sentry: Sentry, dials: bint, fault: object) -> None:
+        """One side `dials` each new port of the other's."""
+        self.packets, self.domain, self.sentry, self.dials = packets, packets.domain, sentry, dials
+        self.pushes = self.domain.choice.name in providers.SOFTWARE
+        self.asks = self.pushes and providers.version() < (2, 0)
+        load_dice(address(self.errors), fault)
+
+    def open(self) -> bint:
+        port = address(self.port)
+        if port.ep == NULL and self.failures < MOST_FAILURES:
+            failed: bint = self.domain.open_port(port) != 0
+            if not failed:
+                self.sentry.add(port)
+            if not (failed or self.dials):
+                spare, descriptor = self.packets.spare, self.packets.descriptor
+                context = address(self.greeting)
+                failed = (
+                    ofi.fi_recv(port.ep, spare, 8, descriptor, ofi.FI_ADDR_UNSPEC, context) != 0
+                )
+            if failed:
+                self.failures = MOST_FAILURES
+        return self.failures < MOST_FAILURES
+
+    def show(self) -> int64_t:
+        """Counts an offer that the peer may read. Returns its epoch, or -1 if it may not."""
+        if not self.open():
+            return -1
+        self.shown += 1
+        self.tell()
+        return self.packets.epoch
+
+    def advance(self, thorough: bint) -> cython.void:
+        """Follows the peer's epoch, connects to its port, and drives ours if it has work."""
+        self.follow()
+        if self.told != READY and self.failures < MOST_FAILURES:
+            self.connect()
+        if self.port.ep == NULL or not (thorough or self.is_busy()):
+            return
+        entries = cython.declare(ofi.fi_cq_data_entry[MOST_READS])
+        error: cython.int = 0
+        count = complete(address(self.port), entries, MOST_READS, address(error))
+        if self.pushes and self.shown and self.told == READY and not error:
+            error = not pushes.serve(self.packets, address(self.port), address(self.port))
+        if error:
+            self.fail()
+            return
+        for index in range(count):
+            if entries[index].flags & ofi.FI_REMOTE_CQ_DATA:
+                entries[index].op_context = self.reads + entries[index].data % MOST_READS
+            if entries[index].op_context == address(self.greeting):
+                self.is_connected = True
+                self.tell()
+                continue
+            before = self.pending_bytes
+            self.end(cast(pointer[Read], entries[index].op_context))
+            self.nbytes += before - self.pending_bytes
+            self.ended += 1
+            self.failures = 0
+
+    def follow(self) -> cython.void:
+        if self.packets.peer_epoch > self.packets.epoch:
+            self.enter(self.packets.peer_epoch)
+
+    def connect(self) -> cython.void:
+        port, name = address(self.port), address(self.packets.peer_name)
+        if name.kind and name.port == self.packets.epoch >> 32 and not self.knows_peer:
+            self.knows_peer = self.open() and introduce(port, name.bytes, name.size)
+            if not self.knows_peer:
+                self.failures = MOST_FAILURES
+                self.restart()
+                return
+        self.tell()
+        if self.is_dialling():
+            spare, descriptor = self.packets.spare, self.packets.descriptor
+            code = ofi.fi_send(port.ep, spare, 8, descriptor, port.peer, address(self.greeting))
+            self.has_dialled = code == 0
+
+    def tell(self) -> cython.void:
+        kind: cython.int = READY if self.knows_peer and self.is_connected else NAME
+        if self.port.ep == NULL or self.told == kind or self.failures >= MOST_FAILURES:
+            return
+        if self.packets.post(kind, self.port.name, self.port.name_size):
+            self.told = kind
+
+    def is_busy(self) -> bint:
+        return self.pending or self.shown or self.refused_since != 0
+
+    def is_dialling(self) -> bint:
+        return self.dials and self.knows_peer and not self.has_dialled and self.is_busy()
+
+    def is_ready(self) -> bint:
+        """EFA serves only those whose address it has, so the peer must have said so too."""
+        return self.told == READY and self.packets.peer_name.kind == READY
+
+    def start(
+        self,
+        target: p_char,
+        size: uint64_t,
+        local: pointer[Registered],
+        source: uint64_t,
+        key: uint64_t,
+    ) -> cython.int:
+        """Returns 0, -EAGAIN, or -EIO once the epoch is over."""
+        if self.failures >= MOST_FAILURES:
+            return -errno.EIO
+        if not self.is_ready():
+            return self.refuse()
+        if self.pending == MOST_READS or self.pending_bytes >= MOST_PENDING_BYTES:
+            return -errno.EAGAIN
+        read: pointer[Read] = self.reads
+        while read.busy:
+            read += 1
+        request = cython.declare(ofi.MrRequest)
+        descriptor: p_void = NULL if local == NULL else local.descriptor
+        code: cython.ssize_t = -errno.EIO if fires(address(self.errors)) else 0
+        if (self.asks or (local == NULL and self.domain.needs_local)) and not code:
+            ofi.ask_for_span(address(request), cast(uint64_t, target), size)
+            request.attr.access = ofi.FI_REMOTE_WRITE if self.asks else ofi.FI_READ
+            code = self.domain.register(address(request), address(read.region))
+            if code:
+                read.region = NULL
+            else:
+                descriptor = ofi.fi_mr_desc(read.region)
+        read.busy, read.size = True, size
+        self.pending += 1
+        self.pending_bytes += size
+        port = address(self.port)
+        if not code and self.asks:
+            code = self.ask(read, target, source, key)
+        elif not code:
+            code = ofi.fi_read(port.ep, target, size, descriptor, port.peer, source, key, read)
+        if not code:
+            self.refused_since = 0
+            return 0
+        self.end(read)
+        if code == -ofi.FI_EAGAIN:
+            return -errno.EAGAIN if self.pending else self.refuse()
+        self.fail()
+        return -errno.EIO
+
+    def ask(
+        self, read: pointer[Read], target: p_char, source: uint64_t, key: uint64_t
+    ) -> cython.ssize_t:
+        ask = Ask(self.packets.epoch >> 32, read - self.reads, read.size, source, key, 0, 0)
+        ask.target = cast(uint64_t, target) if self.domain.by_address else 0
+        ask.target_key = ofi.fi_mr_key(read.region)
+        sent = self.packets.post(ASK, cast(p_char, address(ask)), sizeof(Ask))
+        return 0 if sent else -ofi.FI_EAGAIN
+
+    def end(self, read: pointer[Read]) -> cython.void:
+        if not (self.reads <= read < self.reads + MOST_READS and read.busy):
+            return
+        if read.region != NULL:
+            self.domain.deregister(read.region)
+        read.region, read.busy = NULL, False
+        self.pending -= 1
+        self.pending_bytes -= read.size
+
+    def refuse(self) -> cython.int:
+        """A provider that cannot connect would have its caller try again for ever."""
+        self.refused_since = self.refused_since or now()
+        if now() - self.refused_since < CONNECTING_NS:
+            return -errno.EAGAIN
+        self.failures += 1
+        self.restart()
+        return -errno.EIO
+
+    def fail(self) -> cython.void:
+        self.failures += 1
+        self.enter(((self.packets.epoch >> 32) + 1) << 32)
+
+    def restart(self) -> cython.void:
+        """Starts the next epoch. A port that nobody can have read through stays.
+
+        That is also the only kind which may be accepting a connection, and closing it then would
+        crash libfabric 1.17.
+        """
+        epoch = self.packets.epoch
+        self.enter(((epoch >> 32) + 1) << 32 if self.told == READY else epoch + 1)
+
+    def enter(self, epoch: uint64_t) -> cython.void:
+        if epoch >> 32 != self.packets.epoch >> 32:
+            self.close()
+        self.packets.epoch, self.shown, self.refused_since = epoch, 0, 0
+        self.restarts += 1
+        self.packets.tidy()
+
+    def give_up(self) -> cython.void:
+        """For good, and without a word to the peer, which learns of it from the socket."""
+        if self.told == READY:
+            self.close()
+        self.sentry.remove(address(self.port))
+        self.failures, self.shown, self.refused_since = MOST_FAILURES, 0, 0
+        self.packets.epoch += 1
+        self.packets.told_epoch = self.packets.epoch
+
+    def close(self) -> cython.void:
+        self.sentry.remove(address(self.port))
+        self.domain.close_port(address(self.port))
+        index: cython.int
+        for index in range(MOST_READS):
+            self.end(self.reads + index)
+        self.told = self.knows_peer = self.has_dialled = self.is_connected = 0

@@ -1,0 +1,199 @@
+"""Registers the user's memory, through one cache for each kind of memory and of right.
+
+The peer may read what it was sent or shown. No cached key lets it write.
+"""
+
+import functools
+import logging
+
+import cython
+from cython import NULL, address, bint, cast, pointer, sizeof
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdlib import malloc
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory.buffers import extend
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._transport.fabric import library, ofi
+from cython.cimports.pinwire._transport.fabric.domain import Domain
+from cython.cimports.pinwire._transport.keys import Holding, Registered
+
+from pinwire._memory import accelerators, monitor
+from pinwire._memory.cache import RegistrationCache
+from pinwire._memory.keys import DmaBuf, Span
+from pinwire.errors import PinwireError, UnavailableError
+
+INTERFACES = {
+    "cpu": ofi.FI_HMEM_SYSTEM,
+    "cuda": ofi.FI_HMEM_CUDA,
+    "rocm": ofi.FI_HMEM_ROCR,
+    "neuron": ofi.FI_HMEM_NEURON,
+}
+COUNTERS = ("hits", "misses", "merges", "evictions", "invalidations", "entries", "bytes")
+
+
+@cython.final
+@cython.cclass
+class Request:
+    """The arguments of `fi_mr_regattr`. Memory that is not `shown` is the target of our reads."""
+
+    def __init__(self, key: object, shown: bint, kind: str, number: cython.int) -> None:
+        request = address(self.request)
+        if isinstance(key, DmaBuf):
+            ofi.ask_for_dmabuf(request, key.fd, key.offset, key.length, key.base_address)
+        else:
+            ofi.ask_for_span(request, key.address, key.length)
+        request.attr.access = ofi.FI_REMOTE_READ if shown else ofi.FI_READ
+        ofi.name_device(request, INTERFACES[kind], number)
+
+    @property
+    def attr(self) -> int:
+        """The address of the `fi_mr_attr`."""
+        return cast(cython.size_t, address(self.request.attr))
+
+    @property
+    def flags(self) -> int:
+        return self.request.flags
+
+
+@cython.final
+@cython.cclass
+class Registration:
+    """A cache's handle."""
+
+
+def register(domain: Domain, shown: bint, backend: object, key: object) -> Registration:
+    """`backend` is None for the host."""
+    made: Registration = Registration.__new__(Registration)
+    made.domain, made.entry.start, made.entry.end = domain, key.address, key.address + key.length
+    kind, number = ("cpu", 0) if backend is None else (backend.device.kind, backend.device.number)
+    if backend is not None and domain.choice.takes_dmabuf and backend.capabilities().dmabuf:
+        fd, offset = backend.export_dmabuf(key.address, key.length)
+        made.undo = functools.partial(backend.close_dmabuf, fd)
+        key = DmaBuf(fd, offset, key.length, key.address - offset)
+    request = Request(key, shown, kind, number)
+    made.entry.origin = 0 if domain.by_address else made.entry.start
+    listed: bint = shown and backend is None
+    with cython.nogil:
+        lock(address(domain.mutex))
+        code = domain.register(address(request.request), address(made.region))
+        if not code:
+            made.entry.key = ofi.fi_mr_key(made.region)
+            made.entry.descriptor = ofi.fi_mr_desc(made.region)
+            place = extend(address(domain.shown), sizeof(Registered)) if listed else NULL
+            if place != NULL:
+                cast(pointer[Registered], place)[0] = made.entry
+        unlock(address(domain.mutex))
+    if code:
+        if made.undo is not None:
+            made.undo()
+        raise library.error_of("fi_mr_regattr", code)
+    return made
+
+
+def deregister(made: Registration) -> None:
+    domain = made.domain
+    if domain.generation == fork.generation:
+        with cython.nogil:
+            lock(address(domain.mutex))
+            domain.deregister(made.region)
+            unlock(address(domain.mutex))
+        if made.undo is not None:
+            made.undo()
+
+
+def check_cache(cache: str) -> None:
+    obstacle = monitor.obstacle() if cache == "yes" else None
+    if obstacle is not None:
+        raise UnavailableError(f"cache is yes, but no cache can be kept safely: {obstacle}")
+
+
+@cython.final
+@cython.cclass
+class Registrar:
+    def __init__(self, domain: Domain, cache: str) -> None:
+        self.domain, self.caches, self.most_idle = domain, {}, 0 if cache == "no" else 1024
+
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
+        """None if the provider cannot take the memory, or if a key would show what lies between."""
+        spans: list = []
+        for index in range(count):
+            piece: pointer[Piece] = pieces + index
+            if not piece.nbytes:
+                continue
+            low: uint64_t = cast(uint64_t, piece.base)
+            high: uint64_t = low + piece.run
+            for axis in range(piece.ndim):
+                reach: int64_t = (piece.axes[axis].length - 1) * piece.axes[axis].stride
+                low, high = low + min(reach, 0), high + max(reach, 0)
+            if piece.index != NULL or (shown and high - low > piece.nbytes):
+                return None
+            if piece.device and not self.domain.choice.takes_devices:
+                return None
+            spans.append((piece.device, low, high))
+        holding: Holding = Holding.__new__(Holding)
+        holding.leases = []
+        try:
+            for device, start, end in spans:
+                holding.leases.append(self.cache(device, shown).acquire(Span(start, end - start)))
+        except (PinwireError, MemoryError) as error:
+            warn_once(str(error))
+            return None
+        return list_entries(holding)
+
+    def cache(self, device: cython.int, shown: bint) -> object:
+        if (device, shown) not in self.caches:
+            backend = accelerators.by_index[device].backend if device else None
+            # No monitor sees a driver free its memory, so nothing on a device stays registered.
+            cache = RegistrationCache(
+                functools.partial(register, self.domain, shown, backend),
+                deregister,
+                page_size=1 if device else None,
+                max_entries=0 if device else self.most_idle,
+                monitor="none" if device else "auto",
+            )
+            self.caches.setdefault((device, shown), cache)
+        return self.caches[device, shown]
+
+    def forget(self, holding: Holding) -> None:
+        """Releases the leases, and has their keys end with the last that holds them."""
+        leases, holding.leases, holding.reach.count = holding.leases, [], 0
+        for lease in leases:
+            made: Registration = lease.handle
+            for cache in list(self.caches.values()):
+                cache.invalidate(Span(made.entry.start, made.entry.end - made.entry.start))
+            lease.release()
+
+    def stats(self) -> dict:
+        each = [cache.stats() for cache in list(self.caches.values())]
+        return {name: sum([stats[name] for stats in each]) for name in COUNTERS}
+
+    def close(self) -> None:
+        for cache in list(self.caches.values()):
+            cache.close()
+
+
+def list_entries(holding: Holding) -> Holding:
+    reach = address(holding.reach)
+    reach.entries = cast(pointer[Registered], malloc(len(holding.leases) * sizeof(Registered) + 1))
+    if reach.entries == NULL:
+        return None
+    for lease in sorted(holding.leases, key=order_of):
+        entry: Registered = cast(Registration, lease.handle).entry
+        if not reach.count or entry.end > reach.entries[reach.count - 1].end:
+            reach.entries[reach.count] = entry
+            reach.count += 1
+    return holding
+
+
+def order_of(lease: object) -> tuple:
+    return lease.address, -lease.length
+
+
+warned = set()
+
+
+def warn_once(reason: str) -> None:
+    if reason not in warned:
+        warned.add(reason)
+        logging.getLogger("pinwire").warning("memory is copied instead of registered: %s", reason)

@@ -1,0 +1,26 @@
+from libc.stdint cimport int64_t, uint32_t
+from pinwire._transport.fabric.domain cimport Port
+
+cdef extern from "pinwire/_transport/fabric/sentry.h" nogil:
+    enum:
+        EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, EPOLLIN, EPOLLOUT, EPOLLRDHUP
+    const uint32_t EPOLLET
+
+    int epoll_set "pw_epoll_set"(int epoll, int change, int fd, uint32_t events, int name)
+    int new_timer "pw_new_timer"()
+    void set_timer "pw_set_timer"(int timer, int64_t ns)
+
+cdef class Sentry:
+    cdef int descriptor, timer, socket
+    cdef int64_t due  # when the timer goes off, or 0
+    cdef bint wants_room
+
+    cdef void enrol(self, int epoll) noexcept nogil
+    cdef void add(self, Port* port) noexcept nogil
+    cdef void remove(self, Port* port) noexcept nogil
+    cdef void await_room(self, bint wanted) noexcept nogil
+    cdef void ring_in(self, int64_t ns) noexcept nogil
+    cdef void silence(self) noexcept nogil
+    cdef void release(self) noexcept
+
+cdef int kept(int fd) except -1

@@ -1,0 +1,21 @@
+# The registrations that an operation holds, on a link whose peer reads memory directly.
+
+from libc.stdint cimport uint64_t
+
+cdef struct Registered:
+    uint64_t start
+    uint64_t end
+    uint64_t origin   # what the peer subtracts from an address
+    uint64_t key
+    void* descriptor  # for use on this side
+
+# Sorted by start, and none lies within another.
+cdef struct Reach:
+    Registered* entries
+    size_t count
+
+cdef class Holding:
+    cdef Reach reach
+    cdef list leases
+
+cdef Registered* find(Reach* reach, uint64_t start, uint64_t length) noexcept nogil
