@@ -1,12 +1,10 @@
 """pinwire over one of libfabric's providers, and libfabric's own `fi_pingpong`."""
 
-import os
 import socket
 import subprocess
 import time
 
-import pinwire
-from benchmarks.links.ours import Pinwire
+from benchmarks.links.ours import PinwireSocket
 
 
 def provider_for(name):
@@ -16,18 +14,11 @@ def provider_for(name):
     return "net" if name == "tcp" and providers.version() < (1, 18) else name
 
 
-class Native(Pinwire):
-    provider = "tcp"
+class Native(PinwireSocket):
+    transport, provider = "fabric", "tcp"
 
     def connect(self):
-        options = {"transport": "fabric", "provider": provider_for(self.provider)}
-        if self.first:
-            key = os.urandom(32)
-            with pinwire.listen("tcp://127.0.0.1:0", authkey=key, **options) as listener:
-                self.exchange((listener.address, key))
-                return listener.accept()
-        address, key = self.exchange(None)
-        return pinwire.connect(address, authkey=key, **options)
+        return super().connect(provider=provider_for(self.provider))
 
 
 class Rxm(Native):

@@ -5,7 +5,7 @@ FABRIC_ROOT := $(CURDIR)/build/libfabric
 FABRIC_STAMP := $(FABRIC_ROOT)/debian/stamp
 WITH_FABRIC = PATH="$$PATH:$(FABRIC_ROOT)/debian/programs" \
 	LD_LIBRARY_PATH="$(1)$(FABRIC_ROOT)/debian/libraries$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
-FABRIC_TESTS := --all-fabrics -k fabric tests/fabric tests/conformance
+FABRIC_TESTS := --all-fabrics -k fabric tests/fabric tests/conformance tests/network
 
 # The build finds the headers only if they are there first.
 ifneq ($(filter test test-fabric check bench,$(MAKECMDGOALS)),)

@@ -12,7 +12,7 @@ from support.stage import MIB, Flag, linger, pattern, same, within
 import pinwire
 
 TIMEOUT = 2  # the least peer_timeout
-SETTINGS = {"socket": {"transport": "socket"}}
+SETTINGS = {"socket": {"transport": "socket"}, "fabric": {"transport": "fabric"}}
 
 
 @pytest.fixture(params=SETTINGS)
