@@ -49,6 +49,7 @@ class Carrier:
 
     def release(self) -> cython.void:
         if self.domain.generation == fork.generation:
+            self.reads.finish_accepting()
             self.reads.close()
             self.packets.close()
         mman.munmap(self.memory, SIZE)
@@ -111,8 +112,11 @@ class Carrier:
         port, reading = address(self.packets.port), address(self.reads.port)
         quiet: bint = False
         for _ in range(4):
+            self.sentry.forget_edges()
             quiet = self.domain.may_sleep(port) and self.domain.may_sleep(reading)
+            before = self.packets.completions
             self.poll(not quiet)
+            quiet &= self.packets.completions == before
             if quiet:
                 break
         blind: bint = not port.has_descriptor or (

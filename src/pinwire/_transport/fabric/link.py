@@ -59,7 +59,8 @@ class FabricLink(Link):
         load_dice(address(self.full_ring), options.faults.get("ring_full"))
         keepalive.start(address(self.pulse), sock, options.peer_timeout)
         self.registrar = Registrar(domain, options.cache)
-        sentry = Sentry(fork.keep_from_children(sock.fileno()))
+        # The `fi_trywait` of `net` does nothing.
+        sentry = Sentry(fork.keep_from_children(sock.fileno()), domain.choice.name == "net")
         try:
             self.waker = Waker(sentry.descriptor)
             self.carrier = Carrier(packets, sentry, dials, options.faults.get("read_err"))
@@ -292,7 +293,7 @@ class FabricLink(Link):
         lock(self.mutex)
         self.carrier.reads.follow()
         if self.is_current(epoch) and may_be_read:
-            self.carrier.reads.restart()
+            self.carrier.reads.withdraw()
         elif self.is_current(epoch):
             self.carrier.reads.shown -= 1
         unlock(self.mutex)

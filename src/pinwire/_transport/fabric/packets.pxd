@@ -65,6 +65,7 @@ cdef class Packets:
     cdef size_t most_injected
     cdef bint refused            # the provider had no room, and will not say when it has
     cdef bint met
+    cdef uint64_t completions
     cdef int error               # an errno, once the provider has lost the peer
     cdef uint64_t epoch, told_epoch, peer_epoch
     cdef Name peer_name

@@ -184,6 +184,7 @@ class Packets:
         error: cython.int = 0
         for index in range(complete(address(self.port), entries, 32, address(error))):
             slot = cast(pointer[Slot], entries[index].op_context)
+            self.completions += 1
             if self.inbound <= slot < self.inbound + INBOUND:
                 # A failed receive may be a stranger's doing, and the peer's failure shows anyway.
                 self.arrive(slot, entries[index].len)

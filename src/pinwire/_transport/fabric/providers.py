@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # Best first. `net` is the name that native `tcp` had before 1.18.
 RDMA = ("efa", "verbs;ofi_rxm", "opx", "psm2")
-SOFTWARE = ("tcp", "net", "tcp;ofi_rxm", "net;ofi_rxm")
+SOFTWARE = ("tcp", "net", "tcp;ofi_rxm")
 _ADAPTERS = ("/sys/class/infiniband/*", "/dev/hfi1*")
 
 

@@ -10,6 +10,7 @@ cdef enum:
     MOST_READS = 64
     MOST_PENDING_BYTES = 8 << 20  # bounds the work of one call to a software provider
     MOST_FAILURES = 8  # in a row, after which the connection only streams
+    LONGEST_REST_NS = 2_000_000_000
     CONNECTING_NS = 2_000_000_000
 
 cdef struct Read:
@@ -31,6 +32,7 @@ cdef class Reads:
     cdef fi_context2 greeting
     cdef bint asks, pushes  # this side's reads are pushed; it serves those of a peer that asks
     cdef int failures
+    cdef int64_t rest, rests_until  # no offers are shown, after many were withdrawn
     cdef int64_t refused_since  # 0 unless the provider has turned the last read away
     cdef Dice errors
     cdef Sentry sentry
@@ -48,6 +50,8 @@ cdef class Reads:
     cdef int64_t show(self) noexcept nogil
     cdef void give_up(self) noexcept nogil
     cdef void fail(self) noexcept nogil
+    cdef void withdraw(self) noexcept nogil
+    cdef void finish_accepting(self) noexcept nogil
     cdef void restart(self) noexcept nogil
     cdef void enter(self, uint64_t epoch) noexcept nogil
     cdef int refuse(self) noexcept nogil

@@ -17,6 +17,7 @@ from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
 from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Ask, Packets
 from cython.cimports.pinwire._transport.fabric.reads import (
     CONNECTING_NS,
+    LONGEST_REST_NS,
     MOST_FAILURES,
     MOST_PENDING_BYTES,
     MOST_READS,
@@ -24,6 +25,7 @@ from cython.cimports.pinwire._transport.fabric.reads import (
 )
 from cython.cimports.pinwire._transport.fabric.sentry import Sentry
 from cython.cimports.pinwire._transport.keys import Registered
+from cython.cimports.posix.unistd import usleep
 
 from pinwire._transport.fabric import providers
 
@@ -56,7 +58,7 @@ class Reads:
 
     def show(self) -> int64_t:
         """Counts an offer that the peer may read. Returns its epoch, or -1 if it may not."""
-        if not self.open():
+        if (self.rest and now() < self.rests_until) or not self.open():
             return -1
         self.shown += 1
         self.tell()
@@ -201,6 +203,23 @@ class Reads:
     def fail(self) -> cython.void:
         self.failures += 1
         self.enter(((self.packets.epoch >> 32) + 1) << 32)
+
+    def withdraw(self) -> cython.void:
+        """A new port takes up to 0.1 s, so a sender that often gives up streams for a while."""
+        if self.told == READY:
+            is_often: bint = now() < self.rests_until + LONGEST_REST_NS // 2
+            self.rest = min(4 * self.rest + 50_000_000, LONGEST_REST_NS) if is_often else 0
+            self.rests_until = now() + self.rest
+        self.restart()
+
+    def finish_accepting(self) -> cython.void:
+        """libfabric 1.17 leaks a socket that it is still accepting when the port closes."""
+        entry = cython.declare(ofi.fi_cq_data_entry)
+        error: cython.int = 0
+        for _ in range(25 if self.told and not (self.dials or self.is_connected) else 0):
+            if complete(address(self.port), address(entry), 1, address(error)):
+                return
+            usleep(1000)
 
     def restart(self) -> cython.void:
         """Starts the next epoch. A port that nobody can have read through stays.

@@ -14,12 +14,14 @@ cdef class Sentry:
     cdef int descriptor, timer, socket
     cdef int64_t due  # when the timer goes off, or 0
     cdef bint wants_room
+    cdef bint by_edge  # the provider leaves its descriptors readable for good
 
     cdef void enrol(self, int epoll) noexcept nogil
     cdef void add(self, Port* port) noexcept nogil
     cdef void remove(self, Port* port) noexcept nogil
     cdef void await_room(self, bint wanted) noexcept nogil
     cdef void ring_in(self, int64_t ns) noexcept nogil
+    cdef void forget_edges(self) noexcept nogil
     cdef void silence(self) noexcept nogil
     cdef void release(self) noexcept
 

@@ -7,6 +7,7 @@ from cython import bint, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux import calls, fork
+from cython.cimports.pinwire._linux.calls import EPOLL_BATCH
 from cython.cimports.pinwire._transport.fabric.domain import Port
 from cython.cimports.pinwire._transport.fabric.sentry import (
     EPOLL_CTL_ADD,
@@ -25,7 +26,8 @@ from cython.cimports.pinwire._transport.fabric.sentry import (
 @cython.final
 @cython.cclass
 class Sentry:
-    def __init__(self, socket: cython.int) -> None:
+    def __init__(self, socket: cython.int, by_edge: bint) -> None:
+        self.by_edge = by_edge
         self.socket, self.descriptor, self.timer = socket, -1, -1
         try:
             self.descriptor = kept(calls.epoll_create1(calls.EPOLL_CLOEXEC))
@@ -48,7 +50,8 @@ class Sentry:
 
     def add(self, port: pointer[Port]) -> cython.void:
         if port.has_descriptor:
-            failed = epoll_set(self.descriptor, EPOLL_CTL_ADD, port.descriptor, EPOLLIN, 0)
+            events: cython.uint = EPOLLIN | EPOLLET if self.by_edge else EPOLLIN
+            failed = epoll_set(self.descriptor, EPOLL_CTL_ADD, port.descriptor, events, 0)
             port.has_descriptor = not failed
 
     def remove(self, port: pointer[Port]) -> cython.void:
@@ -67,6 +70,11 @@ class Sentry:
         if not self.due or due < self.due:
             self.due = due
             set_timer(self.timer, ns)
+
+    def forget_edges(self) -> cython.void:
+        ignored = cython.declare(cython.int[EPOLL_BATCH])
+        if self.by_edge:
+            calls.epoll_wait(self.descriptor, ignored, 0)
 
     def silence(self) -> cython.void:
         if self.due:
