@@ -1,5 +1,5 @@
 import socket
-from typing import Any, final
+from typing import final
 
 from pinwire._options import Options
 from pinwire._transport.fabric.packets import Packets
@@ -10,4 +10,3 @@ class FabricLink(Link):
     def __init__(
         self, sock: socket.socket, packets: Packets, options: Options, is_self: bool, dials: bool
     ) -> None: ...
-    def stats(self) -> dict[str, Any]: ...
