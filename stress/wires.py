@@ -5,9 +5,17 @@ import uuid
 from contextlib import contextmanager
 
 from conformance.conftest import SETTINGS
+from support import fabric
 
-EVERY = list(SETTINGS)
-TRANSPORTS = list(dict.fromkeys(name.split("-")[0] for name in EVERY))
+EVERY = [*SETTINGS, *fabric.SETTINGS]
+TRANSPORTS = ["shm", "socket", "fabric-native"]
+
+
+def options_of(name):
+    if name in SETTINGS:
+        return SETTINGS[name]
+    provider, options = fabric.SETTINGS[name]
+    return {"provider": provider or fabric.native(), **options}
 
 
 @contextmanager
@@ -21,5 +29,5 @@ def reserve(name):
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
-        options = {"transport": transport, "authkey": uuid.uuid4().hex} | SETTINGS[name]
+        options = {"transport": transport, "authkey": uuid.uuid4().hex} | options_of(name)
         yield f"tcp://127.0.0.1:{holder.getsockname()[1]}", options
