@@ -5,8 +5,7 @@ from benchmarks.harness.peers import Peer
 from benchmarks.harness.rows import MIB, Entry, Group, Row, at_most, size_text, slug, up_to
 
 LINKS = {"tcp": "Native", "tcp;ofi_rxm": "Rxm"}
-# fi_pingpong connects on the clock, so it runs for about a second.
-EXCHANGES = {8: 100_000, MIB: 3000}
+LONGER = 10  # fi_pingpong connects on the clock, so its turns are this many times as long
 TOOL = Peer("fi_pingpong", "base:Link")
 
 
@@ -17,7 +16,8 @@ def pinwire_on(provider):
 def tool(link, count, provider, size):
     from benchmarks.links.fabric import fi_pingpong
 
-    return {"seconds": fi_pingpong(link, provider, size, EXCHANGES[size]), "elapsed": 1.0}
+    seconds = fi_pingpong(link, provider, size, LONGER * count)
+    return {"seconds": seconds, "elapsed": 2 * count * seconds}
 
 
 def registrations(link, count):
@@ -42,7 +42,7 @@ GROUPS = [
                     most_rounds=5,
                 )
                 for provider in LINKS
-                for size in EXCHANGES
+                for size in (8, MIB)
             ),
             Row(
                 "registrations",
