@@ -14,7 +14,7 @@ demo: build
 	$(BIN)/pinwire bench
 
 test: build .venv/test.stamp doubles
-	$(call WITH_FABRIC) $(BIN)/pytest
+	$(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 check: build .venv/test.stamp
 	$(BIN)/ruff check
@@ -40,7 +40,8 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
-include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/fabric/fabric.mk
+include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/fabric/fabric.mk \
+	tests/devices/gpu.mk
 
 clean:
 	rm -rf .venv .venv-* build

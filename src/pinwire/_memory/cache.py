@@ -1,7 +1,7 @@
 """The registration cache. Callbacks run only between the registry's steps, under no lock."""
 
-import collections
 import _thread
+import collections
 import logging
 import mmap
 
