@@ -4,6 +4,7 @@ The socket shows a death, and its keepalive a silent host. The domain's mutex is
 connection's lock, and is all that `has_news` needs in order to drive the provider.
 """
 
+import _thread
 import socket
 
 import cython
@@ -86,8 +87,13 @@ class FabricLink(Link):
         self.carrier.sentry.release()
         self.waker.release()
         fork.close_kept(self.incoming.fd)
-        self.registrar.close()
-        self.carrier.domain.close()
+        try:
+            self.registrar.close()
+        except KeyboardInterrupt:  # it runs Python code, and nobody will call this again
+            self.registrar.close()
+            _thread.interrupt_main()
+        finally:
+            self.carrier.domain.close()
 
     def stats(self) -> dict:
         counters = {
