@@ -181,3 +181,20 @@ def test_a_failure_of_the_owners_device_reaches_the_peer(wire, verb):
         move(local, timeout=PATIENCE)
     move(local, timeout=PATIENCE)
     assert same(pool.numpy(), local)
+
+
+@pytest.mark.parametrize("faults", ["none", "cma_err=1:3:1"])
+def test_both_cores_copy_a_large_shared_window(wire, faults):
+    near, far = wire.pair(faults=faults)
+    pool, local = (pinwire.empty((3000, 4096), "u4") for _ in range(2))
+    pool[:], local[:] = np.arange(pool.size, dtype="u4").reshape(pool.shape), 0
+    rows = np.random.default_rng(0).permutation(3000)[:2500]
+    remote = near.open_window(far.expose(pool, writable=True).key)
+    assert remote.read(local, rows, rows).path == "mapped"
+    expected = np.zeros_like(pool)
+    expected[rows] = pool[rows]
+    assert np.array_equal(local, expected)
+    expected = pool.copy()
+    expected[rows[::-1]] = local[rows]
+    assert remote.write(local, rows[::-1], rows).path == "mapped"
+    assert np.array_equal(pool, expected)

@@ -96,7 +96,8 @@ def test_a_forced_fabric_takes_the_best_provider(cleanup):
 
 
 def test_auto_takes_only_an_rdma_provider(cleanup, monkeypatch):
-    monkeypatch.delitem(negotiation.TRANSPORTS, "shm")
+    remote = {name: steps for name, steps in negotiation.TRANSPORTS.items() if name != "shm"}
+    monkeypatch.setattr(negotiation, "TRANSPORTS", remote)
     monkeypatch.setattr(providers, "has_adapter", lambda: True)
     monkeypatch.setattr(providers, "RDMA", ())
     wire = Wire(cleanup, "auto")

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import seccomp
 from support.device import FAR, install_accelerators
+from support.doubles import isolated
 from support.locking import PAGE, Pages, is_locked, limit_locking
 from support.peers import PATIENCE, in_thread
 from support.tensors import tensor_like
@@ -39,7 +40,8 @@ assert len(os.listdir("/proc/self/task")) == before
 
 
 @pytest.mark.parametrize("device", ["cuda", "ROCM:1", "neuron:0", torch.device("cuda:0")])
-def test_a_device_without_a_back_end(device):
+@isolated  # a vendor's library that is installed here would stay loaded
+def test_a_device_that_is_not_there(device):
     with pytest.raises(pinwire.UnavailableError, match=r"(?i)cuda|rocm|hsa|neuron|nrt"):
         open_domain(device)
 

@@ -141,21 +141,25 @@ def wakings_of_progress_thread():
                 )
 
 
-def test_a_receiver_that_waits_does_not_wake_the_progress_thread(wire):
+@pytest.mark.parametrize("size", [8, MIB])
+def test_a_receiver_that_waits_does_not_wake_the_progress_thread(wire, size):
     def echo(conn):
         for message in conn:
             conn.send(message)
 
     conn, _ = wire.spawn(echo)
     before, began = wakings_of_progress_thread(), time.monotonic()
-    for _ in range(1000):
-        conn.send(b"ping")
+    for _ in range(300):
+        conn.send(bytes(size))
         conn.recv(timeout=PATIENCE)
     assert wakings_of_progress_thread() - before < 30 + 30 * (time.monotonic() - began)
 
 
+@pytest.mark.parametrize("transport", ["socket", "fabric"])
 @pytest.mark.parametrize("device", gear.DEVICES[1:])
-def test_device_memory_goes_over_the_socket(wire, device):
+def test_device_memory_goes_between_hosts(cleanup, device, transport):
+    wire = Wire(cleanup, transport)
+
     @checked
     def run():
         gear.switch_on()
@@ -163,7 +167,7 @@ def test_device_memory_goes_over_the_socket(wire, device):
         for size in gear.SMALL, 5 * MIB:
             source, target = pattern(size), gear.tensor(np.zeros(size, np.uint8), device)
             near.isend(source)
-            assert far.recv_into(target, timeout=PATIENCE).path == "socket"
+            assert far.recv_into(target, timeout=PATIENCE).path == transport
             far.isend(target)
             assert same(near.recv(device=device, timeout=PATIENCE).numpy(), source)
             remote = near.open_window(far.expose(target, writable=True).key)

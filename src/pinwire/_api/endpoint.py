@@ -70,9 +70,9 @@ class Endpoint(Channel):
         if not link.is_local:
             self.remote, self.cma = reports.PATHS.index(link.name), frames.CMA_OFF
         self.exposures, self.free_windows = {}, []
-        providing.enrol(self)
         open_endpoints.add(self)
         try:
+            providing.enrol(self)
             roster.enrol(self)
         except BaseException:
             open_endpoints.discard(self)

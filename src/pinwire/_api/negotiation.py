@@ -54,16 +54,25 @@ def connect(
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     terms = yield from handshake.greet(sock, options, role)
     prepare_process()
-    with ExitStack() as cleanup:
-        meeting = Meeting(sock, options, role == "client", terms.secret, cleanup)
-        make_link = yield from _choose(meeting)
-        if meeting.is_client:
-            meeting.say()
-        yield from meeting.hear()
-        if not meeting.is_client:
-            meeting.say()  # by the time that `accept` can look, the connection is in the backlog
-            address = f"{address} (peer {_peer_of(sock)})"
-        return Endpoint(make_link(), options, address, terms.max_queued_bytes, terms.allows_pickle)
+    endpoint = None
+    try:
+        with ExitStack() as cleanup:
+            meeting = Meeting(sock, options, role == "client", terms.secret, cleanup)
+            make_link = yield from _choose(meeting)
+            if meeting.is_client:
+                meeting.say()
+            yield from meeting.hear()
+            if not meeting.is_client:
+                meeting.say()  # the connection is in the backlog by the time `accept` can look
+                address = f"{address} (peer {_peer_of(sock)})"
+            endpoint = Endpoint(
+                make_link(), options, address, terms.max_queued_bytes, terms.allows_pickle
+            )
+    except BaseException:
+        if endpoint is not None:  # a Ctrl-C while cleaning up
+            endpoint.shut_down(False)
+        raise
+    return endpoint
 
 
 def _choose(meeting: Meeting) -> Generator[None, None, Callable[[], Link]]:

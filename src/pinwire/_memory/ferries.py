@@ -192,7 +192,7 @@ class Fleet:
                     self.touched |= cast(uint64_t, 1) << device
                     self.start(cast(Ferry, self.ferries[device]), target, source, part, WITHIN)
                 else:
-                    layout.copy_between(target, source, part)
+                    layout.copy_between(target, source, part, False)
             elif not source.piece.device and source.piece.axes == NULL:
                 flat = source.piece.base + source.offset
                 if not self.upload_directly(target, flat, part):

@@ -49,7 +49,9 @@ cdef void skip(Cursor* cursor, uint64_t size) noexcept nogil
 cdef uint64_t list_runs(Cursor cursor, uint64_t size, iovec* runs, uint64_t* count) noexcept nogil
 cdef uint64_t count_runs(Piece* pieces, uint64_t size) noexcept nogil
 cdef uint64_t pair_rows(Cursor* target, Cursor* source, uint64_t size, Rows* rows) noexcept nogil
-cdef void copy_between(Cursor* target, Cursor* source, uint64_t size) noexcept nogil
+cdef void copy_between(
+    Cursor* target, Cursor* source, uint64_t size, bint past_cache
+) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
 cdef bint lies_within(Piece* piece, char* first, uint64_t length) noexcept nogil
 cdef bint find_strides(

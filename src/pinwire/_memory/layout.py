@@ -146,13 +146,21 @@ def pair_rows(
     return size
 
 
-def copy_between(target: pointer[Cursor], source: pointer[Cursor], size: uint64_t) -> cython.void:
+def copy_between(
+    target: pointer[Cursor], source: pointer[Cursor], size: uint64_t, past_cache: bint
+) -> cython.void:
     """Copies the next `size` bytes, whatever the layouts, and moves both cursors past them."""
     between = cython.declare(cython.char[16384])
     rows = cython.declare(Rows)
     while size:
         part: uint64_t = min(size, left_in_piece(source), left_in_piece(target))
-        if source.piece.axes == NULL:
+        if past_cache and min(source.piece.run, target.piece.run) >= 1024:
+            part = pair_rows(target, source, part, address(rows))
+            for _ in range(rows.count):
+                copy_past_cache(rows.target, rows.source, rows.run)
+                rows.target += rows.target_step
+                rows.source += rows.source_step
+        elif source.piece.axes == NULL:
             copy(target, source.piece.base + source.offset, part, SCATTER)
             skip(source, part)
         elif target.piece.axes == NULL:
@@ -174,7 +182,7 @@ def copy_piece(target: pointer[Piece], source: pointer[Piece]) -> cython.void:
     writer = cython.declare(Cursor)
     start(address(reader), source)
     start(address(writer), target)
-    copy_between(address(writer), address(reader), source.nbytes)
+    copy_between(address(writer), address(reader), source.nbytes, False)
 
 
 def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:

@@ -11,7 +11,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
-from cython.cimports.pinwire._protocol import frames, state
+from cython.cimports.pinwire._protocol import charts, frames, state
 from cython.cimports.pinwire._protocol.attaching import (
     LARGEST_SHARE,
     LEAST_SHARE,
@@ -53,6 +53,9 @@ def pull(
     channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
 ) -> int64_t:
     """Reads at most `size` bytes, and moves both cursors past them. A failure is -errno."""
+    if channel.transfer.chart.pieces != NULL and channel.transfer.chart.reach == charts.LOANED:
+        layout.copy_between(target, source, size, True)  # the source is mapped here
+        return size
     local = cython.declare(iovec[MOST_RUNS])
     remote = cython.declare(iovec[MOST_RUNS])
     local_count: uint64_t = MOST_RUNS

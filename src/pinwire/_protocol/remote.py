@@ -19,7 +19,7 @@ from cython.cimports.posix.uio import iovec
 
 
 def write_stream(channel: Channel) -> bint:
-    """Moves some of the payload that the receiver has asked for. True if it moved any."""
+    """Moves some of the payload that the receiver has asked for. True if more could go now."""
     op, note = channel.streaming, address(channel.stream)
     note.kind = frames.DATA
     for turn in range(16):
@@ -34,7 +34,7 @@ def write_stream(channel: Channel) -> bint:
                 sending.decide(channel, op, TAKEN, state.OK)
         if channel.streaming == NULL or size > frames.CHUNK:
             break
-    return True
+    return channel.streaming != NULL
 
 
 def pour(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:

@@ -247,6 +247,8 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
         channel.stream.offset = 0
     layout.skip(address(op.cursor), note.offset - channel.stream.offset)
     op.state, op.path = state.ANSWERED, state.path_of_way(note.way)
+    if op.path == state.VIA_GET and op.lent_count and not op.viewed:
+        op.path = state.VIA_MAPPING  # the receiver's part of the split
     channel.stream = note[0]
     size: uint64_t = note.value
     if note.way == frames.GET or note.way == frames.MAPPED:

@@ -22,3 +22,4 @@ cdef void conclude(Channel channel, int error) noexcept nogil
 cdef bint read_chart(Channel channel) noexcept nogil
 cdef bint is_void(Channel channel) noexcept nogil
 cdef bint check_devices(Channel channel) noexcept nogil
+cdef bint suits_split(Channel channel) noexcept nogil

@@ -21,6 +21,7 @@ from cython.cimports.pinwire._protocol import (
     tags,
     ways,
 )
+from cython.cimports.pinwire._protocol.attaching import LEAST_PAST_CACHE
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.transfers import COPY, STEP
@@ -52,6 +53,10 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
             return
         reach = transfer.chart.reach
         runs = layout.count_runs(transfer.chart.pieces, op.nbytes) if reach == charts.PRIVATE else 0
+        if reach == charts.LOANED and suits_split(channel):
+            clear(channel, frames.SPLIT, 0)
+            op.path = state.VIA_MAPPING
+            return
         if reach == charts.LOANED or (reach > charts.LOANED and op.on_device):
             clear(channel, frames.MAPPED, 0)
             if reach != charts.LOANED:
@@ -78,6 +83,18 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         fall_back(channel, reason)
     else:
         clear(channel, frames.GET if cma == frames.CMA_GET else frames.PUT, 0)
+
+
+def suits_split(channel: Channel) -> bint:
+    """One core cannot fill the memory's bandwidth, so the sender puts some of a large window."""
+    op = channel.transfer.op
+    if op.on_device or op.nbytes < LEAST_PAST_CACHE or channel.cannot_split or channel.cma_obstacle:
+        return False
+    if wanted_cma(channel, op.envelope.flags) != frames.CMA_AUTO:
+        return False
+    most_runs = op.nbytes // frames.SHORTEST_RUN
+    theirs = layout.count_runs(channel.transfer.chart.pieces, op.nbytes)
+    return max(theirs, layout.count_runs(op.cursor.first, op.nbytes)) <= most_runs
 
 
 def read_chart(channel: Channel) -> bint:
@@ -157,7 +174,8 @@ def copy_step(channel: Channel) -> cython.void:
     elif transfer.way == COPY:
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
     elif transfer.way == frames.MAPPED:
-        layout.copy_between(address(op.cursor), address(transfer.remote), size)
+        too_large: bint = op.nbytes >= LEAST_PAST_CACHE
+        layout.copy_between(address(op.cursor), address(transfer.remote), size, too_large)
     elif transfer.way == frames.GET:
         size = attaching.pull(channel, address(op.cursor), address(transfer.remote), size)
     else:
