@@ -223,7 +223,7 @@ def test_memory_that_changes_at_one_address_is_registered_again(native, changes,
         del source
     sources.close()
     assert len(addresses) < rounds and bytes_read(far) == rounds * 8 * MIB
-    if changes is not grown:  # whose pages may well stay where they are
+    if changes not in (grown, reallocated):  # malloc may well leave their pages where they are
         assert near.stats()["registration_cache"]["misses"] == rounds
 
 
