@@ -15,10 +15,6 @@ if(NOT FABRIC_HEADERS)
 endif()
 
 set(source_root "${CMAKE_CURRENT_SOURCE_DIR}/src")
-set(directives
-    language_level=3 infer_types=True cdivision=True embedsignature=True
-    embedsignature.format=python auto_pickle=False)
-list(JOIN directives "," directives)
 
 # A module is compiled if a .pxd stands beside its .py.
 file(GLOB_RECURSE declarations CONFIGURE_DEPENDS RELATIVE "${source_root}" "src/*.pxd")
@@ -38,18 +34,11 @@ foreach(declaration IN LISTS declarations)
   cmake_path(GET module FILENAME name)
   string(REPLACE "/" "." target "${module}")
   set(generated "${CMAKE_CURRENT_BINARY_DIR}/${module}.c")
-  file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}")
-
-  # The depfile names every .pxd that the module reads.
-  add_custom_command(
-    OUTPUT "${generated}"
-    COMMAND Python::Interpreter -m cython -X "${directives}" --warning-errors --depfile
-            -I "${source_root}" "${source_root}/${module}.py" -o "${generated}"
-    DEPENDS "${source_root}/${module}.py"
-    DEPFILE "${generated}.dep"
-    VERBATIM)
+  list(APPEND modules "${module}")
+  list(APPEND translations "${generated}")
 
   Python_add_library(${target} MODULE WITH_SOABI "${generated}")
+  add_dependencies(${target} translate)
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME "${name}"
     LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}"
@@ -60,3 +49,10 @@ foreach(declaration IN LISTS declarations)
   target_link_libraries(${target} PRIVATE Python::NumPy Threads::Threads)
   install(TARGETS ${target} DESTINATION "${package}")
 endforeach()
+
+# It always runs, and rewrites only the files whose sources have changed.
+add_custom_target(translate
+  COMMAND Python::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/tools/translate.py"
+          "${source_root}" "${CMAKE_CURRENT_BINARY_DIR}" ${modules}
+  BYPRODUCTS ${translations}
+  VERBATIM)

@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
-SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h') CMakeLists.txt
+SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h')
 # A module with a .pxd is compiled: Cython checks its types, and mypy reads its stub.
 COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
 STUBS := $(shell find src -name '*.pyi')
@@ -32,7 +32,7 @@ build: .venv/build.stamp
 	$(PIP) install --group build
 	touch $@
 
-.venv/build.stamp: .venv/tools.stamp $(SOURCES)
+.venv/build.stamp: .venv/tools.stamp $(SOURCES) CMakeLists.txt tools/translate.py
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation --editable .
 	touch $@
 
