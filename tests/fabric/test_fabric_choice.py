@@ -27,7 +27,7 @@ def handlers():
     return [action.raw[:8] for action in actions[:31]], signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 def loaded():
-    return "libfabric" in open("/proc/self/maps").read()
+    return "/libfabric.so" in open("/proc/self/maps").read()
 
 caught = []
 signal.signal(signal.SIGTERM, lambda *_: caught.append("before"))
