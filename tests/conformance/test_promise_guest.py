@@ -59,10 +59,10 @@ def test_holdings_do_not_grow_with_the_number_of_messages(wire):
 
         # A leak shows in every round. A provider's port may be open at one count, and not another.
         after = exchange(100)
-        for _ in range(3):
+        for _ in range(3 if wire.transport == "fabric" else 1):
             before, after = after, exchange(600)
             if (
-                after[0] <= before[0]
+                after[0] == before[0]
                 and after[1] <= before[1] + 8
                 and after[2] <= before[2] + 2 * MIB
             ):

@@ -1,7 +1,6 @@
 from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._memory.buffers cimport Buffer
-from pinwire._memory.views cimport View
 from pinwire._protocol.serving cimport Exposed, Pools
 from pinwire._transport.keys cimport Holding
 
@@ -28,5 +27,3 @@ cdef class Exposure:
     cdef object __weakref__
 
 cdef Arrays read_arrays(object value, object axis, str name, bint as_target)
-
-cdef object dtype_in(View* view)

@@ -15,6 +15,7 @@ from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory import selection, views
+from cython.cimports.pinwire._memory.addresses import dtype_in
 from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import View
@@ -22,7 +23,7 @@ from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
 from cython.cimports.pinwire._transport.keys import Holding
 
-from pinwire._memory import dtypes, frameworks
+from pinwire._memory import frameworks
 
 
 def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arrays:
@@ -45,12 +46,6 @@ def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arra
         if tensors:
             frameworks.mark_written(tensors)
     return arrays
-
-
-def dtype_in(view: pointer[View]) -> object:
-    return (
-        dtypes.CODED[view.code - 1] if view.code else dtypes.from_text(view.text[: view.text_size])
-    )
 
 
 @cython.final

@@ -1,3 +1,4 @@
 from pinwire._memory.views cimport View
 
+cdef object dtype_in(View* view)
 cdef tuple strides_of(View* view)

@@ -20,16 +20,19 @@ def describe(value: object, as_target: bool) -> object:
         owner = views.inspect(value, address(view), as_target)
         if owner is None:
             return None
-        if view.code:
-            dtype = dtypes.CODED[view.code - 1]
-        else:
-            dtype = dtypes.from_text(view.text[: view.text_size])
+        dtype = dtype_in(address(view))
         shape = tuple([view.shape[axis] for axis in range(view.ndim)])
         start = cast(uintptr_t, view.piece.base)
         strides = strides_of(address(view))
         return owner, start, shape, strides, dtype, view.writable, view.kind >= BYTES
     finally:
         free(view.piece.axes)
+
+
+def dtype_in(view: pointer[View]) -> object:
+    return (
+        dtypes.CODED[view.code - 1] if view.code else dtypes.from_text(view.text[: view.text_size])
+    )
 
 
 def strides_of(view: pointer[View]) -> tuple:

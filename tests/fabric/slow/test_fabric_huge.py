@@ -1,28 +1,10 @@
 """Messages around the 31-bit and 32-bit limits are read intact, with no second copy."""
 
-import mmap
 from pathlib import Path
 
 import numpy as np
+from support.huge import SIZES, markers, send_each
 from support.stage import MIB, status_bytes
-
-SIZES = [2**31 - 1, 2**31 + 1, 2**32 + 1]
-
-
-def markers(size):
-    edges = [edge + step for edge in (0, 2**31, 2**32, size) for step in (-2, -1, 0, 1)]
-    places = np.union1d([edge for edge in edges if 0 <= edge < size], np.arange(0, size, MIB - 3))
-    return places, ((places + size) % 251 + 1).astype(np.uint8)
-
-
-def send_each(conn):
-    start = status_bytes("VmHWM")
-    for size in SIZES:
-        source = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-        places, values = markers(size)
-        source[places] = values
-        conn.send(source)
-    assert status_bytes("VmHWM") < start + 512 * MIB
 
 
 def test_huge_messages_arrive_intact(wire):
