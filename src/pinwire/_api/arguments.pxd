@@ -1,7 +1,21 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 from pinwire._protocol.tags cimport Selector, Tag
 
 cdef int read_tag(Tag* tag, object value, str name) except -1
-cdef int read_selector(Selector* selector, object tag, object mask) except -1
+cdef int read_masked(Selector* selector, object tag, object mask) except -1
 cdef object tag_to_int(Tag tag)
-cdef int64_t read_deadline(object timeout) except -1
+cdef int64_t read_timeout(object timeout) except -1
+
+
+# The defaults cost no call.
+
+cdef inline int read_selector(Selector* selector, object tag, object mask) except -1:
+    if tag is not None or mask is not None:
+        return read_masked(selector, tag, mask)
+    selector.tag.low = selector.tag.high = selector.mask.low = selector.mask.high = 0
+    return 0
+
+
+cdef inline int64_t read_deadline(object timeout) except -1:
+    # In the monotonic clock's nanoseconds; 0 for a timeout of 0.
+    return INT64_MAX if timeout is None else read_timeout(timeout)

@@ -17,7 +17,7 @@ class Deadline:
     """One timeout, shared between the steps of a call."""
 
     def __init__(self, timeout: object) -> None:
-        forever = read_deadline(timeout) == INT64_MAX
+        forever = timeout is None or read_timeout(timeout) == INT64_MAX
         self._end = None if forever else time.monotonic() + float(timeout)
 
     def left(self) -> float | None:
@@ -45,7 +45,7 @@ def read_tag(tag: pointer[Tag], value: object, name: str) -> cython.int:
     return 0
 
 
-def read_selector(selector: pointer[Selector], tag: object, mask: object) -> cython.int:
+def read_masked(selector: pointer[Selector], tag: object, mask: object) -> cython.int:
     selector.mask.low, selector.mask.high = UINT64_MAX, UINT32_MAX
     if mask is not None:
         read_tag(address(selector.mask), mask, "mask")
@@ -63,10 +63,7 @@ def tag_to_int(tag: Tag) -> object:
     return high << 64 | tag.low if tag.high else tag.low
 
 
-def read_deadline(timeout: object) -> int64_t:
-    """In the monotonic clock's nanoseconds; 0 for a timeout of 0."""
-    if timeout is None:
-        return INT64_MAX
+def read_timeout(timeout: object) -> int64_t:
     try:
         seconds: cython.double = timeout
     except TypeError:

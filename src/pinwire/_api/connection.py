@@ -1,4 +1,5 @@
-"""The connection that users hold."""
+# cython: binding=False, embedsignature.format=clinic
+"""The connection that users hold. Its methods are built-in ones, which are faster to call."""
 
 from __future__ import annotations
 
@@ -14,7 +15,9 @@ from cython.cimports.pinwire._api.message import Message
 from cython.cimports.pinwire._api.operation import Operation, Status, new_operation
 from cython.cimports.pinwire._api.readiness import Waitable, wait_for
 from cython.cimports.pinwire._api.request import Request
+from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import frames, posting, state
+from cython.cimports.pinwire._protocol.express import Whole
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
 
@@ -59,8 +62,9 @@ class Connection(Waitable):
         times out is never delivered. With `copy=False` the peer gets views of the shared arrays
         in `obj`, which must not be written to afterwards.
         """
+        whole = cython.declare(Whole)
         deadline = read_deadline(timeout)
-        if sync or not copy or shortcuts.send(self.use(), obj, tag) is None:
+        if sync or not copy or shortcuts.send(self.use(), obj, tag, address(whole)) < 0:
             self.sending(obj, tag, copy, sync, deadline).run(deadline, timeout)
 
     def recv(
@@ -96,10 +100,13 @@ class Connection(Waitable):
         self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
     ) -> Request:
         """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
-        status: Status = None if sync or not copy else shortcuts.send(self.use(), obj, tag)
-        if status is not None:
-            return request.finished_with(self.endpoint, status, False)
-        return request.start(self.sending(obj, tag, copy, sync, INT64_MAX))
+        whole = cython.declare(Whole)
+        path = -1 if sync or not copy else shortcuts.send(self.use(), obj, tag, address(whole))
+        if path < 0:
+            return request.start(self.sending(obj, tag, copy, sync, INT64_MAX))
+        status = shortcuts.new_status(None, whole.nbytes)
+        status.raw_tag, status.raw_path = whole.tag, path
+        return request.finished_with(self.endpoint, status, False)
 
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
         """Starts a `recv`."""
@@ -242,7 +249,8 @@ class Connection(Waitable):
     def use(self) -> Endpoint:
         if self.endpoint is None:
             self.endpoint = self.unused.open()
-        self.endpoint.check()
+        if self.endpoint.generation != fork.generation:
+            self.endpoint.check()
         return self.endpoint
 
     def _source(self) -> Endpoint:

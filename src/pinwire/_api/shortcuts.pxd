@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Status
 from pinwire._codec.table cimport Form
@@ -12,11 +12,11 @@ cdef struct Table:
     Form form
     int64_t shape[<int>MOST_DIMENSIONS]
 
-cdef Status send(Endpoint endpoint, object obj, object tag)
+cdef int send(Endpoint endpoint, object obj, object tag, Whole* message) except -2
 cdef Status fill(Endpoint endpoint, object target, Selector* selector, bint may_spin)
 cdef object receive(Endpoint endpoint, Selector* selector, bint may_spin)
+cdef Status new_status(object value, uint64_t nbytes)
 
 cdef bint describe(object value, Table* table, Whole* message) noexcept
 cdef bint look(Endpoint endpoint, Selector* selector, Whole* message, bint may_spin) except -1
 cdef object build(Whole* message)
-cdef Status status_of(Whole* message, int path, object value)

@@ -5,7 +5,7 @@ from cython import address, bint, cast, p_char, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.cpython.exc import PyErr_CheckSignals
-from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
@@ -26,16 +26,15 @@ cnp.import_array()
 BYTE_CODE = cython.declare(cython.int, views.code_of(cnp.PyArray_DescrFromType(cnp.NPY_UINT8)))
 
 
-def send(endpoint: Endpoint, obj: object, tag: object) -> Status:
+def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) -> cython.int:
+    """Returns the path, or -1."""
     table = cython.declare(Table)
-    message = cython.declare(Whole)
     read_tag(address(message.tag), tag, "tag")
-    if not describe(obj, address(table), address(message)) or message.nbytes > endpoint.eager_limit:
-        return None
+    if not describe(obj, address(table), message) or message.nbytes > endpoint.eager_limit:
+        return -1
     if not has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
-        return None
-    path = express.send(endpoint, address(message))
-    return None if path < 0 else status_of(address(message), path, None)
+        return -1
+    return express.send(endpoint, message)
 
 
 def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_spin: bint) -> Status:
@@ -46,6 +45,7 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         return None
     if not describe(target, address(table), address(wanted)):
         return None
+    status = new_status(target, wanted.nbytes)  # while the message may still be on its way
     if not look(endpoint, selector, address(message), may_spin):
         return None
     same_size: bint = message.meta_size == wanted.meta_size and message.nbytes == wanted.nbytes
@@ -53,7 +53,8 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         express.leave(endpoint)
         return None
     memcpy(wanted.data, message.data, wanted.nbytes)
-    return status_of(address(message), express.take(endpoint, address(message)), target)
+    status.raw_tag, status.raw_path = message.tag, express.take(endpoint, address(message))
+    return status
 
 
 def receive(endpoint: Endpoint, selector: pointer[Selector], may_spin: bint) -> object:
@@ -134,8 +135,7 @@ def build(message: pointer[Whole]) -> object:
     return array
 
 
-def status_of(message: pointer[Whole], path: cython.int, value: object) -> Status:
+def new_status(value: object, nbytes: uint64_t) -> Status:
     status: Status = Status.__new__(Status)
-    status.raw_tag, status.raw_path = message.tag, path
-    status.nbytes, status.value = message.nbytes, value
+    status.value, status.nbytes = value, nbytes
     return status

@@ -26,8 +26,9 @@ cdef struct View:
     int ndim
     int64_t shape[<int>MOST_AXES]
 
+cdef char codes[32]  # by NumPy's type number
+
 cdef object inspect(object value, View* view, bint as_target)
-cdef int code_of(cnp.dtype dtype) noexcept
 
 cdef object inspect_other(object value, View* view, bint as_target)
 cdef object inspect_numpy(cnp.ndarray array, View* view, int kind)
@@ -36,3 +37,9 @@ cdef object inspect_buffer(object value, View* view)
 cdef object inspect_torch(object tensor, View* view, bint as_target)
 cdef object inspect_foreign(object array, View* view, int kind)
 cdef int set_dtype(View* view, cnp.dtype dtype) except -1
+
+
+cdef inline int code_of(cnp.dtype dtype) noexcept:
+    if not 0 <= dtype.type_num < 32 or not cnp.PyArray_ISNBO(dtype.byteorder):
+        return 0
+    return 0 if cnp.PyDataType_HASFIELDS(dtype) else codes[dtype.type_num]

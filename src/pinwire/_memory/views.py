@@ -24,13 +24,13 @@ from cython.cimports.pinwire._memory.views import (
     RAW,
     TORCH,
     View,
+    code_of,
 )
 
 from pinwire._memory import dtypes, frameworks
 
 cnp.import_array()
 
-codes = cython.declare(cython.char[32])  # by NumPy's type number
 for letter in "?bBhHiIlLqQefdFD":
     codes[np.dtype(letter).num] = dtypes.CODED.index(np.dtype(letter)) + 1
 BYTE_CODE = cython.declare(cython.int, codes[np.dtype("u1").num])
@@ -203,11 +203,6 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     set_dtype(view, dtype)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
     return storage
-
-
-def code_of(dtype: cnp.dtype) -> cython.int:
-    native: bint = cnp.PyArray_ISNBO(dtype.byteorder) and not cnp.PyDataType_HASFIELDS(dtype)
-    return codes[dtype.type_num] if 0 <= dtype.type_num < 32 and native else 0
 
 
 def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
