@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import signal
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -27,6 +28,10 @@ hypothesis.settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
     del os.environ[variable]
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 def pytest_addoption(parser):

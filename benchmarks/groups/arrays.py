@@ -113,7 +113,7 @@ def touched_row(size):
         f"touched-{slug(size)}",
         size_text(size),
         Entry(PINWIRE, write_and_read, size=size),
-        at_most(1.0),
+        at_most(0.9),
         each(MPIS, write_and_read, size=size),
         each((UCXX, PYZMQ), write_and_read, size=size),
     )
@@ -144,7 +144,7 @@ def crowded_row(name, title, placement, size):
     )
 
 
-LIMITS = {8: 0.6, KIB: 0.6, 64 * KIB: 0.9, MIB: 0.9, 16 * MIB: 0.9, 64 * MIB: 1.0}
+LIMITS = {8: 0.4, KIB: 0.4, 64 * KIB: 0.7, MIB: 0.7, 16 * MIB: 0.7, 64 * MIB: 0.8}
 CROWDS = ("four-pairs", "Four pairs on 2 cores", FOUR_PAIRS), ("one-core", "One core", ONE_CORE)
 
 GROUPS = [
@@ -157,7 +157,7 @@ GROUPS = [
         "huge",
         "The largest arrays: one-way time, and no second copy",
         [
-            echo_row(GIB, 1.0, (UCXX, PYZMQ), count=1, most_rounds=3),
+            echo_row(GIB, 0.8, (UCXX, PYZMQ), count=1, most_rounds=3),
             peak_row(64 * MIB),
             peak_row(GIB),
         ],

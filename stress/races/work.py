@@ -13,7 +13,7 @@ THREADS, FRAMES, USES, LEASES = 4, 300_000, 100_000, 5000
 
 
 def race_rings(pool):
-    for capacity, largest in ((16 << 10, 48), (320 << 10, 8192), (512 << 10, 31 << 10)):
+    for capacity, largest in ((16 << 10, 48), (320 << 10, 8192), (512 << 10, 16 << 10)):
         lane, frames = Lane(capacity), FRAMES if largest < 100 else FRAMES // 10
         writing = pool.submit(lane.write, frames, largest)
         assert lane.read(frames, largest) == 0

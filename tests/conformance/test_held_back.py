@@ -1,8 +1,10 @@
 """A small send that found the queue full goes on when there is room again."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
-from support.peers import PATIENCE, in_thread
+from support.peers import PATIENCE, eventually, in_thread
 
 import pinwire
 
@@ -39,3 +41,19 @@ def test_order_holds_while_receives_race_with_the_fetching(wire):
     for number in range(count):
         assert np.array_equal(far.recv(timeout=PATIENCE), np.full(500, number))
     producer.result(PATIENCE)
+
+
+def test_a_timeout_of_0_at_a_full_queue_still_reaches_a_posted_receive(wire):
+    near, far = wire.pair(max_queued_bytes="100k")
+    near.send(b"1" * 60_000, 1)
+    with pytest.raises(TimeoutError):
+        near.send(b"lost" * 15_000, 2, timeout=0)
+    request = far.irecv(2)
+
+    def is_taken():
+        with suppress(TimeoutError):
+            near.send(b"2" * 60_000, 2, timeout=0)
+            return True
+
+    assert eventually(is_taken)
+    assert request.wait(PATIENCE) == b"2" * 60_000

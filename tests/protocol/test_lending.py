@@ -172,3 +172,19 @@ def test_an_arena_is_mapped_once_and_dropped_when_it_is_freed(wire):
     assert eventually(lambda: arenas.mappings() + arenas.descriptors() == 0, 5)
     assert (pass_on(near, far, filled(LARGE, 9))[0] == 9).all()  # perhaps at the same address
     assert counters() == [2, 4, 1, 1]
+
+
+def test_a_timeout_of_0_at_a_full_queue_does_not_disturb_the_reader(wire):
+    near, far = wire.pair(max_queued_bytes=3 * MIB)
+    for number in range(2):
+        near.send(filled(MIB, number), copy=False, timeout=0)
+    for _ in range(3):
+        with pytest.raises(TimeoutError, match="queue is full"):
+            near.send(filled(MIB, 9), copy=False, timeout=0)
+    assert far.recv()[0] == 0
+    near.send(filled(MIB, 2), copy=False, timeout=0)  # with the credit that has come back
+    assert [far.recv()[0], far.recv()[0]] == [1, 2]
+    assert far.stats()["unexpected"] <= 3
+    far.close()
+    with pytest.raises(pinwire.PeerClosedError):
+        near.send(filled(4 * MIB, 3), copy=False, timeout=0)

@@ -156,6 +156,9 @@ class Operation(Held):
     def run(self, deadline: int64_t, timeout: object) -> object:
         """A whole blocking call."""
         try:
+            if deadline == 0 and self.is_send and self.access is None:  # noqa: SIM102
+                if posting.has_no_room(self.endpoint, address(self.op)):
+                    raise TimeoutError(f"{self.endpoint.name}: the peer's queue is full")
             self.post(True)
             try:
                 finished = state.is_finished(address(self.op))

@@ -24,5 +24,13 @@ cdef extern from "<fcntl.h>" nogil:
     int fallocate(int fd, int mode, int64_t offset, int64_t length)
 
 
+cdef extern from "<unistd.h>" nogil:
+    enum:
+        _SC_PAGESIZE
+
+
 cdef enum:
-    MADV_POPULATE_WRITE = 23  # from Linux 5.14; older headers lack it
+    HUGE_PAGE = 2 << 20
+    # Older headers lack these.
+    MADV_POPULATE_WRITE = 23  # from Linux 5.14
+    MADV_COLLAPSE = 25        # from Linux 6.1

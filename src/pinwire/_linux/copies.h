@@ -3,6 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "atomics.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -27,11 +29,16 @@ static inline void pw_lines(char *to, const char *from, size_t n) {
 __attribute__((target("avx"))) static inline void pw_copy_avx(char *to, const char *from, size_t n) {
     size_t i = -(uintptr_t)to & 31;
     memcpy(to, from, 32);
-    for (; i + 128 <= n; i += 128)
+    for (; i + 128 <= n; i += 128) {
+        if (i + 1152 <= n) { /* not past the end, where a reader may poll */
+            pw_claim_line(to + i + 1024);
+            pw_claim_line(to + i + 1088);
+        }
 #pragma GCC unroll 4
         for (int j = 0; j < 128; j += 32)
             _mm256_store_si256((__m256i *)(to + i + j),
                                _mm256_loadu_si256((const __m256i *)(from + i + j)));
+    }
     memcpy(to + n - 128, from + n - 128, 128);
 }
 

@@ -77,6 +77,7 @@ cdef void destroy(Arena* arena) noexcept nogil
 cdef bint enlist(Arena* arena) noexcept nogil
 cdef void strike(Arena* arena) noexcept nogil
 cdef int commit(Cell* cell, uint64_t most) noexcept nogil
+cdef bint take_huge_pages(Cell* cell, uint64_t most) noexcept nogil
 cdef void punch(Cell* cell) noexcept nogil
 cdef Cell* find(char* address) noexcept nogil
 cdef Cell* cell_of(Piece* piece) noexcept nogil

@@ -12,6 +12,7 @@ from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import backing
 from cython.cimports.pinwire._linux.atomics import add, store
+from cython.cimports.pinwire._linux.memfd import map_shared
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, HELD, Arena, Cell, Header, Ledger
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
@@ -33,16 +34,15 @@ def create(cell_size: uint64_t, cells: uint64_t, made: pointer[pointer[Arena]]) 
     arena.length = HEADER_SIZE + cell_size * cells
     flags = backing.MFD_CLOEXEC | backing.MFD_ALLOW_SEALING
     fd = arena.fd = backing.memfd_create(b"pinwire-heap", flags)
-    memory: p_void = mman.MAP_FAILED
+    memory: p_char = NULL
     if not (
         fd < 0
         or ftruncate(fd, arena.length)
         or fcntl.fcntl(fd, backing.F_ADD_SEALS, backing.F_SEAL_SHRINK | backing.F_SEAL_GROW)
         or take_pages(fd, 0, 1)
     ):
-        access = mman.PROT_READ | mman.PROT_WRITE
-        memory = mman.mmap(NULL, arena.length, access, mman.MAP_SHARED, fd, 0)
-    if memory == mman.MAP_FAILED:
+        memory = map_shared(fd, arena.length, True)
+    if memory == NULL:
         error: cython.int = errno.errno
         if fd >= 0:
             close(fd)
@@ -110,6 +110,22 @@ def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
     if not error:
         cell.committed += length
     return error
+
+
+def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
+    """Comes before `commit`, for the whole huge pages in its bytes. False if the kernel declines.
+
+    Few systems give shared memory huge pages by themselves. Each grows from one small page.
+    """
+    step: uint64_t = backing.HUGE_PAGE
+    base = cast(p_char, cell.arena.header)
+    first: uint64_t = cell.data - base + cell.committed
+    end: uint64_t = (first + min(cell.size - cell.committed, most)) // step * step
+    first += -first % step
+    for number in range(first // step, end // step):
+        if take_pages(cell.arena.fd, number * step, 1):
+            return False
+    return first >= end or not mman.madvise(base + first, end - first, backing.MADV_COLLAPSE)
 
 
 def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:

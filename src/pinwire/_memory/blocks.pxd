@@ -26,6 +26,5 @@ cdef class Owner:
 cdef enum:
     ALIGNMENT = 64
     SMALLEST_MAPPED = 128 << 10
-    HUGE_PAGE = 2 << 20
     MOST_IDLE = 256
     MOST_IDLE_BYTES = 256 << 20

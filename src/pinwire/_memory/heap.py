@@ -12,6 +12,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.atomics import load, lock, swap, unlock
+from cython.cimports.pinwire._linux.backing import HUGE_PAGE
 from cython.cimports.pinwire._linux.calls import eventfd_write, futex_wait, now, pthread_atfork
 from cython.cimports.pinwire._memory import arenas, loans
 from cython.cimports.pinwire._memory.arenas import Arena, Cell
@@ -52,6 +53,8 @@ def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[Shelf]:
     shelf = cast(pointer[Shelf], calloc(1, sizeof(Shelf)))
     if shelf != NULL:
         step: uint64_t = PAGE if size >= PAGE else 1 << SMALLEST_BITS
+        if size >= HUGE_PAGE:
+            step = HUGE_PAGE
         shelf.cell_size, shelf.limit = (size + step - 1) // step * step, limit
         lock(address(arenas.guard))
         shelf.next, pools = pools, shelf

@@ -1,10 +1,12 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Rows
-from pinwire._linux.copies cimport copy_cached
+from pinwire._linux.atomics cimport claim_line
+from pinwire._linux.copies cimport copy_cached, prefetch
 from posix.uio cimport iovec
 
 cdef enum:
     MOST_AXES = 64
+    AHEAD = 64            # runs between a prefetch and its use
     MOST_NEIGHBOURS = 64  # indices that are looked at for one stripe
 
 cdef struct Axis:
@@ -92,7 +94,10 @@ cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
 
 
 cdef inline void copy_runs(Rows rows, size_t run) noexcept nogil:
+    # Processors do not foresee strides that leave the page.
     for _ in range(rows.count):
+        prefetch(rows.source + AHEAD * rows.source_step)
+        claim_line(rows.target + AHEAD * rows.target_step)
         copy_cached(rows.target, rows.source, run)
         rows.target += rows.target_step
         rows.source += rows.source_step

@@ -13,11 +13,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, SIZE_MAX, int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._linux.backing import HUGE_PAGE
 from cython.cimports.pinwire._memory import arenas, blocks, heap
 from cython.cimports.pinwire._memory.arenas import Cell
 from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
+from pinwire._linux import huge_pages
 from pinwire._linux.headroom import headroom
 from pinwire._linux.limits import explain_descriptors
 
@@ -93,10 +95,13 @@ def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
 def give_pages(cell: pointer[Cell]) -> cython.int:
     """In steps, since others may be taking the same headroom, and so that Ctrl-C is heard."""
     error: cython.int
+    step: uint64_t = 32 << 20
+    huge: cython.bint = cell.size >= HUGE_PAGE and huge_pages.setting() in ("always", "madvise")
     while True:
         check_rest(cell.size, cell.committed)
         with cython.nogil:
-            error = arenas.commit(cell, 32 << 20)
+            huge = huge and arenas.take_huge_pages(cell, step)
+            error = arenas.commit(cell, step)
         if error:
             reason = os.strerror(error)
             raise MemoryError(f"cannot allocate {cell.size} bytes of shared memory: {reason}")

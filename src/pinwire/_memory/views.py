@@ -25,6 +25,7 @@ from cython.cimports.pinwire._memory.views import (
     TORCH,
     View,
     code_of,
+    codes,
 )
 
 from pinwire._memory import dtypes, frameworks

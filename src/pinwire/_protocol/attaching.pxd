@@ -4,7 +4,7 @@ from pinwire._protocol.state cimport Channel
 
 cdef enum:
     MOST_RUNS = 256
-    SPLIT_STEP = 512 << 10  # the sender may idle for one such read between its shares
+    SPLIT_STEP = 256 << 10  # the sender may idle for one such read between its shares
     LEAST_SHARE = 64 << 10
     LARGEST_SHARE = 4 << 20
     LEAST_PAST_CACHE = 32 << 20  # a target that large would not stay in the cache
@@ -15,3 +15,5 @@ cdef int grant(Channel channel, int way, uint64_t offset, uint64_t size) noexcep
 cdef void deal(Channel channel) noexcept nogil
 cdef int64_t pull_share(Channel channel) noexcept nogil
 cdef void on_share_pushed(Channel channel, int64_t size) noexcept nogil
+
+cdef int64_t read(Channel channel, Cursor* target, Cursor* source, uint64_t size) noexcept nogil

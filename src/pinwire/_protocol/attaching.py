@@ -11,7 +11,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
-from cython.cimports.pinwire._protocol import charts, frames, state
+from cython.cimports.pinwire._protocol import frames, state
 from cython.cimports.pinwire._protocol.attaching import (
     LARGEST_SHARE,
     LEAST_SHARE,
@@ -53,9 +53,6 @@ def pull(
     channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
 ) -> int64_t:
     """Reads at most `size` bytes, and moves both cursors past them. A failure is -errno."""
-    if channel.transfer.chart.pieces != NULL and channel.transfer.chart.reach == charts.LOANED:
-        layout.copy_between(target, source, size, True)  # the source is mapped here
-        return size
     local = cython.declare(iovec[MOST_RUNS])
     remote = cython.declare(iovec[MOST_RUNS])
     local_count: uint64_t = MOST_RUNS
@@ -92,7 +89,7 @@ def deal(channel: Channel) -> cython.void:
     size: uint64_t = min((transfer.op.nbytes - split.dealt) // 2, cast(uint64_t, LARGEST_SHARE))
     if split.share or size < LEAST_SHARE or channel.cannot_split:
         return
-    error = grant(channel, frames.SPLIT, split.dealt, size)
+    error = grant(channel, transfer.way, split.dealt, size)
     if error:
         channel.cannot_split = error != -errno.EBUSY
         return
@@ -106,9 +103,11 @@ def pull_share(channel: Channel) -> int64_t:
     """The receiver's next step of a split. Returns the bytes read, perhaps 0, or -errno."""
     transfer = address(channel.transfer)
     split = address(transfer.split)
-    size: uint64_t = min(transfer.op.nbytes - split.dealt, cast(uint64_t, SPLIT_STEP))
+    size: uint64_t = transfer.op.nbytes - split.dealt
+    if size > 2 * SPLIT_STEP:
+        size = SPLIT_STEP
     if size:
-        pulled = pull(channel, address(transfer.op.cursor), address(transfer.remote), size)
+        pulled = read(channel, address(transfer.op.cursor), address(transfer.remote), size)
         split.dealt += max(pulled, 0)
         return pulled
     if transfer.granted:
@@ -116,9 +115,18 @@ def pull_share(channel: Channel) -> int64_t:
         if split.awaited:
             return 0
         transfer.granted = 0  # the sender is asleep, or busy with something else
-    pulled = pull(channel, address(split.target), address(split.source), split.share)
+    pulled = read(channel, address(split.target), address(split.source), split.share)
     split.share -= max(pulled, 0)
     return pulled
+
+
+def read(
+    channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
+) -> int64_t:
+    if channel.transfer.way == frames.SPLIT:
+        return pull(channel, target, source, size)
+    layout.copy_between(target, source, size, True)
+    return size
 
 
 def on_share_pushed(channel: Channel, size: int64_t) -> cython.void:

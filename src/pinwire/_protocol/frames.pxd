@@ -46,6 +46,7 @@ cdef enum:
     PUT
     STAGE              # the sender copies `value` bytes to its staging buffer
     MAPPED             # the receiver copies it from the loans
+    MAPPED_SPLIT       # a put of one share, while the receiver copies the others from the loans
     WAYS
 
 # The `cma` option.
@@ -81,7 +82,7 @@ cdef enum:
     LARGEST_INLINE = 2048
     LARGEST_WHOLE = 4096
     FRAGMENT = 8192          # small, so that the receiver copies one while the next is written
-    CHUNK = 31 << 10
+    CHUNK = 16 << 10
     SHORTEST_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
     ENVELOPE_COST = 256      # charged against the credit for each message, beside its bytes
     MOST_OFFERED_META = 64 << 20
@@ -137,6 +138,10 @@ cdef struct Lend:
     uint64_t offset
     uint64_t run
     uint64_t nbytes
+
+
+cdef inline bint is_split(int way) noexcept nogil:
+    return way == SPLIT or way == MAPPED_SPLIT
 
 
 cdef inline uint64_t chart_size(int flags, uint64_t address) noexcept nogil:

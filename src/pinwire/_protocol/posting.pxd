@@ -5,6 +5,7 @@ from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._protocol.tags cimport Selector
 
 cdef void post_send(Channel channel, Op* op, bint attended) noexcept nogil
+cdef bint has_no_room(Channel channel, Op* op) noexcept nogil
 cdef void post_receive(Channel channel, Op* op, Envelope* claimed, bint attended) noexcept nogil
 cdef bint withdraw(Channel channel, Op* op) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil

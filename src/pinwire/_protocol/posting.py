@@ -33,6 +33,26 @@ def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     leave(channel, op, attended)
 
 
+def has_no_room(channel: Channel, op: pointer[Op]) -> bint:
+    """Whether the peer's queue is too full for a small send, and no receive could take it now.
+
+    Finding that out by an offer would wake the peer's progress thread twice.
+    """
+    lock(address(channel.mutex))
+    cost = sending.cost_of(channel, op)
+    # Credit returns in sixteenths, so an empty queue may have room for more than that.
+    usual: bint = cost <= channel.peer_max_queued - channel.peer_max_queued // 16
+    full: bint = False
+    if usual and op.nbytes <= channel.eager_limit and channel.credit < cost:
+        is_open: bint = not (channel.closing or channel.error) and channel.link.fate() == link.OPEN
+        if is_open and not channel.link.peer_is_busy():
+            pump.pump(channel, NULL, pump.POSTED_ONLY)  # for the credit that has come
+            pump.hand_over(channel)
+            full = channel.credit < cost and not channel.error
+    unlock(address(channel.mutex))
+    return full
+
+
 def post_receive(
     channel: Channel, op: pointer[Op], claimed: pointer[Envelope], attended: bint
 ) -> cython.void:
@@ -45,6 +65,8 @@ def post_receive(
         matching.receive_claimed(channel, op, claimed)
     else:
         matching.seek_message(channel, op)
+    if op.state != state.FINISHED:
+        channel.link.set_busy(True)
     if op.state != state.FINISHED and (channel.behind or channel.link.has_news()):
         pump.pump(channel, op, pump.LIGHT)
     leave(channel, op, attended)

@@ -6,6 +6,7 @@ from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._protocol import (
+    answering,
     arrivals,
     exports,
     fetching,
@@ -104,7 +105,7 @@ def on_note(channel: Channel, note: pointer[Note]) -> cython.void:
     if channel.remote and note.kind > frames.CREDIT:
         note.kind = 0  # those are for device memory on this host
     if frames.CLEAR <= note.kind <= frames.DONE:
-        sending.on_answer(channel, note)
+        answering.on_answer(channel, note)
     elif note.kind == frames.CANCEL:
         offer = cast(pointer[Envelope], state.slot_holder(address(channel.envelopes), note.slot))
         if offer != NULL and offer.id == note.id:
@@ -139,12 +140,15 @@ def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
         channel.behind = True
         return
     publish(channel)  # so that the peer does not wait for our copy
+    # The two directions take short turns: an exchange of faces reads and writes the same lines.
+    both: bint = channel.streaming != NULL and channel.transfer.op != NULL and not channel.remote
+    chunks: cython.int = 1 if both else 16
     if channel.streaming != NULL and channel.remote:
         channel.behind |= remote.write_stream(channel)
     elif channel.streaming != NULL:
-        channel.behind |= sending.write_stream(channel)
+        channel.behind |= answering.write_stream(channel, chunks)
     if streamed:
-        transfers.read_stream(channel)
+        transfers.read_stream(channel, chunks)
     if copying and transfers.is_copying(channel):
         transfers.copy_step(channel)
         channel.behind |= transfers.is_copying(channel)
@@ -167,6 +171,8 @@ def hand_over(channel: Channel) -> cython.void:
     """For a thread that is leaving: makes sure that pending work goes on without it."""
     if channel.shut:
         return
+    if not channel.pending:
+        channel.link.set_busy(False)
     channel.behind |= (channel.link.retry or channel.summoned) and not channel.error
     channel.behind |= channel.needy.first != NULL and not channel.providing
     if channel.attending:

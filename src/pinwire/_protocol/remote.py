@@ -10,7 +10,7 @@ from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._protocol import frames, sending, state
+from cython.cimports.pinwire._protocol import answering, frames, sending, state
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.remote import LEAST_POURED, NO_ROOM
 from cython.cimports.pinwire._protocol.state import Channel, Op
@@ -62,7 +62,7 @@ def write_chunk(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
     """Returns the bytes, or NO_ROOM. An empty payload gets a frame too."""
     size: uint64_t = min(left, cast(uint64_t, frames.CHUNK))
     frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
-    if frame == NULL or not sending.write_data(channel, op, frame, size, layout.GATHER):
+    if frame == NULL or not answering.write_data(channel, op, frame, size, layout.GATHER):
         return NO_ROOM
     return size
 

@@ -1,31 +1,27 @@
 from libc.stdint cimport uint64_t
 from pinwire._memory.layout cimport Copy
-from pinwire._protocol.frames cimport Head, Label, Note
+from pinwire._protocol.frames cimport Head, Label
 from pinwire._protocol.state cimport Channel, Op
 from pinwire._transport.link cimport Verdict
 
+# An eager payload of these sizes is written in whichever way has been faster.
+cdef enum:
+    LEAST_TIMED = 16 << 10
+    MOST_TIMED = 256 << 10  # a longer one would wait for room
+
 cdef uint64_t cost_of(Channel channel, Op* op) noexcept nogil
 cdef void write_messages(Channel channel) noexcept nogil
-cdef bint write_stream(Channel channel) noexcept nogil
-cdef void on_answer(Channel channel, Note* note) noexcept nogil
+cdef void stop_streaming(Channel channel) noexcept nogil
 cdef void end_send(Channel channel, Op* op, int error) noexcept nogil
 cdef void decide(Channel channel, Op* op, Verdict verdict, int error) noexcept nogil
-cdef bint write_data(Channel channel, Op* op, char* frame, uint64_t size, Copy how) noexcept nogil
 cdef void end_sends(Channel channel, int error) noexcept nogil
 
 cdef bint write_first(Channel channel, Op* op) noexcept nogil
 cdef bint write_whole(Channel channel, Op* op) noexcept nogil
-cdef bint write_more(Channel channel, Op* op) noexcept nogil
+cdef bint write_rest(Channel channel, Op* op) noexcept nogil
 cdef void fill_label(Label* label, Op* op, int kind, int flags) noexcept nogil
-cdef void fill_body(Op* op, char* body, uint64_t size) noexcept nogil
+cdef void fill_body(Op* op, char* body, uint64_t size, Copy how) noexcept nogil
 cdef uint64_t body_size(Op* op) noexcept nogil
 cdef bint take_slot(Channel channel, Op* op) noexcept nogil
 cdef void free_slot(Channel channel, Op* op) noexcept nogil
 cdef void describe_source(Channel channel, Op* op, Head* head) noexcept nogil
-cdef void on_clear(Channel channel, Op* op, Note* note) noexcept nogil
-cdef bint is_put(Note* note) noexcept nogil
-cdef void push(Channel channel, Op* op, Note* note) noexcept nogil
-cdef void stop_streaming(Channel channel) noexcept nogil
-cdef bint is_streamed(Channel channel, Op* op) noexcept nogil
-cdef bint has_device_failed(Channel channel, Op* op) noexcept nogil
-cdef void stage(Channel channel, Op* op, Note* note) noexcept nogil

@@ -1,19 +1,20 @@
-"""The sender's half: eager messages, offers, and what the receiver asks of an offer."""
+"""Writes the outbox, as eager messages and offers, and ends sends."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
-from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.buffers import extend
-from cython.cimports.pinwire._memory.ferries import has_failed
-from cython.cimports.pinwire._protocol import exports, frames, lending, reading, routes, state
-from cython.cimports.pinwire._protocol.frames import Head, Label, Note
+from cython.cimports.pinwire._protocol import frames, lending, reading, routes, state, ways
+from cython.cimports.pinwire._protocol.frames import Head, Label
+from cython.cimports.pinwire._protocol.sending import LEAST_TIMED, MOST_TIMED
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.tags import remove
 from cython.cimports.pinwire._transport import link
-from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, MESSAGES
+from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES
 from cython.cimports.posix.uio import iovec
 
 
@@ -38,10 +39,10 @@ def write_messages(channel: Channel) -> cython.void:
             channel.link.call_thread()  # an idle peer would keep the message's loans
     for _ in range(64):
         op = cast(pointer[Op], channel.outbox.first)
-        if op == NULL or not (write_more(channel, op) if op.written else write_first(channel, op)):
+        if op == NULL or not (op.written or write_first(channel, op)):
             return
-        if op.written < body_size(op):
-            continue
+        if op.written < body_size(op) and not write_rest(channel, op):
+            return
         remove(address(channel.outbox), address(op.node))
         if op.space == frames.WINDOWS:
             channel.link.call_thread()
@@ -65,7 +66,9 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
         return False
     if not op.is_offer and body_size(op) <= frames.LARGEST_WHOLE:
         return write_whole(channel, op)
-    size: uint32_t = min(body_size(op), cast(uint64_t, frames.FRAGMENT))
+    # The table goes ahead of a long payload, so that the receiver finds its target meanwhile.
+    first: uint64_t = op.meta_size if op.nbytes >= LEAST_TIMED else body_size(op)
+    size: uint32_t = min(first, cast(uint64_t, frames.FRAGMENT))
     head = cast(pointer[Head], channel.link.reserve(MESSAGES, sizeof(Head) + size))
     if head == NULL:
         return False
@@ -87,7 +90,7 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     else:
         channel.credit -= cost_of(channel, op)
     fill_label(address(head.label), op, frames.START, flags)
-    fill_body(op, cast(p_char, head + 1), size)
+    fill_body(op, cast(p_char, head + 1), size, layout.GATHER)
     channel.link.commit(MESSAGES, sizeof(Head) + size)
     return True
 
@@ -98,21 +101,36 @@ def write_whole(channel: Channel, op: pointer[Op]) -> bint:
     if label == NULL:
         return False
     channel.credit -= cost_of(channel, op)
-    fill_body(op, cast(p_char, label + 1), size)
+    fill_body(op, cast(p_char, label + 1), size, layout.GATHER)
     fill_label(label, op, frames.WHOLE, op.meta_size)
     channel.link.commit(MESSAGES, sizeof(Label) + size)
     return True
 
 
-def write_more(channel: Channel, op: pointer[Op]) -> bint:
-    size: uint32_t = min(body_size(op) - op.written, cast(uint64_t, frames.FRAGMENT))
-    frame = channel.link.reserve(MESSAGES, FRAME_ALIGNMENT + size)
-    if frame == NULL:
-        return False
-    fill_body(op, frame + FRAME_ALIGNMENT, size)
-    cast(pointer[Label], frame).kind = frames.MORE
-    channel.link.commit(MESSAGES, FRAME_ALIGNMENT + size)
-    return True
+def write_rest(channel: Channel, op: pointer[Op]) -> bint:
+    """False if the lane is full, or it is time for other work."""
+    left: uint64_t = body_size(op) - op.written
+    timed: bint = LEAST_TIMED <= left <= MOST_TIMED and not channel.remote
+    way: cython.int = frames.STREAM
+    began: int64_t = 0
+    if timed:
+        way, began = ways.choose(address(channel.fillings), left, False, False), now()
+    past_cache: bint = way == frames.STREAM_PAST_CACHE
+    for _ in range(64):
+        size: uint32_t = min(body_size(op) - op.written, cast(uint64_t, frames.FRAGMENT))
+        frame = channel.link.reserve(MESSAGES, FRAME_ALIGNMENT + size)
+        if frame == NULL:
+            return False
+        how = layout.GATHER_PAST_CACHE if past_cache else layout.GATHER
+        fill_body(op, frame + FRAME_ALIGNMENT, size, how)
+        cast(pointer[Label], frame).kind = frames.MORE
+        channel.link.commit(MESSAGES, FRAME_ALIGNMENT + size)
+        if op.written == body_size(op):
+            if timed:  # past the cache the receiver pays as much again, in reading from memory
+                ways.measure(address(channel.fillings), left, way, (now() - began) << past_cache)
+            return True
+    channel.behind = True
+    return False
 
 
 def fill_label(
@@ -122,12 +140,12 @@ def fill_label(
     label.tag_high, label.tag_low = op.node.tag.high, op.node.tag.low
 
 
-def fill_body(op: pointer[Op], body: p_char, size: uint64_t) -> cython.void:
+def fill_body(op: pointer[Op], body: p_char, size: uint64_t, how: layout.Copy) -> cython.void:
     of_meta: uint64_t = 0
     if op.written < op.meta_size:
         of_meta = min(size, op.meta_size - op.written)
         memcpy(body, op.meta + op.written, of_meta)
-    layout.copy(address(op.cursor), body + of_meta, size - of_meta, layout.GATHER)
+    layout.copy(address(op.cursor), body + of_meta, size - of_meta, how)
     op.written += size
 
 
@@ -197,153 +215,6 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
             uint64_t, cast(cython.p_void, op.runs) if count > 1 else op.runs.iov_base
         )
         head.runs = count
-
-
-def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
-    op = cast(pointer[Op], state.slot_holder(address(channel.offers), note.slot))
-    if op == NULL or op.id != note.id:
-        return  # it has ended here already
-    if op.state == state.WAITING:
-        state.break_off(channel, state.MALFORMED, b"an answer to an offer not yet made")
-    elif note.kind == frames.CLEAR:
-        on_clear(channel, op, note)
-    elif note.kind == frames.DONE:
-        op.fallback = note.fallback if note.fallback < frames.FALLBACKS else 0
-        if op.on_device:
-            op.path = state.VIA_IPC if note.way == frames.STAGE else state.VIA_BOUNCE
-        if channel.remote:
-            reading.hide(channel, op, False)
-            decide(channel, op, note.verdict, state.MALFORMED)
-        else:
-            end_send(channel, op, state.MALFORMED)
-    else:
-        op.state = state.OFFERED
-        if channel.streaming == op:
-            stop_streaming(channel)
-
-
-def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
-    if note.way >= frames.WAYS or note.fallback >= frames.FALLBACKS or note.offset > op.nbytes:
-        state.break_off(channel, state.MALFORMED, b"a clear-to-send out of range")
-        return
-    if channel.remote and note.way == frames.GET and op.chart_size:
-        op.state = state.ANSWERED
-        return
-    in_place: bint = not note.offset or (op.chart_size != 0 and note.offset == op.nbytes)
-    if channel.remote and (note.way != frames.STREAM or note.value or not in_place):
-        state.break_off(channel, state.MALFORMED, b"a way that needs the same host")
-        return
-    reading.hide(channel, op, False)
-    if note.fallback:
-        state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
-    stop_streaming(channel)
-    # Some ways come in many steps, each of which starts where the last one ended, or later.
-    if (
-        op.state != state.ANSWERED
-        or not is_streamed(channel, op)
-        or note.offset < channel.stream.offset
-    ):
-        layout.start(address(op.cursor), op.cursor.first)
-        channel.stream.offset = 0
-    layout.skip(address(op.cursor), note.offset - channel.stream.offset)
-    op.state, op.path = state.ANSWERED, state.path_of_way(note.way)
-    if op.path == state.VIA_GET and op.lent_count and not op.viewed:
-        op.path = state.VIA_MAPPING  # the receiver's part of the split
-    channel.stream = note[0]
-    size: uint64_t = note.value
-    if note.way == frames.GET or note.way == frames.MAPPED:
-        if op.on_device:
-            op.path = state.VIA_IPC
-    elif size > op.nbytes - note.offset or (note.way > frames.GET and not size):
-        state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
-    elif op.on_device if is_put(note) else note.way == frames.STAGE and not op.on_device:
-        state.break_off(channel, state.MALFORMED, b"a way that does not suit the memory")
-    else:
-        channel.streaming, channel.stream_end = op, note.offset + size if size else op.nbytes
-
-
-def is_streamed(channel: Channel, op: pointer[Op]) -> bint:
-    return channel.stream.slot == op.slot and channel.stream.id == op.id
-
-
-def is_put(note: pointer[Note]) -> bint:
-    return note.way == frames.PUT or note.way == frames.SPLIT
-
-
-def write_stream(channel: Channel) -> bint:
-    """Moves some of the payload that the receiver has asked for. True if it moved any."""
-    op = channel.streaming
-    note = address(channel.stream)
-    if note.way > frames.GET:
-        channel.streaming = NULL
-        if note.way == frames.STAGE:
-            stage(channel, op, note)
-        else:
-            push(channel, op, note)
-        return True
-    how = layout.GATHER_PAST_CACHE if note.way == frames.STREAM_PAST_CACHE else layout.GATHER
-    note.kind = frames.DATA
-    for turn in range(16):
-        left = channel.stream_end - note.offset
-        size: uint32_t = min(left, cast(uint64_t, frames.CHUNK))
-        if size == 0:
-            stop_streaming(channel)
-            return turn > 0
-        frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
-        if frame == NULL:
-            return turn > 0
-        if not write_data(channel, op, frame, size, how):
-            return True
-        note.offset += size
-    return True
-
-
-def write_data(
-    channel: Channel, op: pointer[Op], frame: p_char, size: uint64_t, how: layout.Copy
-) -> bint:
-    """Fills and sends a reserved frame. False if a device failed, which has ended the send."""
-    if not op.on_device:
-        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
-    else:
-        left = channel.stream_end - channel.stream.offset
-        channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
-        if has_device_failed(channel, op):
-            return False
-    memcpy(frame, address(channel.stream), sizeof(Note))
-    channel.link.commit(BULK, FRAME_ALIGNMENT + size)
-    channel.urgent = True
-    return True
-
-
-def has_device_failed(channel: Channel, op: pointer[Op]) -> bint:
-    """If so, the send is withdrawn."""
-    if not has_failed(channel.outbound.failure):
-        return False
-    op.failure = channel.outbound.finish()
-    end_send(channel, op, state.DEVICE_FAILED)
-    return True
-
-
-def stage(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
-    if not exports.stage(channel, op, note.value):
-        state.break_off(channel, state.MALFORMED, b"a request to stage what cannot be")
-    elif not has_device_failed(channel, op):
-        reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
-        reply.value = note.value
-        state.add_note(channel, address(reply))
-        note.offset += note.value
-
-
-def push(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
-    runs = cython.declare(iovec[256])
-    count: uint64_t = 256
-    layout.list_runs(op.cursor, min(note.value, 4 << 20), runs, address(count))
-    reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
-    reply.value = channel.link.push(note.attempt, runs, count)
-    state.add_note(channel, address(reply))
-    if reply.value > 0:
-        layout.skip(address(op.cursor), reply.value)
-        note.offset += reply.value
 
 
 def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:

@@ -9,7 +9,7 @@ from pinwire._memory.ipc cimport IpcCache
 from pinwire._memory.layout cimport Cursor, Piece
 from pinwire._protocol.charts cimport Chart
 from pinwire._protocol.frames cimport (
-    FALLBACKS, GET, LARGEST_INLINE, MAPPED, PUT, SPACES, STAGE, Note, Source, chart_size
+    FALLBACKS, GET, LARGEST_INLINE, PUT, SPACES, STAGE, Note, Source, chart_size
 )
 from pinwire._protocol.tags cimport List, Node, Queue, Selector
 from pinwire._protocol.ways cimport Ways
@@ -226,6 +226,7 @@ cdef class Channel:
     cdef uint64_t credit, offered_meta
     cdef Buffer offers, free_slots
     cdef uint32_t last_id
+    cdef Ways fillings  # of the message lane
     cdef Op* streaming
     cdef Note stream
     cdef uint64_t stream_end
@@ -300,7 +301,7 @@ cdef inline int path_of_eager(Channel channel, uint64_t nbytes) noexcept nogil:
 
 cdef inline int path_of_way(int way) noexcept nogil:
     if way >= STAGE:
-        return VIA_MAPPING if way == MAPPED else VIA_IPC
+        return VIA_IPC if way == STAGE else VIA_MAPPING
     return VIA_STREAM if way < GET else VIA_PUT if way == PUT else VIA_GET
 
 

@@ -9,7 +9,7 @@ cdef enum:
 cdef void start_transfers(Channel channel) noexcept nogil
 cdef bint is_copying(Channel channel) noexcept nogil
 cdef void copy_step(Channel channel) noexcept nogil
-cdef bint read_stream(Channel channel) noexcept nogil
+cdef bint read_stream(Channel channel, int chunks) noexcept nogil
 cdef void on_pushed(Channel channel, Note* note) noexcept nogil
 
 cdef void start(Channel channel, Op* op) noexcept nogil

@@ -54,8 +54,7 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         reach = transfer.chart.reach
         runs = layout.count_runs(transfer.chart.pieces, op.nbytes) if reach == charts.PRIVATE else 0
         if reach == charts.LOANED and suits_split(channel):
-            clear(channel, frames.SPLIT, 0)
-            op.path = state.VIA_MAPPING
+            clear(channel, frames.MAPPED_SPLIT, 0)
             return
         if reach == charts.LOANED or (reach > charts.LOANED and op.on_device):
             clear(channel, frames.MAPPED, 0)
@@ -138,10 +137,10 @@ def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.voi
         on_cma_error(channel, -error)
         return
     transfer.way, op.path = way, state.path_of_way(way)
-    if way == frames.SPLIT:
+    if frames.is_split(way):
         transfer.split.dealt = transfer.split.share = transfer.split.awaited = 0
         attaching.deal(channel)
-        way = frames.GET
+        way = frames.GET if way == frames.SPLIT else frames.MAPPED  # if nothing was dealt
     if not transfer.granted:
         transfer.attempt += 1
         note = state.new_note(frames.CLEAR, op.envelope.slot, op.envelope.id, transfer.attempt)
@@ -154,7 +153,7 @@ def is_copying(channel: Channel) -> bint:
     way = channel.transfer.way
     if channel.transfer.op == NULL:
         return False
-    if way == frames.SPLIT:
+    if frames.is_split(way):
         return not channel.transfer.split.awaited
     return (way == frames.GET and not channel.remote) or way >= frames.MAPPED
 
@@ -195,12 +194,12 @@ def is_void(channel: Channel) -> bint:
     return True
 
 
-def read_stream(channel: Channel) -> bint:
+def read_stream(channel: Channel, chunks: cython.int) -> bint:
     """True if it read anything."""
     transfer = address(channel.transfer)
     note = cython.declare(Note)
     size: uint32_t = 0
-    for turn in range(16):
+    for turn in range(chunks):
         frame = channel.link.peek(BULK, address(size))
         if frame == NULL:
             return turn > 0
@@ -254,7 +253,7 @@ def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
         return
     channel.link.revoke()
     transfer.granted = 0
-    if transfer.way == frames.SPLIT:
+    if frames.is_split(transfer.way):
         attaching.on_share_pushed(channel, note.value)
         advance(channel, max(note.value, 0))
         return

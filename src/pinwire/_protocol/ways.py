@@ -7,7 +7,12 @@ at the moment and on whether the sender is awake. So the slower ways are tried a
 import cython
 from cython import bint, pointer
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._protocol.frames import GET, SPLIT, STREAM, STREAM_TO_MEMORY
+from cython.cimports.pinwire._protocol.frames import (
+    GET,
+    STREAM,
+    STREAM_PAST_CACHE,
+    STREAM_TO_MEMORY,
+)
 from cython.cimports.pinwire._protocol.ways import (
     CANDIDATES,
     SIZE_CLASSES,
@@ -22,11 +27,12 @@ def choose(ways: pointer[Ways], nbytes: uint64_t, may_get: bint, may_split: bint
     if record.trial_left and suits(record.trial, nbytes, may_get, may_split):
         return record.trial
     record.trial_left = 0
-    best: cython.int = STREAM
+    best: cython.int = -1
     way: cython.int
     for way in range(CANDIDATES):
-        if suits(way, nbytes, may_get, may_split) and 0 < record.cost[way] < record.cost[best]:
-            best = way
+        if suits(way, nbytes, may_get, may_split):  # noqa: SIM102
+            if best < 0 or 0 < record.cost[way] < record.cost[best]:
+                best = way
     for way in range(CANDIDATES):
         if not suits(way, nbytes, may_get, may_split) or (way == best and record.cost[way]):
             continue
@@ -77,9 +83,15 @@ def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:
 
 
 def suits(way: cython.int, nbytes: uint64_t, may_get: bint, may_split: bint) -> bint:
-    if way == SPLIT:
-        return may_split and nbytes >= 256 << 10
+    """A trial of a large message is dear, so a way is left out where another does its job."""
+    large: bint = nbytes >= 8 << 20
+    if way == STREAM:
+        return nbytes < 32 << 20  # a larger target would not stay in the cache
+    if way == STREAM_PAST_CACHE:
+        return True
     if way == STREAM_TO_MEMORY:
         # A smaller target could have stayed in cache for its reader, which no timing here shows.
-        return nbytes >= 8 << 20
-    return way != GET or may_get
+        return large
+    if way == GET:
+        return may_get and not (large and may_split)  # a split with no helper is a get
+    return may_split and nbytes >= 256 << 10

@@ -90,6 +90,8 @@ cdef class Link:
     cdef void watch(self) noexcept nogil
     cdef bint delegate(self, bint on) noexcept nogil
     cdef void wake_own(self) noexcept nogil
+    cdef void set_busy(self, bint on) noexcept nogil
+    cdef bint peer_is_busy(self) noexcept nogil
 
     cdef void offer(self, uint32_t slot, uint32_t id) noexcept nogil
     cdef bint still_offered(self, uint32_t slot, uint32_t id) noexcept nogil

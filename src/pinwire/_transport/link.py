@@ -111,6 +111,12 @@ class Link:
     def wake_own(self) -> cython.void:
         """Wakes this side's sleepers and watchers."""
 
+    def set_busy(self, on: bint) -> cython.void:
+        """Sets whether this side may have a receive posted."""
+
+    def peer_is_busy(self) -> bint:
+        return True
+
     # Offers. Over a remote link verdicts travel in frames, and these have nothing to add.
 
     def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:

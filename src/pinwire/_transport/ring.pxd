@@ -12,7 +12,7 @@ cdef enum:
     LINE = 64
     PREFIX = 8
     LEAST_PREPARED = 512
-    MOST_PREPARED = 2048
+    MOST_PREPARED = 8192
     WRAP = 1  # in place of a size: the next frame is at the ring's start
 
 cdef struct Tail:

@@ -27,7 +27,8 @@ cdef struct Side:
     char padding3[124]
     Tail tails[<int>LANES]
     Grant grant
-    char padding4[128]
+    uint32_t busy       # a receive may be posted; seldom read
+    char padding4[124]
     char messages[<int>MESSAGES_SIZE]
     char control[<int>CONTROL_SIZE]
     char bulk[<int>BULK_SIZE]

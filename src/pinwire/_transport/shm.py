@@ -276,6 +276,12 @@ class ShmLink(Link):
     def wake_own(self) -> cython.void:
         wake(self.own, self.bell)
 
+    def set_busy(self, on: bint) -> cython.void:
+        store(address(self.own.busy), on)
+
+    def peer_is_busy(self) -> bint:
+        return load(address(self.theirs.busy))
+
     # Offers: a slot holds the offer's id above three bits of verdict.
 
     def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:

@@ -1,0 +1,159 @@
+"""The sender's half of a rendezvous: it does what the receiver asks of an offer."""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._protocol import exports, frames, reading, state
+from cython.cimports.pinwire._protocol.frames import Note
+from cython.cimports.pinwire._protocol.sending import decide, end_send, stop_streaming
+from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
+from cython.cimports.posix.uio import iovec
+
+
+def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
+    op = cast(pointer[Op], state.slot_holder(address(channel.offers), note.slot))
+    if op == NULL or op.id != note.id:
+        return  # it has ended here already
+    if op.state == state.WAITING:
+        state.break_off(channel, state.MALFORMED, b"an answer to an offer not yet made")
+    elif note.kind == frames.CLEAR:
+        on_clear(channel, op, note)
+    elif note.kind == frames.DONE:
+        op.fallback = note.fallback if note.fallback < frames.FALLBACKS else 0
+        if op.on_device:
+            op.path = state.VIA_IPC if note.way == frames.STAGE else state.VIA_BOUNCE
+        if channel.remote:
+            reading.hide(channel, op, False)
+            decide(channel, op, note.verdict, state.MALFORMED)
+        else:
+            end_send(channel, op, state.MALFORMED)
+    else:
+        op.state = state.OFFERED
+        if channel.streaming == op:
+            stop_streaming(channel)
+
+
+def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    if note.way >= frames.WAYS or note.fallback >= frames.FALLBACKS or note.offset > op.nbytes:
+        state.break_off(channel, state.MALFORMED, b"a clear-to-send out of range")
+        return
+    if channel.remote and note.way == frames.GET and op.chart_size:
+        op.state = state.ANSWERED
+        return
+    in_place: bint = not note.offset or (op.chart_size != 0 and note.offset == op.nbytes)
+    if channel.remote and (note.way != frames.STREAM or note.value or not in_place):
+        state.break_off(channel, state.MALFORMED, b"a way that needs the same host")
+        return
+    reading.hide(channel, op, False)
+    if note.fallback:
+        state.count_fallback(channel, note.fallback, channel.cma != frames.CMA_AUTO)
+    stop_streaming(channel)
+    # Some ways come in many steps, each of which starts where the last one ended, or later.
+    if (
+        op.state != state.ANSWERED
+        or not is_streamed(channel, op)
+        or note.offset < channel.stream.offset
+    ):
+        layout.start(address(op.cursor), op.cursor.first)
+        channel.stream.offset = 0
+    layout.skip(address(op.cursor), note.offset - channel.stream.offset)
+    op.state, op.path = state.ANSWERED, state.path_of_way(note.way)
+    channel.stream = note[0]
+    size: uint64_t = note.value
+    if note.way == frames.GET or note.way == frames.MAPPED:
+        if op.on_device:
+            op.path = state.VIA_IPC
+    elif size > op.nbytes - note.offset or (note.way > frames.GET and not size):
+        state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
+    elif op.on_device if is_put(note) else note.way == frames.STAGE and not op.on_device:
+        state.break_off(channel, state.MALFORMED, b"a way that does not suit the memory")
+    else:
+        channel.streaming, channel.stream_end = op, note.offset + size if size else op.nbytes
+
+
+def is_streamed(channel: Channel, op: pointer[Op]) -> bint:
+    return channel.stream.slot == op.slot and channel.stream.id == op.id
+
+
+def is_put(note: pointer[Note]) -> bint:
+    return note.way == frames.PUT or frames.is_split(note.way)
+
+
+def write_stream(channel: Channel, chunks: cython.int) -> bint:
+    """Moves some of the payload that the receiver has asked for. True if it moved any."""
+    op = channel.streaming
+    note = address(channel.stream)
+    if note.way > frames.GET:
+        channel.streaming = NULL
+        if note.way == frames.STAGE:
+            stage(channel, op, note)
+        else:
+            push(channel, op, note)
+        return True
+    how = layout.GATHER_PAST_CACHE if note.way == frames.STREAM_PAST_CACHE else layout.GATHER
+    note.kind = frames.DATA
+    for turn in range(chunks):
+        left = channel.stream_end - note.offset
+        size: uint32_t = min(left, cast(uint64_t, frames.CHUNK))
+        if size == 0:
+            stop_streaming(channel)
+            return turn > 0
+        frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
+        if frame == NULL:
+            return turn > 0
+        if not write_data(channel, op, frame, size, how):
+            return True
+        note.offset += size
+    return True
+
+
+def write_data(
+    channel: Channel, op: pointer[Op], frame: p_char, size: uint64_t, how: layout.Copy
+) -> bint:
+    """Fills and sends a reserved frame. False if a device failed, which has ended the send."""
+    if not op.on_device:
+        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+    else:
+        left = channel.stream_end - channel.stream.offset
+        channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
+        if has_device_failed(channel, op):
+            return False
+    memcpy(frame, address(channel.stream), sizeof(Note))
+    channel.link.commit(BULK, FRAME_ALIGNMENT + size)
+    channel.urgent = True
+    return True
+
+
+def has_device_failed(channel: Channel, op: pointer[Op]) -> bint:
+    """If so, the send is withdrawn."""
+    if not has_failed(channel.outbound.failure):
+        return False
+    op.failure = channel.outbound.finish()
+    end_send(channel, op, state.DEVICE_FAILED)
+    return True
+
+
+def stage(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    if not exports.stage(channel, op, note.value):
+        state.break_off(channel, state.MALFORMED, b"a request to stage what cannot be")
+    elif not has_device_failed(channel, op):
+        reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
+        reply.value = note.value
+        state.add_note(channel, address(reply))
+        note.offset += note.value
+
+
+def push(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.void:
+    runs = cython.declare(iovec[256])
+    count: uint64_t = 256
+    layout.list_runs(op.cursor, min(note.value, 4 << 20), runs, address(count))
+    reply = state.new_note(frames.PUSHED, op.slot, op.id, note.attempt)
+    reply.value = channel.link.push(note.attempt, runs, count)
+    state.add_note(channel, address(reply))
+    if reply.value > 0:
+        layout.skip(address(op.cursor), reply.value)
+        note.offset += reply.value
