@@ -30,7 +30,8 @@ from pinwire._api import reports
 from pinwire._codec.unpacking import MalformedError
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
-spare = cython.declare(list, [])
+spare = cython.declare(list, [None] * MOST_SPARE)  # a list that shrank would reallocate
+spare_count = cython.declare(cython.int, 0)
 
 
 @cython.final
@@ -63,12 +64,14 @@ class Access:
 
 
 def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
+    global spare_count
     endpoint.check()
     if endpoint.closing:
         raise endpoint.failure(state.CLOSED_HERE)
     operation: Operation
-    if spare:
-        operation = spare.pop()
+    if spare_count:
+        spare_count -= 1
+        operation, spare[spare_count] = spare[spare_count], None
     else:
         operation = Operation.__new__(Operation)
         operation.parcel, operation.landing = Parcel.__new__(Parcel), Landing.__new__(Landing)
@@ -321,10 +324,12 @@ class Operation(Held):
         self.parcel.clear()
 
     def recycle(self) -> cython.void:
+        global spare_count
         self.clear()
         self.endpoint = self.callback = None
-        if len(spare) < MOST_SPARE:
-            spare.append(self)
+        if spare_count < MOST_SPARE:
+            spare[spare_count] = self
+            spare_count += 1
 
     def __dealloc__(self) -> None:
         state.free_envelope(self.op.envelope)
