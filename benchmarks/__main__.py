@@ -39,7 +39,7 @@ def select(groups, patterns, rivals_only):
 @click.option(
     "--gpu", "on_gpu", is_flag=True, help="The groups that need a real GPU, and no other."
 )
-@click.option("--rounds", type=click.IntRange(1), help=f"Default: {ROUNDS}, fewer for slow rows.")
+@click.option("--rounds", type=click.IntRange(1), help=f"Default: {ROUNDS} for most rows.")
 @click.option("--quick", is_flag=True, help="One short round: shows only that everything runs.")
 @click.option("--rivals-only", is_flag=True, help="Leave out the columns that no target needs.")
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")

@@ -23,6 +23,8 @@ from benchmarks.harness.rows import (
 )
 from benchmarks.links.machine import cache_line, memcpy
 
+MANY_ROUNDS = 21  # for rows that depend on how near the two cores are at the moment
+
 
 def echo(link, count, size, **idiom):
     """Each side returns what it has just received.
@@ -81,9 +83,9 @@ def echo_row(size, limit, shown=(UCXX, PYZMQ, PIPE), **settings):
     others = each(shown, echo, size=size)
     if size <= KIB:
         others["Open MPI, plain calls"] = Entry(OPEN_MPI, echo, size=size, plain=True)
-        others["cache line"] = Entry(MACHINE, cache_line)
     else:
         others["memcpy"] = Entry(MACHINE, memcpy, size=size)
+    others["cache line"] = Entry(MACHINE, cache_line)
     return Row(
         f"echo-{slug(size)}",
         size_text(size),
@@ -103,7 +105,7 @@ def peak_row(size):
         under(size // 4, size_text(size // 4)),
         figure="bytes",
         count=10 if size < GIB else 3,  # enough for pinwire to try more than one way
-        most_rounds=1,
+        rounds=1,
         new_processes=True,
     )
 
@@ -116,6 +118,7 @@ def touched_row(size):
         at_most(0.9),
         each(MPIS, write_and_read, size=size),
         each((UCXX, PYZMQ), write_and_read, size=size),
+        rounds=MANY_ROUNDS,
     )
 
 
@@ -151,13 +154,13 @@ GROUPS = [
     Group(
         "pingpong",
         "An echoed array, by send and recv_into: one-way time",
-        [echo_row(size, limit) for size, limit in LIMITS.items()],
+        [echo_row(size, limit, rounds=MANY_ROUNDS) for size, limit in LIMITS.items()],
     ),
     Group(
         "huge",
         "The largest arrays: one-way time, and no second copy",
         [
-            echo_row(GIB, 0.8, (UCXX, PYZMQ), count=1, most_rounds=3),
+            echo_row(GIB, 0.8, (UCXX, PYZMQ), count=1, rounds=3),
             peak_row(64 * MIB),
             peak_row(GIB),
         ],

@@ -77,7 +77,7 @@ GROUPS = [
                 under(1, "1"),
                 figure="percent",
                 count=1,
-                most_rounds=3,
+                rounds=3,
             ),
             Row(
                 "crowd-wait",
@@ -85,7 +85,7 @@ GROUPS = [
                 Entry(PINWIRE, added_to_wait),
                 up_to(20e-9, "20 ns"),
                 count=3000,
-                most_rounds=5,
+                rounds=5,
             ),
         ],
     )

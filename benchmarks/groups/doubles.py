@@ -122,7 +122,7 @@ def managed(driver, size):
 
 def row(name, title, work, figure, limit, text, count=1, **arguments):
     entry = Entry(DOUBLED, work, **arguments)
-    settings = {"count": count, "most_rounds": 1, "new_processes": True}
+    settings = {"count": count, "rounds": 1, "new_processes": True}
     return Row(name, title, entry, up_to(limit, text), figure=figure, **settings)
 
 

@@ -40,7 +40,7 @@ def loader_row(side=256):
         },
         placement=BOTH_CORES,
         count=64,
-        most_rounds=3,
+        rounds=3,
     )
 
 
@@ -57,7 +57,7 @@ def weights_row(size="FULL"):
             for limit in (1, 25)
         },
         count=3,
-        most_rounds=5,
+        rounds=5,
     )
 
 
@@ -69,7 +69,7 @@ def kv_row(blocks=1024):
         Target("ratio ≤ 1/3", lambda figure, ratio: ratio <= 1 / 3),
         {"NIXL": Entry(NIXL, kv.read_nixl, blocks=blocks)},
         count=2,
-        most_rounds=3,
+        rounds=3,
     )
 
 
@@ -88,7 +88,7 @@ def cameras_row(shape=(1080, 1920, 3)):
         },
         placement=BOTH_CORES,
         count=30,
-        most_rounds=5,
+        rounds=5,
     )
 
 
@@ -104,7 +104,7 @@ def halo_row(size=256):
             for idiom, work in (("datatypes", halo.halo_datatypes), ("packed", halo.halo_packed))
         },
         count=5,
-        most_rounds=5,
+        rounds=5,
     )
 
 
@@ -116,7 +116,7 @@ def inference_row(loops):
         at_most(0.5),
         {"zmq.asyncio": Entry(PLAIN_ZMQ, inference.infer_zmq, loops=loops)},
         count=100,
-        most_rounds=7,
+        rounds=7,
     )
 
 

@@ -39,7 +39,7 @@ GROUPS = [
                     Entry(pinwire_on(provider), echo, size=size),
                     at_most(1.25),
                     {TOOL.name: Entry(TOOL, tool, provider=provider, size=size)},
-                    most_rounds=5,
+                    rounds=5,
                 )
                 for provider in LINKS
                 for size in (8, MIB)
@@ -51,7 +51,8 @@ GROUPS = [
                 up_to(1, "1"),
                 figure="count",
                 count=100,
-                most_rounds=1,
+                new_processes=True,  # or the array could lie where an earlier one was registered
+                rounds=1,
             ),
         ],
     )

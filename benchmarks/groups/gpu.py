@@ -101,11 +101,11 @@ def by_handles(link, count, size, origin, goal, many=1):
     return measure(link, count, send if link.first else receive, [] if link.first else arrays)
 
 
-def row(name, title, target, rival, most_rounds=None, **arguments):
+def row(name, title, target, rival, rounds=None, **arguments):
     peer, work = rival
     rivals = {peer.name: Entry(peer, work, **arguments)}
     subject = Entry(PINWIRE_TORCH, by_pinwire, **arguments)
-    return Row(name, title, subject, target, rivals, most_rounds=most_rounds)
+    return Row(name, title, subject, target, rivals, rounds=most_rounds)
 
 
 def rate_of(percent):

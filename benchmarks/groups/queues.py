@@ -113,7 +113,7 @@ GROUPS = [
                 up_to(2 * MIB, "2 MiB"),
                 figure="bytes",
                 count=16,
-                most_rounds=1,
+                rounds=1,
                 new_processes=True,
             ),
         ],

@@ -111,7 +111,7 @@ def churn_row(figure, name, target):
         target,
         figure=figure,
         count=10_000,
-        most_rounds=1,
+        rounds=1,
         new_processes=True,
     )
 

@@ -96,7 +96,7 @@ GROUPS = [
                 {"as one array": Entry(PINWIRE_TORCH, copy_model, whole=True)},
                 each((TORCH_MP, GLOO), copy_model),
                 count=1,
-                most_rounds=3,
+                rounds=3,
             ),
             Row(
                 "model-peak",
@@ -105,7 +105,7 @@ GROUPS = [
                 under(64 * MIB, "64 MiB"),
                 figure="bytes",
                 count=1,
-                most_rounds=1,
+                rounds=1,
                 new_processes=True,
             ),
         ],

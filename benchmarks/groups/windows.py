@@ -145,7 +145,7 @@ def rows_of(name, work, target, rivals=lambda **case: {}, **settings):
                 Entry(PINWIRE, work, **case),
                 target,
                 rivals(**case),
-                **{"count": 2, "most_rounds": 3} | settings,
+                **{"count": 2, "rounds": 3} | settings,
             )
         )
     return rows
@@ -159,7 +159,7 @@ def contiguous_row(path):
         at_most(2.0),
         {"contiguous": Entry(PINWIRE, read_by, path=path, scattered=False)},
         count=2,
-        most_rounds=3,
+        rounds=3,
     )
 
 
@@ -209,7 +209,7 @@ GROUPS = [
             extra_memory,
             up_to(64, "64 B"),
             figure="bytes",
-            most_rounds=1,
+            rounds=1,
             new_processes=True,
         ),
     ),

@@ -32,7 +32,7 @@ def figure_text(figure, value):
     if figure != "seconds":
         return f"{value:g}"
     value, unit = (value * 1e3, "ms") if value >= 1e-3 else (value * 1e6, "µs")
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
+    return f"{value:,.0f} {unit}" if value >= 99.95 else f"{value:#.3g} {unit}"
 
 
 def _cell(result, column):
@@ -49,6 +49,14 @@ def _ratio(result):
     return f"{result.ratio:#.3g}{spread}"
 
 
+def _method(group, results):
+    # The examples' tables share one name.
+    names = [row.name for row in group.rows] if group.name == "examples" else [group.name]
+    counts = sorted({len(result.samples.get("pinwire", ())) for result in results})
+    rounds = "1 round" if counts == [1] else f"{' or '.join(map(str, counts))} rounds"
+    return f'`make bench ARGS="{" ".join(names)}"`, {rounds}'
+
+
 def table(group, results, markdown):
     columns = list(dict.fromkeys(column for result in results for column in result.row.entries()))
     lines = [["Work", *columns, "Ratio", "Target", "Result"]]
@@ -58,7 +66,8 @@ def table(group, results, markdown):
         lines.append([row.title, *figures, _ratio(result), row.target.text, result.verdict])
     if markdown:
         lines.insert(1, ["---", *["---:"] * len(columns), "---", "---", "---"])
-        return "\n".join([f"### {group.title}\n", *(f"| {' | '.join(line)} |" for line in lines)])
+        heading = f"### {group.title}\n\n{_method(group, results)}\n"
+        return "\n".join([heading, *(f"| {' | '.join(line)} |" for line in lines)])
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     padded = [
         "  ".join(
@@ -71,6 +80,7 @@ def table(group, results, markdown):
 
 
 def record(group, result):
+    rival = result.best_rival
     return {
         "group": group.name,
         "row": result.row.name,
@@ -79,7 +89,9 @@ def record(group, result):
         "medians": {column: result.median(column) for column in result.samples},
         "samples": result.samples,
         "absent": result.absent,
-        "best_rival": result.best_rival,
+        "best_rival": rival,
+        "against_a_peer": bool(rival) and result.row.rivals[rival].peer.name != "pinwire",
+        "ratios": result.ratios(rival) if rival else [],
         "ratio": result.ratio,
         "target": result.row.target.text,
         "verdict": result.verdict,

@@ -26,7 +26,7 @@ class Runner:
             if versions(entry.peer) is None:
                 result.absent[column] = "not installed"
         counts = {}
-        for _ in range(self._rounds or row.most_rounds or ROUNDS):
+        for _ in range(self._rounds or row.rounds or ROUNDS):
             for column in self._order(row):
                 if column in result.absent:
                     continue

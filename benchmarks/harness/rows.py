@@ -70,7 +70,7 @@ class Row:
     placement: tuple = APART
     count: int | None = None  # operations in a turn; by default, as many as fill it
     turns: float = 1  # the length of a turn, in usual turns
-    most_rounds: int | None = None  # for slow rows, unless the command line gives a number
+    rounds: int | None = None  # if not the usual number; the command line overrides it
     new_processes: bool = False  # memory kept from an earlier turn would hide its growth
 
     def entries(self):
