@@ -4,15 +4,17 @@ import ctypes
 import mmap
 import os
 import re
+import resource
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import arenas
-from support.stage import MIB
+from support.stage import MIB, status_bytes
 
 import pinwire
 from pinwire._linux import huge_pages
+from pinwire._memory import shared
 
 SIZE = 5 * MIB + 1
 MADV_COLLAPSE, PR_SET_THP_DISABLE = 25, 41
@@ -35,11 +37,15 @@ def kernel_grants():
             return libc.madvise(place, size, MADV_COLLAPSE) == 0
 
 
+def are_expected():
+    return kernel_grants() and huge_pages.setting() != "never"
+
+
 @pytest.mark.parametrize("source", ["empty", "pool"])
 @pytest.mark.parametrize("refusal", [None, "process", "system"])
 def test_the_whole_huge_pages_of_an_array_and_no_more_memory(wire, source, refusal):
     def allocate():
-        expected = 4 * MIB if kernel_grants() and huge_pages.setting() != "never" else 0
+        expected = 4 * MIB if are_expected() else 0
         if refusal == "process":
             ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
         elif refusal == "system":
@@ -50,12 +56,40 @@ def test_the_whole_huge_pages_of_an_array_and_no_more_memory(wire, source, refus
         for number, array in enumerate(arrays):
             array.fill(number + 1)
         assert huge_bytes() - before == (0 if refusal else 2 * expected)
-        assert 2 * SIZE <= arenas.memory() < 2 * SIZE + 100_000
+        assert 2 * SIZE <= arenas.memory() < 2 * SIZE + 4 * mmap.PAGESIZE
         near, far = pinwire.pair()
         with near, far:
             near.send(arrays, copy=False)
             views = far.recv()
             assert [(view.min(), view.max()) for view in views] == [(1, 1), (2, 2)]
             assert views[0].ctypes.data % (2 * MIB) == 0
+
+    wire.fork(allocate).finish()
+
+
+def test_a_cell_that_is_used_again_for_more_gets_the_rest_and_gives_all_back(wire):
+    def grow():
+        expected, before = are_expected(), huge_bytes()
+        neighbour = arenas.filled(8 * MIB, 9)
+        places = set()
+        for size in (4 * MIB + 1, 5 * MIB, 6 * MIB + 1, 7 * MIB, 8 * MIB):
+            array = arenas.filled(size, 1)
+            places.add(array.ctypes.data)
+            whole = neighbour.nbytes + size - size % (2 * MIB)
+            assert huge_bytes() - before == (whole if expected else 0)
+            del array
+        shared.trim()
+        assert len(places) == 1 and arenas.comes_to(8, 1) and (neighbour == 9).all()
+
+    wire.fork(grow).finish()
+
+
+def test_an_arena_needs_no_addresses_but_its_own(wire):
+    def allocate():
+        first = pinwire.Pool(8 * MIB, "u1", 1)  # starts whatever the heap needs
+        limit = status_bytes("VmSize") + 14 * MIB - 2 * mmap.PAGESIZE  # an arena takes 12 MiB
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        for pool in (first, pinwire.Pool(8 * MIB, "u1", 1)):
+            pool.get(0).fill(1)
 
     wire.fork(allocate).finish()

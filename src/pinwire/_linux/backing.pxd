@@ -24,11 +24,6 @@ cdef extern from "<fcntl.h>" nogil:
     int fallocate(int fd, int mode, int64_t offset, int64_t length)
 
 
-cdef extern from "<unistd.h>" nogil:
-    enum:
-        _SC_PAGESIZE
-
-
 cdef enum:
     HUGE_PAGE = 2 << 20
     # Older headers lack these.

@@ -6,12 +6,11 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_char, size_t
 from cython.cimports.libc import errno
-from cython.cimports.pinwire._linux.backing import _SC_PAGESIZE, HUGE_PAGE
+from cython.cimports.pinwire._linux.backing import HUGE_PAGE
 from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK
 from cython.cimports.posix import fcntl as c_fcntl
 from cython.cimports.posix import mman
 from cython.cimports.posix.stat import fstat, struct_stat
-from cython.cimports.posix.unistd import sysconf
 
 
 def create(name: str, size: int) -> int:
@@ -46,23 +45,21 @@ def map_sealed(fd: cython.int, size: size_t, writable: bint) -> p_char:
 
 
 def map_shared(fd: cython.int, size: size_t, writable: bint) -> p_char:
-    """At an address that suits huge pages, if one fits. NULL, with errno, on failure."""
-    slack: size_t = HUGE_PAGE if size >= HUGE_PAGE else 0
-    size += -size % cast(size_t, sysconf(_SC_PAGESIZE))
+    """At an address that suits huge pages, as a rule. NULL, with errno, on failure."""
+    # Only a hint. A MAP_FIXED that fails can leave a gap in the reservation under it, and
+    # unmapping that would then destroy whatever another thread has put there.
+    hint: p_char = find_aligned_room(size) if size >= HUGE_PAGE else NULL
+    access = mman.PROT_READ | (mman.PROT_WRITE if writable else 0)
+    memory = mman.mmap(hint, size, access, mman.MAP_SHARED, fd, 0)
+    return NULL if memory == mman.MAP_FAILED else cast(p_char, memory)
+
+
+def find_aligned_room(size: size_t) -> p_char:
+    """The start of a huge page, from which that many addresses were free just now, or NULL."""
+    step: size_t = HUGE_PAGE
     flags = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
-    room = cast(p_char, mman.mmap(NULL, size + slack, mman.PROT_NONE, flags, -1, 0))
+    room = cast(p_char, mman.mmap(NULL, size + step, mman.PROT_NONE, flags, -1, 0))
     if room == mman.MAP_FAILED:
         return NULL
-    before: size_t = -cast(size_t, room) % slack if slack else 0
-    access = mman.PROT_READ | (mman.PROT_WRITE if writable else 0)
-    flags = mman.MAP_SHARED | mman.MAP_FIXED
-    if mman.mmap(room + before, size, access, flags, fd, 0) == mman.MAP_FAILED:
-        error: cython.int = errno.errno
-        mman.munmap(room, size + slack)
-        errno.errno = error
-        return NULL
-    if before:
-        mman.munmap(room, before)
-    if slack:
-        mman.munmap(room + before + size, slack - before)
-    return room + before
+    mman.munmap(room, size + step)
+    return room + -cast(size_t, room) % step

@@ -113,15 +113,16 @@ def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
 
 
 def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
-    """Comes before `commit`, for the whole huge pages in its bytes. False if the kernel declines.
+    """Comes before `commit`, for the huge pages that it completes. False if the kernel declines.
 
-    Few systems give shared memory huge pages by themselves. Each grows from one small page.
+    Few systems give shared memory huge pages by themselves. Each grows from a small page or more,
+    which move: so this is only for a cell that has just been taken, and starts at a huge page.
     """
     step: uint64_t = backing.HUGE_PAGE
     base = cast(p_char, cell.arena.header)
     first: uint64_t = cell.data - base + cell.committed
     end: uint64_t = (first + min(cell.size - cell.committed, most)) // step * step
-    first += -first % step
+    first -= first % step
     for number in range(first // step, end // step):
         if take_pages(cell.arena.fd, number * step, 1):
             return False
