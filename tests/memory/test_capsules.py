@@ -13,7 +13,8 @@ import ml_dtypes  # noqa: F401 (it gives NumPy the names of its types)
 import numpy as np
 import pytest
 import torch
-from support.device import install_accelerators
+from support.device import install_accelerators, use_the_cuda_double
+from support.doubles import isolated
 from support.tensors import tensor_like
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -164,7 +165,9 @@ def test_an_unconsumed_capsule_does_not_disturb_an_exception():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+@isolated
 def test_copy(device):
+    use_the_cuda_double()
     part = tensor_like(VALUES, device)[:, ::2]
     here = part.__dlpack_device__()
     same = read(part.__dlpack__(max_version=(1, 0), dl_device=here, copy=False))

@@ -19,7 +19,7 @@ from support.tensors import tensor_like
 
 import pinwire
 from pinwire._memory.backends import backend_for
-from pinwire.memory import open_domain, query
+from pinwire.memory import RegistrationCache, open_domain, query
 
 
 @pytest.fixture(params=["yes", "no"])
@@ -44,6 +44,18 @@ assert len(os.listdir("/proc/self/task")) == before
 def test_a_device_that_is_not_there(device):
     with pytest.raises(pinwire.UnavailableError, match=r"(?i)cuda|rocm|hsa|neuron|nrt"):
         open_domain(device)
+
+
+def test_no_name_is_public_by_accident(domain):
+    with RegistrationCache(id, id, monitor="none") as cache, cache.acquire(b"key") as lease:
+        for value, names in [
+            (domain, "allocate caps close copy register stats unpack_key"),
+            (domain.register(b"key"), "close device_address export_dmabuf pack_key"),
+            (domain.allocate(1), "address device dtype nbytes numpy shape strides"),
+            (cache, "acquire close entries flush insert invalidate lookup stats"),
+            (lease, "address handle length release"),
+        ]:
+            assert [name for name in dir(value) if name[0] != "_"] == names.split()
 
 
 def test_caps(domain):
@@ -154,8 +166,9 @@ def test_a_region_spans_any_layout(domain):
     pages = Pages(6)
     array = pages.array.reshape(6, PAGE)[3:0:-2, 10:20]
     with domain.register(array) as region:
-        assert region.address == region.device_address == pages.address + PAGE + 10
-        assert region.length == 2 * PAGE + 10
+        key = domain.unpack_key(region.pack_key())
+        assert key.address == region.device_address == pages.address + PAGE + 10
+        assert key.length == 2 * PAGE + 10
         assert pages.locked() == [1, 2, 3]
         stats = domain.stats()
         assert (stats["regions"], stats["entries"], stats["bytes"]) == (1, 1, 3 * PAGE)
@@ -167,7 +180,8 @@ def test_every_kind_of_array_is_registered(domain):
     addresses = [np.frombuffer(data, "u1").ctypes.data, tensor.data_ptr(), own.address]
     for array, address in zip([data, tensor, own], addresses, strict=True):
         with domain.register(array) as region:
-            assert (region.address, region.length) == (address, 100)
+            key = domain.unpack_key(region.pack_key())
+            assert (key.address, key.length) == (address, 100)
             assert is_locked(address)
     for bad in ([1, 2], None, np.array([None])):
         with pytest.raises(TypeError, match="must be an array"):
@@ -288,7 +302,7 @@ def test_idle_pins_of_any_domain_make_room(wire):
             assert pages.locked() == [4, 5, 6, 8]
             with pytest.raises(MemoryError, match=f"{PAGE} bytes .* the limit is {4 * PAGE}"):
                 idle.register(pages.part(0, 1))
-        assert idle.stats()["regions"] == 1 and is_locked(held.address)
+        assert idle.stats()["regions"] == 1 and is_locked(held.device_address)
 
     wire.fork(child).finish()
 
@@ -298,7 +312,7 @@ def test_a_key_is_checked(domain):
     key = region.pack_key()
     for data in (key, bytearray(key), memoryview(key), np.frombuffer(key, "u1")):
         unpacked = domain.unpack_key(data)
-        assert unpacked.address == unpacked.device_address == region.address
+        assert unpacked.address == unpacked.device_address == region.device_address
         assert unpacked.length == 800
     number, wrapping = int.from_bytes(key), key[:-12] + b"\xff" * 8
     flipped = [(number ^ 1 << bit).to_bytes(len(key)) for bit in range(8 * len(key))]
@@ -329,7 +343,8 @@ def test_a_domain_of_an_accelerator(monkeypatch, cache):
 
         staged = domain.register(pages.array[PAGE + 5 : PAGE + 9])
         assert [pin[:2] for pin in pins] == [pages.span(1, 2)]
-        assert domain.unpack_key(staged.pack_key()).device_address == staged.address + FAR // 2
+        key = domain.unpack_key(staged.pack_key())
+        assert key.device_address == pages.address + PAGE + 5 + FAR // 2
         with pytest.raises(pinwire.RevokedError, match="foreign key: it is for a rocm domain"):
             host.unpack_key(staged.pack_key())
         with pytest.raises(pinwire.UnavailableError, match="cpu cannot register memory on rocm:0"):

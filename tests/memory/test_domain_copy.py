@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.device import install_accelerators
+from support.doubles import SONAMES, Double, isolated
 from support.tensors import tensor_like
 
 import pinwire
@@ -17,8 +17,7 @@ PADDED = np.dtype(
 
 
 @pytest.fixture
-def domain(monkeypatch):
-    install_accelerators(monkeypatch)
+def domain():
     with open_domain(cache="no") as opened:
         yield opened
 
@@ -54,18 +53,41 @@ def test_any_layouts_that_may_overlap(domain, windows, dtype, data):
 
 
 @pytest.mark.parametrize(
-    ("near", "far"), [("cuda", None), ("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda:1")]
+    ("near", "far"),
+    [
+        *(pair for kind in SONAMES for pair in [(kind, None), (kind, "cpu"), ("cpu", kind)]),
+        ("cuda", "cuda:1"),
+    ],
 )
-@settings(max_examples=40)
-@given(windows=two_windows())
-def test_any_layouts_on_devices(domain, near, far, windows):
-    to, origin = windows
-    values = np.arange(9 ** len(to), dtype=np.int16).reshape((9,) * len(to))
-    target = tensor_like(values, near)
-    source = target if far is None else tensor_like(-values, far)
-    values[to] = source.numpy()[origin]
-    open_domain("cuda", cache="no").copy(target[to], source[origin])
-    assert (target.numpy() == values).all()
+@isolated
+def test_any_layouts_on_devices(near, far):
+    @settings(max_examples=40)
+    @given(windows=two_windows())
+    def check(windows):
+        to, origin = windows
+        values = np.arange(9 ** len(to), dtype=np.int16).reshape((9,) * len(to))
+        target = tensor_like(values, near)
+        source = target if far is None else tensor_like(-values, far)
+        values[to] = source.numpy()[origin]
+        open_domain(kind, cache="no").copy(target[to], source[origin])
+        assert (target.numpy() == values).all()
+
+    kind = far if near == "cpu" else near
+    Double(kind)
+    check()
+
+
+@isolated
+def test_a_strided_copy_takes_few_calls_on_cuda_and_reports_a_failure():
+    double, values = Double("cuda"), np.arange(400_000, dtype=np.int32).reshape(-1, 2)
+    column = tensor_like(values, "cuda")[:, 1]
+    assert (column.numpy() == values[:, 1]).all()
+    before = double.count("calls")
+    column.numpy()
+    assert double.count("calls") - before < 100
+    double.fail("cuMemcpy2DAsync_v2", 700, nth=2)
+    with pytest.raises(pinwire.PinwireError, match="cuMemcpy2DAsync_v2 failed on cuda:0"):
+        column.numpy()
 
 
 def test_orders_and_kinds_of_array_mix(domain):

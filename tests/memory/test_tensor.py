@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis.extra.numpy import basic_indices
-from support.device import install_accelerators
+from support.device import install_accelerators, use_the_cuda_double
+from support.doubles import isolated
 from support.tensors import tensor_like
 
 import pinwire
@@ -30,17 +31,22 @@ def test_attributes():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@settings(max_examples=100)
-@given(key=basic_indices(VALUES.shape, allow_newaxis=True))
-def test_slices_are_numpys(device, key):
-    tensor = tensor_like(VALUES, device)
-    part, expected = tensor[key], np.asarray(VALUES[key])
-    np.testing.assert_array_equal(part.numpy(), expected, strict=True)
-    assert part.nbytes == expected.nbytes
-    if expected.size:
-        assert part.address == tensor.address + 4 * int(expected.flat[0])
-    if expected.ndim:
-        np.testing.assert_array_equal(part[::-2].numpy(), expected[::-2], strict=True)
+@isolated
+def test_slices_are_numpys(device):
+    @settings(max_examples=100)
+    @given(key=basic_indices(VALUES.shape, allow_newaxis=True))
+    def check(key):
+        tensor = tensor_like(VALUES, device)
+        part, expected = tensor[key], np.asarray(VALUES[key])
+        np.testing.assert_array_equal(part.numpy(), expected, strict=True)
+        assert part.nbytes == expected.nbytes
+        if expected.size:
+            assert part.address == tensor.address + 4 * int(expected.flat[0])
+        if expected.ndim:
+            np.testing.assert_array_equal(part[::-2].numpy(), expected[::-2], strict=True)
+
+    use_the_cuda_double()
+    check()
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def pin():
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         for _ in range(min(PINNED // size, 1024)):
             with domain.register(memory) as region:
-                assert region.length == size
+                assert domain.unpack_key(region.pack_key()).length == size
 
 
 def transfer(near, far, source, enough):

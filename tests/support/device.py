@@ -9,6 +9,7 @@ import numpy as np
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
 from pinwire._devices.names import Device
 from pinwire._memory import backends
+from support.doubles import Double
 
 FAR = 1 << 62  # added to its addresses, so that the CPU faults on them
 
@@ -69,3 +70,10 @@ def install_accelerators(monkeypatch):
         for number in (0, 1):
             device = Device(kind, number)
             monkeypatch.setitem(backends.loaded, device, Accelerator(device))
+
+
+def use_the_cuda_double():
+    """In their place, for an isolated test whose strided copies need an engine."""
+    for number in (0, 1):
+        del backends.loaded[Device("cuda", number)]
+    Double("cuda")

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+from pinwire._linux import identity, maps
 from pinwire._linux.fork import current_generation
 from pinwire._linux.headroom import headroom
 
@@ -100,11 +101,9 @@ def ledger() -> Ledger:
 
 def limit() -> int | None:
     """The most bytes that this process may lock."""
-    with suppress(OSError):
-        # The capability counts only in the first user namespace, which maps every id.
-        everyone = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
-        if everyone and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
-            return None
+    # The capability counts only in the first user namespace.
+    if identity.maps_every_user() and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
+        return None
     soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if soft == resource.RLIM_INFINITY else soft
 
@@ -119,21 +118,6 @@ def _status(field: str) -> str:
             if line.startswith(f"{field}:".encode()):
                 return line.split()[1].decode()
     return "0"
-
-
-def _mapped(start: int, end: int) -> list[tuple[int, int, bool]]:
-    """The mapped parts of the range, and whether each can be accessed."""
-    try:
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
-    except OSError:
-        return [(start, end, True)]
-    parts = []
-    for line in lines:
-        bounds, rights, _ = line.split(maxsplit=2)
-        low, high = (int(bound, 16) for bound in bounds.split(b"-"))
-        if low < end and start < high:
-            parts.append((max(low, start), min(high, end), not rights.startswith(b"--")))
-    return parts
 
 
 def _check_room(start: int, end: int) -> None:
@@ -157,16 +141,19 @@ def _check_room(start: int, end: int) -> None:
 def _unlock(start: int, end: int) -> None:
     for at in range(start, end, _STEP):
         if _libc.munlock(at, min(_STEP, end - at)):  # it stops at the first unmapped page
-            for low, high, _ in _mapped(at, end):
-                _libc.munlock(low, high - low)
+            with suppress(OSError):
+                for low, high in maps.parts(at, end):
+                    _libc.munlock(low, high - low)
             return
 
 
 def _explain(code: int, start: int, end: int) -> Exception:
     length = end - start
     failure = f"cannot lock {length} bytes at {start:#x}"
-    if sum(high - low for low, high, usable in _mapped(start, end) if usable) < length:
-        return ValueError(f"{failure}: some of that memory is not mapped, or cannot be accessed")
+    with suppress(OSError):
+        if not maps.allows(start, end, "rw"):
+            reason = "some of that memory is not mapped, or cannot be accessed"
+            return ValueError(f"{failure}: {reason}")
     locked, most = int(_status("VmLck")) * 1024, limit()
     if most is not None and locked + length > most:
         return MemoryError(

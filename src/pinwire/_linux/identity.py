@@ -17,11 +17,15 @@ def peer_ids(sock: socket.socket) -> tuple[int, int]:
 
 def may_be_anyone(uid: int) -> bool:
     """Every user that this user namespace does not map appears as the one overflow uid."""
-    overflow, mapped = 65534, []
+    overflow = 65534
     with suppress(OSError, ValueError):
         overflow = int(Path("/proc/sys/kernel/overflowuid").read_text())
-    if uid != overflow:
+    return uid == overflow and not maps_every_user()
+
+
+def maps_every_user() -> bool:
+    """Whether this user namespace does, as the first one does. False if that cannot be told."""
+    try:
+        return Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    except OSError:
         return False
-    with suppress(OSError):
-        mapped = Path("/proc/self/uid_map").read_text().split()
-    return mapped != ["0", "0", "4294967295"]

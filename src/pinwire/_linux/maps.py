@@ -13,7 +13,7 @@ PATH = "/proc/self/maps"
 _PROCMAP_QUERY = 0xC0686611  # from Linux 6.11
 _QUERY = struct.Struct("9Q4I2Q")
 _NAME_BYTES = 4096
-_LINE = re.compile(rb"(?m)^(\w+)-(\w+) \S+ \S+ \S+ (\d+) *(.*)")
+_LINE = re.compile(rb"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ (\d+) *(.*)")
 _SHARED_ANONYMOUS = (b"/dev/zero (deleted)", b"[anon_shmem:")
 
 
@@ -45,6 +45,21 @@ def covering(start: int, end: int) -> list[Region]:
     return found if start >= end else []
 
 
+def parts(start: int, end: int, rights: str = "") -> list[tuple[int, int]]:
+    """The mapped parts of a range. With `rights`, such as "rw", those that have one of them."""
+    found = []
+    for first, last, granted, *_ in _LINE.findall(_read()):
+        low, high = max(int(first, 16), start), min(int(last, 16), end)
+        if low < high and (not rights or set(rights) & set(granted.decode())):
+            found.append((low, high))
+    return found
+
+
+def allows(start: int, end: int, rights: str) -> bool:
+    """Whether each byte of the range has one of the rights."""
+    return sum(high - low for low, high in parts(start, end, rights)) == end - start
+
+
 def shared_anonymous_inodes() -> set[int]:
     text = _read()
     if not any(name in text for name in _SHARED_ANONYMOUS):
@@ -67,5 +82,5 @@ def _read() -> bytes:
 def _parse(text: bytes) -> list[Region]:
     return [
         Region(int(start, 16), int(end, 16), int(inode), name.startswith(_SHARED_ANONYMOUS))
-        for start, end, inode, name in _LINE.findall(text)
+        for start, end, _, inode, name in _LINE.findall(text)
     ]

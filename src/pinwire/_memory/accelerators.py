@@ -9,7 +9,7 @@ from pinwire._devices.names import KINDS
 from pinwire._memory import backends
 from pinwire.errors import LimitError
 
-MOST_DEVICES = 63
+MOST_DEVICES = 63  # a fleet has 64 places, and the first stands for the host
 HOME = struct.Struct("II16s")
 
 

@@ -1,4 +1,3 @@
 from pinwire._memory.views cimport View
 
 cdef object dtype_in(View* view)
-cdef tuple strides_of(View* view)

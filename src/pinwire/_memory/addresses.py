@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, cast, p_char, pointer
 from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._memory import views
+from cython.cimports.pinwire._memory import layout, views
 from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.ndarrays import array_over
 from cython.cimports.pinwire._memory.views import BYTES, View
@@ -15,6 +15,7 @@ from pinwire._memory import dtypes
 def describe(value: object, as_target: bool) -> object:
     """(owner, address, shape, strides, dtype, writable, plain bytes), or None for no array."""
     view = cython.declare(View)
+    steps = cython.declare(int64_t[MOST_AXES])
     view.piece.axes = NULL
     try:
         owner = views.inspect(value, address(view), as_target)
@@ -23,7 +24,10 @@ def describe(value: object, as_target: bool) -> object:
         dtype = dtype_in(address(view))
         shape = tuple([view.shape[axis] for axis in range(view.ndim)])
         start = cast(uintptr_t, view.piece.base)
-        strides = strides_of(address(view))
+        strides = (0,) * view.ndim
+        if view.piece.nbytes:
+            layout.find_strides(address(view.piece), view.itemsize, view.ndim, view.shape, steps)
+            strides = tuple([steps[axis] for axis in range(view.ndim)])
         return owner, start, shape, strides, dtype, view.writable, view.kind >= BYTES
     finally:
         free(view.piece.axes)
@@ -33,23 +37,6 @@ def dtype_in(view: pointer[View]) -> object:
     return (
         dtypes.CODED[view.code - 1] if view.code else dtypes.from_text(view.text[: view.text_size])
     )
-
-
-def strides_of(view: pointer[View]) -> tuple:
-    """Splits the piece's merged axes into the array's own again."""
-    strides = [0] * view.ndim
-    stride: int64_t = view.itemsize
-    left: int64_t = view.piece.run // view.itemsize if view.itemsize else 0
-    used: cython.int = 0
-    for axis in range(view.ndim - 1, -1, -1):
-        if view.shape[axis] > 1 and left == 1 and used < view.piece.ndim:
-            left, stride = view.piece.axes[used].length, view.piece.axes[used].stride
-            used += 1
-        strides[axis] = stride
-        if view.shape[axis]:
-            stride *= view.shape[axis]
-            left //= view.shape[axis]
-    return tuple(strides)
 
 
 def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: object) -> object:

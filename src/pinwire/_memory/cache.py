@@ -18,7 +18,7 @@ from cython.cimports.pinwire._memory.registry import Record, Registry
 from pinwire._memory.keys import DmaBuf, Span
 from pinwire.errors import AlreadyRegisteredError, ClosedError
 
-__all__ = ["DmaBuf", "Lease", "RegistrationCache", "Span"]
+__all__ = ["STATS", "DmaBuf", "Lease", "RegistrationCache", "Span"]
 
 log = logging.getLogger("pinwire")
 warned = set()  # of the reasons why memory is not watched

@@ -3,7 +3,9 @@ from typing import Any, Literal, NamedTuple, Never, Self, SupportsIndex, final
 
 from pinwire._memory.keys import DmaBuf, Span
 
-__all__ = ["DmaBuf", "Lease", "RegistrationCache", "Span"]
+__all__ = ["STATS", "DmaBuf", "Lease", "RegistrationCache", "Span"]
+
+STATS: tuple[str, ...]
 
 class Registration(NamedTuple):
     address: int

@@ -15,14 +15,13 @@ from pinwire import _options
 from pinwire._devices.backend import Backend, Capabilities, Pin
 from pinwire._memory import monitor, operands, placed, region_keys
 from pinwire._memory.backends import backend_for
-from pinwire._memory.cache import RegistrationCache
+from pinwire._memory.cache import STATS, RegistrationCache
 from pinwire._memory.keys import Span
 from pinwire._memory.region import Region
 from pinwire._memory.region_keys import KEY_SIZE, Key
 from pinwire._memory.tensor import Tensor, tensor_of
 from pinwire.errors import ClosedError, UnavailableError
 
-_COUNTERS = ("hits", "misses", "merges", "evictions", "invalidations", "entries", "bytes")
 _numbers = itertools.count()
 # One domain's idle pins count against the limit of all.
 _domains: "weakref.WeakValueDictionary[int, Domain]" = weakref.WeakValueDictionary()
@@ -33,7 +32,7 @@ class Domain:
     """Any thread may use it. Closing it, or dropping it and its regions, undoes every pin."""
 
     def __init__(self, backend: Backend, cached: bool) -> None:
-        self._backend = backend
+        self._backend, self._device = backend, backend.device
         self._kinds = backend.capabilities()
         self._regions: dict[int, weakref.ref[Region]] = {}
         self._pins: dict[int, Pin] = {}  # those made without a cache
@@ -49,10 +48,6 @@ class Domain:
         _domains[next(_numbers)] = self
 
     @property
-    def device(self) -> str:
-        return str(self._backend.device)
-
-    @property
     def caps(self) -> Capabilities:
         return dataclasses.replace(self._backend.capabilities(), key_size=KEY_SIZE)
 
@@ -63,7 +58,7 @@ class Domain:
             size = _options.SIZE.parse(nbytes)
         except (TypeError, ValueError) as error:
             if isinstance(nbytes, int | np.integer) and nbytes > 1:
-                raise MemoryError(f"cannot allocate {nbytes} bytes on {self.device}") from None
+                raise MemoryError(f"cannot allocate {nbytes} bytes on {self._device}") from None
             raise type(error)(f"nbytes must be {_options.SIZE.good}; got {nbytes!r}") from None
         return tensor_of(placed.allocate(self._backend, (size,), np.dtype(np.uint8)))
 
@@ -101,7 +96,7 @@ class Domain:
 
     def unpack_key(self, data: bytes | bytearray | memoryview) -> Key:
         self._check_open()
-        return region_keys.unpack(data, self._backend.device)
+        return region_keys.unpack(data, self._device)
 
     def stats(self) -> dict[str, int]:
         """The cache's counters, the open `regions`, and whether pins are `cached`."""
@@ -110,7 +105,7 @@ class Domain:
             counters = self._cache.stats()
         else:
             pins = list(self._pins.values())
-            counters = dict.fromkeys(_COUNTERS, 0)
+            counters = dict.fromkeys(STATS, 0)
             counters.update(misses=self._misses, entries=len(pins))
             counters.update(bytes=sum(pin.length for pin in pins))
         return {**counters, "regions": len(self._regions), "cached": self._cache is not None}
@@ -132,16 +127,16 @@ class Domain:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<{'closed ' if self._closed else ''}memory domain of {self.device}>"
+        return f"<{'closed ' if self._closed else ''}memory domain of {self._device}>"
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError(f"the memory domain of {self.device} is closed")
+            raise ClosedError(f"the memory domain of {self._device} is closed")
 
     def _check_kind(self, memory: Backend, kinds: frozenset[str], verb: str) -> None:
         if memory.device.kind not in kinds:
             raise UnavailableError(
-                f"the domain of {self.device} cannot {verb} memory on {memory.device}"
+                f"the domain of {self._device} cannot {verb} memory on {memory.device}"
             )
 
     def _forget(self, number: int, array: placed.Placed) -> None:

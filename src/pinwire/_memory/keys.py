@@ -7,10 +7,11 @@ import numpy as np
 from cython import address as address_of
 from cython import cast, pointer
 from cython.cimports.libc.limits import INT_MAX
-from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t, uintptr_t
+from cython.cimports.libc.stdint import UINT64_MAX, uint64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._memory import views
+from cython.cimports.pinwire._memory import selection, views
 from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
+from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import NUMPY_SCALAR, View
 
 from pinwire._memory import backends, frameworks
@@ -138,14 +139,10 @@ def locate_array(value: object, extent: pointer[Extent]) -> object:
         raise kind(f"cannot register {noun}") from None
     if holder is None or view.kind == NUMPY_SCALAR:
         raise TypeError(f"a key is a Span, a DmaBuf or an array, not {type(value).__name__}")
-    extent.start = cast(uintptr_t, view.piece.base)
-    extent.end = extent.start + view.piece.run
-    for index in range(view.piece.ndim):
-        reach: int64_t = (view.piece.axes[index].length - 1) * view.piece.axes[index].stride
-        if reach < 0:
-            extent.start += reach
-        else:
-            extent.end += reach
+    span = cython.declare(Piece)
+    selection.span_of(address_of(view.piece), address_of(span))
+    extent.start = cast(uintptr_t, span.base)
+    extent.end = extent.start + span.nbytes
     free(view.piece.axes)
     if not view.piece.nbytes:
         raise ValueError("a key must not be empty, but the array has no bytes")

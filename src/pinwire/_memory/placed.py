@@ -1,14 +1,13 @@
 """Where an array's bytes lie, on any device, and copies from one such place to another."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pinwire._devices.backend import Backend
 from pinwire._devices.names import HOST
+from pinwire._memory import device_copies
 from pinwire._memory.addresses import array_at
 from pinwire._memory.backends import backend_for
 
@@ -31,15 +30,8 @@ class Placed(NamedTuple):
 
     @property
     def contiguous(self) -> bool:
-        return not self.nbytes or self.run()[0] == self.nbytes
-
-    def run(self) -> tuple[int, int]:
-        """The bytes in each contiguous run, and how many leading axes repeat it."""
-        size, axes = self.dtype.itemsize, len(self.shape)
-        while axes and (self.shape[axes - 1] == 1 or self.strides[axes - 1] == size):
-            axes -= 1
-            size *= self.shape[axes]
-        return size, axes
+        axes = zip(self.shape, self.strides, c_strides(self.shape, self.dtype), strict=True)
+        return not self.nbytes or all(n == 1 or stride == dense for n, stride, dense in axes)
 
     def bounds(self) -> tuple[int, int]:
         """The lowest address, and the one after the highest."""
@@ -83,20 +75,16 @@ def copy(target: Placed, source: Placed) -> None:
     for side in {source.backend, target.backend}:
         side.check()
         side.wait_for_stream(None, None)
-    on_two_devices = target.backend is not source.backend and not (target.on_host or source.on_host)
-    if on_two_devices or _may_overlap(target, source):
+    if _may_overlap(target, source):
         source = host_copy(source)
-    backend = source.backend if target.on_host else target.backend
-    if target.contiguous and source.contiguous:
+    devices = {side.backend for side in (target, source) if not side.on_host}
+    if target.contiguous and source.contiguous and len(devices) < 2:
+        backend = source.backend if target.on_host else target.backend
         backend.copy(target.address, source.address, source.nbytes)
-    elif target.on_host and source.on_host:
-        np.copyto(_bits(target), _bits(source))
-    elif not target.on_host:
-        _copy_runs(backend, target, source if source.contiguous else host_copy(source))
-    elif target.contiguous:
-        _copy_runs(backend, target, source)
+    elif devices:
+        device_copies.copy(target, source)
     else:
-        copy(target, host_copy(source))
+        np.copyto(_bits(target), _bits(source))
 
 
 def _scratch(like: Placed) -> Placed:
@@ -115,15 +103,3 @@ def _bits(placed: Placed) -> np.ndarray[Any, Any]:
     size = placed.dtype.itemsize
     dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
     return placed._replace(dtype=dtype).host_view()
-
-
-def _copy_runs(backend: Backend, target: Placed, source: Placed) -> None:
-    size, axes = min(target.run(), source.run())
-    for place, origin in zip(_starts(target, axes), _starts(source, axes), strict=True):
-        backend.copy(place, origin, size)
-
-
-def _starts(placed: Placed, axes: int) -> Iterator[int]:
-    for index in itertools.product(*map(range, placed.shape[:axes])):
-        steps = zip(index, placed.strides, strict=False)
-        yield placed.address + sum(position * stride for position, stride in steps)

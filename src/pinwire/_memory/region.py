@@ -25,18 +25,8 @@ class Region:
         self._finish.atexit = False
 
     @property
-    def address(self) -> int:
-        """Of the array's lowest byte."""
-        return self._key.address
-
-    @property
-    def length(self) -> int:
-        """Up to the array's highest byte, gaps included."""
-        return self._key.length
-
-    @property
     def device_address(self) -> int:
-        """Where the domain's device sees `address`."""
+        """Where the domain's device sees the array's lowest byte."""
         self._check_open()
         return self._key.device_address
 
@@ -48,11 +38,12 @@ class Region:
         """The descriptor is the region's, and closes with it."""
         self._check_open()
         if self._dmabuf is None:
-            if not self.length and self._memory.capabilities().dmabuf:
+            address, _, length = self._key
+            if not length and self._memory.capabilities().dmabuf:
                 raise ValueError("an empty region has no dma-buf")
-            fd, offset = self._memory.export_dmabuf(self.address, self.length)
+            fd, offset = self._memory.export_dmabuf(address, length)
             self._undo.callback(self._memory.close_dmabuf, fd)
-            self._dmabuf = DmaBuf(fd, offset, self.length, self.address - offset)
+            self._dmabuf = DmaBuf(fd, offset, length, address - offset)
         return self._dmabuf
 
     def close(self) -> None:
@@ -66,7 +57,7 @@ class Region:
 
     def __repr__(self) -> str:
         state = "" if self._finish.alive else "closed "
-        return f"<{state}region of {self.length} bytes at {self.address:#x}>"
+        return f"<{state}region of {self._key.length} bytes at {self._key.address:#x}>"
 
     def _check_open(self) -> None:
         if self._generation != current_generation():

@@ -210,7 +210,7 @@ def test_a_dmabuf_covers_whole_pages_and_keeps_the_offset(holdings):
         dmabuf = region.export_dmabuf()
         assert (dmabuf.offset, dmabuf.base_address) == (100, tensor.address + page)
         assert os.fstat(dmabuf.fd).st_size == 2 * page
-        assert region.device_address == region.address and double.count("pins") == 0
+        assert region.device_address == tensor.address + page + 100 and double.count("pins") == 0
     assert holdings(double) == before
     with pytest.raises(UnavailableError, match="that memory has no dma-buf"):
         backend_for("cuda").export_dmabuf(User().allocate_managed(page), page)

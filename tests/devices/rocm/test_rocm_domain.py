@@ -105,8 +105,9 @@ def test_pins_that_start_together_end_separately(cache):
         regions = [domain.register(array[: count * PAGE]) for count in (1, 2, 2, 3, 1)]
         while regions:
             for region in regions:
-                seen = User().read(region.device_address, region.length)
-                assert seen == array[: region.length].tobytes()
+                length = domain.unpack_key(region.pack_key()).length
+                seen = User().read(region.device_address, length)
+                assert seen == array[:length].tobytes()
             regions.pop(len(regions) // 2).close()
     assert double.count("pins") == 0
 

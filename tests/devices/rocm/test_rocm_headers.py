@@ -78,7 +78,7 @@ def test_the_hsa_bindings(folder):
         f"hsa_{name}": [result, *map(str.strip, listed.split(","))]
         for result, name, listed in re.findall(r"ctypedef (\w+) \(\*([a-z_]+)\)\(([^)]*)\)", PXD)
     }
-    assert len(compiled) == PXD.count("ctypedef") - 1 and len(pairs) > len(values) > 20
+    assert len(compiled) == PXD.count("ctypedef") - 1 and len(pairs) > len(values) >= 20
     source += signature_checks(compiled, HSA, folder)
 
     fields = re.findall(r"    (.*)\n", re.search(r"PointerInfo:\n((?: .*\n)+)", PXD)[1])

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import time
 from collections import OrderedDict, deque
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import cast
@@ -16,11 +15,10 @@ from pinwire._devices.cuda.engine import CudaEngine
 from pinwire._devices.cuda.heap import Heap
 from pinwire._devices.cuda.pins import Pins, Registration
 from pinwire._devices.names import Device
+from pinwire._devices.polling import poll
 from pinwire.errors import UnavailableError
 
 _MOST_HANDLES = 1 << 16
-_SPIN = 100e-6  # seconds of polling before the first sleep
-_LONGEST_NAP = 1e-3
 _UNSUITABLE = (cu.CUDA_ERROR_INVALID_VALUE, cu.CUDA_ERROR_NOT_SUPPORTED)
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.write.argtypes = (c_int, c_void_p, c_size_t)
@@ -143,7 +141,7 @@ class CudaBackend(Backend):
             event = self._context.fetch(c_void_p, "cuEventCreate", cu.CU_EVENT_DISABLE_TIMING)
             try:
                 self._context.call("cuEventRecord", event, stream)
-                if not self._poll(event, timeout):
+                if not poll(lambda: self._has_ended(event), timeout):
                     raise TimeoutError(
                         f"stream {stream:#x} of {self.device} is still busy after {timeout} s"
                     )
@@ -206,17 +204,11 @@ class CudaBackend(Backend):
         self._context.release("cuMemRelease", chunk.value)
         return b""
 
-    def _poll(self, event: int, timeout: float | None) -> bool:
-        start = time.monotonic()
-        while code := self._context.attempt("cuEventQuery", event):
-            if code != cu.CUDA_ERROR_NOT_READY:
-                raise self.error("cuEventQuery", code)
-            waited = time.monotonic() - start
-            if timeout is not None and waited >= timeout:
-                return False
-            if waited > _SPIN:
-                time.sleep(min(waited / 8, _LONGEST_NAP))
-        return True
+    def _has_ended(self, event: int) -> bool:
+        code = self._context.attempt("cuEventQuery", event)
+        if code and code != cu.CUDA_ERROR_NOT_READY:
+            raise self.error("cuEventQuery", code)
+        return not code
 
     def _is_ours(self, address: int, nbytes: int) -> bool:
         """Whether a range is on this device rather than the host. Anything else is an error."""

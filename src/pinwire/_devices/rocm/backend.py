@@ -14,6 +14,7 @@ from pinwire._devices.rocm.agents import Agents
 from pinwire._devices.rocm.engine import RocmEngine
 from pinwire._devices.rocm.hip import Hip, find_hip
 from pinwire._devices.rocm.pins import Pins
+from pinwire._linux import maps
 from pinwire.errors import PinwireError, UnavailableError
 
 _STAGE_SIZE = 4 << 20
@@ -104,7 +105,7 @@ class Rocm(Backend):
                 for address, pieces in ((target, to), (source, origin)):
                     if not pieces:
                         self._check_host(address, nbytes)
-                if origin or _allows(source, nbytes, "w"):
+                if origin or maps.allows(source, source + nbytes, "w"):
                     raise self.error("hsa_memory_copy", status)
                 self._upload_staged(target + done, source + done, end - done)
             done = end
@@ -199,7 +200,7 @@ class Rocm(Backend):
         return ends
 
     def _check_host(self, address: int, nbytes: int) -> None:
-        if not _allows(address, nbytes, "r"):
+        if not maps.allows(address, address + nbytes, "r"):
             raise ValueError(
                 f"{address:#x} is not memory of {self.device} or of the host; was it freed?"
             )
@@ -212,17 +213,3 @@ class Rocm(Backend):
             ctypes.memmove(stage, source + done, size)
             if status := self._hsa.functions["hsa_memory_copy"](target + done, stage, size):
                 raise self.error("hsa_memory_copy", status)
-
-
-def _allows(address: int, nbytes: int, right: str) -> bool:
-    """Whether the CPU has that right to the whole range."""
-    end = address + nbytes
-    with open("/proc/self/maps", errors="replace") as maps:
-        for line in maps:
-            span, rights, _ = line.split(maxsplit=2)
-            low, high = (int(part, 16) for part in span.split("-"))
-            if low <= address < high and right in rights:
-                address = high
-            if address >= end:
-                return True
-    return False

@@ -2,12 +2,12 @@
 
 import ctypes
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
+from pinwire._devices.polling import poll
 from pinwire._devices.rocm.hsa import Hsa, address_of, bind
 from pinwire._devices.rocm.libraries import loaded_library
 from pinwire.errors import PinwireError, UnavailableError
@@ -31,7 +31,6 @@ REQUIRED: dict[str, tuple[Any, ...]] = {
     "hipEventQuery": (c_int, c_void_p),
     "hipEventDestroy": (c_int, c_void_p),
 }
-_SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
 
 
 class Hip:
@@ -60,20 +59,18 @@ class Hip:
             self._call("hipEventCreateWithFlags", byref(event), EVENT_DISABLE_TIMING)
             try:
                 self._call("hipEventRecord", event, stream)
-                self._poll(event, timeout)
+                if not poll(lambda: self._has_ended(event), timeout):
+                    raise TimeoutError(f"the HIP stream's work did not end within {timeout:g} s")
             finally:
                 self._call("hipEventDestroy", event)
 
-    def _poll(self, event: c_void_p, timeout: float | None) -> None:
-        start = time.monotonic()
-        while (status := self._functions["hipEventQuery"](event)) == ERROR_NOT_READY:
+    def _has_ended(self, event: c_void_p) -> bool:
+        status = self._functions["hipEventQuery"](event)
+        if status == ERROR_NOT_READY:
             self._functions["hipGetLastError"]()  # or the user's next check would find it
-            waited = time.monotonic() - start
-            if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"the HIP stream's work did not end within {timeout:g} s")
-            if waited > _SPIN:
-                time.sleep(min(waited / 8, _LONGEST_NAP))
+            return False
         self._check("hipEventQuery", status)
+        return True
 
     @contextmanager
     def _on(self, ordinal: int) -> Iterator[None]:

@@ -1,0 +1,18 @@
+"""Waits for a GPU's event by asking, since the drivers' own waits have no timeout."""
+
+import time
+from collections.abc import Callable
+
+_SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
+
+
+def poll(has_ended: Callable[[], bool], timeout: float | None) -> bool:
+    """False at the timeout. It spins at first, and then sleeps for longer and longer."""
+    start = time.monotonic()
+    while not has_ended():
+        waited = time.monotonic() - start
+        if timeout is not None and waited >= timeout:
+            return False
+        if waited > _SPIN:
+            time.sleep(min(waited / 8, _LONGEST_NAP))
+    return True

@@ -1,0 +1,3 @@
+from pinwire._memory.placed import Placed
+
+def copy(target: Placed, source: Placed) -> None: ...
