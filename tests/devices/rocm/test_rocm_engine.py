@@ -74,6 +74,36 @@ def test_many_copies_wait_seldom_and_then_create_nothing():
     assert (double.count("syncs"), double.count("hsa_signal_create")) == (2 * 20, 1024)
 
 
+@pytest.mark.parametrize("divided", ["source", "target"])
+@isolated
+def test_copies_that_lie_end_to_end_are_joined_within_their_allocations(divided):
+    double, engine, user = Double("rocm"), Engine(), User()
+    low, high, whole = user.allocate(4096), user.allocate(4096), user.allocate(8192)
+    source, target = (low, whole) if divided == "source" else (whole, low)
+    engine.copy(UPLOAD, source, HOST, 8192)
+    before = double.count("syncs")
+    for offset in range(0, 8192, 2):
+        engine.copy(WITHIN, target + offset, source + offset, 2)
+    engine.finish()
+    assert (double.count("hsa_amd_memory_async_copy"), double.count("syncs") - before) == (2, 1)
+    halves = user.read(target, 4096) + user.read(target + 4096, 4096)
+    assert high == low + 4096 and halves == DATA.tobytes()
+
+
+@pytest.mark.parametrize("nth", [1, 2])
+@isolated
+def test_a_copy_that_was_kept_back_reports_its_failure_and_leaves_nothing(nth):
+    double, engine, user = Double("rocm"), Engine(), User()
+    source, target = user.allocate(100), user.allocate(100)
+    double.fail("hsa_amd_memory_async_copy", 0x1000, nth=nth)
+    with pytest.raises(PinwireError, match="hsa_amd_memory_async_copy failed"):
+        engine.copy(WITHIN, target, source, 1, 2, 2, 2)
+        engine.finish()
+    assert double.count("queued") == 0
+    engine.finish()
+    assert double.count("copies") == nth - 1
+
+
 @isolated
 def test_no_copy_outlasts_a_failure():
     double, engine, user = Double("rocm"), Engine(), User()

@@ -28,11 +28,16 @@ cdef class RocmEngine(Engine):
     cdef char* bounce_on_device  # NULL until the buffer is locked
     cdef uint64_t signals[MOST_SIGNALS]
     cdef int created, busy       # how many signals there are, and how many have a copy
+    cdef Rows held               # one run within the device, which is not queued yet
 
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t size, int direction, Extent* extents
     ) noexcept nogil
     cdef Outcome clip(self, char* start, uint64_t* size, Extent* extent) noexcept nogil
+    cdef Outcome hold(
+        self, char* target, char* source, uint64_t size, Extent* extents
+    ) noexcept nogil
+    cdef Outcome queue_held(self) noexcept nogil
     cdef Outcome start(self, char* target, char* source, uint64_t size, int direction) noexcept nogil
     cdef Outcome queue(
         self, char* target, uint64_t target_agent, char* source, uint64_t source_agent, uint64_t size

@@ -2,6 +2,8 @@
 
 Each queued copy has a signal of its own. One that is shared could not tell which copies are still
 running after a failure, and without PCIe atomics the runtime overwrites it and does not subtract.
+The driver has only about 4,000 events for a process's signals, so the engine waits when
+MOST_SIGNALS are in use. Copies that lie end to end on both sides are joined, and take one.
 """
 
 import cython
@@ -101,6 +103,7 @@ class RocmEngine(Engine):
         failure: cython.int = 0
         if self.fork_generation != fork.generation:
             return checked("a copy in a forked child", calls.STATUS_ERROR)
+        last = self.queue_held()
         while self.busy:  # the newest first, since the others have then ended too, as a rule
             value = self.wait_for_signal(
                 self.signals[self.busy - 1],
@@ -113,7 +116,7 @@ class RocmEngine(Engine):
                 failure = -1
             if value < 1:  # a wait may end early
                 self.busy -= 1
-        return checked("hsa_amd_memory_async_copy", failure)
+        return checked("hsa_amd_memory_async_copy", failure) if failure else last
 
     def copy_run(
         self,
@@ -131,7 +134,11 @@ class RocmEngine(Engine):
                 outcome = self.clip(target, address(part), extents)
             if direction != UPLOAD and not outcome.code:
                 outcome = self.clip(source, address(part), extents + 1)
-            if not outcome.code:
+            if outcome.code:
+                break
+            if direction == WITHIN:
+                outcome = self.hold(target, source, part, extents)
+            else:
                 outcome = self.start(target, source, part, direction)
             target, source, size = target + part, source + part, size - part
         return outcome
@@ -153,11 +160,31 @@ class RocmEngine(Engine):
         size[0] = min(size[0], cast(uint64_t, extent.high - start))
         return checked(NULL, 0)
 
+    def hold(
+        self, target: p_char, source: p_char, size: uint64_t, extents: pointer[Extent]
+    ) -> Outcome:
+        """Keeps a copy back until the next is known, which may continue it."""
+        held = address(self.held)
+        follows: bint = target == held.target + held.run and source == held.source + held.run
+        if follows and target != extents[0].low and source != extents[1].low:
+            held.run += size
+            return checked(NULL, 0)
+        outcome = self.queue_held()
+        if not outcome.code:
+            held.target, held.source, held.run = target, source, size
+        return outcome
+
+    def queue_held(self) -> Outcome:
+        held = self.held
+        self.held = Rows(NULL, 0, NULL, 0, 0, 1)
+        if not held.run:
+            return checked(NULL, 0)
+        return self.queue(held.target, self.gpu, held.source, self.gpu, held.run)
+
     def start(
         self, target: p_char, source: p_char, size: uint64_t, direction: cython.int
     ) -> Outcome:
-        if direction == WITHIN:
-            return self.queue(target, self.gpu, source, self.gpu, size)
+        """A copy to or from the host."""
         offset = cast(size_t, source if direction == UPLOAD else target) - cast(size_t, self.bounce)
         if offset >= BOUNCE_SIZE:
             outcome = checked("hsa_memory_copy", self.blocking_copy(target, source, size))
