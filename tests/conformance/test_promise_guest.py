@@ -1,6 +1,5 @@
 """Promises 6 to 8: idle costs nothing, nothing is left behind, and a good guest."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import leaks
-from support.peers import PATIENCE, eventually, in_thread
+from support.peers import PATIENCE, eventually, fork_in_c, in_thread
 from support.stage import MIB, Flag, linger, pattern, same, status_bytes, within
 
 import pinwire
@@ -186,7 +185,7 @@ def test_a_forked_child_gets_closed_error_and_disturbs_nothing(wire):
     wire.own(listener.accept(PATIENCE))
 
 
-@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["python", "c"])
+@pytest.mark.parametrize("fork", [os.fork, fork_in_c], ids=["python", "c"])
 def test_a_forked_child_does_not_hide_its_parents_death(wire, fork):
     may_exit = Flag()
 

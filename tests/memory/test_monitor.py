@@ -1,6 +1,5 @@
 """Staleness against real pins: a transfer through a stale registration sees the old pages."""
 
-import ctypes
 import errno
 import fcntl
 import mmap
@@ -15,6 +14,7 @@ import pytest
 from support import leaks, pages, seccomp
 from support.books import Books
 from support.pages import FIXED, MOVE_TO, PAGE, PRIVATE, SHARED, call, fill, map_pages, unmap
+from support.peers import fork_in_c
 from support.uring import Ring
 
 from pinwire._linux import maps
@@ -126,22 +126,26 @@ def test_a_file_that_loses_its_pages_is_not_kept(cleanup, mapped, flags, mode):
     assert device.read(address) == ({2} if mode == "auto" else {1})
 
 
-@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["python", "c"])
-def test_memory_shared_with_a_child_is_not_kept(device, mapped, fork):
-    address, (wake, waker) = mapped(flags=SHARED), os.pipe()
-    if (pid := fork()) == 0:
-        try:
-            os.read(wake, 1)
-            call("madvise", address, SIZE, mmap.MADV_REMOVE)
-        finally:
-            os._exit(0)
-    fill(address, SIZE, 1)
-    before = device.read(address)
-    os.write(waker, b"!")
-    os.waitpid(pid, 0)
-    os.close(wake)
-    os.close(waker)
-    assert (before, device.read(address)) == ({1}, {0})
+@pytest.mark.parametrize("fork", [os.fork, fork_in_c], ids=["python", "c"])
+def test_memory_shared_with_a_child_is_not_kept(wire, cleanup, mapped, fork):
+    def parent():
+        device = Device(cleanup)
+        device.read(mapped())  # starts the monitor
+        address, (wake, waker) = mapped(flags=SHARED), os.pipe()
+        if (pid := fork()) == 0:
+            try:
+                os.close(waker)
+                os.read(wake, 1)
+                call("madvise", address, SIZE, mmap.MADV_REMOVE)
+            finally:
+                os._exit(0)
+        fill(address, SIZE, 1)
+        before = device.read(address)
+        os.close(waker)
+        os.waitpid(pid, 0)
+        assert (before, device.read(address)) == ({1}, {0})
+
+    wire.fork(parent).finish()
 
 
 def test_a_held_entry_outlives_its_memory_but_is_not_hit(device, mapped):

@@ -1,5 +1,6 @@
 """Real processes and threads for the far end of a connection."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -38,6 +39,16 @@ def in_thread(function, *args, **keywords):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def fork_in_c():
+    """Forks behind the interpreter's back, as a C library might.
+
+    The child would inherit another Python thread's request for the GIL, and wait for ever to
+    hand it over. So this is for a process with no other, such as a new `Child`.
+    """
+    assert threading.active_count() == 1
+    return ctypes.PyDLL(None).fork()
 
 
 class Child:
