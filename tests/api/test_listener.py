@@ -1,13 +1,18 @@
 """`connect` and `accept`, in either order."""
 
 import errno
+import fcntl
+import os
+import stat
+import threading
 import time
 
 import pytest
-from support.peers import PATIENCE, in_thread, unique_address
+from support.peers import PATIENCE, eventually, in_thread, unique_address
 from support.seccomp import deny
 
 import pinwire
+from pinwire._api import handshake
 
 
 @pytest.mark.parametrize("in_folder", [False, True])
@@ -104,3 +109,30 @@ def test_a_system_call_that_is_denied_here_is_no_auth_error(wire):
 
     listener = wire.listen()
     wire.fork(connect_without_memfd).finish()
+
+
+@pytest.mark.parametrize("step", ["greet", "welcome"])
+def test_a_listener_that_is_collected_inside_a_handshake_leaves_nothing(wire, monkeypatch, step):
+    """The collector runs in any thread, and so may close a listener in the midst of its work."""
+    listener, original, used = wire.listen(), getattr(handshake, step), []
+
+    def close_first(first, *args):
+        if threading.current_thread() is not threading.main_thread():
+            used.append(getattr(first, "socket", first).fileno())
+            listener.close()
+        return original(first, *args)
+
+    def child():
+        assert stat.S_ISCHR(os.fstat(file).st_mode)
+
+    monkeypatch.setattr(handshake, step, close_first)
+    with pytest.raises((TimeoutError, pinwire.PeerLostError), match=r"could not connect|gave up"):
+        wire.own(pinwire.connect(listener.address, timeout=0.2)).recv(timeout=5)
+    # A number that pinwire still took for its own would be replaced in a child.
+    assert eventually(lambda: used and not os.path.exists(f"/proc/self/fd/{used[0]}"))
+    with open(os.devnull) as null:
+        file = fcntl.fcntl(null, fcntl.F_DUPFD, used[0])
+    try:
+        wire.fork(child).finish()
+    finally:
+        os.close(file)

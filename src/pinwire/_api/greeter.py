@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import NamedTuple
 
 from pinwire._api.reports import log
@@ -40,7 +41,8 @@ class Greeter:
         self._doors: dict[int, _Door] = {}
         self._visitors: dict[int, _Visitor] = {}  # oldest first
         self._stuck: set[int] = set()
-        threading.Thread(target=self._run, name="pinwire-listen", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="pinwire-listen", daemon=True)
+        self._thread.start()
 
     def open(self, sock: socket.socket, name: str, greet: Callable[[socket.socket], Steps]) -> None:
         with self.guard:
@@ -49,12 +51,11 @@ class Greeter:
 
     def close(self, sock: socket.socket) -> None:
         with self.guard:
-            door = self._doors.pop(sock.fileno(), None)
-            if door is not None:
+            if self._doors.pop(sock.fileno(), None) is not None:
                 self._epoll.unregister(sock)
-            for fd, visitor in list(self._visitors.items()):
-                if visitor.door is door:
-                    self._dismiss(fd)
+            # The collector may close a listener on our own thread, in the midst of a step.
+            if threading.current_thread() is not self._thread:
+                self._dismiss_orphans()
 
     def _run(self) -> None:
         while True:
@@ -67,6 +68,7 @@ class Greeter:
                         self._admit(fd, fd not in retries)
                     elif fd in self._visitors:
                         self._step(fd)
+                self._dismiss_orphans()
                 self._dismiss_stale()
 
     def _admit(self, door_fd: int, may_warn: bool) -> None:
@@ -103,6 +105,11 @@ class Greeter:
             report("%s refused a connection: %s", visitor.door.name, error)
         self._dismiss(fd)
 
+    def _dismiss_orphans(self) -> None:
+        for fd, visitor in list(self._visitors.items()):
+            if self._doors.get(visitor.door.sock.fileno()) is not visitor.door:
+                self._dismiss(fd)
+
     def _dismiss_stale(self) -> None:
         while self._visitors:
             fd, oldest = next(iter(self._visitors.items()))
@@ -112,7 +119,7 @@ class Greeter:
 
     def _dismiss(self, fd: int) -> None:
         visitor = self._visitors.pop(fd, None)
-        if visitor is None or visitor.steps.gi_running:  # type: ignore[attr-defined]
+        if visitor is None:
             return
         if visitor.sock.fileno() >= 0:
             self._unregister(fd)
@@ -121,10 +128,8 @@ class Greeter:
         visitor.sock.close()
 
     def _unregister(self, fd: int) -> None:
-        try:  # noqa: SIM105
+        with suppress(FileNotFoundError):
             self._epoll.unregister(fd)
-        except FileNotFoundError:
-            pass
 
 
 _greeters: dict[int, Greeter] = {}  # by fork generation

@@ -66,6 +66,13 @@ class Backlog:
                     endpoint = handshake.welcome(end, options, name, terms)
         self._endpoints.append(endpoint)
         self._bell.ring()
+        if self not in _open_backlogs:  # the collector has closed it, on this thread
+            self._turn_away()
+
+    def _turn_away(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._endpoints.popleft().shut_down(False)
 
     def is_ready(self) -> bool:
         if self._generation != fork.current_generation():
@@ -102,8 +109,7 @@ class Backlog:
             fork.forget(self._sock.fileno())
             self._sock.close()
         self._bell.close()
-        while self._endpoints:
-            self._endpoints.popleft().shut_down(False)
+        self._turn_away()
         for hook in self.hooks[:]:
             hook()
 
