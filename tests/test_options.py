@@ -49,6 +49,8 @@ def test_the_defaults():
         ("cma", ["Auto", "on", True], "auto"),
         ("cache", ["yes", "on", True], "yes"),
         ("transport", ["SHM"], "shm"),
+        ("provider", ["tcp", " TCP "], "tcp"),
+        ("provider", ["none", " None ", ""], None),
         ("spin", [0, "0", "0.0"], 0),
         ("spin", [5e-5, " 0.00005"], 5e-5),
         ("spin", ["measured", "AUTO"], None),

@@ -79,6 +79,11 @@ def _spin(value: object) -> float | None:
     return None if _word(value) in ("measured", "auto") else _seconds(value)
 
 
+def _name(value: object) -> str | None:
+    word = _word(value)
+    return None if word in ("", "none") else word
+
+
 def _key(value: object) -> bytes:
     if not isinstance(value, str | bytes | bytearray | memoryview):
         raise TypeError
@@ -116,7 +121,7 @@ class Options:
         _choice("auto", "shm", "fabric", "socket"), "auto", "Forces one transport"
     )
     provider: str | None = _option(
-        Kind(_word, "a name"), None, "The libfabric provider of the fabric transport"
+        Kind(_name, "a name"), None, "The libfabric provider of the fabric transport"
     )
     cma: str = _option(
         _choice("auto", "get", "put", "off", yes="auto", no="off"),
