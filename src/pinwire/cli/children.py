@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,8 +89,17 @@ def _die_with(parent: int) -> None:
 
 def in_child(function: Callable[..., object], *args: object) -> Any:
     """For a call that might change this process, hang it or have it killed."""
-    with Child(function, *args) as child:
+    with Child(_quietly, function, *args) as child:
         return child.result()
+
+
+def _quietly(function: Callable[..., object], *args: object) -> object:
+    """A crash or a seccomp filter's SIGSYS dumps no core, and a driver's prints spoil no JSON."""
+    with suppress(OSError, ValueError):  # a sandbox may deny these too
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    return function(*args)
 
 
 def describe(error: BaseException) -> str:

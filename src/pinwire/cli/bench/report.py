@@ -64,7 +64,7 @@ def print_table(results: Results) -> None:
         placement = f"with {results.address} by {results.transport}, and the Pipe over TCP"
     if results.device != "cpu":
         placement += f", in {results.device} memory, which the Pipe takes through the host"
-    console.print(f"{rounds}, {placement}. The bytes came back right.", markup=False)
+    console.print(f"{rounds}, {placement}. The bytes came back right.")
     for reason in results.fallbacks:
         console.print(f"Fell back to streaming: {reason}. See pinwire info.")
 

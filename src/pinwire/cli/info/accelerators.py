@@ -1,8 +1,5 @@
 """Checks of the accelerators' libraries. None is loaded into the command's own process."""
 
-import os
-import resource
-
 from pinwire._memory import backends
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding, State
@@ -46,8 +43,6 @@ def check(kind: str) -> Finding:
 
 def _probe(kind: str) -> tuple[str, int] | str:
     """The version and the count, or why there is no device."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what a driver prints would spoil the JSON
     try:
         runtime = backends.runtime_for(kind)
     except UnavailableError as error:

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import resource
 import signal
 from collections.abc import Callable
 from typing import NamedTuple
@@ -69,7 +68,6 @@ def _problem(way: str, relation: str) -> str | ChildError:
 
 
 def _transfer(way: str, relation: str) -> str:
-    _forbid_core_dumps()
     for variable in VARIABLES:  # the question is about the machine
         os.environ.pop(variable, None)
     near, far = pinwire.pair(cma=way)
@@ -156,14 +154,8 @@ def refused_peer(problem: str, ptrace_scope: int | None) -> Obstacle:
 
 def _call_on_self(call: str) -> int:
     """Returns the errno, or 0."""
-    _forbid_core_dumps()
     memory = ctypes.create_string_buffer(2)
     local, remote = ((ctypes.c_size_t * 2)(ctypes.addressof(memory) + at, 1) for at in (0, 1))
     one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
     function = getattr(ctypes.CDLL(None, use_errno=True), call)
     return ctypes.get_errno() if function(os.getpid(), local, one, remote, one, no_flags) < 0 else 0
-
-
-def _forbid_core_dumps() -> None:
-    """A filter may answer the call with SIGSYS."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,8 +1,5 @@
 """The check of libfabric, which is not loaded into the command's own process."""
 
-import os
-import resource
-
 from pinwire._transport.fabric import providers
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding, State
@@ -32,8 +29,6 @@ def check() -> Finding:
 
 def _probe() -> tuple[str, list[str]] | str:
     """The version and the providers, or what is missing."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what a provider prints would spoil the JSON
     try:
         major, minor = providers.version()
     except UnavailableError as error:

@@ -4,11 +4,11 @@ import ctypes
 import itertools
 import mmap
 import os
-import re
 import resource
 import signal
 
 from pinwire._linux.headroom import headroom
+from pinwire._linux.huge_pages import setting as huge_page_setting
 from pinwire._memory import monitor
 from pinwire.cli import host, text
 from pinwire.cli.children import ChildError, in_child
@@ -47,8 +47,7 @@ def spans(numbers: list[int]) -> str:
 
 def huge_pages() -> Finding:
     folder = host.SYS / "kernel/mm/transparent_hugepage"
-    chosen = re.search(r"\[(\w+)\]", host.read(folder / "enabled"))
-    setting = chosen[1] if chosen else None
+    setting = huge_page_setting()
     granted = in_child(_get_huge_page, host.number(folder / "hpage_pmd_size") or 2 << 20)
     facts = {"setting": setting, "granted": granted}
     if granted:
@@ -132,7 +131,7 @@ def _lock(nbytes: int) -> int:
 
 def memory_monitor() -> Finding:
     try:
-        obstacle = in_child(_monitor_obstacle)
+        obstacle = in_child(monitor.obstacle)
     except ChildError as error:
         if error.killed_by != signal.SIGSYS:
             raise
@@ -146,8 +145,3 @@ def memory_monitor() -> Finding:
     return Finding("no idle registration is kept, so each use pins anew", {"works": False}).limited(
         f"{why}.", f"Messages over shared memory do not need it. To keep registrations, {advice}."
     )
-
-
-def _monitor_obstacle() -> str | None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    return monitor.obstacle()
