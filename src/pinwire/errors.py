@@ -1,6 +1,6 @@
 """The exceptions that pinwire raises. Timeouts are the built-in `TimeoutError`."""
 
-from typing import Any
+from typing import Any as _Any
 
 __all__ = [
     "AlreadyRegisteredError",
@@ -38,7 +38,7 @@ class PeerLostError(PinwireError, EOFError, BrokenPipeError):
 class MismatchError(PinwireError, ValueError):
     """The message does not fit the target, which is untouched. `value` holds the message."""
 
-    value: Any = None
+    value: _Any = None
 
 
 class LimitError(PinwireError, ValueError):
@@ -60,7 +60,7 @@ class UnavailableError(PinwireError):
     with NumPy arrays in their places.
     """
 
-    value: Any = None
+    value: _Any = None
 
 
 class RevokedError(PinwireError):

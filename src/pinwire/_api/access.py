@@ -10,8 +10,8 @@ from cython.cimports.pinwire._api import registering, request
 from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
-from cython.cimports.pinwire._api.pools import Arrays, read_arrays
 from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
+from cython.cimports.pinwire._api.window_arrays import Arrays, read_arrays
 from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory import layout, selection
 from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer

@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from pinwire._api import watcher
 from pinwire._api.arguments import Deadline
-from pinwire._api.watcher import Watcher
 
 if TYPE_CHECKING:
     from pinwire._api.request import Request
@@ -19,12 +19,10 @@ if TYPE_CHECKING:
 Test = Callable[[], object]
 
 
-class Source(Protocol):
+class Source(watcher.Source, Protocol):
     @property
     def hooks(self) -> list[Callable[[], object]]:
         """Called when it closes, since its descriptor then falls silent."""
-
-    def watch(self) -> int: ...
 
     def advance(self) -> None: ...
 
@@ -80,7 +78,7 @@ class _Driver:
     """One for each event loop, which keeps it alive as its reader."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.thread, self.watcher = loop, 0, Watcher()
+        self.loop, self.thread, self.watcher = loop, 0, watcher.Watcher()
         self.by_source: dict[Source, _Waiters] = {}
         self.by_descriptor: dict[int, _Waiters] = {}
         loop.add_reader(self.watcher.epoll.fileno(), self._on_readable)

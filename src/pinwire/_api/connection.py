@@ -21,7 +21,7 @@ from cython.cimports.pinwire._protocol.express import Whole
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
 
-from pinwire._api import handlers, lifetime, windows
+from pinwire._api import calls, handlers, lifetime, windows
 from pinwire.errors import PeerClosedError
 
 
@@ -222,12 +222,11 @@ class Connection(Waitable):
 
     def call(self, name: object, obj: object = None, *, timeout: object = None) -> object:
         """Returns the result of the peer's handler, or raises RemoteError."""
-        return handlers.call(self, name, obj, timeout)
+        return calls.call(self, name, obj, timeout)
 
     def notify(self, name: object, obj: object = None) -> None:
         """Has the peer's handler run, without waiting for its result."""
-        handlers.check_name(name)
-        self._isend_named(frames.CALLS, 0, str.__str__(name), obj, True)
+        self._isend_named(frames.CALLS, 0, handlers.check_name(name), obj, True)
 
     def _isend_named(
         self, space: cython.int, tag: object, name: str, obj: object, block: bint = False
@@ -267,6 +266,7 @@ class Connection(Waitable):
 
     @property
     def transport(self) -> str:
+        """`shm`, `fabric` or `socket`."""
         return "shm" if self.endpoint is None else self.endpoint.transport
 
     def stats(self) -> dict:
@@ -291,7 +291,6 @@ class Connection(Waitable):
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        # A generator that is closed early, or sys.exit(0), is no crash.
         if lifetime.is_failure(error):
             self._abort()
         else:

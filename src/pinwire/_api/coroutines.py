@@ -10,6 +10,7 @@ import numpy as np
 
 from pinwire._api import (
     awaiting,
+    calls,
     connecting,
     connection,
     handlers,
@@ -48,6 +49,8 @@ async def _complete(
 
 
 class Message:
+    """A `pinwire.Message` whose receives are awaited."""
+
     def __init__(self, inner: message.Message) -> None:
         self._inner = inner
 
@@ -78,6 +81,8 @@ class Message:
 
 
 class RemoteWindow:
+    """The peer's end of a window, whose `read` and `write` are awaited."""
+
     def __init__(self, inner: windows.RemoteWindow) -> None:
         self._inner = inner
         self.iread, self.iwrite = inner.iread, inner.iwrite
@@ -123,6 +128,8 @@ class RemoteWindow:
 
 
 class Connection:
+    """A `pinwire.Connection` whose waits are awaited. Cancelling a receive loses no message."""
+
     def __init__(self, inner: connection.Connection) -> None:
         self._inner = inner
 
@@ -218,17 +225,17 @@ class Connection:
 
     async def call(self, name: str, obj: object = None, *, timeout: float | None = None) -> Any:
         deadline = Deadline(timeout)
-        sent, reply = handlers.start_call(self._inner, name, obj)
+        sent, reply = calls.start_call(self._inner, name, obj)
         try:
             if not await awaiting.finished(sent, deadline.left()):
-                raise handlers.no_reply(name, timeout)
+                raise calls.no_reply(name, timeout)
             sent.wait()
             if not await awaiting.finished(reply, deadline.left()):
-                raise handlers.no_reply(name, timeout)
+                raise calls.no_reply(name, timeout)
         except BaseException:
-            handlers.give_up_call(sent, reply)
+            calls.give_up_call(sent, reply)
             raise
-        return handlers.read_reply(name, reply)
+        return calls.read_reply(name, reply)
 
     async def notify(self, name: str, obj: object = None) -> None:
         name = handlers.check_name(name)
@@ -298,6 +305,8 @@ class Connection:
 
 
 class Listener:
+    """A `pinwire.Listener` whose `accept` is awaited."""
+
     def __init__(self, inner: listener.Listener) -> None:
         self._inner = inner
 
@@ -333,15 +342,18 @@ class Listener:
 
 
 def listen(address: str, **options: Any) -> Listener:
+    """As `pinwire.listen`."""
     return Listener(listener.listen(address, **options))
 
 
 def pair(**options: Any) -> tuple[Connection, Connection]:
+    """As `pinwire.pair`."""
     first, second = connecting.pair(**options)
     return Connection(first), Connection(second)
 
 
 async def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Connection:
+    """As `pinwire.connect`, without blocking the loop."""
     loop = asyncio.get_running_loop()
     with closing(connecting.attempts(address, timeout, resolve(options))) as steps:
         while True:

@@ -161,13 +161,9 @@ def provide_one(channel: Channel) -> bint:
 
 def release(channel: Channel, last: bint) -> cython.int:
     """For a channel that has been shut. The `last` of a process takes the idle memory along."""
-    inbound, outbound, channel.inbound, channel.outbound = (
-        channel.inbound,
-        channel.outbound,
-        None,
-        None,
-    )
-    for fleet in (inbound, outbound):
+    fleets = channel.inbound, channel.outbound
+    channel.inbound = channel.outbound = None
+    for fleet in fleets:
         if fleet is not None:
             ferries.give_back(fleet)
     if last:

@@ -241,7 +241,9 @@ class Endpoint(Channel):
 
     def shut_down(self, complete: bint) -> None:
         """Unless the stream is `complete`, the peer gets a PeerLostError."""
-        if self.generation == fork.generation and not self.shutting:
+        if self.generation != fork.generation:
+            self.release()
+        elif not self.shutting:
             self.shutting = True
             with cython.nogil:
                 closing.stop_receiving(self)
@@ -250,8 +252,6 @@ class Endpoint(Channel):
             self.reap()
             for hook in self.hooks[:]:
                 hook()
-        elif self.generation != fork.generation:
-            self.release()
 
     def release(self) -> None:
         if not self.released:

@@ -1,4 +1,4 @@
-"""Active messages: the calling side, and the one thread that runs handlers.
+"""The serving side of active messages, and the one thread that runs handlers.
 
 A call is a named message in the CALLS space, tagged with a number that its reply carries back in
 the REPLIES space. A notification has the tag 0. A reply's name is empty, or the error's text.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
-import itertools
 import threading
 import time
 import traceback
@@ -32,18 +31,17 @@ from pinwire.errors import (
     PeerLostError,
     PinwireError,
     ProtocolError,
-    RemoteError,
 )
 
 if TYPE_CHECKING:
     from pinwire._api.connection import Connection
+    from pinwire._api.endpoint import Endpoint
 
-CALLS, REPLIES = 1, 2
+CALLS, REPLIES = 1, 2  # as in _protocol/frames.pxd
 SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
 PATIENCE = 1.0  # for a stopped caller to take its reply, and for a handler to end before a close
 _ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
 
-_numbers = itertools.count(1)
 _serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
 
 
@@ -54,67 +52,10 @@ def check_name(name: object) -> str:
     return str.__str__(name)
 
 
-# Calling
-
-
-def start_call(connection: Connection, name: str, obj: object) -> tuple[Request, Request]:
-    """Returns the requests for the call and for its reply."""
-    name = check_name(name)
-    endpoint = connection._source()
-    if endpoint.service is not None and endpoint.service.is_serving_here():
-        raise PinwireError("a handler cannot call on its own connection; use notify or send")
-    if _serving.get() is not None and _is_runner() and endpoint.peer_is_here:
-        raise PinwireError(
-            "a handler cannot call a peer in its own process: the same thread would have to answer"
-        )
-    number = next(_numbers)
-    sent = connection._isend_named(CALLS, number, name, obj)
-    return sent, connection._irecv_named(REPLIES, number)
-
-
-def give_up_call(sent: Request, reply: Request) -> None:
-    """If the call got through, its receive stays posted, to swallow the reply."""
-    if sent.cancel() or sent.status is None:
-        reply.cancel()
-
-
-def no_reply(name: str, timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
-
-
-def read_reply(name: str, reply: Request) -> Any:
-    try:
-        failure, result = _named(reply.wait())
-    except (LimitError, MemoryError):
-        reply._source().discard(REPLIES, reply._tag)
-        raise
-    if failure:
-        raise RemoteError(f"the call of {name!r} failed in the peer: {failure}")
-    return result
-
-
-def call(connection: Connection, name: str, obj: object, timeout: float | None) -> Any:
-    deadline = Deadline(timeout)
-    sent, reply = start_call(connection, name, obj)
-    try:
-        if not sent._finish_by(deadline.left()):
-            raise no_reply(name, timeout)
-        sent.wait()
-        if not reply._finish_by(deadline.left()):
-            raise no_reply(name, timeout)
-    except BaseException:
-        give_up_call(sent, reply)
-        raise
-    return read_reply(name, reply)
-
-
-def _named(value: Any) -> tuple[str, Any]:
+def split_name(value: Any) -> tuple[str, Any]:
     if type(value) is not tuple or len(value) != 2 or type(value[0]) is not str:
         raise PinwireError("the peer sent an active message without a name")
     return value
-
-
-# Serving
 
 
 class Service:
@@ -157,7 +98,7 @@ class Service:
         token = _serving.set((self, self.turn))
         try:
             try:
-                name, obj = _named(request.wait())
+                name, obj = split_name(request.wait())
             except _ENDED:
                 self.turn = None
                 self._runner.remove(self)
@@ -277,6 +218,16 @@ class Runner(Waitable):
 
 _runners: dict[int, Runner] = {}  # by fork generation
 _guards: dict[int, threading.RLock] = {}
+
+
+def check_may_call(endpoint: Endpoint) -> None:
+    """Refuses a call that could not be answered until the handler that makes it has returned."""
+    if endpoint.service is not None and endpoint.service.is_serving_here():
+        raise PinwireError("a handler cannot call on its own connection; use notify or send")
+    if _serving.get() is not None and _is_runner() and endpoint.peer_is_here:
+        raise PinwireError(
+            "a handler cannot call a peer in its own process: the same thread would have to answer"
+        )
 
 
 def _is_runner() -> bool:

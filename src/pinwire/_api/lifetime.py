@@ -45,6 +45,7 @@ def drop(unused: Unused | None, endpoint: Endpoint | None) -> None:
 
 
 def is_failure(error: object) -> bool:
+    """A generator that is closed early, or sys.exit(0), is no crash."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
     return error is not None and not isinstance(error, GeneratorExit)

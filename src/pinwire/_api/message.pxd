@@ -11,6 +11,7 @@ cdef class Message:
     cdef readonly uint64_t nbytes
 
     cdef int check(self) except -1
-    cdef Operation receive(self, object device)
+    cdef Operation receiving(self, object device)
+    cdef Operation filling(self, object target, bint partial, int64_t deadline)
 
 cdef Message probe(Endpoint endpoint, object connection, Selector* selector, bint claim)

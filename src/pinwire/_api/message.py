@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import cython
 from cython import NULL, address, bint, pointer
-from cython.cimports.libc.stdint import INT64_MAX
+from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
@@ -51,15 +51,12 @@ class Message:
     def recv(self, *, device: object = None, timeout: object = None) -> object:
         """Receives this claimed message."""
         deadline = read_deadline(timeout)
-        return self.receive(device).run(deadline, timeout)
+        return self.receiving(device).run(deadline, timeout)
 
     def recv_into(self, target: object, *, partial: bint = False, timeout: object = None) -> Status:
         """Receives this claimed message into `target`."""
         deadline = read_deadline(timeout)
-        operation = self.receive(None)
-        operation.aim(target, partial, deadline)
-        self.check()  # again: taking the target may have let another thread in
-        return operation.run(deadline, timeout)
+        return self.filling(target, partial, deadline).run(deadline, timeout)
 
     def discard(self) -> None:
         """Throws this claimed message away. Its sender succeeds."""
@@ -68,13 +65,10 @@ class Message:
         posting.unclaim(self.endpoint, envelope, True)
 
     def _irecv(self, device: object) -> Request:
-        return request.start(self.receive(device))
+        return request.start(self.receiving(device))
 
     def _irecv_into(self, target: object, partial: bint) -> Request:
-        operation = self.receive(None)
-        operation.aim(target, partial, INT64_MAX)
-        self.check()
-        return request.start(operation)
+        return request.start(self.filling(target, partial, INT64_MAX))
 
     def check(self) -> cython.int:
         if self.claim is None:
@@ -86,13 +80,19 @@ class Message:
             raise ValueError("this message has already been received or discarded")
         return 0
 
-    def receive(self, device: object) -> Operation:
+    def receiving(self, device: object) -> Operation:
         self.check()
         operation = new_operation(self.endpoint, frames.USER)
         anything = Selector(Tag(0, 0), Tag(0, 0))
         operation.prepare_receive(address(anything), device)
         self.check()  # again: loading a back end may have let another thread in
         operation.claim = self.claim
+        return operation
+
+    def filling(self, target: object, partial: bint, deadline: int64_t) -> Operation:
+        operation = self.receiving(None)
+        operation.aim(target, partial, deadline)
+        self.check()  # again: taking the target may have let another thread in
         return operation
 
     def __repr__(self) -> str:

@@ -8,10 +8,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import devices, failures, registering
-from cython.cimports.pinwire._api.arguments import (
-    read_tag,
-    tag_to_int,
-)
+from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.operation import MOST_SPARE
 from cython.cimports.pinwire._codec import homing, landing, mismatch, packing, sharing, unpacking

@@ -4,7 +4,7 @@ import operator
 
 import cython
 import numpy as np
-from cython import NULL, address, cast, pointer
+from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
@@ -14,6 +14,7 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.backing import MADV_POPULATE_WRITE
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import heap, shared
+from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 from cython.cimports.pinwire._memory.shared import Holder
@@ -55,7 +56,10 @@ def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> 
 @cython.no_gc
 @cython.cclass
 class Pool:
-    """`count` shared arrays, each handed out again when its last holder and reader have let go."""
+    """Pool(shape, dtype, count)
+
+    `count` shared arrays, each handed out again when its last holder and reader have let go.
+    """
 
     def __cinit__(self, shape: object, dtype: object, count: object) -> None:
         self.dtype = read_dtype(dtype)
@@ -80,7 +84,7 @@ class Pool:
         size: uint64_t = max(self.shape.nbytes, 1)
         shelf = heap.open_shelf(size, self.count)
         if shelf == NULL:
-            raise MemoryError("cannot allocate 80 bytes for a pool")
+            raise MemoryError(f"cannot allocate {sizeof(Shelf)} bytes for a pool")
         self.shelf, self.generation = shelf, fork.generation
         holders = [shared.hold(shelf, size) for _ in range(self.count)]
         holder: Holder

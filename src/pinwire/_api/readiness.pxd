@@ -1,6 +1,5 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._protocol.state cimport Spin
 from pinwire._protocol.tags cimport Selector
 
 cdef enum:

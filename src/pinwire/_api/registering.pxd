@@ -1,4 +1,3 @@
-from libc.stdint cimport uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._memory.layout cimport Piece
 from pinwire._protocol.serving cimport Pools

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from pinwire._api.pools import Arrays
+from pinwire._api.window_arrays import Arrays
 from pinwire._memory import dtypes
 from pinwire.errors import RevokedError
 

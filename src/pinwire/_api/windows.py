@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pinwire._api import access, window_keys
-from pinwire._api.pools import Exposure
+from pinwire._api.window_arrays import Exposure
 from pinwire._api.window_keys import Terms
 from pinwire.errors import PinwireError
 

@@ -1,0 +1,61 @@
+"""The calling side of active messages. `handlers` has their format."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from pinwire._api.arguments import Deadline
+from pinwire._api.handlers import CALLS, REPLIES, check_may_call, check_name, split_name
+from pinwire._api.request import Request
+from pinwire.errors import LimitError, RemoteError
+
+if TYPE_CHECKING:
+    from pinwire._api.connection import Connection
+
+_numbers = itertools.count(1)
+
+
+def start_call(connection: Connection, name: str, obj: object) -> tuple[Request, Request]:
+    """Returns the requests for the call and for its reply."""
+    name = check_name(name)
+    check_may_call(connection._source())
+    number = next(_numbers)
+    sent = connection._isend_named(CALLS, number, name, obj)
+    return sent, connection._irecv_named(REPLIES, number)
+
+
+def give_up_call(sent: Request, reply: Request) -> None:
+    """If the call got through, its receive stays posted, to swallow the reply."""
+    if sent.cancel() or sent.status is None:
+        reply.cancel()
+
+
+def no_reply(name: str, timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+
+
+def read_reply(name: str, reply: Request) -> Any:
+    try:
+        failure, result = split_name(reply.wait())
+    except (LimitError, MemoryError):
+        reply._source().discard(REPLIES, reply._tag)
+        raise
+    if failure:
+        raise RemoteError(f"the call of {name!r} failed in the peer: {failure}")
+    return result
+
+
+def call(connection: Connection, name: str, obj: object, timeout: float | None) -> Any:
+    deadline = Deadline(timeout)
+    sent, reply = start_call(connection, name, obj)
+    try:
+        if not sent._finish_by(deadline.left()):
+            raise no_reply(name, timeout)
+        sent.wait()
+        if not reply._finish_by(deadline.left()):
+            raise no_reply(name, timeout)
+    except BaseException:
+        give_up_call(sent, reply)
+        raise
+    return read_reply(name, reply)

@@ -1,0 +1,106 @@
+"""The public names, which every later release has to keep, and how they look to Python's tools."""
+
+import asyncio
+import functools
+import inspect
+import pydoc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.peers import PATIENCE
+
+import pinwire
+from pinwire import aio, errors, memory
+
+ERRORS = """PinwireError ClosedError PeerClosedError PeerLostError MismatchError LimitError
+    AuthError ProtocolError UnavailableError RevokedError RemoteError CancelledError
+    AlreadyRegisteredError"""
+MODULES = {
+    pinwire: f"""listen connect pair wait wait_all empty aio memory {ERRORS}
+        Connection Listener Message Pool Request Status Tensor""",
+    aio: "listen connect pair Connection Listener Message",
+    memory: "Span DmaBuf RegistrationCache Lease open_domain query",
+    errors: ERRORS,
+}
+CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
+    notify close closed transport stats"""
+CLASSES = {
+    pinwire.Connection: CONNECTION,
+    aio.Connection: CONNECTION,
+    pinwire.Listener: "address accept close",
+    aio.Listener: "address accept close",
+    pinwire.Message: "tag nbytes recv recv_into discard",
+    aio.Message: "tag nbytes recv recv_into discard",
+    pinwire.Request: "wait done cancel status",
+    pinwire.Status: "tag nbytes path value",
+    pinwire.Pool: "get",
+    pinwire.Tensor: "shape dtype strides device nbytes address numpy",
+    memory.Span: "address length",
+    memory.DmaBuf: "fd offset length base_address",
+    memory.RegistrationCache: "acquire lookup insert invalidate flush entries stats close",
+    memory.Lease: "handle address length release",
+}
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(one.name, one.kind, one.default) for one in found if one.name != "self"]
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+def test_a_module_has_these_names_and_no_others(module):
+    names = set(MODULES[module].split())
+    assert set(module.__all__) == names
+    assert public(module) - {"errors", "cli"} == names  # submodules, once they are imported
+    assert [name for name in names if not getattr(module, name).__doc__] == []
+
+
+@pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
+def test_a_class_has_these_members_and_no_others(kind):
+    assert public(kind) == set(CLASSES[kind].split())
+
+
+def test_instances_add_no_members_and_windows_have_these(wire):
+    near, far = wire.pair()
+    window = near.expose(np.ones(4))
+    assert public(window) == {"key", "close"}
+    members = {"shape", "dtype", "writable", "read", "write", "iread", "iwrite"}
+    for conn in far, aio.Connection(far):
+        assert public(conn) == public(type(conn))
+        assert public(conn.open_window(window.key)) == members
+    assert public(wire.listen()) == public(pinwire.Listener)
+
+
+@pytest.mark.parametrize("name", ["Connection", "Listener", "Message"])
+def test_asyncio_takes_the_same_arguments(name):
+    blocking, awaited = getattr(pinwire, name), getattr(aio, name)
+    for member in public(blocking):
+        if callable(method := getattr(blocking, member)):
+            assert parameters(getattr(awaited, member)) == parameters(method), member
+
+
+def test_help_shows_each_method_of_a_connection_with_its_arguments_and_text():
+    page = pydoc.render_doc(pinwire.Connection, renderer=pydoc.plaintext)
+    assert "send(self, /, obj, tag=0, *, copy=True, sync=False, timeout=None)\n" in page
+    for name in public(pinwire.Connection):
+        assert inspect.getdoc(getattr(pinwire.Connection, name)).splitlines()[0] in page
+
+
+def test_the_methods_of_a_connection_can_be_passed_around(wire):
+    near, far = wire.pair()
+    with ThreadPoolExecutor(1) as pool:
+        receiving = pool.submit(far.recv, tag=7, timeout=PATIENCE)
+        functools.partial(near.send, tag=7)(obj="by partial")
+        assert receiving.result() == "by partial"
+    pinwire.Connection.send(near, "unbound")
+    assert asyncio.run(asyncio.to_thread(far.recv)) == "unbound"
+    far.on("relay", far.send)
+    near.call("relay", "as a handler")
+    assert near.recv() == "as a handler"
+    wrapper = functools.wraps(near.send)(lambda *_: None)
+    assert (wrapper.__name__, parameters(wrapper)) == ("send", parameters(near.send))
