@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +50,20 @@ def test_a_hundred_thousand_blocks_are_one_call(wire, memory):
     assert same(local[local_rows], pool[rows])
     remote.write(local, local_rows, local_rows)
     assert same(local, pool)
+
+
+def test_a_hundred_thousand_large_blocks_take_no_python_each(wire):
+    pool, calls = blocks(1024, size=16 << 10), []
+    local = np.empty((100_000, 16 << 10), np.uint8)
+    _, remote, _ = spawn_owner(wire, pool)
+    rows, local_rows = shuffled(100_000) % len(pool), shuffled(100_000, 1)
+    sys.setprofile(lambda *_: calls.append(1))
+    try:
+        status = remote.read(local, rows, local_rows)
+    finally:
+        sys.setprofile(None)
+    assert status.nbytes == local.nbytes and 0 < len(calls) < 1000
+    assert same(local[:, ::4095][local_rows], pool[:, ::4095][rows])
 
 
 def test_cma_takes_blocks_in_batches_and_merges_neighbours(wire):

@@ -6,7 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from support.peers import PATIENCE, in_thread
+import pytest
+from support.peers import PATIENCE, Wire, in_thread
 from support.stage import MIB, pattern, same
 
 import pinwire
@@ -58,7 +59,7 @@ def transfer(near, far, source, enough):
             return target
 
 
-def add_and_close_peers(wire, listener, enough):
+def add_and_close_peers(wire, listener, source, enough):
     while True:
         with (
             pinwire.connect(listener.address, **wire.options) as client,
@@ -66,19 +67,24 @@ def add_and_close_peers(wire, listener, enough):
         ):
             client.send("hello")
             assert server.recv(timeout=PATIENCE) == "hello"
-            server.irecv()  # closing has this to end
+            server.irecv(1)  # closing has this to end,
+            server.isend(source[: 16 * MIB])  # and this to finish
+            arriving = client.irecv()
+        assert same(arriving.wait(), source[: 16 * MIB])
         if enough.is_set():
             return
 
 
-def test_a_ticker_keeps_going_beside_pinning_transfers_and_new_peers(wire):
+@pytest.mark.parametrize("transport", ["shm", "socket"])
+def test_a_ticker_keeps_going_beside_pinning_transfers_and_new_peers(cleanup, transport):
+    wire = Wire(cleanup, transport)
     ticker, enough, source = Ticker(), threading.Event(), pattern(256 * MIB)
     (near, far), listener = wire.pair(), wire.listen()
     with ThreadPoolExecutor(3, initializer=ticker.watch_this_thread) as pool:
         ticking = in_thread(ticker.run)
         try:
             moving = pool.submit(transfer, near, far, source, enough)
-            meeting = pool.submit(add_and_close_peers, wire, listener, enough)
+            meeting = pool.submit(add_and_close_peers, wire, listener, source, enough)
             pool.submit(pin).result(2 * PATIENCE)
             enough.set()
             arrived = moving.result(PATIENCE)

@@ -229,9 +229,10 @@ def test_freed_memory_is_unmapped_and_the_rest_goes_with_the_sender(duet, device
         user = user_of(device)
         kept = user.allocate(LARGE)
         conn.send(Producer(device, kept, LARGE))
-        for turn in range(100):
-            spacer, address = user.allocate(CHUNK * (1 + turn % 7)), user.allocate(1 << 30)
-            conn.send(Producer(device, address + (1 << 30) - LARGE, LARGE))
+        for turn in range(500):
+            size = (1 << 30) - CHUNK * (turn % 11)
+            spacer, address = user.allocate(CHUNK * (1 + turn % 7)), user.allocate(size)
+            conn.send(Producer(device, address + size - LARGE, LARGE))
             user.free(address)
             user.free(spacer)
         settled.wait()
@@ -239,7 +240,7 @@ def test_freed_memory_is_unmapped_and_the_rest_goes_with_the_sender(duet, device
 
     def receiver(conn):
         target = pinwire.empty(LARGE, "u1", device=device)
-        for _ in range(101):
+        for _ in range(501):
             conn.recv_into(target)
             assert ipc(conn, "bytes") < 4 << 30
         assert eventually(lambda: ipc(conn, "entries") == 1)

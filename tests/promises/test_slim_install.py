@@ -1,0 +1,123 @@
+"""An environment with only the declared dependencies: no framework, compiler or other program."""
+
+import ctypes.util
+import importlib.metadata
+import importlib.util
+import json
+import re
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from support.doubles import SONAMES
+from support.peers import PATIENCE
+
+import pinwire
+
+PROGRAM = """
+import importlib.util, multiprocessing, shutil
+import numpy as np
+import pinwire
+
+def echo(conn):
+    with conn:
+        for message in conn:
+            conn.send(message)
+
+def check(conn):
+    for array in np.arange(3), np.arange(1 << 20):
+        conn.send({"array": array})
+        assert np.array_equal(conn.recv()["array"], array)
+
+def refusal(function, *args, **keywords):
+    try:
+        function(*args, **keywords)
+    except pinwire.UnavailableError as error:
+        return str(error)
+
+if __name__ == "__main__":
+    assert not any(map(importlib.util.find_spec, ["torch", "jax", "cupy", "Cython", "pytest"]))
+    assert not shutil.which("cc")
+    near, far = pinwire.pair()
+    multiprocessing.get_context("spawn").Process(target=echo, args=[far]).start()
+    with near:
+        check(near)
+    with pinwire.listen("tcp://127.0.0.1:0", authkey="key") as listener:
+        client = pinwire.connect(listener.address, authkey="key", transport="socket")
+        client.send(np.arange(3))
+        assert listener.accept().recv().tolist() == [0, 1, 2]
+    maps = open("/proc/self/maps").read()
+    assert not [name for name in ("libcuda", "libhsa", "libnrt", "libfabric") if name in maps]
+    print(refusal(pinwire.listen, "tcp://127.0.0.1:0", authkey="key", transport="fabric"))
+    print(refusal(pinwire.empty, 1, device="cuda:0"))
+"""
+
+
+def is_on_this_machine(soname):
+    return ctypes.util.find_library(soname.removeprefix("lib").partition(".")[0]) is not None
+
+
+def dependencies(name):
+    """The distributions that pip would install with it."""
+    for requirement in importlib.metadata.requires(name) or []:
+        if ";" not in requirement:  # not an extra, nor for another platform
+            needed = re.match(r"[\w.-]+", requirement)[0]
+            yield importlib.metadata.distribution(needed)
+            yield from dependencies(needed)
+
+
+def install(site, with_fabric):
+    """Links what a wheel holds. One that was built without libfabric's headers has fewer files."""
+    for distribution in dependencies("pinwire"):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
+    record = site / f"pinwire-{importlib.metadata.version('pinwire')}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(
+        importlib.metadata.distribution("pinwire").read_text("METADATA")
+    )
+    root = Path(pinwire.__file__).parents[1]
+    for source in (root / "pinwire").rglob("*.py"):
+        path, files = source.relative_to(root), {source}
+        if source.with_suffix(".pxd").exists() and (with_fabric or path.parent.name != "fabric"):
+            files.add(Path(importlib.util.find_spec(".".join(path.with_suffix("").parts)).origin))
+        (site / path).parent.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            (site / path).with_name(file.name).symlink_to(file)
+
+
+@pytest.mark.parametrize("with_fabric", [True, False], ids=["with headers", "without headers"])
+def test_an_array_is_sent_and_info_says_what_is_missing_and_why(tmp_path, with_fabric):
+    def run(*arguments):
+        done = subprocess.run(
+            [tmp_path / "bin/python", *arguments],
+            env={"PATH": str(tmp_path / "bin")},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    venv.create(tmp_path, symlinks=True)
+    places = dict.fromkeys(["base", "platbase"], tmp_path)
+    install(Path(sysconfig.get_path("platlib", "venv", places)), with_fabric)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    no_fabric, no_cuda = run("program.py").splitlines()
+    report = json.loads(run("-m", "pinwire", "info", "--json"))
+
+    assert report["round_trip"]["state"] == "ok"
+    assert report["frameworks"]["facts"] == {"torch": None, "jax": None, "cupy": None}
+    libraries = SONAMES | {"libfabric": "libfabric.so.1"}
+    causes = {key: name for key, name in libraries.items() if not is_on_this_machine(name)}
+    if not with_fabric:
+        causes["libfabric"] = "built without libfabric's headers"
+    for key, cause in causes.items():
+        assert report[key]["state"] == "absent"
+        assert cause in report[key]["why"] and "install" in report[key]["advice"]
+    for key, refusal in ("libfabric", no_fabric), ("cuda", no_cuda):
+        assert causes.get(key, "") in refusal
