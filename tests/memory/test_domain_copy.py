@@ -1,5 +1,6 @@
 """A domain's copies, against NumPy's."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_a_strided_copy_takes_few_calls_on_cuda_and_reports_a_failure():
 
 
 def test_orders_and_kinds_of_array_mix(domain):
-    values = np.arange(24).reshape(2, 3, 4).astype("bfloat16")
+    values = np.arange(24).reshape(2, 3, 4).astype(ml_dtypes.bfloat16)
     target = torch.zeros(4, 2, 3, dtype=torch.bfloat16).permute(1, 2, 0)
     domain.copy(target, np.asfortranarray(values))
     assert target.tolist() == values.tolist()
