@@ -1,6 +1,5 @@
 """An environment with only the declared dependencies: no framework, compiler or other program."""
 
-import ctypes.util
 import importlib.metadata
 import importlib.util
 import json
@@ -53,10 +52,12 @@ if __name__ == "__main__":
     print(refusal(pinwire.listen, "tcp://127.0.0.1:0", authkey="key", transport="fabric"))
     print(refusal(pinwire.empty, 1, device="cuda:0"))
 """
-
-
-def is_on_this_machine(soname):
-    return ctypes.util.find_library(soname.removeprefix("lib").partition(".")[0]) is not None
+LOADABLE = """
+import contextlib, ctypes, sys
+for name in sys.argv[1:]:
+    with contextlib.suppress(OSError):
+        print(ctypes.CDLL(name)._name)
+"""
 
 
 def dependencies(name):
@@ -113,7 +114,8 @@ def test_an_array_is_sent_and_info_says_what_is_missing_and_why(tmp_path, with_f
     assert report["round_trip"]["state"] == "ok"
     assert report["frameworks"]["facts"] == {"torch": None, "jax": None, "cupy": None}
     libraries = SONAMES | {"libfabric": "libfabric.so.1"}
-    causes = {key: name for key, name in libraries.items() if not is_on_this_machine(name)}
+    present = run("-c", LOADABLE, *libraries.values()).split()  # on the machine itself
+    causes = {key: name for key, name in libraries.items() if name not in present}
     if not with_fabric:
         causes["libfabric"] = "built without libfabric's headers"
     for key, cause in causes.items():
