@@ -25,6 +25,7 @@ MODULES = {
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
     notify close closed transport stats"""
+DOMAIN = "caps allocate copy register unpack_key stats close"
 CLASSES = {
     pinwire.Connection: CONNECTION,
     aio.Connection: CONNECTION,
@@ -74,6 +75,12 @@ def test_instances_add_no_members_and_windows_have_these(wire):
         assert public(conn) == public(type(conn))
         assert public(conn.open_window(window.key)) == members
     assert public(wire.listen()) == public(pinwire.Listener)
+
+
+def test_a_domain_and_a_region_have_these_members():
+    with memory.open_domain(cache="no") as domain, domain.register(np.ones(4)) as region:
+        assert public(domain) == set(DOMAIN.split())
+        assert public(region) == {"device_address", "pack_key", "export_dmabuf", "close"}
 
 
 @pytest.mark.parametrize("name", ["Connection", "Listener", "Message"])
