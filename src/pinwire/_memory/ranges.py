@@ -48,9 +48,9 @@ def clear(index: pointer[Index]) -> cython.void:
 def fetch_ahead(index: pointer[Index], start: uint64_t) -> cython.void:
     """Has the processor start to load the range at `start`, and the struct that it is part of."""
     if index.bucket_count:
-        item = cast(p_char, bucket_of(index, start)[0])
+        item = cast(uintptr_t, bucket_of(index, start)[0])  # it may be NULL
         for offset in range(-64, 192, 64):
-            prefetch(item + offset)
+            prefetch(cast(p_char, item + offset))
 
 
 def containing(

@@ -117,6 +117,7 @@ def write_stretch(
     if not opaque:
         stretch.address, stretch.run = piece.base - origin, piece.run
         stretch.indexed = 0 if piece.index == NULL else piece.indexed + 1
+    if ndim:  # otherwise `axes` may be NULL
         memcpy(stretch + 1, piece.axes, ndim * sizeof(Axis))
     return True
 

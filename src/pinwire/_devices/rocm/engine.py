@@ -165,7 +165,9 @@ class RocmEngine(Engine):
     ) -> Outcome:
         """Keeps a copy back until the next is known, which may continue it."""
         held = address(self.held)
-        follows: bint = target == held.target + held.run and source == held.source + held.run
+        follows: bint = held.run != 0 and (
+            target == held.target + held.run and source == held.source + held.run
+        )
         if follows and target != extents[0].low and source != extents[1].low:
             held.run += size
             return checked(NULL, 0)

@@ -159,8 +159,10 @@ class Domain:
 
     def may_sleep(self, port: pointer[Port]) -> bint:
         """True if the port's descriptor will show its next event."""
+        if not port.has_descriptor:
+            return True
         queue = address(port.cq.fid)
-        return not port.has_descriptor or ofi.fi_trywait(self.fabric, address(queue), 1) == 0
+        return ofi.fi_trywait(self.fabric, address(queue), 1) == 0
 
 
 def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> bint:
