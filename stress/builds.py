@@ -1,5 +1,6 @@
 """Instrumented builds, each with an environment of its own in `build/NAME-env`."""
 
+import compileall
 import importlib.util
 import os
 import shutil
@@ -12,9 +13,14 @@ from pathlib import Path
 
 from stress import ROOT
 
-# The last -O wins. Without optimisation the build takes minutes less, and no access is elided.
-_COMPILE = "<CMAKE_C_COMPILER> <DEFINES> <INCLUDES> <FLAGS> -O0 -o <OBJECT> -c <SOURCE>"
-_ADDRESS = "-fsanitize=address,undefined,fuzzer-no-link -gline-tables-only -fno-omit-frame-pointer"
+# The last flag wins. Without optimisation the build takes minutes less, and no access is elided.
+# With -fwrapv, UBSan would not look for signed overflow.
+_COMPILE = "<CMAKE_C_COMPILER> <DEFINES> <INCLUDES> <FLAGS> -O0 -fno-wrapv -o <OBJECT> -c <SOURCE>"
+_ADDRESS = (
+    "-fsanitize=address,undefined -gline-tables-only -fno-omit-frame-pointer"
+    f" -fsanitize-ignorelist={ROOT}/stress/ignored.txt"
+)
+_OLDEST_CLANG = 18  # before it, a child hangs if it is forked while a thread is inside ASan
 
 
 def run(*command, **how):
@@ -32,6 +38,8 @@ def build(name, compiler, flags, modules=()):
         "CMAKE_C_COMPILE_OBJECT": _COMPILE,
     }
     definitions = [f"-D{key}={value}" for key, value in settings.items()]
+    # On finding another compiler in its cache, CMake would drop the flags too.
+    (folder / "CMakeCache.txt").unlink(missing_ok=True)
     run("cmake", "-G", "Ninja", "-B", folder, *definitions, env=tools, stdout=subprocess.DEVNULL)
     run("ninja", "-C", folder, "-j", len(os.sched_getaffinity(0)), *modules, env=tools)
 
@@ -46,6 +54,7 @@ def build(name, compiler, flags, modules=()):
             fresh = not modules or module in modules
             origin = folder / library if fresh else importlib.util.find_spec(module).origin
             shutil.copy(origin, packages / library)
+    compileall.compile_dir(packages, quiet=1)
     # As plain folders, so that the import hook of the editable install does not come along.
     others = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()
     (packages / "others.pth").write_text("\n".join(others))
@@ -55,16 +64,26 @@ def build(name, compiler, flags, modules=()):
     return home / "bin/python"
 
 
+def find_clang():
+    for name in ("clang", *(f"clang-{version}" for version in range(30, _OLDEST_CLANG - 1, -1))):
+        major = subprocess.getoutput(f"{name} -dumpversion").partition(".")[0]
+        if major.isdigit() and int(major) >= _OLDEST_CLANG:
+            return name
+    raise SystemExit(f"this run needs clang {_OLDEST_CLANG} or later, and its sanitizer runtime")
+
+
 def with_address_sanitizer(reports, with_fuzzer=False):
-    """ASan, UBSan and libFuzzer's counters. Returns a Python, and the variables that it needs."""
-    python = build("asan", "clang", _ADDRESS)
+    """ASan and UBSan. Returns a Python, and the variables that it needs."""
+    clang = find_clang()
     if with_fuzzer:
+        python = build("fuzzer", clang, f"{_ADDRESS} -fsanitize=fuzzer-no-link")
         runtime = (
             Path(importlib.util.find_spec("atheris").origin).parents[1] / "asan_with_fuzzer.so"
         )
-    else:  # this one ignores the counters, and so is faster
+    else:
+        python = build("asan", clang, _ADDRESS)
         runtime = subprocess.getoutput(
-            f"clang -print-file-name=libclang_rt.asan-{os.uname()[4]}.so"
+            f"{clang} -print-file-name=libclang_rt.asan-{os.uname()[4]}.so"
         )
     shutil.rmtree(reports, ignore_errors=True)
     reports.mkdir(parents=True)

@@ -6,7 +6,7 @@ STRESS_RUNS := $(addprefix stress-,kills limits soak races fuzz sanitize)
 stress: stress-crowds $(STRESS_RUNS)
 
 $(STRESS_RUNS): stress-%: build .venv/test.stamp
-	$(BIN)/python -m stress.$* $(ARGS)
+	$(call WITH_FABRIC) $(BIN)/python -m stress.$* $(ARGS)
 
 stress-crowds: build
 	$(BIN)/python -m benchmarks crowds $(ARGS)

@@ -30,7 +30,8 @@ for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
     del os.environ[variable]
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized(reason): left out of make stress-sanitize")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
@@ -63,6 +64,8 @@ def library_started():
         client.call("echo")
     with RegistrationCache(id, id) as cache, mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE) as memory:
         cache.acquire(memory).release()
+    gc.collect()
+    gc.freeze()  # or each collection would look at all that the test runner has loaded
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.unsanitized("each job caps its address space, which leaves ASan no room")
+
 ROOT = Path(__file__).parent.parent
 WIRES = ("--wires", "shm", "socket")  # those that connect in a millisecond
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support import sanitizer
 from support.doubles import Double
 from support.peers import PATIENCE, eventually
 from support.seccomp import deny
@@ -175,7 +176,7 @@ class LongRun:
             [sys.executable, "-m", "pinwire", "bench", "--sizes=8,1MiB", "--seconds=60"],
             stdout=subprocess.PIPE,
             stderr=far,
-            env={"TERM": "xterm", "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={"TERM": "xterm", "PYTHONPATH": os.pathsep.join(sys.path), **sanitizer.VARIABLES},
             start_new_session=True,
             # A shell starts background jobs with SIGINT ignored.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

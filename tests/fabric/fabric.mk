@@ -8,10 +8,10 @@ WITH_FABRIC = PATH="$$PATH:$(FABRIC_ROOT)/debian/programs" \
 FABRIC_TESTS := --all-fabrics -k fabric tests/fabric tests/conformance tests/network
 
 # The build finds the headers only if they are there first.
-ifneq ($(filter test test-fabric check bench,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-fabric check bench stress stress-%,$(MAKECMDGOALS)),)
 .venv/build.stamp: $(FABRIC_STAMP)
 endif
-.venv/build.stamp: export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)
+.venv/build.stamp $(STRESS_RUNS): export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)
 
 .PHONY: test-fabric
 test-fabric: build .venv/test.stamp doubles $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp $(FABRIC_ROOT)/headers/stamp
