@@ -10,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from support import sanitizer
 from support.doubles import SONAMES
 from support.peers import PATIENCE
 
@@ -95,7 +96,7 @@ def test_an_array_is_sent_and_info_says_what_is_missing_and_why(tmp_path, with_f
     def run(*arguments):
         done = subprocess.run(
             [tmp_path / "bin/python", *arguments],
-            env={"PATH": str(tmp_path / "bin")},
+            env={"PATH": str(tmp_path / "bin"), **sanitizer.VARIABLES},
             cwd=tmp_path,
             capture_output=True,
             text=True,

@@ -1,7 +1,6 @@
 """The double refuses what libnrt refuses, and reports what libnrt leaves undefined."""
 
 import ctypes
-import faulthandler
 import resource
 import signal
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -64,7 +63,7 @@ def test_memory_is_junk_costs_nothing_untouched_and_faults():
     assert address > 1 << 32
 
     def touch():
-        faulthandler.disable()
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         ctypes.string_at(address, 1)
 

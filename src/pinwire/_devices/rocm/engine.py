@@ -8,7 +8,7 @@ MOST_SIGNALS are in use. Copies that lie end to end on both sides are joined, an
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_int, p_void, pointer, size_t
-from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import INT64_MAX, UINT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._devices.engine import (
     BOUNCE_SIZE,
@@ -240,7 +240,7 @@ class RocmEngine(Engine):
         aligned = cython.declare(calls.IpcHandle)
         if self.fork_generation != fork.generation:
             return checked("a mapping in a forked child", calls.STATUS_ERROR)
-        if handle_size != cython.sizeof(aligned) or not length:
+        if handle_size != cython.sizeof(aligned) or not 0 < length <= INT64_MAX:
             return checked("hsa_amd_ipc_memory_attach", calls.STATUS_ERROR_INVALID_ARGUMENT)
         memcpy(address(aligned), handle, handle_size)
         mapped: p_char = NULL
