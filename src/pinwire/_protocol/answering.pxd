@@ -9,7 +9,7 @@ cdef bint write_data(Channel channel, Op* op, char* frame, uint64_t size, Copy h
 
 cdef void on_clear(Channel channel, Op* op, Note* note) noexcept nogil
 cdef bint is_streamed(Channel channel, Op* op) noexcept nogil
-cdef bint is_put(Note* note) noexcept nogil
+cdef bint suits(int way, Op* op) noexcept nogil
 cdef bint has_device_failed(Channel channel, Op* op) noexcept nogil
 cdef void stage(Channel channel, Op* op, Note* note) noexcept nogil
 cdef void push(Channel channel, Op* op, Note* note) noexcept nogil

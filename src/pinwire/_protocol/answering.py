@@ -31,7 +31,7 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
             decide(channel, op, note.verdict, state.MALFORMED)
         else:
             end_send(channel, op, state.MALFORMED)
-    else:
+    else:  # STOP
         op.state = state.OFFERED
         if channel.streaming == op:
             stop_streaming(channel)
@@ -69,7 +69,7 @@ def on_clear(channel: Channel, op: pointer[Op], note: pointer[Note]) -> cython.v
             op.path = state.VIA_IPC
     elif size > op.nbytes - note.offset or (note.way > frames.GET and not size):
         state.break_off(channel, state.MALFORMED, b"a put past the end of the message")
-    elif op.on_device if is_put(note) else note.way == frames.STAGE and not op.on_device:
+    elif not suits(note.way, op):
         state.break_off(channel, state.MALFORMED, b"a way that does not suit the memory")
     else:
         channel.streaming, channel.stream_end = op, note.offset + size if size else op.nbytes
@@ -79,8 +79,11 @@ def is_streamed(channel: Channel, op: pointer[Op]) -> bint:
     return channel.stream.slot == op.slot and channel.stream.id == op.id
 
 
-def is_put(note: pointer[Note]) -> bint:
-    return note.way == frames.PUT or frames.is_split(note.way)
+def suits(way: cython.int, op: pointer[Op]) -> bint:
+    """Only host memory can be put, and only device memory staged."""
+    if way == frames.PUT or frames.is_split(way):
+        return not op.on_device
+    return way != frames.STAGE or op.on_device
 
 
 def write_stream(channel: Channel, chunks: cython.int) -> bint:

@@ -7,7 +7,6 @@ cdef enum:
     SPLIT_STEP = 256 << 10  # the sender may idle for one such read between its shares
     LEAST_SHARE = 64 << 10
     LARGEST_SHARE = 4 << 20
-    LEAST_PAST_CACHE = 32 << 20  # a target that large would not stay in the cache
 
 cdef int64_t locate_source(Channel channel) noexcept nogil
 cdef int64_t pull(Channel channel, Cursor* target, Cursor* source, uint64_t size) noexcept nogil

@@ -1,7 +1,8 @@
 """The receiver's side of cross-memory attach: reading, granting a write, and both at once.
 
 In a split the two cores copy side by side. The receiver deals the sender one share at a time, and
-reads on behind it. A share that the sender does not write, the receiver reads too.
+reads on behind it. A share that the sender does not write, the receiver reads too. Where the source
+is mapped here, the receiver copies its part from that mapping.
 """
 
 import cython

@@ -79,10 +79,10 @@ cdef enum:
     FALLBACKS
 
 cdef enum:
-    LARGEST_INLINE = 2048
+    LARGEST_INLINE = 2048    # up to here an eager message's path is called "inline"
     LARGEST_WHOLE = 4096
     FRAGMENT = 8192          # small, so that the receiver copies one while the next is written
-    CHUNK = 16 << 10
+    CHUNK = 16 << 10         # of a streamed payload
     SHORTEST_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
     ENVELOPE_COST = 256      # charged against the credit for each message, beside its bytes
     MOST_OFFERED_META = 64 << 20

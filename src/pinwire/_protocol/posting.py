@@ -15,8 +15,9 @@ from cython.cimports.pinwire._transport import link
 def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     """`attended` says that the caller will wait for it, so nobody else need be called."""
     lock(address(channel.mutex))
-    if channel.remote and channel.credit < sending.cost_of(channel, op):
-        pump.pump(channel, NULL, pump.LIGHT)  # credit may wait behind messages
+    if channel.credit < sending.cost_of(channel, op):
+        # For the credit that has come, which on a remote link may wait behind messages.
+        pump.pump(channel, NULL, pump.LIGHT if channel.remote else pump.POSTED_ONLY)
     state.begin(channel, op, state.WAITING)
     fate: link.Fate = link.OPEN if channel.error else channel.link.fate()
     if channel.closing or channel.error:
@@ -24,9 +25,6 @@ def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     elif fate != link.OPEN:
         state.finish(channel, op, pump.send_error(channel, fate))
     else:
-        if channel.credit < sending.cost_of(channel, op):
-            pump.read_control(channel)
-            channel.behind |= channel.streaming != NULL
         tags.append(address(channel.outbox), address(op.node))
         sending.write_messages(channel)
     channel.woke_peer = False
@@ -67,8 +65,8 @@ def post_receive(
         matching.seek_message(channel, op)
     if op.state != state.FINISHED:
         channel.link.set_busy(True)
-    if op.state != state.FINISHED and (channel.behind or channel.link.has_news()):
-        pump.pump(channel, op, pump.LIGHT)
+        if channel.behind or channel.link.has_news():
+            pump.pump(channel, op, pump.LIGHT)
     leave(channel, op, attended)
 
 

@@ -8,12 +8,12 @@ cdef enum:
     HEAVY
 
 cdef void pump(Channel channel, Op* goal, int effort) noexcept nogil
-cdef void read_control(Channel channel) noexcept nogil
 cdef void publish(Channel channel) noexcept nogil
 cdef void hand_over(Channel channel) noexcept nogil
 cdef int send_error(Channel channel, unsigned int fate) noexcept nogil
 cdef void end_channel(Channel channel, int error) noexcept nogil
 
 cdef bint read_on(Channel channel, Op* goal, int effort) noexcept nogil
+cdef void read_control(Channel channel) noexcept nogil
 cdef void on_note(Channel channel, Note* note) noexcept nogil
 cdef void move_payloads(Channel channel, int effort) noexcept nogil

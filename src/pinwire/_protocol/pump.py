@@ -13,6 +13,7 @@ from cython.cimports.pinwire._protocol import (
     frames,
     lending,
     matching,
+    picking,
     reading,
     remote,
     roster,
@@ -131,7 +132,7 @@ def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
     if channel.remote and channel.transfer.op != NULL and channel.transfer.way == frames.GET:
         reading.step(channel)
     if channel.transfers.first != NULL:
-        transfers.start_transfers(channel)
+        picking.start_transfers(channel)
     streamed: bint = not channel.error and channel.link.peek(BULK, address(size)) != NULL
     copying: bint = channel.transfer.op != NULL and transfers.is_copying(channel)
     if not (streamed or copying or channel.streaming != NULL):

@@ -7,7 +7,7 @@ from pinwire._transport.link cimport Verdict
 # An eager payload of these sizes is written in whichever way has been faster.
 cdef enum:
     LEAST_TIMED = 16 << 10
-    MOST_TIMED = 256 << 10  # a longer one would wait for room
+    MOST_TIMED = 256 << 10  # a longer one would seldom fit the lane
 
 cdef uint64_t cost_of(Channel channel, Op* op) noexcept nogil
 cdef void write_messages(Channel channel) noexcept nogil
@@ -19,6 +19,8 @@ cdef void end_sends(Channel channel, int error) noexcept nogil
 cdef bint write_first(Channel channel, Op* op) noexcept nogil
 cdef bint write_whole(Channel channel, Op* op) noexcept nogil
 cdef bint write_rest(Channel channel, Op* op) noexcept nogil
+cdef bint write_fragments(Channel channel, Op* op, Copy how) noexcept nogil
+cdef bint is_timed(Channel channel, Op* op) noexcept nogil
 cdef void fill_label(Label* label, Op* op, int kind, int flags) noexcept nogil
 cdef void fill_body(Op* op, char* body, uint64_t size, Copy how) noexcept nogil
 cdef uint64_t body_size(Op* op) noexcept nogil

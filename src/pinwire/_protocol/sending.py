@@ -2,7 +2,7 @@
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
-from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.calls import now
@@ -89,6 +89,9 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
             describe_source(channel, op, head)
     else:
         channel.credit -= cost_of(channel, op)
+        if is_timed(channel, op):
+            channel.filling = ways.choose(address(channel.fillings), op.nbytes, False, False)
+            channel.filling_ns = 0
     fill_label(address(head.label), op, frames.START, flags)
     fill_body(op, cast(p_char, head + 1), size, layout.GATHER)
     channel.link.commit(MESSAGES, sizeof(Head) + size)
@@ -109,25 +112,32 @@ def write_whole(channel: Channel, op: pointer[Op]) -> bint:
 
 def write_rest(channel: Channel, op: pointer[Op]) -> bint:
     """False if the lane is full, or it is time for other work."""
-    left: uint64_t = body_size(op) - op.written
-    timed: bint = LEAST_TIMED <= left <= MOST_TIMED and not channel.remote
-    way: cython.int = frames.STREAM
-    began: int64_t = 0
-    if timed:
-        way, began = ways.choose(address(channel.fillings), left, False, False), now()
-    past_cache: bint = way == frames.STREAM_PAST_CACHE
+    if not is_timed(channel, op):
+        return write_fragments(channel, op, layout.GATHER)
+    past_cache: bint = channel.filling == frames.STREAM_PAST_CACHE
+    began = now()
+    done = write_fragments(channel, op, layout.GATHER_PAST_CACHE if past_cache else layout.GATHER)
+    # Past the cache the receiver pays as much again, in reading from memory.
+    channel.filling_ns += (now() - began) * (2 if past_cache else 1)
+    if done:
+        ways.measure(address(channel.fillings), op.nbytes, channel.filling, channel.filling_ns)
+    return done
+
+
+def is_timed(channel: Channel, op: pointer[Op]) -> bint:
+    return LEAST_TIMED <= op.nbytes <= MOST_TIMED and not (op.is_offer or channel.remote)
+
+
+def write_fragments(channel: Channel, op: pointer[Op], how: layout.Copy) -> bint:
     for _ in range(64):
         size: uint32_t = min(body_size(op) - op.written, cast(uint64_t, frames.FRAGMENT))
         frame = channel.link.reserve(MESSAGES, FRAME_ALIGNMENT + size)
         if frame == NULL:
             return False
-        how = layout.GATHER_PAST_CACHE if past_cache else layout.GATHER
         fill_body(op, frame + FRAME_ALIGNMENT, size, how)
         cast(pointer[Label], frame).kind = frames.MORE
         channel.link.commit(MESSAGES, FRAME_ALIGNMENT + size)
         if op.written == body_size(op):
-            if timed:  # past the cache the receiver pays as much again, in reading from memory
-                ways.measure(address(channel.fillings), left, way, (now() - began) << past_cache)
             return True
     channel.behind = True
     return False
@@ -211,10 +221,8 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
     op.runs = cast(pointer[iovec], malloc(count * sizeof(iovec)))
     if op.runs != NULL:
         layout.list_runs(op.cursor, op.nbytes, op.runs, address(count))
-        head.address = cast(
-            uint64_t, cast(cython.p_void, op.runs) if count > 1 else op.runs.iov_base
-        )
-        head.runs = count
+        place = cast(cython.p_void, op.runs) if count > 1 else op.runs.iov_base
+        head.address, head.runs = cast(uint64_t, place), count
 
 
 def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:

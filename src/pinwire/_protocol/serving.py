@@ -62,7 +62,8 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         arrays = job.window.arrays
         nbytes = selection.select(arrays.pools, arrays.count, address(choice), address(job.pieces))
         status = NOT_SERVED if nbytes < 0 else SERVED
-    writes: bint = status >= 0 and cast(pointer[Ask], state.meta_of(envelope)).verb == WRITE
+    ask = cast(pointer[Ask], state.meta_of(envelope))
+    writes: bint = status >= 0 and ask.verb == WRITE
     if writes and status == SERVED and cast(uint64_t, nbytes) != envelope.nbytes:
         status = -1
     if job == NULL:
@@ -88,10 +89,7 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         matching.receive_claimed(channel, op, envelope)
     else:
         matching.discard(channel, envelope, link.TAKEN)
-        job.request, job.op.sync = (
-            envelope,
-            cast(pointer[Ask], state.meta_of(envelope)).verb == READ_BY_OFFER,
-        )
+        job.request, job.op.sync = envelope, ask.verb == READ_BY_OFFER
         answer(channel, job, status, address(choice), nbytes)
 
 

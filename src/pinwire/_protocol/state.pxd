@@ -226,7 +226,9 @@ cdef class Channel:
     cdef uint64_t credit, offered_meta
     cdef Buffer offers, free_slots
     cdef uint32_t last_id
-    cdef Ways fillings  # of the message lane
+    cdef Ways fillings       # of the message lane
+    cdef int filling         # the way of the message that is being written
+    cdef int64_t filling_ns  # and its time so far, less the waits for room
     cdef Op* streaming
     cdef Note stream
     cdef uint64_t stream_end

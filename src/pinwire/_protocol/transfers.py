@@ -1,4 +1,4 @@
-"""The receiver's half of a rendezvous. It picks the way, and moves one message at a time."""
+"""The receiver's half of a rendezvous. It moves one payload at a time, and gives the verdict."""
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
@@ -7,118 +7,24 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import borrowing, layout
+from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.ferries import has_failed
 from cython.cimports.pinwire._protocol import (
     attaching,
-    charts,
     frames,
     matching,
-    reading,
     remote,
     routes,
     state,
     tags,
     ways,
 )
-from cython.cimports.pinwire._protocol.attaching import LEAST_PAST_CACHE
 from cython.cimports.pinwire._protocol.frames import Note
-from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol.state import Channel
 from cython.cimports.pinwire._protocol.transfers import COPY, STEP
+from cython.cimports.pinwire._protocol.ways import LEAST_PAST_CACHE
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
-
-
-def start_transfers(channel: Channel) -> cython.void:
-    while channel.transfer.op == NULL and channel.transfers.first != NULL:
-        start(channel, cast(pointer[Op], channel.transfers.first))
-
-
-def start(channel: Channel, op: pointer[Op]) -> cython.void:
-    transfer, envelope = address(channel.transfer), op.envelope
-    transfer.op, transfer.way, transfer.moved, transfer.began = op, COPY, 0, 0
-    transfer.end, transfer.chart.pieces = op.nbytes, NULL
-    if op.refusal or (op.nbytes == 0 and not channel.remote):
-        conclude(channel, op.refusal)
-        return
-    if not envelope.offered:
-        return
-    if channel.remote:
-        if not reading.begin(channel):
-            clear(channel, frames.STREAM, 0)
-        return
-    runs = envelope.runs
-    if envelope.flags & frames.CHARTED:
-        if not read_chart(channel):
-            return
-        reach = transfer.chart.reach
-        runs = layout.count_runs(transfer.chart.pieces, op.nbytes) if reach == charts.PRIVATE else 0
-        if reach == charts.LOANED and suits_split(channel):
-            clear(channel, frames.MAPPED_SPLIT, 0)
-            return
-        if reach == charts.LOANED or (reach > charts.LOANED and op.on_device):
-            clear(channel, frames.MAPPED, 0)
-            if reach != charts.LOANED:
-                routes.begin(channel)
-            return
-    elif envelope.flags & frames.LENT:
-        layout.start(address(transfer.remote), borrowing.pieces_of(envelope.bundle))
-        clear(channel, frames.MAPPED, 0)
-        return
-    cma = frames.CMA_OFF if op.on_device else wanted_cma(channel, envelope.flags)
-    reason = channel.cma_obstacle
-    if cma != frames.CMA_OFF and not reason:
-        most_runs: uint64_t = max(op.nbytes // frames.SHORTEST_RUN, 1)
-        if not 0 < runs <= most_runs or layout.count_runs(op.cursor.first, op.nbytes) > most_runs:
-            reason = frames.CMA_SCATTERED
-    if envelope.flags & frames.SMALL or op.bounced:
-        clear(channel, frames.STREAM, 0)
-    elif cma == frames.CMA_AUTO or cma == frames.CMA_OFF:
-        transfer.began = now()
-        may_get: bint = cma == frames.CMA_AUTO and not reason
-        may_split: bint = may_get and not channel.cannot_split
-        clear(channel, ways.choose(address(channel.ways), op.nbytes, may_get, may_split), 0)
-    elif reason:
-        fall_back(channel, reason)
-    else:
-        clear(channel, frames.GET if cma == frames.CMA_GET else frames.PUT, 0)
-
-
-def suits_split(channel: Channel) -> bint:
-    """One core cannot fill the memory's bandwidth, so the sender puts some of a large window."""
-    op = channel.transfer.op
-    if op.on_device or op.nbytes < LEAST_PAST_CACHE or channel.cannot_split or channel.cma_obstacle:
-        return False
-    if wanted_cma(channel, op.envelope.flags) != frames.CMA_AUTO:
-        return False
-    most_runs = op.nbytes // frames.SHORTEST_RUN
-    theirs = layout.count_runs(channel.transfer.chart.pieces, op.nbytes)
-    return max(theirs, layout.count_runs(op.cursor.first, op.nbytes)) <= most_runs
-
-
-def read_chart(channel: Channel) -> bint:
-    transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
-    data = state.meta_of(envelope) + state.table_size(envelope)
-    loans = envelope.bundle if envelope.flags & frames.LENT else NULL
-    chart, memory = address(transfer.chart), address(transfer.remote_pieces)
-    error = charts.read(chart, data, envelope.address, envelope.nbytes, loans, memory)
-    if error == errno.ENOMEM:
-        clear(channel, frames.STREAM, 0)
-    elif error:
-        transfer.way = frames.STREAM
-        state.break_off(channel, state.MALFORMED, b"a chart that makes no sense")
-    else:
-        layout.start(address(transfer.remote), chart.pieces)
-    return not error
-
-
-def wanted_cma(channel: Channel, flags: cython.int) -> cython.int:
-    """Either side may turn it off. Otherwise a side that names a way wins, the receiver first."""
-    theirs = flags & frames.CMA_BITS
-    if flags & frames.SMALL or theirs == frames.CMA_OFF:
-        return frames.CMA_OFF
-    return theirs if channel.cma == frames.CMA_AUTO else channel.cma
 
 
 def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.void:
@@ -194,15 +100,14 @@ def is_void(channel: Channel) -> bint:
     return True
 
 
-def read_stream(channel: Channel, chunks: cython.int) -> bint:
-    """True if it read anything."""
+def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
     transfer = address(channel.transfer)
     note = cython.declare(Note)
     size: uint32_t = 0
-    for turn in range(chunks):
+    for _ in range(chunks):
         frame = channel.link.peek(BULK, address(size))
         if frame == NULL:
-            return turn > 0
+            return
         note.kind = 0
         if size > FRAME_ALIGNMENT or (size == FRAME_ALIGNMENT and channel.remote):
             memcpy(address(note), frame, sizeof(Note))
@@ -218,7 +123,7 @@ def read_stream(channel: Channel, chunks: cython.int) -> bint:
             current and (note.offset != transfer.moved or part > transfer.end - transfer.moved)
         ):
             state.break_off(channel, state.MALFORMED, b"streamed data out of place")
-            return False
+            return
         if current and op.space == frames.WINDOWS and is_void(channel):
             current = False
         if channel.link.unpoured:
@@ -237,7 +142,6 @@ def read_stream(channel: Channel, chunks: cython.int) -> bint:
         channel.link.consume(BULK, size)
         if current:
             advance(channel, part)
-    return True
 
 
 def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:

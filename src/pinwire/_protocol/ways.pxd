@@ -6,6 +6,12 @@ cdef enum:
     SIZE_CLASSES = 11     # by powers of two; the last holds everything from 64 MiB up
     CANDIDATES = <int>PUT # the ways before it
 
+# Each is a power of two, so that the same ways suit all the sizes of a class.
+cdef enum:
+    LEAST_SPLIT = 256 << 10
+    LEAST_LARGE = 8 << 20
+    LEAST_PAST_CACHE = 32 << 20  # a target that large would not stay in the cache
+
 cdef struct Record:
     float cost[<int>CANDIDATES]  # ns a byte; 0 until it is measured
     int due[<int>CANDIDATES]     # messages until the way is tried again

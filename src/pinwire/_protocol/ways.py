@@ -1,4 +1,4 @@
-"""Picks the way for a large message by timing this connection's own transfers.
+"""Finds the fastest way for each size of payload by timing this connection's own messages.
 
 Which way is fastest depends on the machine, on the size, on which cores the two processes have
 at the moment and on whether the sender is awake. So the slower ways are tried again now and then.
@@ -15,6 +15,9 @@ from cython.cimports.pinwire._protocol.frames import (
 )
 from cython.cimports.pinwire._protocol.ways import (
     CANDIDATES,
+    LEAST_LARGE,
+    LEAST_PAST_CACHE,
+    LEAST_SPLIT,
     SIZE_CLASSES,
     SMALLEST_BITS,
     Record,
@@ -72,7 +75,7 @@ def measure(ways: pointer[Ways], nbytes: uint64_t, way: cython.int, ns: int64_t)
 
 
 def trial_length(nbytes: uint64_t) -> cython.int:
-    return 2 if nbytes < 8 << 20 else 1  # a large transfer warms up within itself
+    return 2 if nbytes < LEAST_LARGE else 1  # a large transfer warms up within itself
 
 
 def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:
@@ -84,9 +87,9 @@ def record_for(ways: pointer[Ways], nbytes: uint64_t) -> pointer[Record]:
 
 def suits(way: cython.int, nbytes: uint64_t, may_get: bint, may_split: bint) -> bint:
     """A trial of a large message is dear, so a way is left out where another does its job."""
-    large: bint = nbytes >= 8 << 20
+    large: bint = nbytes >= LEAST_LARGE
     if way == STREAM:
-        return nbytes < 32 << 20  # a larger target would not stay in the cache
+        return nbytes < LEAST_PAST_CACHE
     if way == STREAM_PAST_CACHE:
         return True
     if way == STREAM_TO_MEMORY:
@@ -94,4 +97,4 @@ def suits(way: cython.int, nbytes: uint64_t, may_get: bint, may_split: bint) -> 
         return large
     if way == GET:
         return may_get and not (large and may_split)  # a split with no helper is a get
-    return may_split and nbytes >= 256 << 10
+    return may_split and nbytes >= LEAST_SPLIT
