@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._transport.link cimport MOST_POURED_RUNS
+from pinwire._transport.link cimport CONTROL, MOST_POURED_RUNS, Lane
 from pinwire._transport.wire cimport MOST_POURED, Prefix
 from posix.uio cimport iovec
 
@@ -22,6 +22,14 @@ cdef void commit(Outflow* flow, Prefix prefix) noexcept nogil
 cdef void drain(Outflow* flow) noexcept nogil
 cdef void pour(Outflow* flow, iovec* runs, uint64_t count) noexcept nogil
 cdef void note_failure(Outflow* flow) noexcept nogil
+
+
+cdef inline uint32_t limit_of(Lane lane) noexcept nogil:
+    return OUT_CAPACITY - KEPT_FOR_FATES if lane == CONTROL else MOST_UNSENT
+
+
+cdef inline uint32_t room_for(uint32_t size) noexcept nogil:
+    return size + 3 * sizeof(Prefix)  # with padding, and the head's misalignment
 
 
 cdef inline uint32_t unsent(Outflow* flow) noexcept nogil:

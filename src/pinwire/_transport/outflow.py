@@ -6,14 +6,20 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
 from cython.cimports.pinwire._linux import calls, tcp
-from cython.cimports.pinwire._transport.outflow import MOST_PARTS, OUT_CAPACITY, Outflow, unsent
+from cython.cimports.pinwire._transport.outflow import (
+    MOST_PARTS,
+    OUT_CAPACITY,
+    Outflow,
+    room_for,
+    unsent,
+)
 from cython.cimports.pinwire._transport.wire import Prefix, footprint
 from cython.cimports.posix.uio import iovec
 
 
 def reserve(flow: pointer[Outflow], size: uint32_t, limit: uint32_t) -> p_char:
     """Room for a frame, unless more than `limit` bytes would then be unsent."""
-    needed: uint32_t = size + 3 * sizeof(Prefix)  # with padding, and the head's misalignment
+    needed = room_for(size)
     if unsent(flow) + needed > limit:
         drain(flow)
     if flow.error or unsent(flow) + needed > limit:

@@ -1,25 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t
-from pinwire._transport.dice cimport Dice
-from pinwire._transport.inflow cimport Inflow
-from pinwire._transport.keepalive cimport Pulse
-from pinwire._transport.link cimport Link
-from pinwire._transport.outflow cimport Outflow
-from pinwire._transport.waker cimport Waker
+from pinwire._transport.streams cimport StreamLink
 
-cdef enum:
-    REPLY_PATIENCE = 50000000  # ns; after it the word of the peer's kernel is enough for a close
-
-cdef class SocketLink(Link):
-    cdef Inflow incoming
-    cdef Outflow outgoing
-    cdef Waker waker
-    cdef Pulse pulse
-    cdef Dice full_ring
-    cdef uint32_t noted_fate
-    cdef bint wrote
-    cdef int64_t parted_at  # when our last word was queued, or 0
-    cdef bint half_closed
-
-    cdef void send_rest(self) noexcept nogil
-
-cdef bint means_silence(int error) noexcept nogil
+cdef class SocketLink(StreamLink):
+    pass

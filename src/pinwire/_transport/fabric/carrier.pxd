@@ -17,9 +17,8 @@ cdef class Carrier:
     cdef Packets packets
     cdef Reads reads
     cdef Sentry sentry
-    cdef Inflow incoming
-    cdef Outflow outgoing
-    cdef char* memory
+    cdef Inflow* incoming  # the link's
+    cdef Outflow* outgoing
     cdef bint sends_by_socket, receives_by_socket, has_ended
     cdef uint64_t resent_from  # the first word on the socket
     cdef uint32_t resent_from_size

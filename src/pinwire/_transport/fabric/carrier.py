@@ -7,7 +7,7 @@ domain's mutex.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_char, sizeof
+from cython import address, bint, cast, p_char, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
@@ -16,7 +16,6 @@ from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._transport import inflow, outflow
 from cython.cimports.pinwire._transport.fabric.carrier import (
-    HEADROOM,
     LISTEN_EVERY,
     LONGEST_NAP,
     SHORTEST_NAP,
@@ -26,10 +25,6 @@ from cython.cimports.pinwire._transport.fabric.reads import Reads
 from cython.cimports.pinwire._transport.fabric.sentry import Sentry
 from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
 from cython.cimports.pinwire._transport.link import CLOSED, GARBLED
-from cython.cimports.pinwire._transport.outflow import OUT_CAPACITY
-from cython.cimports.posix import mman
-
-SIZE = cython.declare(cython.size_t, cast(cython.size_t, IN_CAPACITY) + HEADROOM + OUT_CAPACITY)
 
 
 @cython.final
@@ -38,13 +33,6 @@ class Carrier:
     def __init__(self, packets: Packets, sentry: Sentry, dials: bint, fault: object) -> None:
         self.packets, self.domain, self.sentry = packets, packets.domain, sentry
         self.reads = Reads(packets, sentry, dials, fault)
-        flags: cython.int = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
-        memory = mman.mmap(NULL, SIZE, mman.PROT_READ | mman.PROT_WRITE, flags, -1, 0)
-        if memory == mman.MAP_FAILED:
-            raise MemoryError(f"cannot allocate {SIZE} bytes for a connection's frames")
-        self.incoming.data = self.memory = cast(p_char, memory)
-        self.outgoing.data = self.memory + IN_CAPACITY + HEADROOM
-        self.incoming.fd = self.outgoing.fd = sentry.socket
         sentry.add(address(packets.port))
 
     def release(self) -> cython.void:
@@ -52,7 +40,6 @@ class Carrier:
             self.reads.finish_accepting()
             self.reads.close()
             self.packets.close()
-        mman.munmap(self.memory, SIZE)
 
     # News
 
@@ -73,7 +60,7 @@ class Carrier:
             if self.sentry.wants_room and tcp.look(self.outgoing.fd, tcp.POLLOUT):
                 return True
         elif self.packets.error or (
-            outflow.unsent(address(self.outgoing))
+            outflow.unsent(self.outgoing)
             and self.packets.is_writable()
             and not self.packets.refused
         ):
@@ -94,7 +81,7 @@ class Carrier:
 
     def is_unfinished(self) -> bint:
         """Whether something that was sent still needs a thread here."""
-        if outflow.unsent(address(self.outgoing)) and not self.outgoing.error:
+        if outflow.unsent(self.outgoing) and not self.outgoing.error:
             return True
         return not self.sends_by_socket and (self.packets.in_flight or self.packets.refused)
 
@@ -132,7 +119,7 @@ class Carrier:
 
     def fill(self) -> cython.void:
         """Brings the next frame to the inflow, if `poll` has found it."""
-        flow = address(self.incoming)
+        flow = self.incoming
         if not self.has_ended:
             self.fill_from_packets()
         if self.called and not (flow.ready or self.receives_by_socket) and flow.fate < CLOSED:
@@ -146,7 +133,7 @@ class Carrier:
             store(address(flow.fate), GARBLED)
 
     def fill_from_packets(self) -> cython.void:
-        flow = address(self.incoming)
+        flow = self.incoming
         while not (flow.ready or flow.unpoured) and flow.fate < CLOSED:
             if not self.packets.is_readable():
                 return
@@ -160,7 +147,7 @@ class Carrier:
 
     def listen(self) -> cython.void:
         """Reads the socket up to the first byte that the packets have not brought."""
-        flow = address(self.incoming)
+        flow = self.incoming
         ignored = cython.declare(cython.char[16384])
         while True:
             into: p_char = cast(p_char, address(self.resent_from)) + self.resent_from_size
@@ -196,7 +183,7 @@ class Carrier:
     # Sending
 
     def drain(self) -> cython.void:
-        flow = address(self.outgoing)
+        flow = self.outgoing
         if self.packets.error:
             self.divert()
         if self.sends_by_socket:
@@ -211,7 +198,7 @@ class Carrier:
 
     def divert(self) -> cython.void:
         """From here on this side sends over the socket."""
-        flow = address(self.outgoing)
+        flow = self.outgoing
         if self.sends_by_socket:
             return
         self.sends_by_socket = True

@@ -23,7 +23,7 @@ cdef struct Port:
     const char* failed_call
 
 cdef class Domain:
-    cdef readonly Choice choice
+    cdef Choice choice
     cdef Mutex mutex
     cdef fid_fabric* fabric
     cdef fid_domain* domain
@@ -31,7 +31,7 @@ cdef class Domain:
     cdef uint64_t users  # the owner, and each region
     cdef bint closed
     cdef Buffer shown  # a Registered for each region of the host's that the peer may read
-    cdef readonly bint needs_local, by_address
+    cdef bint needs_local, by_address
 
     cdef int register(self, MrRequest* request, fid_mr** region) noexcept nogil
     cdef void deregister(self, fid_mr* region) noexcept nogil

@@ -16,7 +16,7 @@ cdef struct Calls:
 
 cdef class Choice:
     cdef fi_info* info
-    cdef readonly str name, domain
+    cdef readonly str name
     cdef readonly tuple protocol
     cdef readonly bint by_ip, takes_devices, takes_dmabuf
 

@@ -107,10 +107,6 @@ def error_of(call: str, code: cython.int) -> object:
 class Choice:
     """One way in which a provider can serve."""
 
-    @property
-    def mr_mode(self) -> int:
-        return self.info.domain_attr.mr_mode
-
     def __dealloc__(self) -> None:
         if self.info != NULL:
             calls.freeinfo(self.info)
@@ -170,7 +166,6 @@ def new_choice(info: pointer[fi_info]) -> Choice:
     if choice.info == NULL:
         raise MemoryError("cannot allocate a description of a libfabric provider")
     choice.name = os.fsdecode(info.fabric_attr.prov_name).lower()
-    choice.domain = "" if info.domain_attr.name == NULL else os.fsdecode(info.domain_attr.name)
     choice.protocol = info.ep_attr.protocol, info.ep_attr.protocol_version
     choice.by_ip = info.addr_format in (ofi.FI_SOCKADDR, ofi.FI_SOCKADDR_IN, ofi.FI_SOCKADDR_IN6)
     choice.takes_devices = info.caps & ofi.FI_HMEM != 0

@@ -1,7 +1,7 @@
 """The libfabric transport: frames in packets, large payloads by reads, and a socket beside them.
 
-The socket shows a death, and its keepalive a silent host. The domain's mutex is taken after the
-connection's lock, and is all that `has_news` needs in order to drive the provider.
+The domain's mutex is taken after the connection's lock, and is all that `has_news` needs in order
+to drive the provider.
 """
 
 import _thread
@@ -11,13 +11,11 @@ import cython
 from cython import NULL, address, bint, p_char, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.pinwire._linux import fork, tcp
+from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
-from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._transport import inflow, keepalive, outflow
-from cython.cimports.pinwire._transport.dice import fires, load_dice
-from cython.cimports.pinwire._transport.fabric.carrier import Carrier
+from cython.cimports.pinwire._transport import outflow
+from cython.cimports.pinwire._transport.fabric.carrier import HEADROOM, Carrier
 from cython.cimports.pinwire._transport.fabric.link import (
     LEAST_READ_BY_HARDWARE,
     LEAST_READ_BY_SOFTWARE,
@@ -26,21 +24,9 @@ from cython.cimports.pinwire._transport.fabric.packets import Packets
 from cython.cimports.pinwire._transport.fabric.regions import Registrar
 from cython.cimports.pinwire._transport.fabric.sentry import Sentry
 from cython.cimports.pinwire._transport.keys import Holding, Registered
-from cython.cimports.pinwire._transport.link import (
-    CLOSED,
-    CONTROL,
-    DELIVERED,
-    UNDELIVERED,
-    UNDER_WAY,
-    Delivery,
-    Fate,
-    Lane,
-    Link,
-)
-from cython.cimports.pinwire._transport.outflow import KEPT_FOR_FATES, MOST_UNSENT, OUT_CAPACITY
-from cython.cimports.pinwire._transport.sockets import REPLY_PATIENCE, means_silence
-from cython.cimports.pinwire._transport.waker import Waker
-from cython.cimports.pinwire._transport.wire import FATE, Prefix
+from cython.cimports.pinwire._transport.link import Fate, Lane
+from cython.cimports.pinwire._transport.streams import StreamLink
+from cython.cimports.pinwire._transport.wire import Prefix
 
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
@@ -48,7 +34,7 @@ from pinwire._transport.fabric import providers
 
 @cython.final
 @cython.cclass
-class FabricLink(Link):
+class FabricLink(StreamLink):
     def __init__(
         self, sock: socket.socket, packets: Packets, options: Options, is_self: bool, dials: bool
     ) -> None:
@@ -57,23 +43,19 @@ class FabricLink(Link):
         self.name, self.is_self = "fabric", is_self
         by_hardware: bint = domain.choice.name in providers.RDMA
         self.least_read = LEAST_READ_BY_HARDWARE if by_hardware else LEAST_READ_BY_SOFTWARE
-        load_dice(address(self.full_ring), options.faults.get("ring_full"))
-        keepalive.start(address(self.pulse), sock, options.peer_timeout)
         self.registrar = Registrar(domain, options.cache)
         # The `fi_trywait` of `net` does nothing.
         sentry = Sentry(fork.keep_from_children(sock.fileno()), domain.choice.name == "net")
         try:
-            self.waker = Waker(sentry.descriptor)
+            self.open(sock, sentry.descriptor, options.peer_timeout, options.faults, HEADROOM)
             self.carrier = Carrier(packets, sentry, dials, options.faults.get("read_err"))
         except BaseException:
-            if self.waker is not None:
-                self.waker.release()
+            self.close()
             sentry.release()
             raise
+        self.carrier.incoming = address(self.incoming)
+        self.carrier.outgoing = address(self.outgoing)
         self.needs_target = domain.needs_local and not self.carrier.reads.asks
-        self.descriptor, self.bell = sentry.descriptor, self.waker.bell
-        self.incoming = address(self.carrier.incoming)
-        self.outgoing = address(self.carrier.outgoing)
         self.mutex = address(domain.mutex)
         sock.detach()
 
@@ -85,7 +67,7 @@ class FabricLink(Link):
         if ours:
             unlock(self.mutex)
         self.carrier.sentry.release()
-        self.waker.release()
+        self.close()
         fork.close_kept(self.incoming.fd)
         try:
             self.registrar.close()
@@ -107,26 +89,21 @@ class FabricLink(Link):
     # Frames
 
     def reserve(self, lane: Lane, size: uint32_t) -> p_char:
-        if fires(address(self.full_ring)):
-            self.retry = True
+        if self.refuses_room():
             return NULL
-        limit: uint32_t = OUT_CAPACITY - KEPT_FOR_FATES if lane == CONTROL else MOST_UNSENT
-        needed: uint32_t = size + 3 * cython.sizeof(Prefix)
-        if outflow.unsent(self.outgoing) + needed > min(limit, 64 << 10):
+        outgoing = address(self.outgoing)
+        limit, needed = outflow.limit_of(lane), outflow.room_for(size)
+        if outflow.unsent(outgoing) + needed > min(limit, 64 << 10):
             lock(self.mutex)
             self.carrier.drain()
             unlock(self.mutex)
-        if outflow.unsent(self.outgoing) + needed > limit:
+        if outflow.unsent(outgoing) + needed > limit:
             self.wants_room = True
             return NULL
-        return outflow.reserve(self.outgoing, size, limit)
-
-    def commit(self, lane: Lane, size: uint32_t) -> cython.void:
-        outflow.commit(self.outgoing, Prefix(size, lane, 0))
-        self.wrote = True
+        return outflow.reserve(outgoing, size, limit)
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
-        flow = self.incoming
+        flow = address(self.incoming)
         if not (flow.ready or self.parted_at) or flow.unpoured:
             lock(self.mutex)
             self.carrier.fill()
@@ -136,20 +113,13 @@ class FabricLink(Link):
         size[0] = flow.prefix.size
         return flow.data + flow.head + cython.sizeof(Prefix)
 
-    def consume(self, lane: Lane, size: uint32_t) -> cython.void:
-        inflow.consume(self.incoming)
-
-    def flush(self, urgent: bint) -> bint:
-        wrote, self.wrote = self.wrote, False
-        self.send_rest()
-        return wrote
-
     def send_rest(self) -> cython.void:
+        outgoing = address(self.outgoing)
         lock(self.mutex)
-        unsent = outflow.unsent(self.outgoing)
+        unsent = outflow.unsent(outgoing)
         self.carrier.drain()
-        self.retry |= self.wants_room and outflow.unsent(self.outgoing) < max(unsent, 1)
-        self.retry &= not self.outgoing.error
+        self.retry |= self.wants_room and outflow.unsent(outgoing) < max(unsent, 1)
+        self.retry &= not outgoing.error
         self.is_unfinished = self.carrier.is_unfinished()
         owes: bint = self.carrier.sends_by_socket and self.is_unfinished
         self.carrier.sentry.await_room(owes)
@@ -161,18 +131,13 @@ class FabricLink(Link):
         if self.waker.delegated != (self.delegated or owes):
             self.waker.delegated = self.delegated or owes
             self.waker.rearm()
-        if self.parted_at and not self.half_closed and not outflow.unsent(self.outgoing):
-            self.half_closed = True
-            tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # which calls the peer's progress thread
+        self.end_sending()
 
     def is_awaited(self) -> bint:
         """Whether a thread relies on the descriptor, whose news another may take from it."""
         return self.delegated or load(address(self.waker.watched)) or self.sleepers != 0
 
     # The peer
-
-    def fate(self) -> Fate:
-        return load(address(self.incoming.fate))
 
     def refresh(self) -> Fate:
         self.retry = self.wants_room = False
@@ -187,10 +152,7 @@ class FabricLink(Link):
         return self.noted_fate
 
     def has_news(self) -> bint:
-        fate = self.fate()
-        if load(address(self.incoming.ready)) or self.retry:
-            return True
-        if fate >= CLOSED or fate != self.noted_fate:
+        if self.has_news_in_hand():
             return True
         lock(self.mutex)
         news = self.carrier.has_news()
@@ -204,38 +166,19 @@ class FabricLink(Link):
 
     def hear(self) -> cython.void:
         self.slept = True
-        self.send_rest()
-        if self.parted_at:
-            inflow.discard(self.incoming)
+        StreamLink.hear(self)
 
-    def tick(self) -> cython.void:
-        if not self.is_silent and keepalive.has_stopped(address(self.pulse), self.incoming.fd):
-            self.is_silent = True
-            tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
+    def part(self) -> cython.void:
+        lock(self.mutex)
+        self.carrier.divert()
+        self.carrier.leave_fabric()
+        self.carrier.sentry.silence()
+        unlock(self.mutex)
+        self.wants_room = self.retry = False
 
-    def announce(self, fate: Fate) -> cython.void:
-        if outflow.reserve(self.outgoing, 0, OUT_CAPACITY) != NULL:
-            outflow.commit(self.outgoing, Prefix(0, FATE + fate, 0))
-        if fate >= CLOSED:
-            lock(self.mutex)
-            self.carrier.divert()
-            self.carrier.leave_fabric()
-            self.carrier.sentry.silence()
-            unlock(self.mutex)
-            self.parted_at, self.wants_room, self.retry = now(), False, False
-        self.hear()
-
-    def delivery(self) -> Delivery:
-        self.hear()
-        if self.parted_at:
-            self.tick()
-        incoming, outgoing = self.incoming, self.outgoing
-        taken: bint = not outflow.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
-        if self.is_silent or means_silence(incoming.error) or means_silence(outgoing.error):
-            return DELIVERED if taken and self.parted_at else UNDELIVERED
-        if incoming.ended or not self.parted_at:
-            return DELIVERED  # or else the peer has gone, and wants nothing more
-        return DELIVERED if taken and now() > self.parted_at + REPLY_PATIENCE else UNDER_WAY
+    def is_acknowledged(self) -> bint:
+        """Until `part`, the socket says nothing of what went in packets."""
+        return self.parted_at != 0 and StreamLink.is_acknowledged(self)
 
     # Waiting
 
@@ -244,9 +187,6 @@ class FabricLink(Link):
         self.waker.enrol(epoll)
         self.carrier.sentry.enrol(epoll)
         self.carrier.sentry.ring_in(1)  # the handshake may have taken in the first packets
-
-    def prepare_sleep(self) -> uint32_t:
-        return load(address(self.waker.count))
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
         lock(self.mutex)
@@ -276,9 +216,6 @@ class FabricLink(Link):
         self.waker.delegated = on or self.carrier.sentry.wants_room
         self.waker.rearm()
         return on and unheard
-
-    def wake_own(self) -> cython.void:
-        self.waker.wake()
 
     # Reads
 

@@ -14,7 +14,7 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
         FI_CQ_FORMAT_DATA, FI_WAIT_NONE, FI_WAIT_FD, FI_GETWAIT
         FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6
         FI_HMEM_SYSTEM, FI_HMEM_CUDA, FI_HMEM_ROCR, FI_HMEM_NEURON
-        FI_EAGAIN, FI_EAVAIL, FI_EINTR, FI_EINVAL, FI_EIO, FI_ETRUNC, FI_ENOMEM
+        FI_EAGAIN, FI_EAVAIL, FI_EINTR, FI_EINVAL, FI_EIO
 
     struct fid:
         pass
@@ -36,17 +36,13 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
     struct fi_tx_attr:
         uint64_t msg_order
         size_t inject_size
-        size_t size
     struct fi_rx_attr:
         uint64_t msg_order
-        size_t size
     struct fi_ep_attr:
         int type
         uint32_t protocol
         uint32_t protocol_version
-        size_t max_msg_size
     struct fi_domain_attr:
-        char* name
         int threading
         int data_progress
         int resource_mgmt
@@ -59,8 +55,6 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
         uint64_t caps
         uint64_t mode
         uint32_t addr_format
-        size_t src_addrlen
-        void* src_addr
         fi_tx_attr* tx_attr
         fi_rx_attr* rx_attr
         fi_ep_attr* ep_attr

@@ -1,0 +1,156 @@
+"""What the remote transports share: frames in a stream of bytes each way, and a TCP socket.
+
+The socket carries at least the end of each stream, and shows a death or a silent host.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import uint32_t
+from cython.cimports.pinwire._linux import tcp
+from cython.cimports.pinwire._linux.atomics import load
+from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._transport import inflow, keepalive, outflow
+from cython.cimports.pinwire._transport.dice import fires, load_dice
+from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
+from cython.cimports.pinwire._transport.link import (
+    CLOSED,
+    DELIVERED,
+    UNDELIVERED,
+    UNDER_WAY,
+    Delivery,
+    Fate,
+    Lane,
+    Link,
+)
+from cython.cimports.pinwire._transport.outflow import OUT_CAPACITY
+from cython.cimports.pinwire._transport.streams import REPLY_PATIENCE
+from cython.cimports.pinwire._transport.waker import Waker
+from cython.cimports.pinwire._transport.wire import FATE, Prefix
+from cython.cimports.posix import mman
+
+
+@cython.cclass
+class StreamLink(Link):
+    def open(
+        self,
+        sock: object,
+        descriptor: cython.int,
+        peer_timeout: cython.double,
+        faults: object,
+        headroom: cython.size_t,
+    ) -> cython.int:
+        """`descriptor` shows the peer's news. `headroom` is left free before the outflow."""
+        load_dice(address(self.full_ring), faults.get("ring_full"))
+        keepalive.start(address(self.pulse), sock, peer_timeout)
+        self.incoming.fd = self.outgoing.fd = sock.fileno()
+        self.waker = Waker(descriptor)
+        self.descriptor, self.bell = descriptor, self.waker.bell
+        # Fresh pages: most are never touched, and padding cannot show the peer our old heap.
+        size: cython.size_t = IN_CAPACITY + headroom + OUT_CAPACITY
+        flags: cython.int = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
+        memory = mman.mmap(NULL, size, mman.PROT_READ | mman.PROT_WRITE, flags, -1, 0)
+        if memory == mman.MAP_FAILED:
+            self.waker.release()
+            raise MemoryError(f"cannot allocate {size} bytes for a connection's frames")
+        self.incoming.data, self.buffers_size = cast(p_char, memory), size
+        self.outgoing.data = self.incoming.data + IN_CAPACITY + headroom
+        return 0
+
+    def close(self) -> cython.void:
+        """Undoes `open`, if that succeeded."""
+        if self.buffers_size:
+            mman.munmap(self.incoming.data, self.buffers_size)
+            self.waker.release()
+
+    # Frames
+
+    def refuses_room(self) -> bint:
+        """Whether an injected fault makes this `reserve` fail."""
+        refuses = fires(address(self.full_ring))
+        self.retry |= refuses
+        return refuses
+
+    def commit(self, lane: Lane, size: uint32_t) -> cython.void:
+        outflow.commit(address(self.outgoing), Prefix(size, lane, 0))
+        self.wrote = True
+
+    def consume(self, lane: Lane, size: uint32_t) -> cython.void:
+        inflow.consume(address(self.incoming))
+
+    def flush(self, urgent: bint) -> bint:
+        wrote, self.wrote = self.wrote, False
+        self.send_rest()
+        return wrote
+
+    def send_rest(self) -> cython.void:
+        """For each transport: sends what it can of the outflow, and then calls `end_sending`."""
+
+    def end_sending(self) -> cython.void:
+        """Shuts our half of the socket, if our last word has left."""
+        if self.parted_at and not self.half_closed and not outflow.unsent(address(self.outgoing)):
+            self.half_closed = True
+            tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # which calls the peer's progress thread
+
+    # The peer
+
+    def fate(self) -> Fate:
+        return load(address(self.incoming.fate))
+
+    def has_news_in_hand(self) -> bint:
+        """The part of `has_news` that takes no system call."""
+        fate = load(address(self.incoming.fate))
+        if load(address(self.incoming.ready)) or self.retry:
+            return True
+        return fate >= CLOSED or fate != self.noted_fate
+
+    def hear(self) -> cython.void:
+        self.send_rest()
+        if self.parted_at:
+            inflow.discard(address(self.incoming))
+
+    def tick(self) -> cython.void:
+        if not self.is_silent and keepalive.has_stopped(address(self.pulse), self.incoming.fd):
+            self.is_silent = True
+            tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
+
+    def announce(self, fate: Fate) -> cython.void:
+        if outflow.reserve(address(self.outgoing), 0, OUT_CAPACITY) != NULL:
+            outflow.commit(address(self.outgoing), Prefix(0, FATE + fate, 0))
+        if fate >= CLOSED:
+            self.part()
+            self.parted_at = now()
+        self.hear()
+
+    def part(self) -> cython.void:
+        """For each transport: our last word is in the outflow, and no more room will be wanted."""
+
+    def delivery(self) -> Delivery:
+        self.hear()
+        if self.parted_at:
+            self.tick()
+        taken = self.is_acknowledged()
+        incoming, outgoing = address(self.incoming), address(self.outgoing)
+        if self.is_silent or means_silence(incoming.error) or means_silence(outgoing.error):
+            return DELIVERED if taken else UNDELIVERED
+        if incoming.ended or not self.parted_at:
+            return DELIVERED  # or else the peer has gone, and wants nothing more
+        return DELIVERED if taken and now() > self.parted_at + REPLY_PATIENCE else UNDER_WAY
+
+    def is_acknowledged(self) -> bint:
+        """Whether the peer's kernel has every byte. The socket's own end counts as one."""
+        outgoing = address(self.outgoing)
+        return not outflow.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
+
+    # Waiting
+
+    def prepare_sleep(self) -> uint32_t:
+        return load(address(self.waker.count))
+
+    def wake_own(self) -> cython.void:
+        self.waker.wake()
+
+
+def means_silence(error: cython.int) -> bint:
+    """Whether the kernel ended the connection without a word from the other host."""
+    return error != 0 and error != errno.ECONNRESET and error != errno.EPIPE
