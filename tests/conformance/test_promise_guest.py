@@ -56,7 +56,8 @@ def test_holdings_do_not_grow_with_the_number_of_messages(wire):
             mappings = len(Path("/proc/self/maps").read_text().splitlines())
             return leaks.descriptors(), mappings, status_bytes("RssAnon")
 
-        # A leak shows in every round. A provider's port may be open at one count, and not another.
+        # A leak shows in every round. The ports for reads may be open at one count and not at
+        # another, and on ofi_rxm the two of them take 50 MB.
         after = exchange(100)
         for _ in range(3 if wire.transport == "fabric" else 1):
             before, after = after, exchange(600)

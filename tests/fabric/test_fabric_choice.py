@@ -2,10 +2,8 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support import fabric
@@ -121,29 +119,12 @@ def test_sides_that_name_different_providers_are_told_and_the_listener_goes_on(n
     assert native.own(pinwire.connect(listener.address, **native.options)).transport == "fabric"
 
 
-def listening():
-    """The addresses at which this process listens for TCP."""
-    links = set()
-    for path in Path("/proc/self/fd").iterdir():
-        if path.is_symlink():
-            links.add(os.readlink(path))
-    rows = [
-        line.split()
-        for table in ("tcp", "tcp6")
-        for line in Path("/proc/net", table).read_text().splitlines()[1:]
-    ]
-    return [
-        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links
-    ]
-
-
 def test_ports_listen_only_on_the_control_sockets_address(wire):
     near, far = wire.pair()
     request = near.isend(noise(LARGE))
     far.recv(timeout=PATIENCE)
     request.wait(PATIENCE)
-    loopback = f"{int.from_bytes(socket.inet_aton('127.0.0.1'), sys.byteorder):08X}"
-    assert listening() == [loopback] * 4
+    assert [host for host, _ in fabric.listening()] == ["127.0.0.1"] * 4
 
 
 def test_ipv6(wire):

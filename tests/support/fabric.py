@@ -1,5 +1,10 @@
 """Connections over libfabric's software providers."""
 
+import os
+import socket
+import sys
+from pathlib import Path
+
 from pinwire._transport.fabric import providers
 from support.peers import Wire
 
@@ -24,3 +29,17 @@ def native():
 def wire_for(setting, cleanup):
     provider, options = SETTINGS[setting]
     return Wire(cleanup, "fabric", provider=provider or native(), **options)
+
+
+def listening():
+    """The hosts and ports at which this process listens for TCP."""
+    links = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.is_symlink()}
+    found = set()
+    for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+        for row in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
+            if row[3] == "0A" and f"socket:[{row[9]}]" in links:
+                host, port = row[1].split(":")
+                words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
+                packed = b"".join(word.to_bytes(4, sys.byteorder) for word in words)
+                found.add((socket.inet_ntop(family, packed), int(port, 16)))
+    return found

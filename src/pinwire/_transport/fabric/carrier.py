@@ -37,7 +37,6 @@ class Carrier:
 
     def release(self) -> cython.void:
         if self.domain.generation == fork.generation:
-            self.reads.finish_accepting()
             self.reads.close()
             self.packets.close()
 

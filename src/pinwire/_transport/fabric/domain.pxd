@@ -18,6 +18,7 @@ cdef struct Port:
     bint has_descriptor
     int descriptor  # the completion queue's
     uint64_t peer
+    bint is_connected  # a message has come from the peer, or reached it
     size_t name_size
     char name[<int>LONGEST_NAME]
     const char* failed_call
@@ -31,6 +32,7 @@ cdef class Domain:
     cdef uint64_t users  # the owner, and each region
     cdef bint closed
     cdef Buffer shown  # a Registered for each region of the host's that the peer may read
+    cdef Buffer suspects  # see `strays`
     cdef bint needs_local, by_address
 
     cdef int register(self, MrRequest* request, fid_mr** region) noexcept nogil

@@ -10,7 +10,7 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.buffers import free_buffer
-from cython.cimports.pinwire._transport.fabric import library, ofi
+from cython.cimports.pinwire._transport.fabric import library, ofi, strays
 from cython.cimports.pinwire._transport.fabric.domain import LONGEST_NAME, Port, getrandom
 from cython.cimports.pinwire._transport.fabric.library import Choice
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
@@ -67,6 +67,7 @@ class Domain:
         library.leave(address(saved))
         self.domain, self.fabric = NULL, NULL
         free_buffer(address(self.shown))
+        strays.close_all(address(self.suspects))
 
     def register(self, request: pointer[MrRequest], region: pointer[pointer[fid_mr]]) -> cython.int:
         """Returns 0 or a negative code. Where the key is ours to choose, it cannot be guessed."""
@@ -124,6 +125,7 @@ class Domain:
             )
         library.leave(address(saved))
         if code:
+            port.name_size = 0
             self.close_port(port)
             port.failed_call = call
         return code
@@ -148,6 +150,8 @@ class Domain:
         saved = cython.declare(Signals)
         if port.av == NULL:
             return
+        if port.name_size and self.choice.by_ip and not port.is_connected:
+            strays.find(address(self.suspects), port.name, port.name_size)
         library.enter(address(saved))
         if port.ep != NULL:
             ofi.fi_close(address(port.ep.fid))

@@ -107,7 +107,8 @@ class Packets:
                 self.post(NOTHING, b"", 0)
         if self.error:
             raise library.error_of("first message", self.error)
-        return bool(self.met and self.others and not self.in_flight)
+        self.port.is_connected = self.met and self.others and not self.in_flight
+        return bool(self.port.is_connected)
 
     def write(self, data: p_char, size: uint64_t) -> uint64_t:
         """Returns how many of the bytes it took, perhaps 0."""

@@ -44,8 +44,10 @@ def present(host: str | None) -> list["Choice"]:
 
     found: dict[str, Choice] = {}
     for devices in (True, False):
-        bound = [choice for choice in library.choices(host, devices) if choice.by_ip]
-        others = [choice for choice in library.choices(None, devices) if not choice.by_ip]
+        anywhere = library.choices(None, devices)
+        at_host = library.choices(host, devices) if host else anywhere
+        bound = [choice for choice in at_host if choice.by_ip]
+        others = [choice for choice in anywhere if not choice.by_ip]
         for choice in bound + others:
             if choice.name in RDMA + SOFTWARE:
                 found.setdefault(choice.name, choice)

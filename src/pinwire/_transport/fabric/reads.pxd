@@ -28,7 +28,7 @@ cdef class Reads:
     cdef uint64_t ended, nbytes, pending_bytes, restarts
     cdef uint32_t shown  # offers of this epoch that the peer may be reading
     cdef int told        # the last kind of name that was sent
-    cdef bint dials, knows_peer, has_dialled, is_connected
+    cdef bint dials, knows_peer, has_dialled
     cdef fi_context2 greeting
     cdef bint asks, pushes  # this side's reads are pushed; it serves those of a peer that asks
     cdef int failures
@@ -51,7 +51,6 @@ cdef class Reads:
     cdef void give_up(self) noexcept nogil
     cdef void fail(self) noexcept nogil
     cdef void withdraw(self) noexcept nogil
-    cdef void finish_accepting(self) noexcept nogil
     cdef void restart(self) noexcept nogil
     cdef void enter(self, uint64_t epoch) noexcept nogil
     cdef int refuse(self) noexcept nogil

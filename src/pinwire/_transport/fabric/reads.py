@@ -25,7 +25,6 @@ from cython.cimports.pinwire._transport.fabric.reads import (
 )
 from cython.cimports.pinwire._transport.fabric.sentry import Sentry
 from cython.cimports.pinwire._transport.keys import Registered
-from cython.cimports.posix.unistd import usleep
 
 from pinwire._transport.fabric import providers
 
@@ -83,7 +82,7 @@ class Reads:
             if entries[index].flags & ofi.FI_REMOTE_CQ_DATA:
                 entries[index].op_context = self.reads + entries[index].data % MOST_READS
             if entries[index].op_context == address(self.greeting):
-                self.is_connected = True
+                self.port.is_connected = True
                 self.tell()
                 continue
             before = self.pending_bytes
@@ -111,7 +110,7 @@ class Reads:
             self.has_dialled = code == 0
 
     def tell(self) -> cython.void:
-        kind: cython.int = READY if self.knows_peer and self.is_connected else NAME
+        kind: cython.int = READY if self.knows_peer and self.port.is_connected else NAME
         if self.port.ep == NULL or self.told == kind or self.failures >= MOST_FAILURES:
             return
         if self.packets.post(kind, self.port.name, self.port.name_size):
@@ -212,15 +211,6 @@ class Reads:
             self.rests_until = now() + self.rest
         self.restart()
 
-    def finish_accepting(self) -> cython.void:
-        """libfabric 1.17 leaks a socket that it is still accepting when the port closes."""
-        entry = cython.declare(ofi.fi_cq_data_entry)
-        error: cython.int = 0
-        for _ in range(25 if self.told and not (self.dials or self.is_connected) else 0):
-            if complete(address(self.port), address(entry), 1, address(error)):
-                return
-            usleep(1000)
-
     def restart(self) -> cython.void:
         """Starts the next epoch. A port that nobody can have read through stays.
 
@@ -252,4 +242,4 @@ class Reads:
         index: cython.int
         for index in range(MOST_READS):
             self.end(self.reads + index)
-        self.told = self.knows_peer = self.has_dialled = self.is_connected = 0
+        self.told = self.knows_peer = self.has_dialled = 0

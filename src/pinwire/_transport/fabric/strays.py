@@ -1,0 +1,60 @@
+"""Closes the sockets that libfabric's TCP providers forget.
+
+A port that closes leaks each socket that it has accepted and not yet had a request on. Such a
+socket has the port's own address. It is closed once the domain has gone, when the provider can no
+longer use it, and only if its descriptor still stands for the same socket.
+"""
+
+import cython
+from cython import NULL, address, cast, p_const_char, pointer, sizeof
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdlib import atoi
+from cython.cimports.libc.string import memcmp
+from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
+from cython.cimports.pinwire._transport.fabric.strays import (
+    Suspect,
+    closedir,
+    getsockname,
+    opendir,
+    readdir,
+    sockaddr,
+    socklen_t,
+)
+from cython.cimports.posix.stat import S_ISSOCK, fstat, struct_stat
+from cython.cimports.posix.unistd import close
+
+
+def find(suspects: pointer[Buffer], name: p_const_char, size: cython.size_t) -> cython.void:
+    """Adds this process's sockets at that address, which an open port must still hold."""
+    folder = opendir(b"/proc/self/fd")
+    if folder == NULL:
+        return
+    local = cython.declare(cython.char[128])
+    place = cast(pointer[sockaddr], address(local[0]))
+    entry = readdir(folder)
+    while entry != NULL:
+        fd = -1 if entry.d_name[0] == b"." else atoi(entry.d_name)
+        length: socklen_t = sizeof(local)
+        # The inode comes first: another thread may close the descriptor, and use it again.
+        inode = inode_of(fd)
+        is_socket: cython.bint = inode and not getsockname(fd, place, address(length))
+        if is_socket and length == size and not memcmp(local, name, size):
+            suspect = cast(pointer[Suspect], extend(suspects, sizeof(Suspect)))
+            if suspect != NULL:
+                suspect[0] = Suspect(fd, inode)
+        entry = readdir(folder)
+    closedir(folder)
+
+
+def close_all(suspects: pointer[Buffer]) -> cython.void:
+    each = cast(pointer[Suspect], suspects.data)
+    for index in range(suspects.size // sizeof(Suspect)):
+        if inode_of(each[index].fd) == each[index].inode:
+            close(each[index].fd)
+    free_buffer(suspects)
+
+
+def inode_of(fd: cython.int) -> uint64_t:
+    """0 unless it is a socket."""
+    status = cython.declare(struct_stat)
+    return 0 if fstat(fd, address(status)) or not S_ISSOCK(status.st_mode) else status.st_ino
