@@ -107,12 +107,12 @@ def test_no_payload_lands_out_of_place(listener, frame):
 @pytest.mark.parametrize(
     "answer",
     [
-        *(note(r.CLEAR, way=way, value=8) for way in (r.GET, r.PUT, 6, 200)),
+        *(note(r.CLEAR, way=way, value=8) for way in (*range(1, 10), 200)),
         note(r.CLEAR, offset=MIB + 1),
         note(r.CLEAR, value=2 * MIB),
         note(r.DONE),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_a_bad_answer_to_an_offer_gets_no_bytes(listener, answer):
     with TcpRogue(listener) as peer:
