@@ -105,7 +105,7 @@ def row(name, title, target, rival, rounds=None, **arguments):
     peer, work = rival
     rivals = {peer.name: Entry(peer, work, **arguments)}
     subject = Entry(PINWIRE_TORCH, by_pinwire, **arguments)
-    return Row(name, title, subject, target, rivals, rounds=most_rounds)
+    return Row(name, title, subject, target, rivals, rounds=rounds)
 
 
 def rate_of(percent):
