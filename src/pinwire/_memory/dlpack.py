@@ -4,11 +4,11 @@ import importlib
 
 import cython
 import numpy as np
-from cython import NULL, address, bint, cast, pointer
+from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports.cpython.pycapsule import PyCapsule_GetPointer, PyCapsule_IsValid
-from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.pinwire._memory.dlpack import COPIED, READ_ONLY, DLTensor, Legacy, Versioned
-from cython.cimports.pinwire._memory.layout import MOST_AXES
+from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
 from pinwire._devices.names import DEFAULT_STREAMS
@@ -82,11 +82,16 @@ def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
     if tensor.data == NULL and 0 not in shape:
         raise TypeError("a DLPack array without data")
     strides = cython.declare(int64_t[MOST_AXES])
-    step: int64_t = tensor.bits // 8
+    itemsize: int64_t = tensor.bits // 8
+    step = itemsize
     for axis in range(tensor.ndim - 1, -1, -1):
-        strides[axis] = step if tensor.strides == NULL else tensor.strides[axis] * tensor.bits // 8
-        step *= tensor.shape[axis]
-    data = tensor.data + tensor.byte_offset
+        if tensor.strides == NULL:
+            strides[axis] = step
+        elif overflows(tensor.strides[axis], itemsize, address(strides[axis])):
+            raise ValueError(f"an array with the stride {tensor.strides[axis]}, which is too large")
+        if overflows(step, tensor.shape[axis], address(step)):
+            raise ValueError(f"an array with the shape {tuple(shape)}, which is too large")
+    data = cast(p_char, cast(uintptr_t, tensor.data) + tensor.byte_offset)  # NULL if it is empty
     if kind != "cpu":
         steps = [strides[axis] for axis in range(tensor.ndim)]
         place, stream = cast(cython.size_t, data), DEFAULT_STREAMS.get(kind)

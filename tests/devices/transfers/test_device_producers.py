@@ -117,6 +117,8 @@ def test_freed_foreign_and_overrunning_arrays_raise_before_any_copy(looped, devi
             (Producer(device, live.address + 2 * MIB - 5, 6), "end of its allocation"),
             (Producer(device, neighbour.address, 2, strides=(-1,)), "end of its allocation"),
             (Producer(device, live.address, 2, strides=(1 << 59,)), "end of its allocation"),
+            (Producer(device, live.address, 2, strides=(1 << 61,)), "end of its allocation"),
+            (Producer(device, live.address, 2, dtype="u8", strides=(1 << 61,)), "too large"),
             (Producer(device, live.address, 1 << 40, 1 << 40, strides=(0, 0)), "too large"),
             (Producer(device, live.address, -1), "shape"),
         ]:
