@@ -14,7 +14,16 @@ import pytest
 from support import seccomp
 from support.loops import on_both_loops, started
 from support.peers import PATIENCE, eventually, in_thread
-from support.stage import MIB, Flag, hold_gil, linger, same, shared, status_bytes, within
+from support.stage import (
+    MIB,
+    Flag,
+    hold_gil,
+    linger,
+    private_bytes,
+    same,
+    shared,
+    within,
+)
 from support.windows import (
     ROW,
     blocks,
@@ -305,7 +314,7 @@ def test_nothing_grows_with_the_number_of_windows_or_requests(wire):
             window.close()
             with pytest.raises(pinwire.RevokedError):
                 remote.read(local, rows, rows)
-        return status_bytes("RssAnon")
+        return private_bytes()
 
     before = rounds()
     assert rounds() - before < 2 * MIB  # one lost index a round would be 4.8 MB

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import leaks
+from support import leaks, sanitizer
 from support.peers import PATIENCE, eventually, fork_in_c, in_thread
-from support.stage import MIB, Flag, linger, pattern, same, status_bytes, within
+from support.stage import MIB, Flag, linger, pattern, private_bytes, same, within
 
 import pinwire
 
@@ -53,8 +53,10 @@ def test_holdings_do_not_grow_with_the_number_of_messages(wire):
                 far.recv()
                 far.irecv().cancel()
                 near.isend(message, sync=True).cancel()
-            mappings = len(Path("/proc/self/maps").read_text().splitlines())
-            return leaks.descriptors(), mappings, status_bytes("RssAnon")
+            mappings = Path("/proc/self/maps").read_text().splitlines()
+            if sanitizer.ACTIVE:  # it keeps a nameless mapping for each large block, even if freed
+                mappings = [line for line in mappings if "/" in line]
+            return leaks.descriptors(), len(mappings), private_bytes()
 
         # A leak shows in every round. The ports for reads may be open at one count and not at
         # another, and on ofi_rxm the two of them take 50 MB.

@@ -1,5 +1,6 @@
 """What differs when the suite runs under `make stress-sanitize`."""
 
+import ctypes
 import os
 
 # An instrumented module cannot be imported without these, so a bare environment needs them too.
@@ -9,3 +10,10 @@ VARIABLES = {
     if name in os.environ
 }
 ACTIVE = "ASAN_OPTIONS" in VARIABLES
+
+
+def allocated_bytes():
+    """Exact, where resident memory would count the freed blocks that ASan holds back."""
+    count = ctypes.CDLL(None)["__sanitizer_get_current_allocated_bytes"]
+    count.restype = ctypes.c_size_t
+    return count()

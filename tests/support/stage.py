@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from support import sanitizer
 from support.peers import eventually
 
 MIB = 1 << 20
@@ -54,6 +55,11 @@ def linger(*_):
 def hold_gil(fd):
     """Blocks until `fd` has a byte, and lets no other Python code run meanwhile."""
     assert ctypes.PyDLL(None).read(fd, ctypes.create_string_buffer(1), 1) == 1
+
+
+def private_bytes():
+    """This process's own memory, for finding leaks."""
+    return sanitizer.allocated_bytes() if sanitizer.ACTIVE else status_bytes("RssAnon")
 
 
 def status_bytes(field, pid="self"):
