@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import random
 
 import numpy as np
 
@@ -75,6 +76,7 @@ def model(link, count, kind):
 
     def move(step):
         tensors = [one[at : at + step] for one in segments for at in range(0, size, step)]
+        random.Random(0).shuffle(tensors)  # neighbours could be copied as one
         before = tally("syncs")
         conn.send(tensors) if link.first else conn.recv_into(tensors)
         return tally("syncs") - before

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pinwire._linux import headroom
+from pinwire._linux import cgroups, headroom
 from pinwire.cli import host
 from pinwire.cli.info import resources
 
@@ -17,8 +17,7 @@ def rooted(name, root):
 def lay_out(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host, "SYS", tmp_path / "sys")
-    monkeypatch.setattr(headroom, "_ROOT", tmp_path / "cg")
-    monkeypatch.setattr(headroom, "_MEMBERSHIP", tmp_path / "proc/self/cgroup")
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "proc/self")
     monkeypatch.setattr(headroom, "Path", lambda name: rooted(name, tmp_path))
 
     def write(files):

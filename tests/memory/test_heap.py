@@ -15,7 +15,7 @@ from support.peers import PATIENCE, eventually, in_thread
 from support.stage import MIB, Flag, is_asleep, status_bytes
 
 import pinwire
-from pinwire._linux import headroom
+from pinwire._linux import cgroups, headroom
 from pinwire._memory import shared
 
 
@@ -176,8 +176,9 @@ def test_the_tightest_cgroup_sets_the_headroom(monkeypatch, tmp_path, line, top,
         (path / files[1]).write_text("700\n")
         (path / "memory.stat").write_text(f"{prefix}active_file 20\n{prefix}inactive_file 3\n")
     (tmp_path / "cgroup").write_text(f"1:cpu:/other\n{line}\n")
-    monkeypatch.setattr(headroom, "_ROOT", tmp_path)
-    monkeypatch.setattr(headroom, "_MEMBERSHIP", tmp_path / "cgroup")
+    kind = "cgroup none rw,memory" if top else "cgroup2 none rw"
+    (tmp_path / "mountinfo").write_text(f"1 0 0:1 / {tmp_path / top} rw - {kind}\n")
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path)
     assert headroom.headroom() == (323, "under a cgroup limit of 1000 bytes")
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_ROOT = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+from pinwire._linux import cgroups
+
 # The limit, the usage, and the part of the usage that can be reclaimed.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = (
@@ -32,18 +32,8 @@ def _machine() -> Iterator[tuple[int, str]]:
 
 
 def _cgroups() -> Iterator[tuple[int, str]]:
-    try:
-        lines = _MEMBERSHIP.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root = _ROOT / "memory" if controllers else _ROOT
-        limit_file, usage_file, reclaimable = _V1 if controllers else _V2
-        own = Path(name.lstrip("/"))
-        for folder in (root / part for part in (own, *own.parents)):
+    for folder in cgroups.folders("memory"):
+        for limit_file, usage_file, reclaimable in _V2, _V1:
             with suppress(OSError, KeyError, ValueError):  # also "max", which is no limit
                 limit = int((folder / limit_file).read_text())
                 stat = _numbers(folder / "memory.stat")

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
+
+from pinwire._linux import cgroups
 
 PROC = Path("/proc")
 SYS = Path("/sys")
@@ -24,26 +25,10 @@ def number(path: Path, key: str = "") -> int | None:
     return None if match is None else int(match[1]) * (1024 if match[2] else 1)
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and the groups above it, in both cgroup versions."""
-    groups = {}
-    for line in read(PROC / "self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = Path(group)
-    for line in read(PROC / "self/mountinfo").splitlines():
-        fields = line.split(" ")
-        root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
-        mounted = kind in groups and (kind == "cgroup2" or controller in options)
-        if mounted and groups[kind].is_relative_to(root):
-            inner = groups[kind].relative_to(root)
-            yield from (Path(mount, folder) for folder in (inner, *inner.parents))
-
-
 def cpu_quota() -> float | None:
     """The tightest cgroup limit on processor time, in cores."""
     quotas = []
-    for folder in _cgroups("cpu"):
+    for folder in cgroups.folders("cpu"):
         words = read(folder / "cpu.max").split()
         quota, period = words or [read(folder / f"cpu.cfs_{w}_us") for w in ("quota", "period")]
         if quota.isdigit() and period.isdigit():
