@@ -1,6 +1,9 @@
 """What closing means to each side."""
 
+import itertools
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 from support.payloads import LARGE, MEDIUM, TINY, every_size, noise, same
@@ -116,3 +119,22 @@ def test_leaving_by_an_exception_gives_the_peer_peer_lost(wire):
     with pytest.raises(pinwire.PeerLostError):
         got.extend(b)
     assert got == [b"finished"]
+
+
+@pytest.mark.parametrize("step", range(1, 8))
+def test_a_close_that_ctrl_c_ends_at_any_step_can_be_repeated(wire, step):
+    def interrupt(frame, event, _):
+        if next(events) == step:
+            raise KeyboardInterrupt
+        return interrupt
+
+    near, far = wire.pair()
+    events = itertools.count(1)
+    with suppress(KeyboardInterrupt):
+        sys.settrace(interrupt)
+        try:
+            near.close()
+        finally:
+            sys.settrace(None)
+    near.close()
+    assert far.poll(5)

@@ -193,6 +193,11 @@ class Endpoint(Channel):
         if claimed != NULL:
             posting.unclaim(self, claimed, True)
 
+    def close(self, timeout: object) -> None:
+        """Both steps in one call: a Ctrl-C between them would leave it half closed for good."""
+        if self.stop_receiving():
+            self.finish_closing(timeout)
+
     def stop_receiving(self) -> bool:
         """The first step of closing. False if there is nothing left for this caller to do."""
         if self.generation != fork.generation:

@@ -28,8 +28,7 @@ def close(endpoint: Endpoint, timeout: float | None) -> None:
     deadline = Deadline(timeout)
     if endpoint.service is not None and not endpoint.closed:
         endpoint.service.let_finish(deadline)
-    if endpoint.stop_receiving():
-        endpoint.finish_closing(deadline.left())
+    endpoint.close(deadline.left())
 
 
 def drop(unused: Unused | None, endpoint: Endpoint | None) -> None:

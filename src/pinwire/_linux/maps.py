@@ -3,7 +3,6 @@
 import array
 import errno
 import fcntl
-import os
 import re
 import struct
 from typing import NamedTuple
@@ -26,18 +25,17 @@ class Region(NamedTuple):
 
 def covering(start: int, end: int) -> list[Region]:
     """The mappings that hold a range, in order. Empty if any of the range is not mapped."""
-    fd = os.open(PATH, os.O_RDONLY)
-    try:
-        found: list[Region] = []
-        while start < end:
-            found.append(_query(fd, start))
-            start = found[-1].end
-        return found
-    except OSError as error:
-        if error.errno == errno.ENOENT:
-            return []
-    finally:
-        os.close(fd)
+    found: list[Region] = []
+    # A bare descriptor would leak at a Ctrl-C that came just as it was opened.
+    with open(PATH, "rb", buffering=0) as file:
+        try:
+            while start < end:
+                found.append(_query(file.fileno(), start))
+                start = found[-1].end
+            return found
+        except OSError as error:
+            if error.errno == errno.ENOENT:
+                return []
     for region in _parse(_read()):
         if region.start <= start < min(region.end, end):
             found.append(region)
