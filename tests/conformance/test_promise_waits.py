@@ -118,7 +118,7 @@ def test_an_exception_from_a_signal_handler_loses_no_message(wire):
         pass
 
     def consume(conn):
-        received, raised, armed = [], 0, False
+        received, raised, in_a_row, armed = [], 0, 0, False
 
         def ring(*_):
             nonlocal armed
@@ -126,8 +126,11 @@ def test_an_exception_from_a_signal_handler_loses_no_message(wire):
                 armed = False
                 raise Alarm
 
+        def ring_every(seconds):
+            signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+
         signal.signal(signal.SIGALRM, ring)
-        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        ring_every(0.0002)
         conn.send("ready")
         while len(received) < len(sizes):
             try:
@@ -135,9 +138,14 @@ def test_an_exception_from_a_signal_handler_loses_no_message(wire):
                 # No bytecode runs between the receive and the keeping of its result.
                 received.extend(map(conn.recv, [0]))
                 armed = False
+                if in_a_row > 10:
+                    ring_every(0.0002)
+                in_a_row = 0
             except Alarm:
-                raised += 1
-        signal.setitimer(signal.ITIMER_REAL, 0)
+                raised, in_a_row = raised + 1, in_a_row + 1
+                if in_a_row > 10:  # a slow machine cannot end a large receive between two signals
+                    ring_every(0.0002 * 1.5 ** (in_a_row - 10))
+        ring_every(0)
         assert raised
         assert all(same(got, pattern(sizes[n], n)) for n, got in enumerate(received))
 
