@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from support import sanitizer
 from support.peers import PATIENCE, eventually
 from support.stage import MIB, Flag, is_asleep, linger, pattern, same, within
 
@@ -193,7 +194,7 @@ def expect_interrupt(call, blocked, interrupted):
 
 def assert_prompt(attempt):
     """The best of three, since a busy machine can delay any one."""
-    assert any(attempt() < 0.2 for _ in range(3))
+    assert any(attempt() < 0.2 * sanitizer.SLOWDOWN for _ in range(3))
 
 
 @pytest.mark.parametrize("name", BLOCKING_CALLS)

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 import pinwire
 from support import sanitizer
 
-PATIENCE = 120 if sanitizer.ACTIVE else 30  # seconds; only a test that is failing waits this long
+PATIENCE = 30 * sanitizer.SLOWDOWN  # seconds; only a test that is failing waits this long
 ANY_PORT, KEY = "tcp://127.0.0.1:0", b"the tests' key"
 
 

@@ -10,6 +10,7 @@ VARIABLES = {
     if name in os.environ
 }
 ACTIVE = "ASAN_OPTIONS" in VARIABLES
+SLOWDOWN = 4 if ACTIVE else 1
 
 
 def allocated_bytes():
