@@ -92,7 +92,10 @@ class Match:
     def stop(self, role, dice):
         pid = self.seats[role][0].pid
         os.kill(pid, signal.SIGSTOP)
-        os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        # A thread in munmap cannot stop while it waits for the memory monitor, which has stopped.
+        how, end = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG, time.monotonic() + 1
+        while not os.waitid(os.P_PID, pid, how) and time.monotonic() < end:
+            time.sleep(0.0001)
         self.note("stops", role)
         time.sleep(0.3 if dice.random() < 0.01 else dice.expovariate(500))
         if dice.random() < 0.5:

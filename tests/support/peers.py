@@ -69,9 +69,11 @@ class Child:
         os.kill(self.pid, number)
 
     def stop(self):
-        """Returns once every thread has stopped."""
+        """Returns once every thread has stopped, or waits in munmap for the stopped monitor."""
         self.signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        how, end = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG, time.monotonic() + 5
+        while not os.waitid(os.P_PID, self.pid, how) and time.monotonic() < end:
+            time.sleep(0.0001)
 
     def resume(self):
         self.signal(signal.SIGCONT)
