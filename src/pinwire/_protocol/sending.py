@@ -117,8 +117,8 @@ def write_rest(channel: Channel, op: pointer[Op]) -> bint:
     past_cache: bint = channel.filling == frames.STREAM_PAST_CACHE
     began = now()
     done = write_fragments(channel, op, layout.GATHER_PAST_CACHE if past_cache else layout.GATHER)
-    # Past the cache the receiver pays as much again, in reading from memory.
-    channel.filling_ns += (now() - began) * (2 if past_cache else 1)
+    # Past the cache the receiver has to read from memory, so that way must win by a third.
+    channel.filling_ns += (now() - began) * (3 if past_cache else 2)
     if done:
         ways.measure(address(channel.fillings), op.nbytes, channel.filling, channel.filling_ns)
     return done
