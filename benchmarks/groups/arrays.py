@@ -85,7 +85,8 @@ def echo_row(size, limit, shown=(UCXX, PYZMQ, PIPE), **settings):
         others["Open MPI, plain calls"] = Entry(OPEN_MPI, echo, size=size, plain=True)
     else:
         others["memcpy"] = Entry(MACHINE, memcpy, size=size)
-    others["cache line"] = Entry(MACHINE, cache_line)
+    if size < GIB:
+        others["cache line"] = Entry(MACHINE, cache_line)
     return Row(
         f"echo-{slug(size)}",
         size_text(size),
@@ -160,7 +161,7 @@ GROUPS = [
         "huge",
         "The largest arrays: one-way time, and no second copy",
         [
-            echo_row(GIB, 0.8, (UCXX, PYZMQ), count=1, rounds=3),
+            echo_row(GIB, 0.8, (UCXX, PYZMQ), count=1, rounds=5),
             peak_row(64 * MIB),
             peak_row(GIB),
         ],

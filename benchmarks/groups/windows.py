@@ -10,6 +10,7 @@ from benchmarks.harness.peers import MPIS, NIXL, PINWIRE
 from benchmarks.harness.rows import (
     GIB,
     KIB,
+    MIB,
     Entry,
     Group,
     Row,
@@ -23,7 +24,7 @@ from benchmarks.harness.rows import (
 )
 
 CASES = [(size, shared) for size in (4 * KIB, 32 * KIB) for shared in (False, True)]
-WAYS = 5  # `auto` tries each once, on a connection's first transfers of a size
+WAYS = 4  # `auto` tries each once, on a connection's first transfers of a size
 
 
 def blocks(size):
@@ -117,9 +118,12 @@ def extra_memory(link, count, size, shared):
     array = fill(link.allocate(shape, shared), 1 if link.first else 2)
     link.echo(np.zeros(32 * KIB, np.uint8), 32, link.first)  # touches the fixed-size rings
     with link.window(array) as remote:
-        if remote:  # the peer's mapped pages count as resident, so they are touched first
-            remote.read(array)
-            remote.write(array)
+        # The peer's mapped pages count as resident, so all are touched first, in unsplit parts.
+        step = 16 * MIB // size
+        for start in range(0, shape[0] if remote else 0, step):
+            part = np.arange(start, min(start + step, shape[0]))
+            remote.read(array, part, part)
+            remote.write(array, part, part)
         link.barrier()
         peak = Peak()
         link.barrier()
