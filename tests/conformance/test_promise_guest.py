@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import leaks, sanitizer
 from support.peers import PATIENCE, eventually, fork_in_c, in_thread
-from support.stage import MIB, Flag, linger, pattern, private_bytes, same, within
+from support.stage import MIB, Flag, allocated_bytes, linger, pattern, private_bytes, same, within
 
 import pinwire
 
@@ -47,6 +47,8 @@ def test_holdings_do_not_grow_with_the_number_of_messages(wire):
         near, far = wire.pair()
         arrays = [pattern(8), pattern(20_000), pattern(300_000), {"a": pattern(9), "b": "text"}]
 
+        memory = allocated_bytes if wire.transport == "fabric" else private_bytes
+
         def exchange(rounds):
             for message in arrays * rounds:
                 near.isend(message)
@@ -56,7 +58,7 @@ def test_holdings_do_not_grow_with_the_number_of_messages(wire):
             mappings = Path("/proc/self/maps").read_text().splitlines()
             if sanitizer.ACTIVE:  # it keeps a nameless mapping for each large block, even if freed
                 mappings = [line for line in mappings if "/" in line]
-            return leaks.descriptors(), len(mappings), private_bytes()
+            return leaks.descriptors(), len(mappings), memory()
 
         # A leak shows in every round. The ports for reads may be open at one count and not at
         # another, and on ofi_rxm the two of them take 50 MB.

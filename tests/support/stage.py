@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +61,21 @@ def hold_gil(fd):
 def private_bytes():
     """This process's own memory, for finding leaks."""
     return sanitizer.allocated_bytes() if sanitizer.ACTIVE else status_bytes("RssAnon")
+
+
+def allocated_bytes():
+    """For leaks beside libfabric, whose buffers become resident only as they come into use."""
+    if sanitizer.ACTIVE:
+        return sanitizer.allocated_bytes()
+
+    class Totals(ctypes.Structure):
+        _fields_ = [("words", ctypes.c_size_t * 10)]
+
+    totals = ctypes.CDLL(None).mallinfo2
+    totals.restype = Totals
+    words = totals().words
+    mapped, in_heap = words[4], words[7]
+    return mapped + in_heap + 32 * sys.getallocatedblocks()
 
 
 def status_bytes(field, pid="self"):
