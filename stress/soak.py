@@ -24,6 +24,7 @@ PATIENCE = 60
 BATCH = 25  # messages on each connection in a lap
 LEAST_LAPS = 32  # enough for one descriptor in each to show
 SLACK = {"memory": 4 * MIB, "descriptors": 8, "mappings": 24, "threads": 0}
+PROVIDER_LEAK = 3 << 10  # bytes that libfabric 1.17 keeps of each connection; 2.6 keeps none
 
 
 def holdings(trim):
@@ -96,12 +97,14 @@ def run_side(pipe, places, serves, trim):
             pipe.send(holdings(trim))
 
 
-def judge(name, samples):
+def judge(name, samples, fabrics):
     """Compares the second quarter, when the caches are full, with the last."""
     quarter, flat = len(samples) // 4, True
     for what, slack in SLACK.items():
         values = [sample[what] for sample in samples]
         early, late = map(statistics.median_low, (values[quarter : 2 * quarter], values[-quarter:]))
+        if what == "memory":
+            slack += PROVIDER_LEAK * fabrics * 2 * quarter
         grew = late > early + slack
         print(f"{name} {what}: {early:,} then {late:,}, at most {max(values):,}" + " GREW" * grew)
         flat &= not grew
@@ -133,7 +136,9 @@ def main():
             assert process.exitcode == 0
     opened = len(samples) * len(places)
     print(f"{2 * BATCH * opened:,} messages and {opened:,} connections on", *arguments.wires)
-    verdicts = list(map(judge, ("listener", "connector"), zip(*samples, strict=True)))
+    fabrics = sum(name.startswith("fabric") for name in arguments.wires)
+    by_side = zip(("listener", "connector"), zip(*samples, strict=True), strict=True)
+    verdicts = [judge(name, own, fabrics) for name, own in by_side]
     raise SystemExit(not all(verdicts))
 
 
