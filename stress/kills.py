@@ -9,6 +9,8 @@ import signal
 import time
 from collections import Counter
 
+from support.peers import stop_process
+
 from stress import caps, players, wires
 from stress.players import FINISHED, RECEIVER, SENDER, Ledger, Order
 
@@ -91,11 +93,7 @@ class Match:
 
     def stop(self, role, dice):
         pid = self.seats[role][0].pid
-        os.kill(pid, signal.SIGSTOP)
-        # A thread in munmap cannot stop while it waits for the memory monitor, which has stopped.
-        how, end = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG, time.monotonic() + 1
-        while not os.waitid(os.P_PID, pid, how) and time.monotonic() < end:
-            time.sleep(0.0001)
+        stop_process(pid, 1)
         self.note("stops", role)
         time.sleep(0.3 if dice.random() < 0.01 else dice.expovariate(500))
         if dice.random() < 0.5:

@@ -52,6 +52,17 @@ def fork_in_c():
     return ctypes.PyDLL(None).fork()
 
 
+def stop_process(pid, seconds):
+    """Stops a child, and waits that long for all its threads to stop.
+
+    A thread in munmap cannot, while it waits for the memory monitor, which has stopped.
+    """
+    os.kill(pid, signal.SIGSTOP)
+    how, end = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG, time.monotonic() + seconds
+    while not os.waitid(os.P_PID, pid, how) and time.monotonic() < end:
+        time.sleep(0.0001)
+
+
 class Child:
     """A forked process. Its function may assert, and `finish` fails if it did."""
 
@@ -69,11 +80,7 @@ class Child:
         os.kill(self.pid, number)
 
     def stop(self):
-        """Returns once every thread has stopped, or waits in munmap for the stopped monitor."""
-        self.signal(signal.SIGSTOP)
-        how, end = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG, time.monotonic() + 5
-        while not os.waitid(os.P_PID, self.pid, how) and time.monotonic() < end:
-            time.sleep(0.0001)
+        stop_process(self.pid, 5)
 
     def resume(self):
         self.signal(signal.SIGCONT)

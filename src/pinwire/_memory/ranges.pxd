@@ -1,8 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-cdef extern from * nogil:
-    void prefetch "__builtin_prefetch"(const void* address)
-
 # The half-open range [start, end) of one address space. Ranges may overlap.
 cdef struct Range:
     uint64_t start
