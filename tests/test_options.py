@@ -19,6 +19,7 @@ def test_the_defaults():
         "cma": "auto",
         "eager_limit": 64 << 10,
         "cache": "try",
+        "gdrcopy": False,
         "strict": False,
         "spin": None,
         "peer_timeout": 30,

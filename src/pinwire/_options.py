@@ -134,6 +134,7 @@ class Options:
         "try",
         "Whether memory registrations are cached",
     )
+    gdrcopy: bool = _option(SWITCH, "no", "Copy a few bytes to CUDA memory through GDRCopy")
     strict: bool = _option(SWITCH, "no", "Raise where a path that was asked for would fall back")
     spin: float | None = _option(SPIN, "measured", "Longest busy wait before sleeping, in seconds")
     peer_timeout: float = _option(SECONDS, "30", "Seconds until a silent host counts as lost")

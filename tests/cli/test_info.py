@@ -186,6 +186,15 @@ def test_an_accelerator_is_counted_or_absent_without_failing(cli, only, kind):
     assert finding["why"] and "VISIBLE" in finding["advice"]
 
 
+@pytest.mark.parametrize("lacks_driver", [False, True])
+def test_gdrcopy_is_present_or_absent_without_failing(cli, only, lacks_driver):
+    only("gdrcopy")
+    outcome = cli("info", "--json", prepare=lambda: Double("gdrcopy", no_gdrdrv=lacks_driver))
+    finding = outcome.json["gdrcopy"]
+    assert (outcome.status, finding["facts"]) == (0, {"version": "2.6"})
+    assert finding["state"] == ("absent" if lacks_driver else "ok")
+
+
 def test_a_missing_symbol_is_named_in_the_table(cli, only):
     only("neuron")
     outcome = cli("info", prepare=lambda: Double("neuron", "neuron-incomplete"))

@@ -138,12 +138,12 @@ def test_forget_takes_only_the_named_allocation(cache, opener):
     assert opener.closed == [Key()]
 
 
-def test_already_mapped_closes_the_idle_overlaps(cache, opener):
-    opener.exclusive = True
-    for key in (Key(base=900), Key(base=1000), Key(base=1100), Key(device=1)):
+def test_already_mapped_closes_the_idle_mappings_of_the_same_block(cache, opener):
+    opener.exclusive, next_block = True, Key(base=2 << 20)
+    for key in (Key(base=900), Key(base=1000), Key(base=1100), next_block, Key(device=1)):
         use(cache, key)
     use(cache, Key(base=1050))
-    assert opener.closed == [Key(base=1000), Key(base=1100)]
+    assert opener.closed == [Key(base=900), Key(base=1000), Key(base=1100)]
     assert cache.stats()["retries"] == 1
 
 

@@ -2,8 +2,33 @@
 
 import ctypes
 import functools
+import os
+from contextlib import contextmanager
 
 from cuda.bindings import driver as cu
+
+# Runs until a word of host memory is set, or for 20 s, so that a failed test frees the GPU.
+SPIN = b"""
+.version 7.0
+.target sm_50
+.address_size 64
+.visible .entry spin(.param .u64 flag)
+{
+    .reg .pred waits;
+    .reg .b32 word;
+    .reg .b64 place, end, now;
+    ld.param.u64 place, [flag];
+    mov.u64 end, %globaltimer;
+    add.u64 end, end, 20000000000;
+AGAIN:
+    ld.volatile.u32 word, [place];
+    mov.u64 now, %globaltimer;
+    setp.eq.u32 waits, word, 0;
+    setp.lt.and.u64 waits, now, end, waits;
+    @waits bra AGAIN;
+    ret;
+}
+\0"""
 
 
 def ok(result):
@@ -28,10 +53,14 @@ def in_context(method):
 
 
 class User:
-    def __init__(self, number=0):
+    def __init__(self, number=0, primary=True):
         ok(cu.cuInit(0))
-        self.number = number
-        self.context = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(number))))
+        self.number, device = number, ok(cu.cuDeviceGet(number))
+        if primary:
+            self.context = ok(cu.cuDevicePrimaryCtxRetain(device))
+        else:
+            ok(cu.cuCtxCreate(None, 0, device))
+            self.context = ok(cu.cuCtxPopCurrent())
         self._stream = self.new_stream()  # reads and writes wait for no other stream
         self._segments = {}
 
@@ -77,6 +106,31 @@ class User:
     def fill_later(self, address, byte, nbytes, stream):
         ok(cu.cuMemsetD8Async(address, byte, nbytes, stream))
 
+    @contextmanager
+    def holding(self, stream):
+        """Meanwhile, the work that is queued on the stream does not run."""
+        if os.environ.get("TEST_DEVICES") == "hardware":
+            release = self._spin(stream)
+        else:
+            os.environ["DOUBLE_STALL"] = "1"
+            release = functools.partial(os.environ.pop, "DOUBLE_STALL")
+        try:
+            yield
+        finally:
+            release()
+
+    @contextmanager
+    def capturing(self, stream):
+        """Captures a graph in the global mode, and fails if anything spoiled that."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        self.call(cu.cuStreamBeginCapture, stream, mode)
+        yield
+        self.call(cu.cuStreamEndCapture, stream)
+
+    @in_context
+    def call(self, function, *arguments):
+        return ok(function(*arguments))
+
     @in_context
     def pin(self, address, nbytes):
         ok(cu.cuMemHostRegister(address, nbytes, 0))
@@ -120,6 +174,20 @@ class User:
     @in_context
     def ipc_close(self, address):
         ok(cu.cuIpcCloseMemHandle(address))
+
+    @functools.cached_property
+    @in_context
+    def _spinner(self):
+        self.fill_later(self.allocate(4), 0, 4, self._stream)  # a kernel's first use may wait
+        return ok(cu.cuModuleGetFunction(ok(cu.cuModuleLoadData(SPIN)), b"spin"))
+
+    @in_context
+    def _spin(self, stream):
+        flag = ctypes.c_uint32.from_address(ok(cu.cuMemHostAlloc(4, 0)))
+        flag.value = 0
+        arguments = (ctypes.addressof(flag),), (ctypes.c_void_p,)
+        ok(cu.cuLaunchKernel(self._spinner, 1, 1, 1, 1, 1, 1, 0, stream, arguments, 0))
+        return lambda: setattr(flag, "value", 1)
 
     def _back(self, address):
         nbytes, chunk, shareable = self._segments[address]

@@ -12,6 +12,7 @@ from support.peers import Child
 
 FOLDER = Path(__file__).parents[2] / "build" / "doubles"
 SONAMES = {"cuda": "libcuda.so.1", "rocm": "libhsa-runtime64.so.1", "neuron": "libnrt.so.1"}
+GDRCOPY = "libgdrapi.so.2"
 loaded = []
 
 
@@ -21,7 +22,9 @@ class Double:
     def __init__(self, kind, variant="", **switches):
         """`variant` is a folder with another build. A switch is the variable DOUBLE_<NAME>."""
         self.set(**switches)
-        self.library = ctypes.CDLL(FOLDER / variant / SONAMES[kind])
+        self.library = ctypes.CDLL(
+            FOLDER / variant / (GDRCOPY if kind == "gdrcopy" else SONAMES[kind])
+        )
         self.library.double_count.restype = ctypes.c_long
         self.library.double_failed.restype = ctypes.c_char_p
         loaded.append(self)

@@ -6,12 +6,13 @@ Only forked children touch a device. Each begins with `switch_on`.
 import functools
 import gc
 import os
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
 import pinwire
+from pinwire._devices import releasing
 from pinwire.memory import open_domain
 from support.doubles import SONAMES, Double
 from support.peers import PATIENCE, Child
@@ -26,6 +27,7 @@ GUARD = 0xC3
 doubles = {}
 
 on_doubles = pytest.mark.skipif(ON_HARDWARE, reason="it steers or reads a double")
+on_hardware = pytest.mark.skipif(not ON_HARDWARE, reason="it needs a real GPU")
 
 
 def switch_on(**switches):
@@ -46,7 +48,18 @@ def double(device):
 
 def holdings(device):
     gc.collect()
+    releasing.settle()
     return {name: double(device).count(name) for name in GAUGES}
+
+
+@contextmanager
+def counting(*names):
+    """Gives a list that ends up with what the CUDA double has counted, or on hardware zeros."""
+    before = [0 if ON_HARDWARE else double("cuda").count(name) for name in names]
+    counts = [0] * len(names)
+    yield counts
+    if not ON_HARDWARE:
+        counts[:] = [double("cuda").count(name) - n for name, n in zip(names, before, strict=True)]
 
 
 @functools.cache
@@ -73,10 +86,10 @@ def need(*devices):
             pytest.skip(f"this machine has no {device}")
 
 
-def user_of(device):
+def user_of(device, **keywords):
     """The application's own use of the vendor's library."""
     module = __import__(f"support.{kind_of(device)}_user", fromlist=["User"])
-    return module.User(int(device.partition(":")[2]))
+    return module.User(int(device.partition(":")[2]), **keywords)
 
 
 def tensor(array, device):

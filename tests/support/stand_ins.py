@@ -1,6 +1,6 @@
 """What pinwire calls of PyTorch, CuPy and JAX on a GPU, since none of them runs on a double.
 
-Each array wraps a pinwire.Tensor. Install them only in a forked child.
+Each array of PyTorch and JAX wraps a pinwire.Tensor. Install them only in a forked child.
 """
 
 import sys
@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+import pinwire
 from pinwire._memory import frameworks
 from pinwire._memory.tensor import tensor_of
 from support import gear
@@ -40,8 +41,32 @@ class Wrapper:
 
 
 def cupy():
-    kind = type("ndarray", (Wrapper,), {})
-    return install("cupy", ndarray=kind, from_dlpack=kind.from_dlpack)
+    """The real CuPy, but for the calls that need CUDA's runtime, which cannot use a double.
+
+    `module.stream` is the current stream, and `module.allocations` counts what its pool gave.
+    """
+    import cupy as module
+
+    class Stream(nullcontext):
+        null = SimpleNamespace(ptr=0)
+
+        def __init__(self, non_blocking):
+            super().__init__()
+            self.ptr = gear.user_of("cuda:0").new_stream()
+
+    def alloc(nbytes):
+        module.allocations += 1
+        return SimpleNamespace(ptr=gear.user_of("cuda:0").allocate(nbytes))
+
+    def from_dlpack(tensor):
+        number = int(tensor.device[-1])
+        memory = module.cuda.UnownedMemory(tensor.address, tensor.nbytes, tensor, number)
+        return module.ndarray(tensor.shape, tensor.dtype, module.cuda.MemoryPointer(memory, 0))
+
+    module.stream = module.allocations = 0
+    module.from_dlpack, module.cuda.Stream, module.cuda.alloc = from_dlpack, Stream, alloc
+    module.cuda.get_current_stream = lambda number: SimpleNamespace(ptr=module.stream)
+    return module
 
 
 def jax(has_gpus=True):
@@ -54,18 +79,34 @@ def jax(has_gpus=True):
         def devices(self):
             return [SimpleNamespace(platform="gpu")] * self.spread
 
+        def unsafe_buffer_pointer(self):
+            return self.inner.address
+
+    class Zeros(Array):
+        def __dlpack__(self, stream):
+            """JAX would put that stream behind the kernel that writes the zeros."""
+            gear.user_of(self.inner.device).fill_later(
+                self.inner.address, 0, self.inner.nbytes, stream
+            )
+
     def devices(platform):
         if platform == "gpu" and not has_gpus:
             raise RuntimeError("Unknown backend: 'gpu' requested")
         return [platform]
 
+    def zeros(size, dtype, device):
+        return Zeros(pinwire.empty(size, dtype, device=f"cuda:{device.local_hardware_id}"))
+
     return install(
         "jax",
         Array=Array,
         devices=devices,
+        local_devices=lambda backend: [SimpleNamespace(local_hardware_id=n) for n in range(2)],
         device_put=lambda array, device: (device, array),
         dlpack=Array,
+        numpy=SimpleNamespace(zeros=zeros),
         enable_x64=nullcontext,
+        ensure_compile_time_eval=nullcontext,
     )
 
 
@@ -89,6 +130,10 @@ def torch(kind):
         def __init__(self, inner):
             self.inner, self.dtype, self.shape = inner, dtypes[inner.dtype.name], inner.shape
             self.device = SimpleNamespace(index=int(inner.device[-1]))
+            self.streams = []
+
+        def record_stream(self, stream):
+            self.streams.append(stream.cuda_stream)
 
         def is_neg(self):
             return False
@@ -109,7 +154,12 @@ def torch(kind):
             return Tensor(tensor_of(self.inner._placed._replace(dtype=dtype.numpy)))
 
     def empty(shape, dtype, device):
-        return Tensor(gear.tensor(np.empty(shape, dtype.numpy), device))
+        if module.is_full:
+            raise OutOfMemoryError
+        return Tensor(pinwire.empty(shape, dtype.numpy, device=device))
+
+    class OutOfMemoryError(RuntimeError):
+        pass
 
     written = []
     module = install(
@@ -119,7 +169,9 @@ def torch(kind):
         dtype=TorchDtype,
         strided=Tensor.layout,
         stream=0,
+        is_full=False,
         written=written,
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda number: module.stream),
         from_dlpack=Tensor.from_dlpack,
         empty=empty,
         device=lambda _, number: f"{kind}:{number}",
@@ -129,6 +181,14 @@ def torch(kind):
         cuda=SimpleNamespace(
             is_available=lambda: True,
             current_stream=lambda device: SimpleNamespace(cuda_stream=module.stream),
+            default_stream=lambda device: SimpleNamespace(cuda_stream=0),
+            ExternalStream=lambda handle, device: SimpleNamespace(
+                cuda_stream=handle, device=device
+            ),
+            device=nullcontext,
+            stream=nullcontext,
+            empty_cache=lambda: None,
+            OutOfMemoryError=OutOfMemoryError,
         ),
     )
     return module

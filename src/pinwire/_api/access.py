@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
-from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._api import registering, request
 from cython.cimports.pinwire._api.arguments import read_deadline
+from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
 from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
@@ -49,7 +50,7 @@ def start(
     local_rows: object,
     fence: object,
 ) -> object:
-    return request.start(prepare(endpoint, terms, local, rows, local_rows, fence, INT64_MAX))
+    return request.start(prepare(endpoint, terms, local, rows, local_rows, fence, DEFER))
 
 
 def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
@@ -112,10 +113,12 @@ def prepare(
         arrays.keep(registering.for_source(endpoint, pieces, arrays.pools.count), None)
     elif endpoint.link.least_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
         arrays.keep(None, registering.for_window(endpoint, address(arrays.pools), False))
-    if not writes:
-        return reading(endpoint, terms, theirs, exchange)
-    operation = asking(endpoint, terms, serving.WRITE, theirs, exchange)
-    operation.has_target = True
+    if writes:
+        operation = asking(endpoint, terms, serving.WRITE, theirs, exchange)
+        operation.has_target = True
+    else:
+        operation = reading(endpoint, terms, theirs, exchange)
+    state.await_events(address(operation.op), arrays.events)
     return operation
 
 

@@ -10,6 +10,7 @@ from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api import message, request, shortcuts
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
 from cython.cimports.pinwire._api.operation import Operation, Status, new_operation
@@ -103,7 +104,7 @@ class Connection(Waitable):
         whole = cython.declare(Whole)
         path = -1 if sync or not copy else shortcuts.send(self.use(), obj, tag, address(whole))
         if path < 0:
-            return request.start(self.sending(obj, tag, copy, sync, INT64_MAX))
+            return request.start(self.sending(obj, tag, copy, sync, DEFER))
         status = shortcuts.new_status(None, whole.nbytes)
         status.raw_tag, status.raw_path = whole.tag, path
         return request.finished_with(self.endpoint, status, False)
@@ -123,13 +124,13 @@ class Connection(Waitable):
         status = shortcuts.fill(self.use(), target, address(selector), False)
         if status is not None:
             return request.finished_with(self.endpoint, status, True)
-        return request.start(self.filling(target, address(selector), partial, INT64_MAX))
+        return request.start(self.filling(target, address(selector), partial, DEFER))
 
     def _irecv_into(self, target: object, tag: object, mask: object, partial: bint) -> Request:
         """Unlike a request that took the express path, this one can give its message back."""
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
-        return request.start(self.filling(target, address(selector), partial, INT64_MAX))
+        return request.start(self.filling(target, address(selector), partial, DEFER))
 
     def probe(
         self, tag: object = None, *, mask: object = None, claim: bint = False, timeout: object = 0
@@ -229,11 +230,17 @@ class Connection(Waitable):
         self._isend_named(frames.CALLS, 0, handlers.check_name(name), obj, True)
 
     def _isend_named(
-        self, space: cython.int, tag: object, name: str, obj: object, block: bint = False
+        self,
+        space: cython.int,
+        tag: object,
+        name: str,
+        obj: object,
+        block: bint = False,
+        defer: bint = True,
     ) -> Request | None:
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
-        operation.share(True, INT64_MAX)
+        operation.share(True, DEFER if defer and not block else INT64_MAX)
         return operation.run(INT64_MAX, None) if block else request.start(operation)
 
     def _irecv_named(self, space: cython.int, tag: object) -> Request:

@@ -4,21 +4,25 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
+from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._codec import homing
 from cython.cimports.pinwire._codec.landing import AS_SENT, Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._devices import releasing
+from cython.cimports.pinwire._devices.engine import Event
+from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import ferries, layout
+from cython.cimports.pinwire._memory import device_arrays, ferries, layout, pinning
 from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.ferries import Fleet
 from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._protocol import charts, matching, pump, state
+from cython.cimports.pinwire._protocol import charts, matching, posting, providing, pump, state
 from cython.cimports.pinwire._protocol.charts import Record, Sources
 from cython.cimports.pinwire._protocol.state import Channel, Op
 
 from pinwire._devices.names import HOST
-from pinwire._memory import accelerators, backends, device_arrays, placement
+from pinwire._memory import accelerators, allocators, backends, placement
 
 
 def read_device(device: object) -> cython.int:
@@ -28,17 +32,20 @@ def read_device(device: object) -> cython.int:
     return 0 if backend.device == HOST else accelerators.enlist(backend).number
 
 
-def follow_streams(holders: list, deadline: int64_t) -> cython.int:
+def follow_streams(holders: list, deadline: int64_t) -> Event:
+    """Waits for the work that is queued for the arrays or, for DEFER, returns events for it."""
+    if deadline == DEFER:
+        return device_arrays.record_events(holders)
     timeout = None if deadline == INT64_MAX else max(deadline - now(), 0) / 1e9
-    device_arrays.follow_streams(holders, timeout)
-    return 0
+    device_arrays.wait_for_streams(holders, timeout)
+    return None
 
 
 def fleet_of(channel: Channel, inbound: bint) -> Fleet:
     fleet = channel.inbound if inbound else channel.outbound
     if fleet is not None:
         return fleet
-    fleet = ferries.borrow()
+    fleet = ferries.borrow(channel.gdrcopy)
     if inbound and channel.inbound is None:
         channel.inbound = fleet
     elif not inbound and channel.outbound is None:
@@ -58,7 +65,8 @@ def records_for(channel: Channel, holders: list, in_rows: bint) -> bytes:
             continue  # a full device can still stream
         allocation = accelerator.backend.find(cast(uintptr_t, staging))
         if allocation is not None and allocation.base == cast(uintptr_t, staging):
-            records += device_arrays.record_of(accelerator, allocation, True)
+            handle = accelerator.backend.export_ipc(allocation)
+            records += device_arrays.record_of(accelerator, allocation, handle, True)
     return records
 
 
@@ -69,10 +77,11 @@ def holders_of(parcel: Parcel) -> list:
 def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: int64_t) -> object:
     """Returns what the send has to keep alive."""
     holders = holders_of(parcel)
-    follow_streams(holders, deadline)
+    events = follow_streams(holders, deadline)
+    state.await_events(op, events)
     op.bounced = True
     if op.nbytes <= channel.eager_limit:
-        return stage_on_host(op, parcel)
+        return events, stage_on_host(channel, op, parcel)
     pieces, count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
     fleet_of(channel, False).prepare_for(pieces, count)
     op.on_device = True
@@ -84,29 +93,49 @@ def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: in
             raise MemoryError(f"cannot allocate a chart of {count} arrays")
         op.chart_size = parcel.meta.size - op.meta_size
         op.meta, op.meta_size = parcel.meta.data, parcel.meta.size
-    return None
+    return events
 
 
-def stage_on_host(op: pointer[Op], parcel: Parcel) -> bytes:
-    """A small message is copied at once, so that its send need not wait for the receiver."""
+def stage_on_host(channel: Channel, op: pointer[Op], parcel: Parcel) -> bytes:
+    """A small message is copied first, so that its send need not wait for the receiver."""
     staged = PyBytes_FromStringAndSize(NULL, op.nbytes + 2)
     flat: p_char = PyBytes_AS_STRING(staged)
     count: size_t = parcel.pieces.size // sizeof(Piece)
+    piece = cast(pointer[Piece], extend_or_raise(address(parcel.pieces), sizeof(Piece)))
+    layout.set_flat(piece, flat, op.nbytes)
+    layout.start(address(op.cursor), piece - count)  # the pieces may have moved
+    if op.event != NULL:
+        fleet_of(channel, False).prepare_for(op.cursor.first, count)
+        op.staging = piece
+        return staged
     fleet = ferries.borrow()
     fleet.prepare_for(op.cursor.first, count)
     with cython.nogil:
         fleet.gather(address(op.cursor), flat, op.nbytes, op.nbytes)
     ferries.conclude(fleet)
-    piece = cast(pointer[Piece], extend_or_raise(address(parcel.pieces), sizeof(Piece)))
-    layout.set_flat(piece, flat, op.nbytes)
     layout.start(address(op.cursor), piece)
     return staged
 
 
-def prepare_target(channel: Channel, parcel: Parcel, deadline: int64_t) -> cython.int:
-    follow_streams(holders_of(parcel), deadline)
+def prepare_target(channel: Channel, parcel: Parcel, deadline: int64_t) -> Event:
+    events = follow_streams(holders_of(parcel), deadline)
     pieces = cast(pointer[Piece], parcel.pieces.data)
-    return fleet_of(channel, True).prepare_for(pieces, parcel.pieces.size // sizeof(Piece))
+    fleet_of(channel, True).prepare_for(pieces, parcel.pieces.size // sizeof(Piece))
+    return events
+
+
+def prepare_downloads(channel: Channel, landing: Landing) -> cython.int:
+    """After a peer's device arrays were streamed to the host: the next can be copied directly.
+
+    That takes a context on their device, which is too costly to make for this alone.
+    """
+    if channel.closing:  # nothing would release the engine
+        return 0
+    for home in homing.homes_of(landing):
+        backend = placement.in_use(home)
+        if backend is not None:
+            fleet_of(channel, True).prepare(accelerators.enlist(backend).number)
+    return 0
 
 
 def provide(channel: Channel) -> cython.int:
@@ -133,15 +162,19 @@ def provide_one(channel: Channel) -> bint:
         order, device, count = op.envelope.node.order, landing.device, landing.message.count
         posting = op.node.order  # the operation may be cancelled, and used again, meanwhile
         table: bytes = state.meta_of(op.envelope)[: state.table_size(op.envelope)]
-        wanted = homing.wanted_entries(landing, False)
+        wanted = homing.wanted_entries(landing)
+        direct: bint = landing.direct
     finally:
         unlock(address(channel.mutex))
     given = Buffer(NULL, 0, 0)
     made: dict = None
+    events: Event = None
     failure = None
     try:
-        made = homing.allocate(table, wanted, device)
-        homing.list_pieces(made, count, fleet_of(channel, True), address(given))
+        made, events = allocate(table, wanted, device)
+        homing.list_pieces(made, count, address(given))
+        if direct:
+            fleet_of(channel, True).prepare_for(cast(pointer[Piece], given.data), count)
     except Exception as error:
         failure = error
     lock(address(channel.mutex))
@@ -150,6 +183,8 @@ def provide_one(channel: Channel) -> bint:
         if failure is None:
             landing.made, made = made, landing.made
             landing.given, given, landing.given_for = given, landing.given, order
+            landing.events, events = events, landing.events
+            state.await_events(op, landing.events)
             matching.resume(channel, op)
         else:
             landing.error, failure = failure, landing.error
@@ -157,6 +192,29 @@ def provide_one(channel: Channel) -> bint:
     unlock(address(channel.mutex))
     free_buffer(address(given))
     return owner is not None
+
+
+def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
+    """The new arrays, and the events that come before their use."""
+    requests = homing.requests_in(table, wanted, device)
+    try:
+        made, streams = allocators.allocate(requests)
+    except MemoryError:
+        made = None
+    if made is None:  # outside the handler, whose traceback holds what was allocated
+        # A mapping keeps its memory taken, even after the peer has freed that.
+        other: Channel
+        for other in providing.enrolled():
+            if other.generation == fork.generation:
+                with cython.nogil:
+                    posting.unmap_idle(other)
+        with cython.nogil:
+            releasing.settle()
+        made, streams = allocators.allocate_in_shortage(requests)
+    events: Event = None
+    for backend, stream in streams:
+        events = device_arrays.record_event(accelerators.enlist(backend), stream, 0, events)
+    return made, events
 
 
 def release(channel: Channel, last: bint) -> cython.int:
@@ -167,6 +225,9 @@ def release(channel: Channel, last: bint) -> cython.int:
         if fleet is not None:
             ferries.give_back(fleet)
     if last:
-        placement.recycler.flush()
+        allocators.recycler.flush()
         ferries.drop_idle()
+        pinning.expire(True)
+        with cython.nogil:
+            releasing.settle()
     return 0

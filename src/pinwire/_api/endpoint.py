@@ -62,6 +62,7 @@ class Endpoint(Channel):
         self.max_message_bytes = options.max_message_bytes
         self.eager_limit, self.strict = options.eager_limit, options.strict
         self.max_queued = options.max_queued_bytes
+        self.keeps_mappings, self.gdrcopy = options.cache != "no", options.gdrcopy
         self.credit = self.peer_max_queued = peer_max_queued
         self.cma = CMA_SETTINGS.index(options.cma)
         limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)

@@ -132,7 +132,7 @@ class Service:
             return
         with suppress(*_ENDED):
             # The next handler may change the result, so it must have left by then.
-            sent = self.connection._isend_named(REPLIES, number, "", result)
+            sent = self.connection._isend_named(REPLIES, number, "", result, defer=False)
             if not sent._finish_by(PATIENCE) and sent.cancel():
                 self.connection._isend_named(REPLIES, number, "", copy.deepcopy(result))
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import cython
 from cython import NULL, address, bint, pointer
-from cython.cimports.libc.stdint import INT64_MAX, int64_t
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
+from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
 from cython.cimports.pinwire._api.request import Request
@@ -68,7 +69,7 @@ class Message:
         return request.start(self.receiving(device))
 
     def _irecv_into(self, target: object, partial: bint) -> Request:
-        return request.start(self.filling(target, partial, INT64_MAX))
+        return request.start(self.filling(target, partial, DEFER))
 
     def check(self) -> cython.int:
         if self.claim is None:

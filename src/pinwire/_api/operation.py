@@ -77,6 +77,7 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
     operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
     operation.op.on_device = operation.op.bounced = False
     operation.op.failure.outcome.call = NULL
+    operation.op.event, operation.op.staging = NULL, NULL
     operation.endpoint, operation.op.space = endpoint, space
     operation.op.fallback, operation.op.fills, operation.op.reach = 0, False, NULL
     return operation
@@ -127,7 +128,8 @@ class Operation(Held):
         packing.aim(self.parcel, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.fills = True, target, True
         if self.parcel.on_device:
-            devices.prepare_target(self.endpoint, self.parcel, deadline)
+            self.landing.events = devices.prepare_target(self.endpoint, self.parcel, deadline)
+            state.await_events(address(self.op), self.landing.events)
         if self.endpoint.link.least_read:
             pieces = cast(pointer[Piece], self.parcel.pieces.data)
             count = self.parcel.pieces.size // sizeof(Piece)
@@ -184,6 +186,10 @@ class Operation(Held):
     def wait_briefly(self) -> bint:
         """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
         op = address(self.op)
+        if op.state == state.DEFERRED:  # a stream that is about to finish is given a moment
+            end = now() + 2_000_000
+            while op.state == state.DEFERRED and now() < end:
+                waiting.wait(self.endpoint, op, now() + 100_000)
         one_sided: bint = self.access is not None
         unanswered = state.POSTED if one_sided and not self.is_send else state.OFFERED
         if op.state == unanswered:
@@ -261,9 +267,10 @@ class Operation(Held):
 
     def copy_rest(self) -> cython.int:
         if self.op.bounced:
-            envelope = self.op.envelope
             try:
-                homing.finish(self.landing, state.meta_of(envelope)[: state.table_size(envelope)])
+                homing.finish(self.landing, self.endpoint.gdrcopy)
+                if self.op.path == state.VIA_BOUNCE and self.landing.direct:
+                    devices.prepare_downloads(self.endpoint, self.landing)
             except Exception:
                 self.faulted = True
                 raise
@@ -313,7 +320,7 @@ class Operation(Held):
                 state.free_envelope(envelope)
         if not self.is_send:
             self.landing.clear()
-            self.landing.made = self.landing.error = None
+            self.landing.made = self.landing.events = self.landing.error = None
         if self.kept:
             self.kept = []
         self.has_target, self.target, self.spoiled = False, None, False

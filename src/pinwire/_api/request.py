@@ -88,6 +88,8 @@ class Request(Waitable):
         if self.settled:
             return True
         self.endpoint.check()
+        if self.operation.op.state == state.NEEDY:
+            self.endpoint.provide()
         return waiting.wait(self.endpoint, address(self.operation.op), deadline)
 
     def finished(self) -> bint:
@@ -97,6 +99,8 @@ class Request(Waitable):
         op = address(self.operation.op)
         if not state.is_finished(op):
             posting.make_progress(self.endpoint, op)
+        if op.state == state.NEEDY:  # sooner than the thread that would be started for it
+            self.endpoint.provide()
         return state.is_finished(op)
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:

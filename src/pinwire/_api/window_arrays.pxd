@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
+from pinwire._devices.engine cimport Event
 from pinwire._memory.buffers cimport Buffer
 from pinwire._protocol.serving cimport Exposed, Pools
 from pinwire._transport.keys cimport Holding
@@ -10,6 +11,7 @@ cdef class Arrays:
     cdef Holding shown, target  # before the holders, so that they are released first
     cdef list holders
     cdef bytes records
+    cdef Event events
     cdef readonly tuple shape
     cdef readonly object dtype
     cdef readonly int axis

@@ -95,7 +95,7 @@ class Arrays:
         if endpoint.closing:  # nothing would release what a device sets up for it
             raise endpoint.failure(state.CLOSED_HERE)
         if self.pools.on_device:
-            devices.follow_streams(self.holders, deadline)
+            self.events = devices.follow_streams(self.holders, deadline)
             if receives:
                 devices.fleet_of(endpoint, True).prepare_for(pools, count)
             if sends:

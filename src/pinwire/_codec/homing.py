@@ -10,26 +10,29 @@ from cython.cimports.pinwire._codec.table import Leaf, Table, dtype_of, read_tab
 from cython.cimports.pinwire._memory import ferries, layout
 from cython.cimports.pinwire._memory.borrowing import pieces_of
 from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
-from cython.cimports.pinwire._memory.ferries import Fleet, Home
+from cython.cimports.pinwire._memory.ferries import Home
 from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.views import JAX, TORCH
+from cython.cimports.pinwire._memory.views import CUPY, JAX, TORCH
 
 from pinwire._memory import accelerators, frameworks, placement
+from pinwire._memory.allocators import Request
 
-FRAMEWORKS = {cast(cython.int, TORCH): "torch", cast(cython.int, JAX): "jax"}
+FRAMEWORKS = {
+    cast(cython.int, TORCH): "torch",
+    cast(cython.int, JAX): "jax",
+    cast(cython.int, CUPY): "cupy",
+}
 
 
-def wanted_entries(landing: Landing, late: bint) -> bytes:
-    """A flag for each entry that may belong on a device: those that land there, or the `late`."""
+def wanted_entries(landing: Landing) -> bytes:
+    """A flag for each entry, which is set for a new array that may belong on a device."""
     flags = PyBytes_FromStringAndSize(cython.NULL, landing.message.count + 2)
     for number in range(landing.message.count):
-        leaf: pointer[Leaf] = landing.message.leaves + number
-        lands: bint = landing.direct and leaf.view < 0
-        PyBytes_AS_STRING(flags)[number] = landing.wants_device(number) and lands != late
+        PyBytes_AS_STRING(flags)[number] = landing.wants_device(number)
     return flags
 
 
-def allocate(meta: bytes, wanted: bytes, device: cython.int) -> dict:
+def requests_in(meta: bytes, wanted: bytes, device: cython.int) -> dict:
     """Takes its own copy of the table, since the message may be withdrawn meanwhile."""
     table = cython.declare(Table)
     memset(address(table), 0, sizeof(Table))
@@ -41,26 +44,25 @@ def allocate(meta: bytes, wanted: bytes, device: cython.int) -> dict:
             leaf: pointer[Leaf] = table.leaves + number
             if not wanted[number]:
                 continue
+            framework = FRAMEWORKS.get(leaf.form.kind, "")
             if device > 0:
                 backend = accelerators.by_index[device].backend
-            elif leaf.form.kind in FRAMEWORKS and not frameworks.has_gpus(
-                FRAMEWORKS[leaf.form.kind]
-            ):
+            elif framework in ("torch", "jax") and not frameworks.has_gpus(framework):
                 continue
             else:
                 backend = placement.default_for(cast(p_char, leaf.home)[: sizeof(Home)])
             try:
                 if backend is not None:
-                    requests[number] = backend, shape_of(leaf), dtype_of(leaf)
+                    requests[number] = Request(backend, shape_of(leaf), dtype_of(leaf), framework)
             except ValueError:
                 continue  # unpacking finds the fault again, and reports it
     finally:
         free_buffer(address(table.memory))
-    return placement.recycler.allocate(requests) if requests else {}
+    return requests
 
 
-def list_pieces(made: dict, count: size_t, fleet: Fleet, buffer: pointer[Buffer]) -> cython.int:
-    """A piece for each entry, which is on the host unless it was made. Prepares the fleet."""
+def list_pieces(made: dict, count: size_t, buffer: pointer[Buffer]) -> cython.int:
+    """A piece for each entry, which is on the host unless it was made."""
     pieces = cast(pointer[Piece], extend_or_raise(buffer, count * sizeof(Piece)))
     memset(pieces, 0, count * sizeof(Piece))
     number: size_t
@@ -69,39 +71,41 @@ def list_pieces(made: dict, count: size_t, fleet: Fleet, buffer: pointer[Buffer]
             pieces + number, cast(p_char, cast(uintptr_t, placed.address)), placed.nbytes
         )
         pieces[number].device = accelerators.enlist(placed.backend).number
-    return fleet.prepare_for(pieces, count)
-
-
-def finish(landing: Landing, table: bytes) -> cython.int:
-    """The last step of a receive that involves a device."""
-    count: size_t = landing.message.count
-    made = allocate(table, wanted_entries(landing, True), landing.device)
-    buffer = Buffer(cython.NULL, 0, 0)
-    fleet = ferries.borrow()
-    try:
-        list_pieces(made, count, fleet, address(buffer))
-        if landing.fits:
-            fleet.prepare_for(landing.target_pieces, landing.target.count)
-            fleet.prepare_for(landing.pieces, count + 1)
-        with cython.nogil:
-            for number in range(count):
-                piece: pointer[Piece] = cast(pointer[Piece], buffer.data) + number
-                view = landing.message.leaves[number].view
-                if piece.device:
-                    fleet.copy_piece(
-                        piece,
-                        landing.pieces + number + 1
-                        if view < 0
-                        else pieces_of(landing.views) + view,
-                    )
-            if landing.fits:
-                landing.copy_rest(fleet)
-        ferries.conclude(fleet)
-    finally:
-        free_buffer(address(buffer))
-    landing.made = landing.made | made if landing.has_given else made
-    landing.has_made = True
     return 0
+
+
+def homes_of(landing: Landing) -> set:
+    """The sender's devices that had arrays which landed in host memory."""
+    homes = set()
+    for number in range(landing.message.count):
+        home = landing.message.leaves[number].home
+        if home != cython.NULL and not landing.pieces[number + 1].device:
+            homes.add(cast(p_char, home)[: sizeof(Home)])
+    return homes
+
+
+def finish(landing: Landing, gdrcopy: bint) -> cython.int:
+    """The last step of a receive that involves a device."""
+    if landing.direct and not landing.message.is_structure and not landing.message.views:
+        return 0  # the one array has landed where it belongs
+    count: size_t = landing.message.count
+    given = cast(pointer[Piece], landing.given.data)
+    fleet = ferries.borrow(gdrcopy)
+    if landing.has_given:
+        fleet.prepare_for(given, count)
+    if landing.fits:
+        fleet.prepare_for(landing.target_pieces, landing.target.count)
+        fleet.prepare_for(landing.pieces, count + 1)
+    with cython.nogil:
+        for number in range(count):
+            view = landing.message.leaves[number].view
+            if landing.is_given(number) and view >= 0:
+                fleet.copy_piece(given + number, pieces_of(landing.views) + view)
+            elif landing.is_given(number) and not landing.direct:
+                fleet.copy_piece(given + number, landing.pieces + number + 1)
+        if landing.fits:
+            landing.copy_rest(fleet)
+    return ferries.conclude(fleet)
 
 
 def download(piece: pointer[Piece], flat: p_char) -> cython.int:

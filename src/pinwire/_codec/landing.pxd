@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.table cimport Leaf, Table
+from pinwire._devices.engine cimport Event
 from pinwire._memory.blocks cimport Block
 from pinwire._memory.borrowing cimport Bundle
 from pinwire._memory.buffers cimport Buffer
@@ -26,12 +27,12 @@ cdef class Landing:
     cdef int device            # where new arrays go: 0 for the host, or AS_SENT
     cdef bint target_on_device
     cdef bint direct           # the payload may land on a device, and need not pass the host first
-    cdef Buffer given          # a piece for each entry; those on a device are for it to land in
+    cdef Buffer given          # a piece for each entry; those on a device are its new memory
     cdef uint64_t given_for    # the order of the message
-    cdef bint has_given        # for the message in hand
-    cdef dict made             # the device memory of new arrays, by entry
-    cdef bint has_made         # that is for the message in hand, and not for one withdrawn since
-    cdef object error          # why there is none
+    cdef bint has_given        # for the message in hand, and not for one withdrawn since
+    cdef dict made             # the new arrays that those pieces lie in, by entry
+    cdef object error          # why there are none
+    cdef Event events          # which complete before the target or the new arrays are written
 
     cdef int aim_at(self, Parcel target, bint partial) except -1
     cdef int place(self, Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
@@ -42,7 +43,7 @@ cdef class Landing:
     cdef bint has_its_views(self) noexcept nogil
     cdef bint match(self) noexcept nogil
     cdef int64_t find_target(self, uint64_t number) noexcept nogil
-    cdef int lay_out(self, uint64_t most) noexcept nogil
+    cdef int lay_out(self, uint64_t most, bint may_want_devices) noexcept nogil
     cdef bint needs_memory(self, uint64_t number) noexcept nogil
     cdef bint goes_to_target(self, Leaf* leaf) noexcept nogil
     cdef bint is_given(self, uint64_t number) noexcept nogil

@@ -66,8 +66,8 @@ class Landing:
         self.release_blocks()
         nbytes = envelope.nbytes
         self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.offered
-        self.has_given = self.direct and self.given_for == envelope.node.order
-        op.on_device = self.has_made = False
+        self.has_given = self.given_for and self.given_for == envelope.node.order
+        op.on_device = False
         error = read_table(address(self.message), meta_of(envelope), table_size(envelope))
         if error or self.message.nbytes != nbytes:
             return error or MALFORMED
@@ -81,7 +81,7 @@ class Landing:
         for number in range(self.message.count if self.device > 0 else 0):
             op.bounced |= self.wants_device(number)
         passing: bint = self.target_on_device and not self.direct  # it is in memory already
-        error = self.lay_out(nbytes if mismatch or passing else self.most_allocated)
+        error = self.lay_out(nbytes if mismatch or passing else self.most_allocated, op.bounced)
         if error:
             self.release_blocks()
             return error
@@ -146,15 +146,15 @@ class Landing:
             slot = (slot + 1) % size
         return slots[slot]
 
-    def lay_out(self, most: uint64_t) -> cython.int:
+    def lay_out(self, most: uint64_t, may_want_devices: bint) -> cython.int:
         count: uint64_t = self.message.count
         leaves = self.message.leaves
         allocated: uint64_t = self.message.skeleton_size
         scratch_size: uint64_t = allocated
         needy: bint = False
         for number in range(count):
+            needy |= may_want_devices and not self.has_given and self.wants_device(number)
             if self.needs_memory(number):
-                needy |= self.direct and not self.has_given and self.wants_device(number)
                 allocated += leaves[number].nbytes
                 scratch_size += leaves[number].nbytes if self.in_scratch(leaves + number) else 0
         if allocated > most:
@@ -179,7 +179,7 @@ class Landing:
             elif not self.needs_memory(number):
                 piece[0] = self.target_pieces[leaf.partner]
                 piece.nbytes = leaf.nbytes
-            elif self.is_given(number):
+            elif self.direct and self.is_given(number):
                 piece[0] = cast(pointer[Piece], self.given.data)[number]
             elif self.in_scratch(leaf):
                 layout.set_flat(piece, scratch, leaf.nbytes)
@@ -240,7 +240,7 @@ class Landing:
     def clear(self) -> cython.void:
         self.release_blocks()
         self.target_pieces, self.fits = NULL, False
-        self.target_on_device = self.has_given = self.has_made = self.given_for = 0
+        self.target_on_device = self.has_given = self.given_for = 0
         empty_buffer(address(self.given))
         empty_buffer(address(self.message.memory))
         empty_buffer(address(self.target.memory))

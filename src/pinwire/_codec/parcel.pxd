@@ -10,6 +10,7 @@ cdef class Parcel:
     cdef Buffer lent       # the pieces that go as views
     cdef uint32_t count
     cdef uint64_t nbytes, viewed
+    cdef uint64_t structure  # a number that no other has had
     cdef bint is_target, on_device
     cdef object first      # what keeps a bare array's memory, or a skeleton, in place
     cdef object root       # a bare target

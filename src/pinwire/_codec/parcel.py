@@ -17,6 +17,8 @@ from cython.cimports.pinwire._protocol.frames import LARGEST_META
 
 from pinwire.errors import LimitError
 
+structures = cython.declare(uint64_t, 0)
+
 
 @cython.final
 @cython.no_gc
@@ -40,6 +42,9 @@ class Parcel:
         return True
 
     def begin_structure(self) -> cython.int:
+        global structures
+        structures += 1
+        self.structure = structures
         memset(extend_or_raise(address(self.meta), sizeof(Contents)), 0, sizeof(Contents))
         self.add_piece()
         self.holders = []
@@ -50,7 +55,7 @@ class Parcel:
     def add_entry(self, value: object, place: Place, role: cython.int) -> cython.long:
         """Returns the entry's number, or -1 if the value is no array."""
         view = cython.declare(View)
-        holder = views.inspect(value, address(view), self.is_target)
+        holder = views.inspect_part(value, address(view), self.is_target, self.structure)
         if holder is None:
             return -1
         if view.kind == views.NUMPY_SCALAR or view.kind == views.BYTES:

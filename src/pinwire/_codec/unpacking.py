@@ -38,7 +38,7 @@ class MalformedError(ProtocolError):
 def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> object:
     """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
     message = address(landing.message)
-    if not message.is_structure and not landing.fits and not landing.has_made:  # noqa: SIM102
+    if not message.is_structure and not landing.fits and not landing.has_given:  # noqa: SIM102
         if message.leaves.form.kind == views.NUMPY:
             return build_array(landing, 0, kept)
     arrays = []
@@ -80,7 +80,7 @@ def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
     kind = landing.message.leaves[number].form.kind
     if kind == views.BYTES or kind == views.BYTEARRAY:
         return build_bytes(landing, number, kept)
-    placed = landing.made.get(number) if landing.has_made else None
+    placed = landing.made.get(number) if landing.has_given else None
     array = build_array(landing, number, kept) if placed is None else placement.wrap(placed, "")
     if kind == views.NUMPY_SCALAR:
         return array[()]

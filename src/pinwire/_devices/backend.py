@@ -2,14 +2,17 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pinwire._devices.names import Device
 from pinwire.errors import PinwireError, UnavailableError
 
 if TYPE_CHECKING:
-    from pinwire._devices.engine import Engine
+    from pinwire._devices.engine import Engine, Event, Locator
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,7 @@ class Allocation(NamedTuple):
     length: int
     generation: int = 0
     is_chunk: bool = False  # of a larger range, so that an array may go on into the next
+    context: int = 0  # the CUDA context that it belongs to, unless that is the primary one
 
 
 class Pin(NamedTuple):
@@ -114,13 +118,37 @@ class Backend(ABC):
         """Raises `UnavailableError` in a child forked after the driver was started."""
         return
 
-    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+    def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
         """Waits for the work that is queued now on a stream, numbered as DLPack does.
 
         None stands for all work on the device. Raises `TimeoutError`, and Ctrl-C ends it; for None
-        both may have to wait for the work.
+        both may have to wait for the work. `context` is that of the memory's `Allocation`.
         """
         return
+
+    def record_event(self, stream: int | None, context: int = 0) -> "Event | None":
+        """For the same work as `wait_for_stream`, or None if that has ended.
+
+        A back end without events waits for it.
+        """
+        self.wait_for_stream(stream, None, context)
+        return None
+
+    def new_stream(self) -> int:
+        """One that waits for no other, and lasts as long as the process."""
+        raise self._lacks("streams")
+
+    def order_streams(self, first: int, second: int) -> None:
+        """Has later work on `second` wait for what `first` has queued now. It never raises."""
+        return
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls a framework, with this device current and without harm to any graph capture."""
+        return function(*arguments)
+
+    def free_memory(self) -> int | None:
+        """In bytes, where the driver tells."""
+        return None
 
     def new_engine(self) -> "Engine":
         raise self._lacks("engine")
@@ -146,6 +174,7 @@ class Runtime(ABC):
 
     version: str
     count: int
+    locator: "Locator | None" = None
 
     @abstractmethod
     def identity(self, number: int) -> bytes:
@@ -154,6 +183,10 @@ class Runtime(ABC):
     @abstractmethod
     def device_of(self, address: int) -> int | None:
         """The number of the device whose memory this is. None for host memory, pinned or not."""
+
+    def is_in_use(self, number: int) -> bool:
+        """Whether anything in this process is known to have a context on the device."""
+        return False
 
     @abstractmethod
     def open(self, number: int) -> Backend:

@@ -31,9 +31,16 @@ cdef enum:
     IS_MAPPED      # a stale mapping of the same addresses is in the way
     NEEDS_BOUNCE   # that host memory cannot be copied directly
 
+# Gives a range of addresses back to a driver. It stays valid after its engine has gone.
+cdef struct Release:
+    void (*call)(void* context, char* base, uint64_t length) noexcept nogil
+    void* context
+
 cdef class Engine:
     cdef readonly object backend
-    cdef char* bounce  # BOUNCE_SIZE bytes of pinned host memory
+    cdef char* bounce       # BOUNCE_SIZE bytes of pinned host memory
+    cdef bint pins_host     # it has `pin`, and downloads to any host memory as fast as to `bounce`
+    cdef bint maps_hidden   # `open` is worth trying for a device that this process cannot list
 
     cdef Outcome copy(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome finish(self) noexcept nogil
@@ -44,6 +51,20 @@ cdef class Engine:
         self, char* handle, uint32_t handle_size, int fd, uint64_t length, char** base
     ) noexcept nogil
     cdef void close(self, char* base, uint64_t length, bint by_descriptor) noexcept nogil
+
+    cdef Outcome flush(self) noexcept nogil
+    cdef Outcome pin(self, char* base, uint64_t length, Release* undo) noexcept nogil
+    cdef int prepare_stores(self) except -1
+    cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
+
+cdef class Event:
+    cdef Event next  # in a chain, all of which have to complete
+    cdef int device  # as `accelerators` numbers it
+
+    cdef Outcome query(self, bint* complete) noexcept nogil
+
+cdef class Locator:
+    cdef uint64_t generation_at(self, uint64_t place) noexcept nogil
 
 
 cdef inline Outcome outcome_of(const char* call, int code) noexcept nogil:

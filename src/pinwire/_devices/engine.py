@@ -5,9 +5,9 @@ thread may call any method, whatever context is current there, and finds that co
 """
 
 import cython
-from cython import bint, p_char, p_int, pointer
+from cython import NULL, bint, p_char, p_int, pointer
 from cython.cimports.libc.stdint import uint32_t, uint64_t
-from cython.cimports.pinwire._devices.engine import Outcome, Rows
+from cython.cimports.pinwire._devices.engine import Outcome, Release, Rows, outcome_of
 
 
 @cython.cclass
@@ -17,10 +17,11 @@ class Engine:
     # One thread at a time copies. The copies wait for no stream of the user's.
 
     def copy(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
-        """Starts a copy. Those between two `finish` calls may run in any order.
+        """Queues a copy, which `flush` or `finish` starts at the latest.
 
-        The device's side is checked already, but may span adjacent allocations. The host's side
-        lies either wholly in `bounce` or wholly outside it.
+        Those between two `finish` calls may run in any order. The device's side is checked
+        already, but may span adjacent allocations. The host's side lies either wholly in `bounce`
+        or wholly outside it.
         """
 
     def finish(self) -> Outcome:
@@ -49,4 +50,38 @@ class Engine:
         """
 
     def close(self, base: p_char, length: uint64_t, by_descriptor: bint) -> cython.void:
-        """Undoes one `open`, by this engine or another of the same device."""
+        """Undoes one `open`, by this engine or another of the same device.
+
+        Where the driver would first wait for the device, that is left to another thread.
+        """
+
+    def flush(self) -> Outcome:
+        """Starts the copies that `copy` has held back."""
+        return outcome_of(NULL, 0)
+
+    def pin(self, base: p_char, length: uint64_t, undo: pointer[Release]) -> Outcome:
+        """Pins a mapping that nothing else uses. `undo` then unpins it, and unmaps it too."""
+
+    def prepare_stores(self) -> cython.int:
+        """Comes before `store`, if the user has asked for that."""
+        return 0
+
+    def store(self, target: p_char, source: p_char, size: uint64_t) -> bint:
+        """Uploads at once, by the processor's own stores. False if it cannot."""
+        return False
+
+
+@cython.cclass
+class Event:
+    """Completes when the work that a stream had queued at some moment has ended."""
+
+    def query(self, complete: pointer[bint]) -> Outcome:
+        """Never waits."""
+
+
+@cython.cclass
+class Locator:
+    """Tells quickly whether an allocation that `Backend.find` has described is still there."""
+
+    def generation_at(self, place: uint64_t) -> uint64_t:
+        """Of the allocation that holds the address, on any device of its kind. 0 if unknown."""

@@ -6,3 +6,9 @@ from pinwire._devices.backend import Backend
 class Engine:
     @property
     def backend(self) -> Backend: ...
+
+@disjoint_base
+class Event: ...
+
+@disjoint_base
+class Locator: ...

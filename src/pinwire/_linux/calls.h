@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
@@ -47,6 +48,13 @@ static inline int pw_epoll_wait(int epoll, int *fds, int ms) {
     for (int i = 0; i < count; i++)
         fds[i] = events[i].data.fd;
     return count;
+}
+
+/* Unlike epoll_wait, this takes a timeout that is finer than a millisecond. */
+static inline void pw_await_readable(int fd, int64_t ns) {
+    struct pollfd watched = {.fd = fd, .events = POLLIN};
+    struct timespec t = {ns / 1000000000, ns % 1000000000};
+    ppoll(&watched, 1, &t, NULL);
 }
 
 /* What came with some bytes on a Unix socket. */

@@ -23,6 +23,7 @@ cdef extern from "pinwire/_linux/calls.h" nogil:
     int epoll_add "pw_epoll_add"(int epoll, int fd)
     void epoll_remove "pw_epoll_remove"(int epoll, int fd)
     int epoll_wait "pw_epoll_wait"(int epoll, int* fds, int ms)
+    void await_readable "pw_await_readable"(int fd, int64_t ns)
     ssize_t send(int socket, const void* data, size_t size, int flags)
     ssize_t receive "pw_receive"(int socket, void* data, size_t size, int flags, Extras* extras)
     ssize_t recv(int socket, void* data, size_t size, int flags)

@@ -13,7 +13,8 @@ cdef enum:
 cdef struct Header:
     uint32_t forks   # by any process that could see a cell
     uint32_t wanted  # a pool waits for a cell; also the futex
-    char padding[120]
+    uint32_t epoch   # from 1, and counted up after pages have been given back; see pinning.py
+    char padding[116]
     uint32_t returned[<int>WORDS]  # for each loan, how often the reader has let go
 
 # What one peer has been lent. It outlives the connection while loans name it.

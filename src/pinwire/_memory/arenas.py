@@ -13,7 +13,7 @@ from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import backing
 from cython.cimports.pinwire._linux.atomics import add, store
 from cython.cimports.pinwire._linux.memfd import map_shared
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import layout, pinning
 from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, HELD, Arena, Cell, Header, Ledger
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
@@ -49,11 +49,14 @@ def create(cell_size: uint64_t, cells: uint64_t, made: pointer[pointer[Arena]]) 
         free(arena)
         return error
     arena.header, made[0] = cast(pointer[Header], memory), arena
+    arena.header.epoch = 1
+    pinning.enrol(memory, arena.length, address(arena.header.epoch))
     return 0
 
 
 def destroy(arena: pointer[Arena]) -> cython.void:
     """What readers still have mapped stays valid: the kernel frees it after the last of them."""
+    pinning.forget(cast(p_char, arena.header), arena.length)
     mman.munmap(arena.header, arena.length)
     close(arena.fd)
     while arena.spare_loans != NULL:
@@ -146,6 +149,7 @@ def punch(cell: pointer[Cell]) -> cython.void:
     mode = backing.FALLOC_FL_PUNCH_HOLE | backing.FALLOC_FL_KEEP_SIZE
     backing.fallocate(arena.fd, mode, cell.data - cast(p_char, arena.header), arena.cell_size)
     cell.committed = 0
+    add(address(arena.header.epoch), 1)
 
 
 def rank(place: p_char) -> uint64_t:

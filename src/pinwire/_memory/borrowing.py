@@ -12,7 +12,7 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, add, lock, unlock
 from cython.cimports.pinwire._linux.calls import pthread_atfork
 from cython.cimports.pinwire._linux.memfd import map_sealed
-from cython.cimports.pinwire._memory import ipc, layout
+from cython.cimports.pinwire._memory import ipc, layout, pinning
 from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, NO_WORD, WORDS, Header, wake_pool
 from cython.cimports.pinwire._memory.borrowing import (
     MOST_MAPPED,
@@ -189,10 +189,14 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
 def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
     # Writable, since PyTorch has no read-only tensors and a write would be a segfault.
     place[0] = map_sealed(cast(pointer[Source], source).fd, key.length, True)
-    return errno.errno if place[0] == NULL else 0
+    if place[0] == NULL:
+        return errno.errno
+    pinning.enrol(place[0], key.length, address(cast(pointer[Header], place[0]).epoch))
+    return 0
 
 
 def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
+    pinning.forget(place, key.length)
     mman.munmap(place, key.length)
 
 

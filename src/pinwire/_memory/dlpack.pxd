@@ -32,4 +32,5 @@ cdef enum:
     COPIED = 2
 
 cdef object import_array(object producer)
+cdef bint is_on_device(object producer) except -1
 cdef object wrap(DLTensor* tensor, object capsule, bint writable)

@@ -1,6 +1,4 @@
-"""Views a DLPack producer's memory: as a NumPy array of any dtype, or as a `DeviceArray`."""
-
-import importlib
+"""Views a DLPack producer's memory: as a NumPy array of any dtype, or as a `Description`."""
 
 import cython
 import numpy as np
@@ -14,6 +12,7 @@ from cython.cimports.pinwire._memory.ndarrays import array_over
 from pinwire._devices.names import DEFAULT_STREAMS
 from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
+from pinwire._memory.interfaces import Description
 
 HOST_DEVICES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 KINDS = {2: "cuda", 13: "cuda", 10: "rocm", 18: "neuron"}  # 13 is managed memory
@@ -57,6 +56,10 @@ def import_array(producer: object) -> object:
     return wrap(address(managed.tensor), capsule, not managed.flags & (READ_ONLY | COPIED))
 
 
+def is_on_device(producer: object) -> bint:
+    return hasattr(producer, "__dlpack_device__") and producer.__dlpack_device__()[0] in KINDS
+
+
 def kind_of(device_type: object) -> str:
     if device_type not in HOST_DEVICES and device_type not in KINDS:
         raise refuse_device(f"DLPack device type {int(device_type)}")
@@ -95,7 +98,7 @@ def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
     if kind != "cpu":
         steps = [strides[axis] for axis in range(tensor.ndim)]
         place, stream = cast(cython.size_t, data), DEFAULT_STREAMS.get(kind)
-        return importlib.import_module("pinwire._memory.device_arrays").locate(
-            kind, capsule, place, shape, steps, dtype, writable, stream, tensor.device_id
+        return Description(
+            kind, tensor.device_id, capsule, place, shape, steps, dtype, writable, stream
         )
     return array_over(data, capsule, dtype, tensor.ndim, tensor.shape, strides, writable)

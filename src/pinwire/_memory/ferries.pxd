@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._devices.engine cimport BOUNCE_SIZE, Engine, Outcome
+from pinwire._devices.engine cimport BOUNCE_SIZE, Engine, Outcome, Rows
+from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.layout cimport Cursor, Piece
 
 cdef enum:
@@ -35,6 +36,9 @@ cdef class Ferry:
     cdef object staging_owner
     cdef char* staging
     cdef bint busy, downloading
+    cdef Rows held         # the last copy, which the next may continue; none if its run is 0
+    cdef int held_direction
+    cdef int number        # among the devices of its kind
     cdef uint64_t half, used  # the offset of the half in hand, and how far into it we are
     # Downloading
     cdef uint64_t filled, coming, ahead_left
@@ -44,6 +48,7 @@ cdef class Ferry:
     cdef uint64_t pending_offset, pending_size
 
     cdef bint sees(self, Home* home) noexcept nogil
+    cdef bint is_on(self, Home* home) noexcept nogil
     cdef uint64_t read(self, char* flat, uint64_t size) noexcept nogil
 
 cdef class Fleet:
@@ -52,6 +57,8 @@ cdef class Fleet:
     cdef uint64_t touched  # a bit for each device
     cdef uint32_t generation
     cdef Failure failure
+    cdef bint stores       # small uploads are tried by `Engine.store` first
+    cdef Buffer pins       # of shared host memory, held until the copies have finished
 
     cdef Ferry prepare(self, int device)
     cdef int prepare_for(self, Piece* pieces, size_t count) except -1
@@ -64,18 +71,25 @@ cdef class Fleet:
 
     cdef void* enter(self, int device, bint downloading) noexcept nogil
     cdef uint64_t load(self, Ferry ferry, Cursor* cursor, char* flat, uint64_t size) noexcept nogil
-    cdef bint upload_directly(self, Cursor* target, char* flat, uint64_t size) noexcept nogil
+    cdef void copy_within(self, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
+    cdef uint64_t copy_directly(
+        self, Cursor* device, Cursor* host, uint64_t size, int direction
+    ) noexcept nogil
+    cdef char* pinned(self, Ferry ferry, Cursor* host, uint64_t* size) noexcept nogil
     cdef void refill(self, Ferry ferry, Cursor* cursor, uint64_t left) noexcept nogil
     cdef void fetch(self, Ferry ferry) noexcept nogil
     cdef void start_pending(self, Ferry ferry) noexcept nogil
     cdef void start(
         self, Ferry ferry, Cursor* target, Cursor* source, uint64_t size, int direction
     ) noexcept nogil
+    cdef void queue(self, Ferry ferry, Rows* rows, int direction) noexcept nogil
+    cdef void queue_held(self, Ferry ferry) noexcept nogil
+    cdef void flush(self, Ferry ferry) noexcept nogil
     cdef void wait(self, Ferry ferry) noexcept nogil
     cdef void settle(self, Ferry ferry) noexcept nogil
     cdef void note(self, Ferry ferry, Outcome outcome) noexcept nogil
 
-cdef Fleet borrow()
+cdef Fleet borrow(bint stores=*)
 cdef int give_back(Fleet fleet) except -1
 cdef int drop_idle() except -1
 cdef int conclude(Fleet fleet) except -1

@@ -10,7 +10,7 @@ from __future__ import annotations
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, size_t
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
-from cython.cimports.libc.stdint import uint64_t, uintptr_t
+from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._devices.engine import (
     DOWNLOAD,
@@ -21,7 +21,8 @@ from cython.cimports.pinwire._devices.engine import (
     Rows,
 )
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import layout, pinning
+from cython.cimports.pinwire._memory.buffers import empty_buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.ferries import (
     HALF,
     LEAST_DIRECT,
@@ -33,6 +34,7 @@ from cython.cimports.pinwire._memory.ferries import (
     has_failed,
 )
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.pinning import LARGEST_PIN, Pin
 
 from pinwire._memory import accelerators
 
@@ -53,6 +55,9 @@ class Ferry:
                 return True
         return False
 
+    def is_on(self, home: pointer[Home]) -> bint:
+        return self.sees(home) and not memcmp(self.names + 16 * self.number, home.identity, 16)
+
     def read(self, flat: p_char, size: uint64_t) -> uint64_t:
         size = min(size, self.filled - self.used)
         memcpy(flat, self.engine.bounce + self.half + self.used, size)
@@ -70,7 +75,7 @@ class Fleet:
             known = accelerators.by_index[device]
             ferry: Ferry = Ferry.__new__(Ferry)
             ferry.engine, ferry.device, ferry.kind = known.backend.new_engine(), device, known.kind
-            ferry.identities = known.identities
+            ferry.identities, ferry.number = known.identities, known.backend.device.number
             ferry.names, ferry.count = (
                 PyBytes_AS_STRING(ferry.identities),
                 len(ferry.identities) // 16,
@@ -78,6 +83,8 @@ class Fleet:
             if self.ferries[device] == NULL:  # another thread may have been quicker
                 self.kept.append(ferry)
                 self.ferries[device] = cast(p_void, ferry)
+                if self.stores:
+                    ferry.engine.prepare_stores()
         return cast(Ferry, self.ferries[device])
 
     def prepare_for(self, pieces: pointer[Piece], count: size_t) -> cython.int:
@@ -137,6 +144,7 @@ class Fleet:
             else:
                 layout.skip(address(ferry.ahead), part)
             ferry.ahead_left -= part
+        self.flush(ferry)
 
     def scatter(self, cursor: pointer[Cursor], flat: p_char, size: uint64_t) -> cython.void:
         while size:
@@ -155,6 +163,7 @@ class Fleet:
         if ferry.used == HALF:
             self.wait(ferry)  # for the other half
             self.start_pending(ferry)
+            self.flush(ferry)
             ferry.half, ferry.used = HALF - ferry.half, 0
         if (
             ferry.pending != cursor.piece
@@ -185,38 +194,90 @@ class Fleet:
         between = cython.declare(cython.char[16384])
         while size:
             part: uint64_t = min(size, layout.left_in_piece(target), layout.left_in_piece(source))
-            device = target.piece.device
+            to, origin = target.piece.device, source.piece.device
             size -= part
-            if device == source.piece.device:
-                if device:
-                    self.touched |= cast(uint64_t, 1) << device
-                    self.start(cast(Ferry, self.ferries[device]), target, source, part, WITHIN)
-                else:
-                    layout.copy_between(target, source, part, False)
-            elif not source.piece.device and source.piece.axes == NULL:
-                flat = source.piece.base + source.offset
-                if not self.upload_directly(target, flat, part):
-                    self.scatter(target, flat, part)
+            if to == origin:
+                self.copy_within(target, source, part)
+                continue
+            if not origin:
+                part = self.copy_directly(target, source, part, UPLOAD)
+            elif not to:
+                part = self.copy_directly(source, target, part, DOWNLOAD)
+            if part and not origin and source.piece.axes == NULL:
+                self.scatter(target, source.piece.base + source.offset, part)
                 layout.skip(source, part)
-            else:
-                while part:
-                    step: uint64_t = min(part, cython.sizeof(between))
-                    self.gather(source, between, step, part)
-                    self.scatter(target, between, step)
-                    part -= step
+                continue
+            while part:
+                step: uint64_t = min(part, cython.sizeof(between))
+                self.gather(source, between, step, part)
+                self.scatter(target, between, step)
+                part -= step
 
-    def upload_directly(self, target: pointer[Cursor], flat: p_char, size: uint64_t) -> bint:
-        if size < LEAST_DIRECT or target.piece.axes != NULL or has_failed(self.failure):
-            return False
-        ferry = self.enter(target.piece.device, False)
-        rows = Rows(target.piece.base + target.offset, 0, flat, 0, size, 1)
-        cast(Ferry, ferry).busy = True
-        outcome = cast(Ferry, ferry).engine.copy(address(rows), UPLOAD)
-        if outcome.meaning == NEEDS_BOUNCE:
-            return False
-        self.note(cast(Ferry, ferry), outcome)
-        layout.skip(target, size)
-        return True
+    def copy_within(
+        self, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
+    ) -> cython.void:
+        """Within the host or one device, and within one piece on each side."""
+        device = target.piece.device
+        lowest: int64_t = 0
+        if not device:
+            layout.copy_between(target, source, size, False)
+            return
+        self.touched |= cast(uint64_t, 1) << device
+        if size == target.piece.nbytes and layout.are_alike_and_dense(
+            target.piece, source.piece, address(lowest)
+        ):
+            rows = Rows(target.piece.base + lowest, 0, source.piece.base + lowest, 0, size, 1)
+            self.queue(cast(Ferry, self.ferries[device]), address(rows), WITHIN)
+            layout.skip(target, size)
+            layout.skip(source, size)
+        else:
+            self.start(cast(Ferry, self.ferries[device]), target, source, size, WITHIN)
+
+    def copy_directly(
+        self, device: pointer[Cursor], host: pointer[Cursor], size: uint64_t, direction: cython.int
+    ) -> uint64_t:
+        """Leaves the bounce buffer out for a large run. Returns how many bytes still need it."""
+        is_small: bint = min(device.piece.nbytes, host.piece.nbytes) < LEAST_DIRECT
+        if is_small or device.piece.axes != NULL or host.piece.axes != NULL:
+            return size
+        ferry = self.enter(device.piece.device, direction == DOWNLOAD)
+        if direction == DOWNLOAD and not cast(Ferry, ferry).engine.pins_host:
+            return size
+        while size and not has_failed(self.failure):
+            part = size
+            near = self.pinned(cast(Ferry, ferry), host, address(part))
+            rows = Rows(device.piece.base + device.offset, 0, near, 0, part, 1)
+            if direction == DOWNLOAD:
+                rows.target, rows.source = rows.source, rows.target
+            cast(Ferry, ferry).busy = True
+            outcome = cast(Ferry, ferry).engine.copy(address(rows), direction)
+            if outcome.meaning == NEEDS_BOUNCE:
+                break
+            self.note(cast(Ferry, ferry), outcome)
+            layout.skip(device, part)
+            layout.skip(host, part)
+            size -= part
+        return size
+
+    def pinned(self, ferry: Ferry, host: pointer[Cursor], size: pointer[uint64_t]) -> p_char:
+        """Where the device finds the next bytes: pinned, if they are shared. It may cut `size`."""
+        place: p_char = host.piece.base + host.offset
+        if not ferry.engine.pins_host:
+            return place
+        first: uint64_t = host.offset // LARGEST_PIN * LARGEST_PIN
+        length: uint64_t = min(host.piece.nbytes - first, cast(uint64_t, LARGEST_PIN))
+        pin = pinning.acquire(ferry.engine, host.piece.base + first, length)
+        if pin == NULL:
+            return place
+        size[0] = min(size[0], first + length - host.offset)
+        held: p_char = NULL
+        if pin.alias != NULL:
+            held = extend(address(self.pins), cython.sizeof(p_void))
+        if held == NULL:
+            pinning.release(pin)
+            return place
+        cast(pointer[pointer[Pin]], held)[0] = pin
+        return pin.alias + (cast(uint64_t, place) - pin.entry.range.start)
 
     def copy_piece(self, target: pointer[Piece], source: pointer[Piece]) -> cython.void:
         writer, reader = Cursor(target, target, 0), Cursor(source, source, 0)
@@ -229,6 +290,9 @@ class Fleet:
                 self.settle(cast(Ferry, self.ferries[device]))
         failure = self.failure
         self.touched, self.failure.outcome.call = 0, NULL
+        for index in range(self.pins.size // cython.sizeof(p_void)):
+            pinning.release(cast(pointer[pointer[Pin]], self.pins.data)[index])
+        empty_buffer(address(self.pins))
         return failure
 
     def enter(self, device: cython.int, downloading: bint) -> p_void:
@@ -250,12 +314,44 @@ class Fleet:
         rows = cython.declare(Rows)
         while size and not has_failed(self.failure):
             size -= layout.pair_rows(target, source, size, address(rows))
-            ferry.busy = True
-            self.note(ferry, ferry.engine.copy(address(rows), direction))
+            self.queue(ferry, address(rows), direction)
         layout.skip(target, size)
         layout.skip(source, size)
 
+    def queue(self, ferry: Ferry, rows: pointer[Rows], direction: cython.int) -> cython.void:
+        """Joins runs that lie end to end on both sides, as the tensors of a model often do."""
+        held = address(ferry.held)
+        if (
+            held.run
+            and held.count == rows.count == 1
+            and direction == ferry.held_direction
+            and held.target + held.run == rows.target
+            and held.source + held.run == rows.source
+        ):
+            held.run += rows.run
+        else:
+            self.queue_held(ferry)
+            held[0], ferry.held_direction = rows[0], direction
+
+    def queue_held(self, ferry: Ferry) -> cython.void:
+        held = address(ferry.held)
+        may_store: bint = self.stores and ferry.held_direction == UPLOAD and held.count == 1
+        if held.run and may_store and not has_failed(self.failure):
+            ferry.busy = True
+            if ferry.engine.store(held.target, held.source, held.run):
+                held.run = 0
+        if held.run and not has_failed(self.failure):
+            ferry.busy = True
+            self.note(ferry, ferry.engine.copy(held, ferry.held_direction))
+        held.run = 0
+
+    def flush(self, ferry: Ferry) -> cython.void:
+        """Has the device start now, while the processor works on the other half."""
+        self.queue_held(ferry)
+        self.note(ferry, ferry.engine.flush())
+
     def wait(self, ferry: Ferry) -> cython.void:
+        self.queue_held(ferry)
         if ferry.busy:
             ferry.busy = False
             self.note(ferry, ferry.engine.finish())
@@ -269,16 +365,22 @@ class Fleet:
         if outcome.call != NULL and not has_failed(self.failure):
             self.failure = Failure(outcome, ferry.device)
 
+    def __dealloc__(self) -> None:
+        free_buffer(address(self.pins))
 
-def borrow() -> Fleet:
+
+def borrow(stores: bint = False) -> Fleet:
     """Fleets are used again, so that a steady loop pins nothing."""
-    fleet: Fleet
-    while idle:
+    fleet: Fleet = None
+    while idle and (fleet is None or fleet.generation != fork.generation):
         fleet = idle.pop()
-        if fleet.generation == fork.generation:
-            return fleet
-    fleet = Fleet.__new__(Fleet)
-    fleet.kept, fleet.generation = [], fork.generation
+    if fleet is None or fleet.generation != fork.generation:
+        fleet = Fleet.__new__(Fleet)
+        fleet.kept, fleet.generation = [], fork.generation
+    fleet.stores = stores
+    if stores:
+        for ferry in fleet.kept:
+            cast(Ferry, ferry).engine.prepare_stores()
     return fleet
 
 

@@ -1,11 +1,14 @@
-"""PyTorch and JAX, neither of which is imported until one of its arrays is met."""
+"""PyTorch, CuPy and JAX, none of which is imported until one of its arrays is met."""
 
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from pinwire._devices.backend import Backend
+from pinwire._devices.names import DEFAULT_STREAMS
 from pinwire._memory import dtypes
 from pinwire.errors import UnavailableError
 
@@ -30,6 +33,29 @@ def has_gpus(framework: str) -> bool:
         return bool(module.cuda.is_available() if framework == "torch" else module.devices("gpu"))
     except (ImportError, RuntimeError):
         return False
+
+
+def current_torch_stream(backend: Backend) -> int:
+    """As DLPack numbers it. `torch.cuda.current_stream` takes as long as a 4 MiB copy."""
+    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(backend.dlpack_number)
+    return stream or DEFAULT_STREAMS[backend.device.kind]
+
+
+def current_cupy_stream(backend: Backend) -> int:
+    """As DLPack numbers it."""
+    stream: int = sys.modules["cupy"].cuda.get_current_stream(backend.dlpack_number).ptr
+    return stream or DEFAULT_STREAMS[backend.device.kind]
+
+
+def empty_caches(backend: Backend) -> None:
+    """Has PyTorch and CuPy give back what they keep idle on the current device."""
+    if backend.device.kind not in DEFAULT_STREAMS:
+        return
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if (cupy := sys.modules.get("cupy")) and backend.device.kind == "cuda":
+        with suppress(RuntimeError):  # a CuPy that cannot use this driver keeps nothing
+            cupy.get_default_memory_pool().free_all_blocks()
 
 
 def is_plain_tensor(tensor: Any) -> bool:

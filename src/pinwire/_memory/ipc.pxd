@@ -5,6 +5,7 @@ from pinwire._memory.entries cimport Entry, Stats, Table
 
 cdef enum:
     ALREADY_MAPPED = -1
+    BLOCK = 2 << 20
 
 # One whole allocation of one peer.
 cdef struct Key:
@@ -41,6 +42,7 @@ cdef IpcCache* new_cache(uint64_t max_entries, uint64_t max_bytes) noexcept nogi
 cdef int acquire(IpcCache* cache, Key* key, Opener* opener, Mapping** mapping) noexcept nogil
 cdef void release(Mapping* mapping) noexcept nogil
 cdef void forget(IpcCache* cache, int device, uint64_t base, uint64_t generation) noexcept nogil
+cdef void evict_idle(IpcCache* cache) noexcept nogil
 cdef void close_cache(IpcCache* cache) noexcept nogil
 
 cdef bint enter(IpcCache* cache) noexcept nogil

@@ -1,7 +1,7 @@
 """Keeps one peer's allocations mapped between messages. Any thread may call, without the GIL.
 
 Opening and closing happen under the lock: drivers refuse to map an allocation twice, so two threads
-must not both open it, and a stale mapping must be gone before its successor is opened.
+must not both open it, and a stale mapping must be closed before its successor is opened.
 """
 
 import cython
@@ -17,6 +17,7 @@ from cython.cimports.pinwire._memory import entries
 from cython.cimports.pinwire._memory.entries import INVALIDATED
 from cython.cimports.pinwire._memory.ipc import (
     ALREADY_MAPPED,
+    BLOCK,
     IpcCache,
     Key,
     Mapping,
@@ -82,6 +83,12 @@ def forget(
         found = find(cache, device, base)
         if found != NULL and found.key.generation == generation:
             entries.retire(address(cache.table), address(found.entry), INVALIDATED)
+        leave(cache)
+
+
+def evict_idle(cache: pointer[IpcCache]) -> cython.void:
+    if enter(cache):
+        entries.evict_idle(address(cache.table))
         leave(cache)
 
 
@@ -168,9 +175,13 @@ def open_mapping(
 
 
 def drop_idle_overlaps(cache: pointer[IpcCache], key: pointer[Key]) -> cython.void:
-    table, end = address(cache.table), key.base + key.length
-    entry = entries.overlapping(table, key.device, key.base, end, NULL)
+    """A driver maps whole blocks, so a stale neighbour of a small allocation is in the way too."""
+    table = address(cache.table)
+    start: uint64_t = key.base - key.base % BLOCK
+    end: uint64_t = key.base + key.length
+    end = max(end, end + -end % BLOCK)
+    entry = entries.overlapping(table, key.device, start, end, NULL)
     while entry != NULL:
         if not entry.holders:
             entries.retire(table, entry, INVALIDATED)
-        entry = entries.overlapping(table, key.device, key.base, end, entry)
+        entry = entries.overlapping(table, key.device, start, end, entry)

@@ -56,6 +56,7 @@ cdef void copy_between(
 ) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
 cdef bint lies_within(Piece* piece, char* first, uint64_t length) noexcept nogil
+cdef bint are_alike_and_dense(Piece* target, Piece* source, int64_t* lowest) noexcept nogil
 cdef bint find_strides(
     Piece* piece, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
 ) noexcept nogil

@@ -7,7 +7,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._devices.engine import Rows
 from cython.cimports.pinwire._linux.copies import copy_cached, copy_past_cache
 from cython.cimports.pinwire._memory.layout import (
@@ -206,6 +206,33 @@ def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:
         if low > length or high > length:
             return False
     return cast(uint64_t, nbytes) == piece.nbytes
+
+
+def are_alike_and_dense(
+    target: pointer[Piece], source: pointer[Piece], lowest: pointer[int64_t]
+) -> bint:
+    """Whether two strided pieces permute one run in the same way, as two `channels_last` arrays do.
+
+    That run then starts `lowest` bytes from each base.
+    """
+    if target.axes == NULL or target.index != NULL or source.index != NULL:
+        return False
+    if target.nbytes != source.nbytes or target.run != source.run or target.ndim != source.ndim:
+        return False
+    if memcmp(target.axes, source.axes, target.ndim * sizeof(Axis)):
+        return False
+    covered: int64_t = target.run
+    lowest[0] = 0
+    for _ in range(target.ndim):
+        for index in range(target.ndim):
+            axis = target.axes[index]
+            if axis.length > 1 and max(axis.stride, -axis.stride) == covered:
+                lowest[0] += min((axis.length - 1) * axis.stride, 0)
+                covered *= axis.length
+                break
+        else:
+            return False
+    return cast(uint64_t, covered) == target.nbytes
 
 
 def find_strides(

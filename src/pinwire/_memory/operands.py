@@ -47,7 +47,8 @@ def operand(value: object, name: str, *, in_place: bool) -> Operand:
         raise TypeError(f"{name} must be an array or a buffer; got {type(value).__name__}")
     owner, address, shape, strides, dtype, writable, plain = found
     if isinstance(owner, DeviceArray):
-        return Operand(owner.placed, writable, False)
+        backend = owner.accelerator.backend
+        return Operand(Placed(backend, owner, address, shape, strides, dtype), writable, False)
     array = Placed(backend_for(HOST), owner, address, shape, strides, dtype)
     return Operand(array, writable, plain)
 

@@ -1,21 +1,20 @@
 """Which device a received array goes to, and what wraps its memory there."""
 
 import importlib
-import os
+from contextlib import suppress
 
 import numpy as np
 
 from pinwire._devices.backend import Backend
 from pinwire._devices.names import KINDS, Device
 from pinwire._memory import accelerators, backends, frameworks
+from pinwire._memory.allocators import CupyLease
 from pinwire._memory.placed import Placed
-from pinwire._memory.recycling import Recycler
 from pinwire._memory.tensor import tensor_of
 from pinwire.errors import UnavailableError
 
+_CUDA = "pinwire._devices.cuda.driver"
 _homes: dict[bytes, Backend | None] = {}
-recycler = Recycler()
-os.register_at_fork(after_in_child=recycler.reset)
 
 
 def default_for(home: bytes) -> Backend | None:
@@ -40,11 +39,32 @@ def default_for(home: bytes) -> Backend | None:
     return backend
 
 
+def in_use(home: bytes) -> Backend | None:
+    """The sender's device, if this process has a context on it already. It starts no driver."""
+    kind, _, identity = accelerators.HOME.unpack(home)
+    if KINDS[kind] != "cuda" or not importlib.import_module(_CUDA).is_started():
+        return None
+    with suppress(UnavailableError):
+        runtime = backends.runtime_for("cuda")
+        for number in range(runtime.count):
+            if runtime.identity(number) == identity and runtime.is_in_use(number):
+                return backends.backend_for(Device("cuda", number))
+    return None
+
+
 def wrap(placed: Placed, framework: str) -> object:
     """As an array of "torch", "jax" or "cupy", or for "" as a Tensor. None of them copies."""
     if not framework or placed.backend.device.kind == "neuron":
         return tensor_of(placed)
     module = importlib.import_module(framework)
+    if framework == "torch" and isinstance(placed.owner, module.Tensor):
+        # Once it is dropped, the allocator keeps its memory until these streams have done with it.
+        tensor = placed.owner
+        current = module.cuda.current_stream(tensor.device)
+        tensor.record_stream(current)
+        if current.cuda_stream:
+            tensor.record_stream(module.cuda.default_stream(tensor.device))
+        return tensor
     if framework == "torch":
         dtype = frameworks.torch_dtype(placed.dtype)
         if not placed.nbytes:
@@ -56,4 +76,7 @@ def wrap(placed: Placed, framework: str) -> object:
     if framework == "jax":
         with frameworks.wide_jax():
             return module.dlpack.from_dlpack(tensor_of(placed))
+    if isinstance(placed.owner, CupyLease):
+        current = module.cuda.get_current_stream(placed.backend.dlpack_number)
+        placed.owner.users = [current, module.cuda.Stream.null] if current.ptr else [current]
     return module.from_dlpack(tensor_of(placed))

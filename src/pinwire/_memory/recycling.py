@@ -1,21 +1,21 @@
-"""Device memory for received arrays, which is used again when they have been dropped."""
+"""The driver's memory for received arrays, which is used again when they have been dropped."""
 
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
 
 from pinwire._devices.backend import Backend
-from pinwire._memory.placed import Placed, c_strides
 
 LEAST_KEPT = 256 << 20
-_GRAIN = 512
+_FINEST_GRAIN, _COARSEST_GRAIN = 512, 32 << 20
 
 Block = tuple[int, object]  # as `Backend.allocate` gives it
-Request = tuple[Backend, tuple[int, ...], np.dtype[Any]]
+
+
+def size_class(nbytes: int) -> int:
+    """Rounds up by at most an eighth, so that arrays of changing shapes find memory again."""
+    grain = min(max(1 << nbytes.bit_length() >> 4, _FINEST_GRAIN), _COARSEST_GRAIN)
+    return nbytes + -nbytes % grain
 
 
 class Recycler:
@@ -31,27 +31,22 @@ class Recycler:
         self._idle_bytes = self._most = 0
         self._guard = threading.Lock()
 
-    def allocate(self, requests: Mapping[int, Request]) -> dict[int, Placed]:
-        sizes = {
-            number: -(-math.prod(shape) * dtype.itemsize // _GRAIN) * _GRAIN
-            for number, (_, shape, dtype) in requests.items()
-        }
+    def allocate(
+        self, requests: Mapping[int, tuple[Backend, int]], exact: bool
+    ) -> tuple[dict[int, Block], set[Backend]]:
+        """Also returns the devices where a kernel may still be using a block that was dropped."""
+        sizes = {number: n if exact else size_class(n) for number, (_, n) in requests.items()}
         with self._guard:
             self._most = max(sum(sizes.values()), LEAST_KEPT)
             self._sort_dropped()
             found = {number: self._take(requests[number][0], n) for number, n in sizes.items()}
             self._trim()
-        made = {}
-        for number, (backend, shape, dtype) in requests.items():
-            address, lease = 0, None
+        made: dict[int, Block] = dict.fromkeys(requests, (0, None))
+        for number, (backend, _) in requests.items():
             if size := sizes[number]:
-                block = found[number] or self._make(backend, size)
-                address, lease = block[0], _Lease(self, backend, size, block)
-            made[number] = Placed(backend, lease, address, shape, c_strides(shape, dtype), dtype)
-        # A kernel may still be using memory that was dropped, be it idle here or in the back end.
-        for backend in {placed.backend for placed in made.values() if placed.nbytes}:
-            backend.wait_for_stream(None, None)
-        return made
+                block = found[number] or backend.allocate(size)
+                made[number] = block[0], _Lease(self, backend, size, block)
+        return made, {requests[number][0] for number, block in found.items() if block}
 
     def keep(self, backend: Backend, size: int, block: Block) -> None:
         if self._most:
@@ -71,15 +66,6 @@ class Recycler:
                 self._trim()
             finally:
                 self._guard.release()
-
-    def _make(self, backend: Backend, size: int) -> Block:
-        try:
-            return backend.allocate(size)
-        except MemoryError:
-            most = self._most
-            self.flush()
-            self._most = most
-        return backend.allocate(size)
 
     def _sort_dropped(self) -> None:
         while self._dropped:

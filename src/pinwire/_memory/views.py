@@ -1,6 +1,5 @@
 """Finds where the bytes of any kind of array lie."""
 
-import importlib
 import mmap
 import sys
 
@@ -11,8 +10,9 @@ from cython.cimports import numpy as cnp
 from cython.cimports.cpython.buffer import PyObject_CheckBuffer
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.cpython.memoryview import PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cython.cimports.libc.stdint import int64_t, uintptr_t
-from cython.cimports.pinwire._memory import dlpack, layout
+from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
+from cython.cimports.pinwire._memory import device_arrays, dlpack, layout
+from cython.cimports.pinwire._memory.device_arrays import DeviceArray
 from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.views import (
     BYTEARRAY,
@@ -28,7 +28,7 @@ from cython.cimports.pinwire._memory.views import (
     codes,
 )
 
-from pinwire._memory import dtypes, frameworks
+from pinwire._memory import dtypes, frameworks, interfaces
 
 cnp.import_array()
 
@@ -39,6 +39,12 @@ BYTE_CODE = cython.declare(cython.int, codes[np.dtype("u1").num])
 tensor_types = cython.declare(set, set())
 torch_dtypes = cython.declare(dict, {})
 strided = cython.declare(object, None)
+torch_gpus = cython.declare(str)  # the kind of device that PyTorch calls "cuda"
+cupy_types = cython.declare(set, set())
+cupy_gpus = cython.declare(str)
+own_type = cython.declare(object, None)
+torch_stream = cython.declare(object, frameworks.current_torch_stream)
+cupy_stream = cython.declare(object, frameworks.current_cupy_stream)
 
 
 def inspect(value: object, view: pointer[View], as_target: bint) -> object:
@@ -46,6 +52,14 @@ def inspect(value: object, view: pointer[View], as_target: bint) -> object:
 
     The caller frees `view.piece.axes`. A TypeError's text says what the value is, as a noun.
     """
+    return inspect_part(value, view, as_target, 0)
+
+
+def inspect_part(
+    value: object, view: pointer[View], as_target: bint, structure: uint64_t
+) -> object:
+    """For a caller that keeps the results for all the arrays of a structure, which it numbers."""
+    view.structure = structure
     if cnp.PyArray_CheckExact(value):
         return inspect_numpy(cast(cnp.ndarray, value), view, NUMPY)
     if type(value) is bytes:
@@ -57,7 +71,11 @@ def inspect(value: object, view: pointer[View], as_target: bint) -> object:
 
 
 def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
-    global strided
+    global strided, torch_gpus, cupy_gpus, own_type
+    if type(value) is own_type:
+        return inspect_own(value, view)
+    if type(value) in cupy_types:
+        return inspect_cupy(value, view)
     if isinstance(value, np.generic):
         if type(value) is not value.dtype.type:
             return None
@@ -73,7 +91,8 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     if frameworks.is_instance(value, "torch", "Tensor"):
         if not frameworks.is_plain_tensor(value):
             return None
-        strided = sys.modules["torch"].strided
+        torch = sys.modules["torch"]
+        strided, torch_gpus = torch.strided, "rocm" if torch.version.hip else "cuda"
         tensor_types.add(type(value))
         return inspect_torch(value, view, as_target)
     if frameworks.is_instance(value, "jax", "Array"):
@@ -81,44 +100,101 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
         holder = inspect_foreign(dlpack.import_array(value) if array is None else array, view, JAX)
         view.writable = False
         return holder
-    if PyObject_CheckBuffer(value):
-        return inspect_buffer(value, view)
+    if frameworks.is_instance(value, "cupy", "ndarray"):
+        cupy_gpus = "rocm" if sys.modules["cupy"].cuda.runtime.is_hip else "cuda"
+        cupy_types.add(type(value))
+        return inspect_cupy(value, view)
     if frameworks.is_instance(value, "pinwire", "Tensor"):
-        placed = value._placed
-        if placed.on_host:
-            return inspect_numpy(placed.host_view(), view, NUMPY)
-        return inspect_foreign(device_arrays().from_placed(placed, True, None), view, NUMPY)
-    kind = CUPY if frameworks.is_instance(value, "cupy", "ndarray") else NUMPY
-    if hasattr(type(value), "__dlpack__"):
-        return inspect_foreign(dlpack.import_array(value), view, kind)
+        own_type = type(value)
+        return inspect_own(value, view)
+    has_dlpack: bint = hasattr(type(value), "__dlpack__")
+    # A device array may have the buffer protocol too, for the memory that the host can reach.
+    if PyObject_CheckBuffer(value) and not (has_dlpack and dlpack.is_on_device(value)):
+        return inspect_buffer(value, view)
+    if has_dlpack:
+        return inspect_foreign(dlpack.import_array(value), view, NUMPY)
     if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
-        return inspect_foreign(device_arrays().from_interface(value), view, kind)
+        return inspect_foreign(interfaces.from_cuda_interface(value), view, NUMPY)
     return None
 
 
-def device_arrays() -> object:
-    """That module is built on this one, and a program without devices never needs it."""
-    return importlib.import_module("pinwire._memory.device_arrays")
+def inspect_cupy(array: object, view: pointer[View]) -> object:
+    """CuPy's DLPack garbles negative strides, and follows the current device's stream alone."""
+    strides = cython.declare(int64_t[MOST_AXES])
+    memory, dtype = array.data, array.dtype
+    view.kind, view.writable = CUPY, True
+    read_layout(view, strides, array.shape, array.strides, dtype)
+    found = inspect_device(view, cupy_gpus, memory.device_id, memory.ptr, strides, dtype)
+    found.owner, found.stream = array, cupy_stream
+    return found
+
+
+def inspect_own(tensor: object, view: pointer[View]) -> object:
+    """For a `pinwire.Tensor`, which may be in use on any stream."""
+    placed = tensor._placed
+    device = placed.backend.device
+    if device.kind == "cpu":
+        return inspect_numpy(placed.host_view(), view, NUMPY)
+    placed.backend.check()
+    strides = cython.declare(int64_t[MOST_AXES])
+    view.kind, view.writable = NUMPY, True
+    read_layout(view, strides, placed.shape, placed.strides, placed.dtype)
+    found = inspect_device(view, device.kind, device.number, placed.address, strides, placed.dtype)
+    found.owner, found.stream = placed.owner, interfaces.EVERY_STREAM
+    return found
 
 
 def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> object:
-    """For a NumPy array or a `DeviceArray`, which is its own holder."""
+    """For a NumPy array or a `Description`."""
     if isinstance(array, np.ndarray):
         return inspect_numpy(array, view, kind)
-    placed = array.placed
-    if len(placed.shape) > MOST_AXES:
-        raise TypeError(f"an array of more than {MOST_AXES} dimensions")
     strides = cython.declare(int64_t[MOST_AXES])
     view.kind, view.writable = kind, array.writable
-    view.ndim, view.itemsize = len(placed.shape), placed.dtype.itemsize
-    for axis in range(view.ndim):
-        view.shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
-    data = cast(p_char, cast(uintptr_t, placed.address))
+    read_layout(view, strides, array.shape, array.strides, array.dtype)
+    start: uint64_t = array.address if 0 < array.address < 2**64 else 0
+    found = inspect_device(view, array.kind, array.number, start, strides, array.dtype)
+    found.owner, found.stream = array.owner, array.stream
+    return found
+
+
+def read_layout(
+    view: pointer[View], strides: pointer[int64_t], shape: object, steps: object, dtype: cnp.dtype
+) -> cython.int:
+    """Without `steps` the array is in C order. An overflow there is refused later, by its size."""
+    if len(shape) > MOST_AXES:
+        raise TypeError(f"an array of more than {MOST_AXES} dimensions")
+    view.ndim, view.itemsize = len(shape), dtype.itemsize
+    dense: int64_t = view.itemsize
+    try:
+        for axis in range(view.ndim - 1, -1, -1):
+            view.shape[axis] = shape[axis]
+            strides[axis] = dense if steps is None else cast(int64_t, steps[axis])
+            dense *= view.shape[axis]
+    except OverflowError:
+        raise ValueError(
+            f"an array with the shape {tuple(shape)} and the strides {steps}, which is too large"
+        ) from None
+    return 0
+
+
+def inspect_device(
+    view: pointer[View],
+    kind: str,
+    number: object,
+    start: uint64_t,
+    strides: pointer[int64_t],
+    dtype: cnp.dtype,
+) -> DeviceArray:
+    """For a view that has its shape. The caller gives the result its owner and its stream."""
+    array = device_arrays.locate(
+        kind, number, start, view.itemsize, view.ndim, view.shape, strides, view.structure
+    )
     device: cython.int = array.accelerator.number
     view.home = PyBytes_AS_STRING(array.accelerator.home)
-    set_dtype(view, placed.dtype)
+    set_dtype(view, dtype)
+    data = cast(p_char, 0 if array.first is None else start)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
-    view.piece.device = device
+    view.piece.device, array.contiguous = device, view.piece.axes == NULL
     return array
 
 
@@ -198,9 +274,10 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     if not empty and (data == NULL or extent > cast(int64_t, storage.nbytes())):
         raise TypeError("a tensor whose storage has been freed or shrunk")
     if not on_host:
-        steps = [strides[axis] for axis in range(view.ndim)]
-        array = device_arrays().from_torch(tensor, storage, steps, dtype, bool(view.writable))
-        return inspect_foreign(array, view, TORCH)
+        number = tensor.device.index if empty else 0
+        array = inspect_device(view, torch_gpus, number, cast(uint64_t, data), strides, dtype)
+        array.owner, array.stream = storage, torch_stream
+        return array
     set_dtype(view, dtype)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
     return storage

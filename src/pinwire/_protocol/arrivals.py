@@ -135,12 +135,14 @@ def fault_in(channel: Channel, head: pointer[Head]) -> p_const_char:
 
 
 def land(channel: Channel, head: pointer[Head], body: p_char) -> bint:
-    """Starts an eager message straight into a posted receive, if there is one."""
+    """Starts an eager message straight into a posted receive, if one is ready for it."""
     tag = Tag(head.label.tag_low, head.label.tag_high)
     op = matching.take_receive(channel, head.label.space, tag)
     if op == NULL:
         return False
-    envelope = new_envelope(channel, head, head.meta_size, op.spare)
+    envelope: pointer[Envelope] = NULL
+    if op.event == NULL:
+        envelope = new_envelope(channel, head, head.meta_size, op.spare)
     if envelope == NULL:
         matching.seek_message(channel, op)
         return False
@@ -148,13 +150,17 @@ def land(channel: Channel, head: pointer[Head], body: p_char) -> bint:
         op.spare = NULL
     memcpy(state.meta_of(envelope), body, head.meta_size)
     envelope.bundle = channel.bundle
-    if not matching.bind(channel, op, envelope):
-        envelope.bundle = NULL
-        state.free_envelope(envelope)
-        return False
-    op.state = state.LANDING
-    channel.arriving, channel.arrived = envelope, head.meta_size
-    return True
+    bound = matching.bind(channel, op, envelope)
+    if bound and op.refusal != state.UNPROVIDED:
+        op.state = state.LANDING
+        channel.arriving, channel.arrived = envelope, head.meta_size
+        return True
+    envelope.bundle = NULL
+    state.free_envelope(envelope)
+    if bound:
+        op.envelope = NULL
+        matching.seek_message(channel, op)
+    return False
 
 
 def new_envelope(
@@ -176,7 +182,7 @@ def new_envelope(
     if channel.bundle != NULL and not head.label.flags & frames.LENT:
         envelope.viewed = channel.bundle.nbytes
     envelope.offered = envelope.queued = envelope.claimed = envelope.owns_data = False
-    envelope.error, envelope.next_held = state.OK, NULL
+    envelope.error, envelope.next_held, envelope.node.order = state.OK, NULL, 0
     if head.label.flags & frames.OFFER:
         envelope.cost, envelope.path = 0, state.VIA_STREAM
     else:

@@ -31,6 +31,9 @@ def stop_receiving(channel: Channel) -> bint:
         serving.end(channel)
         while channel.needy.last != NULL:
             matching.end_receive(channel, cast(pointer[Op], channel.needy.last), state.CLOSED_HERE)
+        while channel.deferred_receives.last != NULL:
+            op = cast(pointer[Op], channel.deferred_receives.last)
+            matching.end_receive(channel, op, state.CLOSED_HERE)
         while channel.transfers.last != NULL:
             op = cast(pointer[Op], channel.transfers.last)
             matching.end_receive(channel, op, state.CLOSED_HERE)

@@ -4,7 +4,7 @@ from pinwire._protocol.state cimport Channel, Op
 
 cdef enum:
     MOST_EXPORTS = 131072
-    AUDIT_ON_TICK = 128
+    AUDIT_ON_TICK = 1024
     AUDIT_ON_OPEN = 1024  # a new mapping suggests that older allocations have been freed
 
 cdef struct Export:

@@ -24,7 +24,7 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     frame: p_char = NULL
     lock(address(channel.mutex))
     stopped: bint = channel.closing | channel.error | channel.trouble | channel.owes_abort
-    stopped |= channel.notes.size != 0
+    stopped |= (channel.notes.size | channel.deferred) != 0
     if not stopped and channel.outbox.first == NULL and cost <= channel.credit:  # noqa: SIM102
         if channel.link.fate() == OPEN:
             frame = channel.link.reserve(MESSAGES, sizeof(Label) + size)

@@ -103,7 +103,9 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
 def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
     if not bind(channel, op, envelope):
         return False
-    if op.refusal == state.UNPROVIDED:
+    if op.event != NULL:
+        state.defer(channel, op, state.DEFERRED_RECEIVE)
+    elif op.refusal == state.UNPROVIDED:
         op.state, channel.news, channel.behind = state.NEEDY, True, True
         tags.append(address(channel.needy), address(op.node))
     elif envelope.offered or envelope.nbytes > LARGEST_QUICK_COPY:
@@ -117,7 +119,7 @@ def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelop
 
 
 def resume(channel: Channel, op: pointer[Op]) -> cython.void:
-    """Goes on with a needy receive, which now has its memory."""
+    """Goes on with a needy receive that now has its memory, or a deferred one that is due."""
     envelope = op.envelope
     unbind(channel, op)
     if not start_receiving(channel, op, envelope) and not envelope.claimed:
@@ -239,6 +241,8 @@ def unbind(channel: Channel, op: pointer[Op]) -> cython.void:
         tags.remove(address(channel.transfers), address(op.node))
     elif op.state == state.NEEDY:
         tags.remove(address(channel.needy), address(op.node))
+    elif op.state == state.DEFERRED_RECEIVE:
+        state.undefer(channel, op)
     op.envelope, envelope.op = NULL, NULL
 
 

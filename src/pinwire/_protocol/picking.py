@@ -47,10 +47,12 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         if reach == charts.LOANED and suits_split(channel):
             transfers.clear(channel, frames.MAPPED_SPLIT, 0)
             return
+        downloads: bint = reach > charts.LOANED and routes.may_download(channel)
+        op.on_device |= downloads
         if reach == charts.LOANED or (reach > charts.LOANED and op.on_device):
             transfers.clear(channel, frames.MAPPED, 0)
             if reach != charts.LOANED:
-                routes.begin(channel)
+                routes.begin(channel, downloads)
             return
     elif envelope.flags & frames.LENT:
         layout.start(address(transfer.remote), borrowing.pieces_of(envelope.bundle))

@@ -18,6 +18,7 @@ cdef int expose(Channel channel, uint32_t slot, Exposed* window) noexcept nogil
 cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
 cdef void reject(Channel channel, const char* detail) noexcept nogil
 cdef Stats ipc_stats(Channel channel, bint of_devices) noexcept nogil
+cdef void unmap_idle(Channel channel) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil
 
 cdef void leave(Channel channel, Op* op, bint attended) noexcept nogil

@@ -4,6 +4,7 @@ import cython
 from cython import NULL, address, bint, p_const_char, pointer
 from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._memory import ipc
 from cython.cimports.pinwire._memory.entries import Stats
 from cython.cimports.pinwire._protocol import matching, pump, sending, serving, state, tags
 from cython.cimports.pinwire._protocol.serving import Exposed
@@ -24,6 +25,8 @@ def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
         state.finish(channel, op, state.CLOSED_HERE if channel.closing else channel.error)
     elif fate != link.OPEN:
         state.finish(channel, op, pump.send_error(channel, fate))
+    elif op.event != NULL or (channel.deferred and channel.deferred_sends[op.space].first != NULL):
+        state.defer(channel, op, state.DEFERRED)
     else:
         tags.append(address(channel.outbox), address(op.node))
         sending.write_messages(channel)
@@ -189,6 +192,14 @@ def ipc_stats(channel: Channel, of_devices: bint) -> Stats:
         stats = cache.stats
     unlock(address(channel.mutex))
     return stats
+
+
+def unmap_idle(channel: Channel) -> cython.void:
+    """Gives up the mappings of the peer's device memory that no transfer is using."""
+    lock(address(channel.mutex))
+    if channel.device_cache != NULL:
+        ipc.evict_idle(channel.device_cache)
+    unlock(address(channel.mutex))
 
 
 def take_retired(channel: Channel) -> pointer[Op]:

@@ -9,5 +9,5 @@ cdef enum:
 cdef int ensure_started() except -1
 
 cdef void* run(void* unused) noexcept nogil
-cdef void serve_needy(bint check_peers) noexcept nogil
+cdef void serve_needy(int which) noexcept nogil
 cdef void serve(Channel channel, bint called) noexcept nogil

@@ -6,9 +6,9 @@ import cython
 from cython import NULL, address, bint, cast, p_void
 from cython.cimports.libc.stdint import SIZE_MAX, int64_t
 from cython.cimports.pinwire._linux import calls, fork, life
-from cython.cimports.pinwire._linux.atomics import load, lock_last, swap, unlock
+from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
 from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
-from cython.cimports.pinwire._memory import arenas, blocks, heap
+from cython.cimports.pinwire._memory import arenas, blocks, heap, pinning
 from cython.cimports.pinwire._protocol import providing, roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
 from cython.cimports.pinwire._protocol.pump import HEAVY, pump
@@ -40,29 +40,37 @@ def run(unused: p_void) -> p_void:
     next_tick: int64_t = 0
     while True:
         unused_now: bint = roster.is_empty() and not arenas.count
-        count = calls.epoll_wait(roster.epoll, ready, -1 if unused_now else TICK_MS)
+        ms: cython.int = -1 if unused_now else TICK_MS
+        poll_at: int64_t = load64(address(roster.poll_at))
+        if poll_at:
+            calls.await_readable(roster.epoll, max(poll_at - now(), 0))
+            ms = 0
+        count = calls.epoll_wait(roster.epoll, ready, ms)
         for index in range(count):
             if ready[index] == roster.kicks:
-                serve_needy(False)
+                serve_needy(roster.KICKED)
                 continue
             channel = roster.borrow(ready[index])
             if channel != NULL:
                 serve(cast(Channel, channel), True)
         time = now()
+        if poll_at and roster.take_poll(time):
+            serve_needy(roster.POLLED)
         if time >= next_tick:
             next_tick = time + TICK_MS * 900_000
-            serve_needy(True)
+            serve_needy(roster.TICKING)
             idle_before = time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000
             blocks.trim(idle_before, SIZE_MAX)
             heap.tick(idle_before)
+            pinning.expire(False)
 
 
-def serve_needy(check_peers: bint) -> cython.void:
+def serve_needy(which: cython.int) -> cython.void:
     descriptor: cython.int = 0
-    channel = roster.borrow_needy(address(descriptor), check_peers)
+    channel = roster.borrow_needy(address(descriptor), which)
     while channel != NULL:
         serve(cast(Channel, channel), False)
-        channel = roster.borrow_needy(address(descriptor), check_peers)
+        channel = roster.borrow_needy(address(descriptor), which)
 
 
 def serve(channel: Channel, called: bint) -> cython.void:

@@ -22,6 +22,10 @@ def enrol(channel: Channel) -> cython.int:
     return 0
 
 
+def enrolled() -> list:
+    return list(channels.values())
+
+
 def send_for(channel: Channel) -> cython.void:
     channel.providing = not calls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
     while not channel.providing and channel.needy.first != NULL:

@@ -8,6 +8,7 @@ from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._protocol import (
     answering,
     arrivals,
+    deferring,
     exports,
     fetching,
     frames,
@@ -37,6 +38,8 @@ def pump(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void
     channel.behind = False
     fate: link.Fate = link.OPEN
     drained: bint = False
+    if channel.deferred:
+        deferring.poll(channel)
     if not channel.error:
         fate = channel.link.refresh()
         if fate == link.GARBLED:
@@ -199,6 +202,8 @@ def hand_over(channel: Channel) -> cython.void:
                 pump(channel, NULL, POSTED_ONLY)
         if channel.behind or (channel.abandoned and not channel.pending and not channel.error):
             roster.kick(channel)
+        elif channel.deferred:
+            roster.kick_later(channel, deferring.nap(channel))
     if channel.outbox.first != NULL:
         channel.link.call_for_room()
 

@@ -5,12 +5,13 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_int, p_void, sizeof
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._linux import calls, fork
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
 from cython.cimports.pinwire._memory import arenas, blocks
 from cython.cimports.pinwire._memory.buffers import Buffer
 from cython.cimports.pinwire._protocol.exports import AUDIT_ON_TICK
+from cython.cimports.pinwire._protocol.roster import KICKED, TICKING
 from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
 from cython.cimports.pinwire._transport.link import CLOSED
 from cython.cimports.posix.unistd import usleep
@@ -18,6 +19,7 @@ from cython.cimports.posix.unistd import usleep
 epoll = -1
 kicks = -1
 guard = cython.declare(Mutex)
+poll_guard = cython.declare(Mutex)
 channels = cython.declare(Buffer)
 count = cython.declare(cython.int, 0)
 borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in hand
@@ -25,11 +27,12 @@ borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in han
 
 def reset() -> cython.int:
     """Starts an empty roster, in place of one that came from a parent."""
-    global epoll, kicks, count, borrowed
+    global epoll, kicks, count, borrowed, poll_at
     fork.close_kept(epoll)
     fork.close_kept(kicks)
     epoll = kicks = -1
-    guard.state = guard.waiters = channels.size = count = borrowed = 0
+    guard.state = guard.waiters = channels.size = count = borrowed = poll_at = 0
+    poll_guard.state = poll_guard.waiters = 0
     kicks = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
     epoll = calls.epoll_create1(calls.EPOLL_CLOEXEC)
     if epoll < 0 or calls.epoll_add(epoll, kicks):
@@ -80,6 +83,29 @@ def kick(channel: Channel) -> cython.void:
         calls.eventfd_write(kicks, 1)
 
 
+def kick_later(channel: Channel, ns: int64_t) -> cython.void:
+    """Asks the thread to serve the channel within that time."""
+    due: uint64_t = calls.now() + ns
+    swap(address(channel.polled), 1)
+    lock(address(poll_guard))
+    sooner: bint = not poll_at or due < poll_at
+    if sooner:
+        store64(address(poll_at), due)
+    unlock(address(poll_guard))
+    if sooner:
+        calls.eventfd_write(kicks, 1)
+
+
+def take_poll(time: int64_t) -> bint:
+    """True, once, when the time that `kick_later` set has come."""
+    lock(address(poll_guard))
+    due: bint = 0 < poll_at <= cast(uint64_t, time)
+    if due:
+        store64(address(poll_at), 0)
+    unlock(address(poll_guard))
+    return due
+
+
 def is_empty() -> bint:
     return count == 0
 
@@ -93,24 +119,27 @@ def borrow(descriptor: cython.int) -> p_void:
     return channel
 
 
-def borrow_needy(descriptor: p_int, check_peers: bint) -> p_void:
+def borrow_needy(descriptor: p_int, which: cython.int) -> p_void:
     """Borrows the next channel, from `descriptor` on, that was kicked or whose peer has gone."""
     found: p_void = NULL
     lock(address(guard))
     while found == NULL and descriptor[0] * sizeof(p_void) < channels.size:
         channel = slot_holder(address(channels), descriptor[0])
         descriptor[0] += 1
-        if channel != NULL and is_needy(cast(Channel, channel), check_peers):
+        if channel != NULL and is_needy(cast(Channel, channel), which):
             found = channel
     store64(address(borrowed), cast(uint64_t, found))
     unlock(address(guard))
     return found
 
 
-def is_needy(channel: Channel, check_peers: bint) -> bint:
+def is_needy(channel: Channel, which: cython.int) -> bint:
     if load(address(channel.kicked)):
         return True
-    if not check_peers or channel.error:
+    if which != KICKED and load(address(channel.polled)):
+        swap(address(channel.polled), 0)
+        return True
+    if which != TICKING or channel.error:
         return False
     if channel.link.fate() >= CLOSED:
         return True

@@ -1,13 +1,14 @@
 """Receives from a peer's device memory, stretch by stretch.
 
 What can be mapped onto the target's device is copied from there, or from the sender's staging
-buffer. The sender is asked to stream the rest.
+buffer. So is what goes to the host, if this process uses the sender's device anyway. The sender is
+asked to stream the rest.
 """
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_int, p_void, pointer, sizeof
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import UINT64_MAX, uint32_t, uint64_t
+from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._devices.engine import (
     IS_MAPPED,
@@ -19,7 +20,7 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, barrier, lock, unlock
 from cython.cimports.pinwire._memory import ipc, layout
 from cython.cimports.pinwire._memory.buffers import empty_buffer, extend, free_buffer
-from cython.cimports.pinwire._memory.ferries import MOST_DEVICES, STAGING_SIZE, Ferry
+from cython.cimports.pinwire._memory.ferries import LEAST_DIRECT, MOST_DEVICES, STAGING_SIZE, Ferry
 from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import frames, state
@@ -32,16 +33,47 @@ from cython.cimports.pinwire._protocol.charts import (
     Stretch,
 )
 from cython.cimports.pinwire._protocol.frames import Note
-from cython.cimports.pinwire._protocol.routes import MOST_MAPPINGS, MOST_PARTS, MOST_ROWS
+from cython.cimports.pinwire._protocol.routes import (
+    MOST_DOWNLOADED,
+    MOST_MAPPINGS,
+    MOST_PARTS,
+    MOST_ROWS,
+)
 from cython.cimports.pinwire._protocol.state import AWAITED, Channel
 
 # A peer in this process is read in place, so no mapping keeps its memory after it has given up.
 own_reads = cython.declare(Mutex)
 
 
-def begin(channel: Channel) -> cython.void:
+def may_download(channel: Channel) -> bint:
+    """Whether this side is ready to copy from the sender's device to the host, in long runs."""
+    op, chart = channel.transfer.op, address(channel.transfer.chart)
+    if channel.inbound is None:
+        return False
+    runs: uint64_t = 0
+    nbytes: uint64_t = 0
+    left, piece = op.nbytes, op.cursor.first
+    while left:
+        if piece.nbytes and not piece.device:
+            runs += layout.count_runs(piece, piece.nbytes)
+            nbytes += piece.nbytes
+        left -= piece.nbytes
+        piece += 1
+    if not runs or nbytes // runs < LEAST_DIRECT:
+        return False
+    left, piece = op.nbytes, chart.pieces
+    while left:
+        stretch = chart.stretches[piece - chart.pieces]
+        if stretch.reach == MAPPABLE:
+            return device_for(channel, NULL, chart.records + stretch.source) != 0
+        left -= piece.nbytes
+        piece += 1
+    return False
+
+
+def begin(channel: Channel, downloads: bint) -> cython.void:
     route = address(channel.transfer.route)
-    route.taken, route.descriptor = True, -1
+    route.taken, route.descriptor, route.downloads = True, -1, downloads
     route.by_ipc = route.asked = route.staged = 0
     if not channel.heard:
         channel.heard = True
@@ -75,9 +107,11 @@ def take_steps(channel: Channel) -> uint64_t:
         address(transfer.remote),
     )
     piece = cython.declare(Piece)
+    lowest: int64_t = 0
     size, left = route.staged, transfer.op.nbytes - transfer.moved
     if size:
         layout.set_flat(address(piece), route.staging, size)
+        piece.device = target.piece.device
         copy_from(channel, piece, 0, size)
         channel.inbound.failure = channel.inbound.finish()  # before the sender fills it again
         route.staged = 0
@@ -89,7 +123,11 @@ def take_steps(channel: Channel) -> uint64_t:
         number = stretch_at(channel, source).source
         if reach != MAPPABLE and size:
             break
-        base: p_char = NULL if reach == STREAMED else map_record(channel, number)
+        base: p_char = NULL
+        device: cython.int = 0
+        if reach != STREAMED:
+            device = device_for(channel, target.piece, transfer.chart.records + number)
+            base = map_record(channel, number, device)
         if route.descriptor == AWAITED:
             break
         if reach == STREAMED:
@@ -106,18 +144,22 @@ def take_steps(channel: Channel) -> uint64_t:
             )
             break
         piece = source.piece[0]
-        piece.base = base + cast(uint64_t, piece.base)
+        piece.base, piece.device = base + cast(uint64_t, piece.base), device
         part: uint64_t = min(layout.left_in_piece(target), layout.left_in_piece(source))
-        part = min(part, min(piece.run, target.piece.run, part) * MOST_ROWS)
+        on_host: bint = not target.piece.device
+        if on_host:
+            part = min(part, cast(uint64_t, MOST_DOWNLOADED))
+        if on_host or not layout.are_alike_and_dense(target.piece, address(piece), address(lowest)):
+            part = min(part, min(piece.run, target.piece.run, part) * MOST_ROWS)
         copy_from(channel, piece, source.offset, part)
         size += part
+        if on_host and size >= MOST_DOWNLOADED:
+            break
     return size
 
 
 def copy_from(channel: Channel, piece: Piece, offset: uint64_t, size: uint64_t) -> cython.void:
-    """The piece is mapped onto the target's device."""
     transfer = address(channel.transfer)
-    piece.device = transfer.op.cursor.piece.device
     source = Cursor(address(piece), address(piece), offset)
     channel.inbound.copy(address(transfer.op.cursor), address(source), size)
     layout.skip(address(transfer.remote), size)
@@ -128,18 +170,38 @@ def stretch_at(channel: Channel, source: pointer[Cursor]) -> pointer[Stretch]:
     return channel.transfer.chart.stretches[source.piece - channel.transfer.chart.pieces]
 
 
+def device_for(channel: Channel, target: pointer[Piece], record: pointer[Record]) -> cython.int:
+    """The device that copies: the target's or, for the host, the sender's. 0 if there is none."""
+    if target != NULL and target.device:
+        return target.device
+    device: cython.int
+    for device in range(1, MOST_DEVICES):
+        ferry = channel.inbound.ferries[device]
+        if ferry != NULL and cast(Ferry, ferry).is_on(address(record.home)):
+            return device if cast(Ferry, ferry).engine.pins_host else 0
+    return 0
+
+
 def reach_at(channel: Channel, target: pointer[Cursor], source: pointer[Cursor]) -> cython.int:
     layout.left_in_piece(target)
     layout.left_in_piece(source)
     stretch = stretch_at(channel, source)
-    if stretch.reach < MAPPABLE or not target.piece.device:
+    downloads: bint = channel.transfer.route.downloads and stretch.reach == MAPPABLE
+    if stretch.reach < MAPPABLE or not (target.piece.device or downloads):
         return STREAMED
     record: pointer[Record] = channel.transfer.chart.records + stretch.source
-    ferry = channel.inbound.ferries[target.piece.device]
-    if record.handle_size > MOST_HANDLE_BYTES or record.home.kind != cast(Ferry, ferry).kind:
+    device = device_for(channel, target.piece, record)
+    ferry = channel.inbound.ferries[device]
+    if not device or record.handle_size > MOST_HANDLE_BYTES:
         return STREAMED
-    if channel.link.is_self and cast(cython.int, record.home.index) != target.piece.device:
+    if record.home.kind != cast(Ferry, ferry).kind:
+        return STREAMED
+    if channel.link.is_self and cast(cython.int, record.home.index) != device:
         return STREAMED  # only a mapping gives one device access to another's memory
+    # A launcher may show each process its own device alone, and the others can still be mapped.
+    failed_before: bint = channel.unmappable >> record.home.index % MOST_DEVICES & 1
+    if cast(Ferry, ferry).engine.maps_hidden and not failed_before:
+        return stretch.reach
     if cast(Ferry, ferry).sees(address(record.home)):
         return stretch.reach
     record.handle_size = UNSHARED
@@ -187,7 +249,7 @@ def on_staged(channel: Channel, note: pointer[Note]) -> cython.void:
     channel.transfer.way = frames.MAPPED
 
 
-def map_record(channel: Channel, number: uint32_t) -> p_char:
+def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char:
     """NULL if its descriptor is now awaited, or if it cannot be mapped."""
     transfer = address(channel.transfer)
     route, envelope = address(transfer.route), transfer.op.envelope
@@ -195,7 +257,7 @@ def map_record(channel: Channel, number: uint32_t) -> p_char:
     if channel.link.is_self:
         return cast(p_char, record.base)
     key = cython.declare(Key)
-    key.device, key.handle_size = transfer.op.cursor.piece.device, record.handle_size
+    key.device, key.handle_size = device, record.handle_size
     key.base, key.length, key.generation = record.base, record.length, record.generation
     memcpy(key.handle, record.handle, MOST_HANDLE_BYTES)
     if not key.handle_size:
@@ -203,7 +265,7 @@ def map_record(channel: Channel, number: uint32_t) -> p_char:
     engine = cast(p_void, cast(Ferry, channel.inbound.ferries[key.device]).engine)
     opener = Opener(open_allocation, close_allocation, engine)
     if channel.device_cache == NULL:
-        channel.device_cache = ipc.new_cache(MOST_MAPPINGS, UINT64_MAX)
+        channel.device_cache = ipc.new_cache(MOST_MAPPINGS * channel.keeps_mappings, UINT64_MAX)
     held = cast(pointer[pointer[Mapping]], extend(address(route.mappings), sizeof(p_void)))
     error: cython.int = errno.ENOMEM
     misses: uint64_t = 0
@@ -215,7 +277,7 @@ def map_record(channel: Channel, number: uint32_t) -> p_char:
     drop_descriptor(channel)
     note = state.new_note(frames.OPENED, record.home.index, 0, 0)
     if not error:
-        if channel.device_cache.stats.misses != misses:
+        if channel.device_cache.stats.misses != misses and channel.keeps_mappings:
             note.offset, note.value = record.base, record.generation
             state.add_note(channel, address(note))
         return held[0].address
@@ -228,7 +290,10 @@ def map_record(channel: Channel, number: uint32_t) -> p_char:
         state.add_note(channel, address(note))
     else:
         record.handle_size = UNSHARED
-        state.count_fallback(channel, frames.IPC_FAILED, True)
+        hidden: bint = not cast(Ferry, channel.inbound.ferries[device]).sees(address(record.home))
+        state.count_fallback(channel, frames.IPC_UNSEEN if hidden else frames.IPC_FAILED, True)
+        if hidden and error == errno.EIO and channel.link.still_offered(envelope.slot, envelope.id):
+            channel.unmappable |= cast(uint64_t, 1) << record.home.index % MOST_DEVICES
     return NULL
 
 

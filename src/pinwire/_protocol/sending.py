@@ -227,7 +227,10 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
 
 def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     """Withdraws the send, which then ends with `error`, unless the receiver has decided first."""
-    if op.state == state.WAITING:
+    if op.state == state.DEFERRED:
+        state.undefer(channel, op)
+        channel.behind = True  # those behind it may be due
+    elif op.state == state.WAITING:
         remove(address(channel.outbox), address(op.node))
         channel.owes_abort |= op.written != 0 or op.lent_written != 0
         channel.behind |= channel.owes_abort or channel.outbox.first != NULL
@@ -268,6 +271,10 @@ def decide(
 
 
 def end_sends(channel: Channel, error: cython.int) -> cython.void:
+    space: cython.int
+    for space in range(frames.SPACES):
+        while channel.deferred_sends[space].first != NULL:
+            end_send(channel, cast(pointer[Op], channel.deferred_sends[space].first), error)
     while channel.outbox.first != NULL:
         end_send(channel, cast(pointer[Op], channel.outbox.first), error)
     slot: uint32_t = 0

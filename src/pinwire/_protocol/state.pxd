@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from pinwire._devices.engine cimport Event
 from pinwire._linux.atomics cimport Mutex, load
 from pinwire._memory.arenas cimport Ledger
 from pinwire._memory.borrowing cimport Bundle, Imports
@@ -55,6 +56,7 @@ cdef enum:
 # Where an operation is.
 cdef enum:
     FINISHED
+    DEFERRED  # a send that waits for its events, or behind one that does
     WAITING   # a send in the outbox
     OFFERED   # a send that waits for a receive
     ANSWERED  # a send that a receive has begun to take
@@ -62,6 +64,7 @@ cdef enum:
     LANDING   # a receive that an eager message is arriving in
     MATCHED   # a receive in the list of transfers
     NEEDY     # a receive that waits for Python to allocate its device memory
+    DEFERRED_RECEIVE  # it has its message, and waits for its events
 
 # A message from its first frame until it is received. The table follows the struct.
 cdef struct Envelope:
@@ -110,7 +113,9 @@ cdef struct Op:
     bint on_device  # the cursor has pieces there
     bint bounced    # some of the bytes start or end there
     Failure failure
+    void* event     # the first Event that has to complete before its memory is touched, or NULL
     # Sends
+    Piece* staging  # host memory that a small payload is copied to after its events, or NULL
     bint sync
     bint is_offer
     char* meta
@@ -150,6 +155,7 @@ cdef struct Split:
 # A transfer from device memory, which goes stretch by stretch.
 cdef struct Route:
     bint taken
+    bint downloads    # this side copies even what goes to the host
     Buffer mappings   # held until the copies have finished
     uint64_t by_ipc
     uint64_t asked    # of the staging buffer
@@ -257,6 +263,12 @@ cdef class Channel:
     cdef IpcCache* device_cache
     cdef List needy
     cdef bint providing, heard
+    cdef bint keeps_mappings, gdrcopy
+    cdef List deferred_sends[<int>SPACES]
+    cdef List deferred_receives
+    cdef uint32_t deferred, polled  # how many there are; whether the progress thread is to look
+    cdef int64_t deferred_at
+    cdef uint64_t unmappable        # a bit for each of the peer's devices that is hidden for good
     cdef Note wanted      # a WANT to answer, unless its kind is 0
     cdef Buffer exported  # the allocations that the peer has mapped
     cdef uint64_t audited, audit_due
@@ -276,6 +288,8 @@ cdef class Channel:
 
 cdef void begin(Channel channel, Op* op, uint32_t state) noexcept nogil
 cdef void finish(Channel channel, Op* op, int error) noexcept nogil
+cdef void defer(Channel channel, Op* op, uint32_t state) noexcept nogil
+cdef void undefer(Channel channel, Op* op) noexcept nogil
 cdef void succeed(Channel channel, Op* op, Tally* tallies) noexcept nogil
 cdef void break_off(Channel channel, int error, const char* detail) noexcept nogil
 cdef void count_fallback(Channel channel, int reason, bint report) noexcept nogil
@@ -305,6 +319,15 @@ cdef inline int path_of_way(int way) noexcept nogil:
     if way >= STAGE:
         return VIA_IPC if way == STAGE else VIA_MAPPING
     return VIA_STREAM if way < GET else VIA_PUT if way == PUT else VIA_GET
+
+
+cdef inline void await_events(Op* op, Event chain) noexcept:
+    # The caller keeps the chain alive for as long as the operation.
+    op.event = NULL if chain is None else <void*>chain
+
+
+cdef inline List* deferred_list(Channel channel, Op* op) noexcept nogil:
+    return &channel.deferred_sends[op.space] if op.state == DEFERRED else &channel.deferred_receives
 
 
 cdef inline bint is_finished(Op* op) noexcept nogil:

@@ -11,6 +11,7 @@ from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory.borrowing import free_bundle
 from cython.cimports.pinwire._memory.buffers import Buffer, empty_buffer, extend
 from cython.cimports.pinwire._protocol.frames import CREDIT, WINDOWS, Note
@@ -25,8 +26,9 @@ from cython.cimports.pinwire._protocol.state import (
     Envelope,
     Op,
     Tally,
+    deferred_list,
 )
-from cython.cimports.pinwire._protocol.tags import Node
+from cython.cimports.pinwire._protocol.tags import Node, append, remove
 from cython.cimports.pinwire._transport.link import CONTROL
 
 
@@ -55,6 +57,19 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
         op.node.next = cast(pointer[Node], channel.retired)
         channel.retired = op
     store(address(op.state), FINISHED)
+
+
+def defer(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
+    """Sets an operation aside until its events have completed."""
+    op.state = state
+    append(deferred_list(channel, op), address(op.node))
+    channel.deferred += 1
+    channel.deferred_at, channel.behind = now(), True
+
+
+def undefer(channel: Channel, op: pointer[Op]) -> cython.void:
+    remove(deferred_list(channel, op), address(op.node))
+    channel.deferred -= 1
 
 
 def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:

@@ -9,7 +9,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux.atomics import load, lock, lock_last, pause, unlock
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._protocol import spin, state
+from cython.cimports.pinwire._protocol import deferring, spin, state
 from cython.cimports.pinwire._protocol.pump import HEAVY, LIGHT, hand_over, pump
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
@@ -69,8 +69,11 @@ def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
             provides = channel.providing = True
         if provides or reached(channel, op) or interrupted or now() >= deadline:
             break
+        end = deadline
+        if channel.deferred:
+            end = min(deadline, now() + deferring.nap(channel))
         unlock(address(channel.mutex))
-        interrupted = not stirred(channel, op) and idle(channel, op, deadline)
+        interrupted = not stirred(channel, op) and idle(channel, op, end)
         lock_last(address(channel.mutex))
     stop_attending(channel)
     unlock(address(channel.mutex))

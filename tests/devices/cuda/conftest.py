@@ -12,6 +12,7 @@ from support.cuda_user import User
 from support.doubles import Double
 from support.peers import PATIENCE
 
+from pinwire._devices import releasing
 from pinwire._memory.backends import backend_for
 
 GAUGES = "allocations bytes pins mappings handles reservations streams events"
@@ -62,6 +63,7 @@ class Engine:
 
     def close(self, base, length, by_descriptor=False):
         self._call(5, c_void_p(base), c_uint64(length), by_descriptor, result=None)
+        releasing.settle()
 
     def read(self, address, nbytes):
         data = ctypes.create_string_buffer(nbytes)
@@ -116,6 +118,7 @@ class Peer:
 
 
 def _holdings(double):
+    releasing.settle()
     gauges = {name: double.count(name) for name in GAUGES.split()}
     return gauges | {"descriptors": len(os.listdir("/proc/self/fd"))}
 

@@ -216,7 +216,7 @@ def test_a_dmabuf_covers_whole_pages_and_keeps_the_offset(holdings):
         backend_for("cuda").export_dmabuf(User().allocate_managed(page), page)
 
 
-@pytest.mark.parametrize(("variant", "no_dmabuf"), [("cuda-no-dmabuf", 0), ("", 1)])
+@pytest.mark.parametrize(("variant", "no_dmabuf"), [("cuda-old", 0), ("", 1)])
 @isolated
 def test_dmabuf_is_optional(variant, no_dmabuf):
     Double("cuda", variant, no_dmabuf=no_dmabuf)

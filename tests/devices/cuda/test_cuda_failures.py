@@ -17,6 +17,15 @@ from pinwire._devices.cuda.driver import SIGNATURES
 from pinwire._devices.cuda.runtime import load
 
 MIB, PAGE = 1 << 20, mmap.PAGESIZE
+# When one of these fails, it is tried again or done without.
+DISPENSABLE = (
+    *("cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
+    *("cuStreamIsCapturing", "cuStreamQuery"),  # before a release, or the loading of the kernel
+    "cuMemHostAlloc",  # for the kernel's table
+)
+# Other tests reach these, which need a busy stream, an older driver or a new process.
+UNUSED = {"cuEventRecord", "cuStreamGetCtx", "cuStreamWaitEvent", "cuCtxSynchronize"}
+UNUSED |= {"cuModuleLoadData", "cuModuleGetFunction"}
 # What gives a resource back cannot raise, and when it fails the resource stays.
 RELEASES = {
     "cuMemFree_v2": {"allocations", "bytes"},
@@ -36,6 +45,7 @@ def use_everything(new_engine, chunk, shared, kept):
     runtime = load()
     backend = runtime.open(0)
     runtime.identity(0)
+    assert runtime.is_in_use(0) and backend.free_memory()
     host = np.frombuffer(mmap.mmap(-1, 3 * PAGE), np.uint8)
     kept.append(host)  # a pin that could not be undone must not meet new memory
     host[:9], start = 7, host.ctypes.data
@@ -57,8 +67,10 @@ def use_everything(new_engine, chunk, shared, kept):
         undo.callback(engine.finish)
         engine.copy("within", address + 9, mapped, 9)
         engine.copy("up", address + 18, start, 1, 2, 1, 2)
+        for offset in range(20, 30):  # enough for the kernel
+            engine.copy("within", address + offset, mapped + 1, 1)
         engine.finish()
-        return engine.read(address, 20) == b"\7" * 9 + b"the peers\7\7"
+        return engine.read(address, 30) == b"\7" * 9 + b"the peers\7\7" + b"h" * 10
 
 
 @isolated
@@ -86,10 +98,10 @@ def test_each_failure_raises_and_leaks_nothing(new_engine, new_peer, holdings):
         if raised:
             assert call in raised and "unknown error" in raised and not left, (nth, call, left)
         elif call != "cuCtxPushCurrent_v2":  # that of a release, which it then stops
-            assert call in (*RELEASES, "cuCtxPopCurrent_v2"), (nth, call)
+            assert call in (*RELEASES, *DISPENSABLE), (nth, call)
             assert left == RELEASES.get(call, set()), (nth, call)
         assert not int(ok(cu.cuCtxGetCurrent()))
         # A copy that had outlasted its buffers would run now, and be a violation.
         new_engine().backend.wait_for_stream(None, None)
-    assert set(SIGNATURES) - set(hits) == {"cuGetErrorName", "cuGetErrorString"}
+    assert set(SIGNATURES) - set(hits) == {"cuGetErrorName", "cuGetErrorString", *UNUSED}
     peer.end()

@@ -8,11 +8,11 @@ from pathlib import Path
 from support.doubles import FOLDER
 from support.peers import PATIENCE
 
-from pinwire._devices.cuda import driver, engine
+from pinwire._devices.cuda import calls, driver
 
 INCLUDE = FOLDER.parent / "headers/cuda/nvidia/cu13/include"
 DECLARATIONS = (Path(__file__).parents[3] / "src/pinwire/_devices/cuda/calls.pxd").read_text()
-POINTERS = re.findall(r"int \(\*(\w+)\)\((.*)\) noexcept", DECLARATIONS)
+POINTERS = re.findall(r"int \(\*(\w+)\)\( ?(.*?) ?\) noexcept", " ".join(DECLARATIONS.split()))
 
 
 def compile_c(text, *options):
@@ -31,7 +31,8 @@ def prove(claims, preamble=""):
 
 def prototypes():
     """The types of each call's parameters, by the symbol that the header's macros choose."""
-    found = re.findall(r"CUresult\s+(cu\w+)\(([^)]*)\);", compile_c("", "-E"))
+    text = " ".join(compile_c("", "-E", "-P").split())
+    found = re.findall(r"CUresult\s+(cu\w+)\(([^)]*)\);", text)
     return {
         name: [re.sub(r"\w+\s*$", "", part) for part in parts.split(",") if part != "void"]
         for name, parts in found
@@ -64,7 +65,7 @@ def test_the_bindings_signatures():
 
 
 def test_the_engines_layouts_and_signatures():
-    assert tuple(name for name, _ in POINTERS) == engine.CALLS
+    assert tuple(name for name, _ in POINTERS) == calls.CALLS
     theirs, claims, preamble = prototypes(), [], ""
     for name, body in re.findall(r"cdef struct (CU\w+):\n((?:    .*\n)+)", DECLARATIONS):
         fields = body.replace("\n", ";").replace(" CU", " our_CU")

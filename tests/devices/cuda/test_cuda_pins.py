@@ -104,6 +104,15 @@ def test_read_only_memory_is_pinned_where_the_device_can(refused):
 
 
 @isolated
+def test_writable_memory_never_gets_a_read_only_pin():
+    double, backend, (_array, base) = Double("cuda"), backend_for("cuda"), pages()
+    double.fail("cuMemHostRegister_v2", 801)
+    with pytest.raises(PinwireError, match="cuMemHostRegister_v2"):
+        backend.pin(base, PAGE)
+    assert not is_pinned(base)
+
+
+@isolated
 def test_regions_share_pins_and_copies_cross_them():
     double, domain, (array, base) = Double("cuda"), open_domain("cuda", cache="try"), pages()
     array[:] = np.arange(array.size) % 251

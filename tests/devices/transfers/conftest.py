@@ -3,6 +3,7 @@ import os
 import pytest
 from support import gear
 from support.doubles import checked
+from support.peers import PATIENCE
 
 import pinwire
 
@@ -59,3 +60,29 @@ def duet(start):
             child.finish(code)
 
     return duet
+
+
+@pytest.fixture
+def looped(solo):
+    """Runs `test(carry)` in a child. `carry(obj, into=None, **keywords)` sends and receives."""
+
+    def looped(test):
+        def carry(obj, into=None, **keywords):
+            request = far.irecv(**keywords) if into is None else far.irecv_into(into)
+            try:
+                near.send(obj, timeout=PATIENCE)
+            except BaseException:
+                assert request.cancel()
+                raise
+            return request.wait(PATIENCE)
+
+        def run():
+            nonlocal near, far
+            near, far = pinwire.pair()
+            with near, far:
+                test(carry)
+
+        near = far = None
+        solo(run)
+
+    return looped

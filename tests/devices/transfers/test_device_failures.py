@@ -146,8 +146,8 @@ def test_in_the_receiver(start, origin, goal, size, into):
 def test_an_error_has_the_call_and_the_vendors_text_and_host_transfers_go_on(duet):
     def sender(conn):
         source = tensor(pattern(LARGE), "cuda:0")
-        double("cuda").fail("cuCtxSynchronize", 700)
-        with pytest.raises(pinwire.PinwireError, match=r"cuCtxSynchronize.*ILLEGAL_ADDRESS"):
+        double("cuda").fail("cuCtxRecordEvent", 700)
+        with pytest.raises(pinwire.PinwireError, match=r"cuCtxRecordEvent.*ILLEGAL_ADDRESS"):
             conn.send(source)
         conn.send(pattern(LARGE, 1))
 

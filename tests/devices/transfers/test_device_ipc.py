@@ -246,7 +246,7 @@ def test_freed_memory_is_unmapped_and_the_rest_goes_with_the_sender(duet, device
         assert eventually(lambda: ipc(conn, "entries") == 1)
         settled.set()
         assert eventually(lambda: ipc(conn, "entries") == 0)
-        assert gear.ON_HARDWARE or not double(device).count("mappings")
+        assert gear.ON_HARDWARE or not gear.holdings(device)["mappings"]
 
     duet(sender, receiver, exits=(-signal.SIGKILL, 0))
 

@@ -25,7 +25,7 @@ from support.peers import PATIENCE
 from support.stage import MIB, Flag, pattern
 
 import pinwire
-from pinwire._memory import placement, recycling
+from pinwire._memory import allocators, recycling
 
 
 def sends(device, *sizes):
@@ -55,7 +55,7 @@ def test_arrays_stay_on_their_device_but_for_neuron(duet, device):
     ("seen", "goal", "path", "reason"),
     [
         ({"first_device": 1}, "0", "device-ipc", None),
-        ({"first_device": 2}, "0", "bounce", "not visible"),
+        ({"first_device": 2, "no_peer_access": 1}, "0", "bounce", "not visible"),
         ({"devices": 0}, None, "bounce", None),
     ],
 )
@@ -68,6 +68,20 @@ def test_devices_are_matched_by_identity_and_not_by_number(duet, kind, seen, goa
         assert [reason in text for text in conn.stats()["fallbacks"]] == [True] * bool(reason)
 
     duet(sends(f"{kind}:1", LARGE), receiver, ({"devices": 2}, {"devices": 2} | seen))
+
+
+@on_doubles
+@pytest.mark.parametrize("denied", [0, 1])
+def test_a_gpu_that_the_receiver_cannot_list_is_tried_once(duet, denied):
+    def receiver(conn):
+        for _ in range(3):
+            request = conn.irecv()
+            assert holds(request.wait(PATIENCE), pattern(4 * MIB))
+            assert request.status.path == ("bounce" if denied else "device-ipc")
+        assert double("cuda").count("cuIpcOpenMemHandle_v2") == (1 if denied else 3)
+
+    hidden = {"first_device": 2, "no_peer_access": denied}
+    duet(sends("cuda:0", *[4 * MIB] * 3), receiver, ({}, hidden))
 
 
 @on_doubles
@@ -158,14 +172,14 @@ class Gate:
 
     def __init__(self):
         self.reached, self.opened = threading.Event(), threading.Event()
-        allocate = placement.recycler.allocate
+        allocate = allocators.recycler.allocate
 
-        def held(requests):
+        def held(*requests):
             self.reached.set()
             assert self.opened.wait(PATIENCE)
-            return allocate(requests)
+            return allocate(*requests)
 
-        placement.recycler.allocate = held
+        allocators.recycler.allocate = held
 
 
 def test_memory_made_for_a_cancelled_receive_does_not_serve_the_next(duet):
@@ -198,18 +212,23 @@ def test_memory_made_for_a_withdrawn_message_does_not_serve_the_next(duet):
         assert type(got) is np.ndarray
         assert holds(got, pattern(LARGE, 1))
 
-    duet(sender, receiver, ({}, {"first_device": 2}))
+    duet(sender, receiver, ({}, {"first_device": 2, "no_peer_access": 1}))
 
 
 @on_doubles
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, MIB])
 @pytest.mark.parametrize("received", [False, True])
 def test_a_kernel_on_dropped_memory_does_not_reach_the_next_array(duet, device, size, received):
     def receiver(conn):
         user = user_of(device)
         stream, neighbour = user.new_stream(), pinwire.empty(size, "u1", device=device)
         old = conn.recv() if received else pinwire.empty(size, "u1", device=device)
+        # Memory that has never been used is handed out first, so the rest of its block is taken.
+        _rest = [
+            pinwire.empty(size, "u1", device=device)
+            for _ in range((2 * MIB >> (size - 1).bit_length()) - 2)
+        ]
         address = old.address
         user.fill_later(address, 0, size, stream)
         del old
@@ -244,11 +263,47 @@ def test_a_full_device_gives_up_idle_memory_and_then_keeps_the_message(duet, dev
     def receiver(conn):
         conn.recv(device=device)
         assert holds(conn.recv(device=device), pattern(5 * MIB))
-        with pytest.raises(MemoryError):
+        with pytest.raises(MemoryError, match=f"needs {9 * MIB} bytes on {device}.*stays queued"):
             conn.recv(device=device)
         assert holds(conn.recv(), pattern(9 * MIB))
 
     duet(sends("cpu", 6 * MIB, 5 * MIB, 9 * MIB), receiver, ({}, {"memory": 8 * MIB}))
+
+
+@on_doubles
+def test_a_full_device_gives_up_idle_mappings(duet):
+    def sender(conn):
+        source = tensor(pattern(MIB), "cuda:0")
+        conn.send(source)
+        conn.send(pattern(9 * MIB))
+        meet(conn)
+
+    def receiver(conn):
+        conn.recv()
+        assert gear.holdings("cuda")["mappings"] == 1
+        with pytest.raises(MemoryError):
+            conn.recv(device="cuda:0")
+        assert gear.holdings("cuda")["mappings"] == 0
+        assert holds(conn.recv(), pattern(9 * MIB))
+        meet(conn)
+
+    duet(sender, receiver, ({}, {"memory": 8 * MIB}))
+
+
+def test_without_a_cache_no_mapping_outlasts_its_message(duet):
+    need("cuda:0")
+
+    def sender(conn):
+        source = tensor(pattern(MIB), "cuda:0")
+        conn.send(source)
+        conn.send(source)
+
+    def receiver(conn):
+        for turn in (1, 2):
+            assert holds(conn.recv(), pattern(MIB))
+            assert (gear.ipc(conn, "entries"), gear.ipc(conn, "misses")) == (0, turn)
+
+    duet(sender, receiver, cache="no")
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])

@@ -12,6 +12,7 @@ from support.gear import (
     GPUS,
     LARGE,
     SMALL,
+    counting,
     double,
     holds,
     need,
@@ -25,32 +26,6 @@ from support.stage import MIB, pattern
 
 import pinwire
 from pinwire.memory import RegistrationCache, Span
-
-
-@pytest.fixture
-def looped(solo):
-    """Runs `test(carry)` in a child. `carry(obj, into=None, **keywords)` sends and receives."""
-
-    def looped(test):
-        def carry(obj, into=None, **keywords):
-            request = far.irecv(**keywords) if into is None else far.irecv_into(into)
-            try:
-                near.send(obj, timeout=PATIENCE)
-            except BaseException:
-                assert request.cancel()
-                raise
-            return request.wait(PATIENCE)
-
-        def run():
-            nonlocal near, far
-            near, far = pinwire.pair()
-            with near, far:
-                test(carry)
-
-        near = far = None
-        solo(run)
-
-    return looped
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
@@ -233,15 +208,51 @@ def test_pytorch_tensors_follow_the_current_stream_and_keep_their_kind(looped, d
 
 @on_doubles
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_cupy_and_jax_arrays_keep_their_kind(looped, size):
+def test_pytorch_tensors_come_from_its_allocator_and_need_no_wait_for_the_device(looped, size):
     @looped
     def _(carry):
-        cupy, jax, data = stand_ins.cupy(), stand_ins.jax(), pattern(size)
-        for kind in (cupy.ndarray, jax.Array):
-            source = kind(tensor(data, "cuda:1"))
+        torch, user, data = stand_ins.torch("cuda"), user_of("cuda:0"), pattern(size)
+        source, torch.stream = torch.Tensor(tensor(data, "cuda:0")), user.new_stream()
+        with counting("device_waits") as waits:
             got = carry(source)
-            assert (type(got), got.inner.device, holds(got.inner, data)) == (kind, "cuda:1", True)
-        assert type(carry(cupy.ndarray(source.inner), device="cpu")) is np.ndarray
+            carry(source, got)
+        assert (got.streams, waits) == ([torch.stream, 0], [0])
+        assert holds(got.inner, data)
+        torch.is_full = True  # so the driver is asked
+        got = carry(source)
+        assert (type(got), got.streams, holds(got.inner, data)) == (torch.Tensor, [], True)
+
+
+@on_doubles
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_cupy_arrays_follow_the_current_stream_and_keep_their_kind(looped, size):
+    @looped
+    def _(carry):
+        cupy, user, data = stand_ins.cupy(), user_of("cuda:0"), pattern(size)
+        memory, cupy.stream = tensor(data, "cuda:0"), user.new_stream()
+        source = cupy.from_dlpack(memory)
+        for sent in (source[::-1], {"a": source[::-1]}):
+            got = carry(sent, device="cpu")
+            assert holds(got["a"] if type(sent) is dict else got, data[::-1])
+        user.fill_later(memory.address, 7, size, cupy.stream)
+        with counting("device_waits") as waits:
+            got = carry(source)
+        assert (type(got), cupy.allocations, waits) == (cupy.ndarray, 1, [0])
+        assert user.read(got.data.ptr, size) == bytes([7]) * size
+        user.fill_later(memory.address, 0, size, cupy.stream)
+        carry(data, source)
+        assert holds(memory, data)
+
+
+@on_doubles
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_jax_arrays_keep_their_kind(looped, size):
+    @looped
+    def _(carry):
+        jax, data = stand_ins.jax(), pattern(size)
+        source = jax.Array(tensor(data, "cuda:1"))
+        got = carry(source)
+        assert (type(got), got.inner.device, holds(got.inner, data)) == (jax.Array, "cuda:1", True)
         with pytest.raises(ValueError, match="read-only"):
             carry(data, source)
         source.spread = 2
@@ -258,7 +269,7 @@ def test_a_receiver_whose_framework_cannot_use_the_device(duet):
         for kind in (
             stand_ins.torch("cuda").Tensor,
             stand_ins.jax().Array,
-            stand_ins.cupy().ndarray,
+            stand_ins.cupy().from_dlpack,
         ):
             conn.send(kind(memory))
 
@@ -273,38 +284,5 @@ def test_a_receiver_whose_framework_cannot_use_the_device(duet):
         with pytest.raises(pinwire.UnavailableError, match="CuPy") as caught:
             conn.recv()
         assert holds(caught.value.value, data)
-
-    duet(sender, receiver)
-
-
-@pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("segments", ["False", "True"])
-def test_real_pytorch(duet, monkeypatch, device, segments):
-    if not gear.ON_HARDWARE:
-        pytest.skip("PyTorch needs a real GPU")
-    need(device)
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{segments}")
-
-    def sender(conn):
-        torch = gear.torch_for(device)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for turn in range(20):
-                source = torch.empty(1500, 4000, dtype=torch.bfloat16, device="cuda")
-                torch.cuda._sleep(10_000_000)
-                conn.send({"x": source.fill_(turn), "t": source[:9].T, "none": source[:0]})
-                del source
-                torch.cuda.empty_cache()
-
-    def receiver(conn):
-        torch, got = gear.torch_for(device), None
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for turn in range(20):
-                if turn % 2:
-                    torch.cuda._sleep(10_000_000)
-                    conn.recv_into({key: one.zero_() for key, one in got.items()})
-                else:
-                    got = conn.recv()
-                assert all(one.is_cuda and one.dtype == torch.bfloat16 for one in got.values())
-                assert all(bool((one == turn).all()) for one in got.values())
 
     duet(sender, receiver)

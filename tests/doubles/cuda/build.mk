@@ -1,9 +1,9 @@
-# The CUDA driver's double. The variants lack an optional symbol and a required one.
+# The CUDA driver's double. The variants lack the optional symbols and a required one.
 
 CUDA_HEADERS := build/headers/cuda/nvidia/cu13/include
 CUDA_OBJECTS := $(patsubst tests/doubles/cuda/%.c,build/objects/cuda/%.o, \
 	$(wildcard tests/doubles/cuda/*.c))
-CUDA_DOUBLES := $(patsubst %,build/doubles/%libcuda.so.1,cuda-no-dmabuf/ cuda-no-ipc/) \
+CUDA_DOUBLES := $(patsubst %,build/doubles/%libcuda.so.1,cuda-old/ cuda-no-ipc/) \
 	build/doubles/libcuda.so.1
 DOUBLES += $(CUDA_DOUBLES)
 
@@ -16,7 +16,7 @@ build/objects/cuda/%.o: tests/doubles/cuda/%.c tests/doubles/cuda/double.h $(CUD
 	$(CC) -c -fPIC -O2 -ftree-vectorize -g -Wall -Wextra -Werror -Itests/doubles \
 		-isystem $(CUDA_HEADERS) $< -o $@
 
-build/doubles/cuda-no-dmabuf/libcuda.so.1: HIDDEN := cuMemGetHandleForAddressRange;
+build/doubles/cuda-old/libcuda.so.1: HIDDEN := cuMemGetHandleForAddressRange; cuCtxRecordEvent;
 build/doubles/cuda-no-ipc/libcuda.so.1: HIDDEN := cuIpcOpenMemHandle_v2;
 
 $(CUDA_DOUBLES): $(CUDA_OBJECTS) $(DOUBLE_CONTROL)

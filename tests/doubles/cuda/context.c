@@ -7,7 +7,8 @@ int device_count, first_device;
 CUresult sticky;
 static pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER;
 static bool started, forked;
-static struct CUctx_st contexts[MOST_DEVICES];
+static struct CUctx_st contexts[2 * MOST_DEVICES]; /* the primary ones, and then those created */
+static int created;
 static __thread CUcontext stack[64];
 static __thread int depth;
 
@@ -31,10 +32,16 @@ void leave(bool *locked) {
         pthread_mutex_unlock(&guard);
 }
 
+void pause_unlocked(void) {
+    pthread_mutex_unlock(&guard);
+    usleep(200);
+    pthread_mutex_lock(&guard);
+}
+
 CUcontext current(void) { return depth ? stack[depth - 1] : NULL; }
 
+/* The other device may be one that this process cannot list. */
 CUresult reach(int device, int physical) {
-    REQUIRE_DEVICE(physical - first_device);
     REQUIRE(physical == first_device + device || !double_switch("NO_PEER_ACCESS", 0),
             PEER_ACCESS_UNSUPPORTED);
     return CUDA_SUCCESS;
@@ -150,11 +157,31 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    ENTER(INIT);
+    REQUIRE_DEVICE(device);
+    *flags = 0;
+    *active = contexts[device].references > 0;
+    return CUDA_SUCCESS;
+}
+
 static CUresult push(CUcontext context) {
-    REQUIRE(contexts <= context && context < contexts + device_count, INVALID_CONTEXT);
+    size_t index = context - contexts;
+    REQUIRE(index < (size_t)device_count || index - MOST_DEVICES < (size_t)created,
+            INVALID_CONTEXT);
     REQUIRE(depth < 64, OUT_OF_MEMORY);
     stack[depth++] = context;
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *parameters, unsigned flags,
+                     CUdevice device) {
+    ENTER(INIT);
+    REQUIRE_DEVICE(device);
+    REQUIRE(!parameters && !flags && created < MOST_DEVICES, INVALID_VALUE);
+    *context = &contexts[MOST_DEVICES + created++];
+    **context = (struct CUctx_st){.device = device, .references = 1};
+    return push(*context);
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {

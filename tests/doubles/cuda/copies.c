@@ -63,6 +63,8 @@ static void transcribe(unsigned char *target, unsigned char *source, size_t size
 }
 
 void perform(struct work *work) {
+    if (work->task && !is_task_intact(work))
+        return;
     if (!is_intact(&work->target) || !is_intact(&work->source))
         return;
     for (size_t row = 0; row < work->height; row++) {
@@ -95,8 +97,11 @@ static CUresult submit(struct work work, CUmemorytype to, CUmemorytype from, CUs
     TRY(check(&work.target, to, &work));
     TRY(check(&work.source, from, &work));
     double_add("copies", 1);
-    if (to != from)
+    if (to != from) {
+        struct range *host = FIND(to == HOST ? work.target.address : work.source.address);
         double_add(to == HOST ? "downloaded" : "uploaded", size);
+        double_add("in_place", host && host->kind == REGISTERED ? size : 0);
+    }
     /* A blocking upload of a little pageable memory returns once the source has been read. */
     if (blocking && from == HOST && !work.source.id && size <= MOST_STAGED) {
         work.staged = memcpy(malloc(size), (void *)work.source.address, size);
@@ -169,5 +174,23 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char byte, size_t size, CU
     TRY(resolve(&stream));
     TRY(check(&work.target, DEVICE, &work));
     enqueue(stream, work);
+    return CUDA_SUCCESS;
+}
+
+/* For GDRCopy's double. */
+
+uint64_t double_buffer_id(CUdeviceptr address, bool *is_plain) {
+    __attribute__((cleanup(leave))) bool locked = false;
+    if (enter(__func__, INIT, &locked) || !FIND(address))
+        return 0;
+    *is_plain = FIND(address)->kind == PLAIN;
+    return FIND(address)->id;
+}
+
+CUresult double_store(CUdeviceptr address, unsigned char *bytes, size_t size) {
+    ENTER(INIT);
+    unsigned char mask = 0;
+    unsigned char *target = locate(address, &size, &mask);
+    transcribe(target, bytes, size, mask);
     return CUDA_SUCCESS;
 }

@@ -34,7 +34,7 @@
 
 struct CUctx_st {
     int device, references;
-    CUstream legacy;
+    CUstream legacy, all; /* the second waits for every other, for cuCtxRecordEvent */
 };
 enum need { NOTHING, INIT, CONTEXT };
 /* Opens an entry point, and holds the lock until it returns. */
@@ -46,6 +46,8 @@ void leave(bool *locked);
 CUcontext current(void);
 extern int device_count, first_device;
 extern CUresult sticky;
+/* Lets other threads into the driver for a moment. */
+void pause_unlocked(void);
 /* Whether this process's `device` can reach memory on the device with that physical number. */
 CUresult reach(int device, int physical);
 
@@ -120,7 +122,15 @@ void withdraw(struct range *range);
 bool is_stale(struct range *range);
 bool is_shareable(struct chunk *chunk);
 
-/* streams.c and copies.c */
+/* capture.c */
+
+/* For a call that fails, and spoils the capture, unless its thread is in the relaxed mode. */
+CUresult check_capture(void);
+/* For one that does so in any mode. */
+CUresult spoil_capture(void);
+bool is_captured(CUstream stream);
+
+/* streams.c, copies.c and kernel.c */
 
 struct side {
     CUdeviceptr address;
@@ -132,6 +142,7 @@ struct work {
     size_t width, height;
     unsigned char byte;
     void *staged;
+    const void *task; /* a kernel's, in host memory, of which `staged` is a copy */
     CUstream awaited; /* instead of copying, waits for that stream up to `until` */
     uint64_t until, order;
     struct work *next;
@@ -139,4 +150,6 @@ struct work {
 CUresult resolve(CUstream *stream);
 void enqueue(CUstream stream, struct work work);
 CUresult drain(CUstream stream);
+void wait_for_device(void);
 void perform(struct work *work);
+bool is_task_intact(struct work *work);

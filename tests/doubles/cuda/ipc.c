@@ -142,6 +142,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle given, unsigned
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     ENTER(CONTEXT);
+    wait_for_device();
     struct range *range = FIND(address);
     REQUIRE(range && range->kind == IMPORTED && range->base == address, INVALID_VALUE);
     REQUIRE(range->context == current(), INVALID_CONTEXT);

@@ -33,6 +33,7 @@ void refund(size_t size) {
 
 static CUresult allocate(enum kind kind, CUdeviceptr *address, size_t size) {
     REQUIRE(address && size, INVALID_VALUE);
+    TRY(check_capture());
     TRY(charge(size));
     CUdeviceptr base = take_addresses(OWN, ROUND_UP(size, UNIT), size < GRANULE ? UNIT : GRANULE);
     if (!base) {
@@ -69,9 +70,16 @@ static void spoil(unsigned char *bytes, size_t size) {
     memset(bytes + pages, 0, size - pages);
 }
 
-/* The driver need not wait for queued work here, so this never does. */
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    ENTER(CONTEXT);
+    *free = (*total = capacity()) - used;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER(CONTEXT);
+    TRY(check_capture());
+    wait_for_device();
     struct range *range = FIND(address);
     REQUIRE(range && range->base == address && range->kind <= MANAGED, INVALID_VALUE);
     withdraw(range);

@@ -31,6 +31,7 @@ static void drop_pin(struct range *range) {
 
 CUresult cuMemHostRegister(void *start, size_t size, unsigned flags) {
     ENTER(CONTEXT);
+    TRY(check_capture());
     CUdeviceptr base = (CUdeviceptr)start;
     bool writable = !(flags & CU_MEMHOSTREGISTER_READ_ONLY);
     REQUIRE(size && flags < 16 && !IS_DEVICE_ADDRESS(base), INVALID_VALUE);
@@ -50,6 +51,8 @@ CUresult cuMemHostRegister(void *start, size_t size, unsigned flags) {
 
 CUresult cuMemHostUnregister(void *start) {
     ENTER(CONTEXT);
+    TRY(check_capture());
+    wait_for_device();
     struct range *range = FIND(start);
     REQUIRE(range, HOST_MEMORY_NOT_REGISTERED);
     REQUIRE(range->kind == REGISTERED && range->bytes == start, INVALID_VALUE);
@@ -59,6 +62,7 @@ CUresult cuMemHostUnregister(void *start) {
 
 CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {
     ENTER(CONTEXT);
+    TRY(check_capture());
     REQUIRE(size && flags < 8, INVALID_VALUE);
     TRY(count_pin(size));
     *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -68,6 +72,8 @@ CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {
 
 CUresult cuMemFreeHost(void *start) {
     ENTER(CONTEXT);
+    TRY(check_capture());
+    wait_for_device();
     struct range *range = FIND(start);
     REQUIRE(range && range->kind == HOST_ALLOCATED && range->bytes == start, INVALID_VALUE);
     munmap(start, range->size);

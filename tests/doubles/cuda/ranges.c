@@ -87,7 +87,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr address) {
     ENTER(CONTEXT);
     struct range *range = FIND(address);
-    REQUIRE(range, NOT_FOUND);
+    REQUIRE(range && range->readers, NOT_FOUND); /* a chunk is found once it can be accessed */
     if (base)
         *base = range->base;
     if (size)

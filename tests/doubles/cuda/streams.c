@@ -4,6 +4,7 @@
 struct CUstream_st {
     CUcontext context;
     bool blocking;
+    int polls;
     struct work *first, *last;
     CUstream next;
 };
@@ -82,6 +83,39 @@ CUresult drain(CUstream stream) {
     return sticky;
 }
 
+/* Copies or fills, as opposed to the marks that events leave. */
+static bool has_real_work(CUstream stream, uint64_t order) {
+    struct work *work = stream->first;
+    for (; work && work->order <= order; work = work->next)
+        if (work->width || (work->awaited && has_real_work(work->awaited, work->until)))
+            return true;
+    return false;
+}
+
+static bool is_busy(CUstream stream) {
+    bool busy = has_real_work(stream, last_order);
+    CUstream legacy = stream->context->legacy;
+    for (CUstream other = streams; stream->blocking && other && !busy; other = other->next)
+        busy = other->blocking && other->context == stream->context &&
+               (stream == legacy || other == legacy) && has_real_work(other, last_order);
+    return busy;
+}
+
+static bool is_stalled(void) {
+    bool busy = false;
+    for (CUstream stream = streams; stream && !busy; stream = stream->next)
+        busy = stream->context == current() && has_real_work(stream, last_order);
+    return busy && double_switch("STALL", 0);
+}
+
+/* The driver makes some calls wait for the device, but promises none of that. So they are held up
+   by work that stalls, and yet make no work run. */
+void wait_for_device(void) {
+    double_add("device_waits", 1);
+    while (is_stalled())
+        pause_unlocked();
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     ENTER(CONTEXT);
     REQUIRE(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
@@ -102,11 +136,32 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER(INIT);
     TRY(resolve(&stream));
+    TRY(is_captured(stream) ? spoil_capture() : check_capture());
     return drain(stream);
+}
+
+/* Work takes a few polls to finish, and for ever while the switch `stall` is set. */
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER(INIT);
+    TRY(resolve(&stream));
+    TRY(is_captured(stream) ? spoil_capture() : check_capture());
+    if (!is_busy(stream))
+        return sticky;
+    REQUIRE(!double_switch("STALL", 0) && ++stream->polls % 4 == 0, NOT_READY);
+    return drain(stream);
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    ENTER(INIT);
+    TRY(resolve(&stream));
+    *context = stream->context;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize(void) {
     ENTER(CONTEXT);
+    TRY(spoil_capture());
+    wait_for_device();
     for (CUstream stream = streams; stream; stream = stream->next)
         if (stream->context == current())
             run(stream, last_order);
@@ -133,16 +188,30 @@ CUresult cuEventDestroy(CUevent event) {
     return CUDA_SUCCESS;
 }
 
+static CUresult record_event(CUevent event, CUstream stream) {
+    bool busy = is_busy(stream);
+    enqueue(stream, (struct work){0});
+    *event = (struct CUevent_st){event->context, stream, last_order, busy ? 0 : -1};
+    return CUDA_SUCCESS;
+}
+
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     ENTER(CONTEXT);
     TRY(resolve(&stream));
     REQUIRE(LISTED(live_events, event) && event->context == stream->context, INVALID_HANDLE);
-    bool busy = in_the_way(stream, last_order);
-    for (struct work *work = stream->first; work && !busy; work = work->next)
-        busy = work->width || work->awaited;
-    enqueue(stream, (struct work){0});
-    *event = (struct CUevent_st){event->context, stream, last_order, busy ? 0 : -1};
-    return CUDA_SUCCESS;
+    return record_event(event, stream);
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+    ENTER(CONTEXT);
+    REQUIRE(LISTED(live_events, event) && event->context == context, INVALID_HANDLE);
+    TRY(spoil_capture());
+    double_add("device_waits", 1);
+    CUstream all = context->all = context->all ? context->all : new_stream(false);
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->context == context && stream != all && stream->first)
+            enqueue(all, (struct work){.awaited = stream, .until = last_order});
+    return record_event(event, all);
 }
 
 static CUresult complete(CUevent event) {
@@ -154,9 +223,9 @@ static CUresult complete(CUevent event) {
     return sticky;
 }
 
-/* Work takes a few polls to finish, and for ever while the switch `stall` is set. */
 CUresult cuEventQuery(CUevent event) {
     ENTER(INIT);
+    TRY(check_capture());
     REQUIRE(LISTED(live_events, event), INVALID_HANDLE);
     if (event->stream && event->polls >= 0 && has_work(event->stream, event->order))
         REQUIRE(!double_switch("STALL", 0) && ++event->polls > 2, NOT_READY);
@@ -165,6 +234,7 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) {
     ENTER(INIT);
+    TRY(check_capture());
     REQUIRE(LISTED(live_events, event), INVALID_HANDLE);
     return complete(event);
 }

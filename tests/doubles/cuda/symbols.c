@@ -25,6 +25,7 @@ static const struct {
     ERROR(HOST_MEMORY_ALREADY_REGISTERED, "the memory range is already mapped"),
     ERROR(HOST_MEMORY_NOT_REGISTERED, "the pointer is not in a registered memory region"),
     ERROR(NOT_SUPPORTED, "operation not supported"),
+    ERROR(STREAM_CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing"),
     ERROR(UNKNOWN, "unknown error"),
 };
 
@@ -73,6 +74,7 @@ static const struct {
 } entries[] = {
     {"cuCtxSynchronize", 13000, cuCtxSynchronize_v2},
     {"cuCtxGetDevice", 13000, cuCtxGetDevice_v2},
+    SINCE(12050, cuCtxCreate),
     SINCE(4000, cuCtxGetCurrent),
     SINCE(2000, cuCtxGetDevice),
     SINCE(4000, cuCtxPopCurrent),
@@ -132,8 +134,11 @@ static const struct {
     SINCE(3020, cuMemsetD8Async),
     SINCE(4000, cuPointerGetAttribute),
     SINCE(7000, cuPointerGetAttributes),
+    SINCE(10010, cuStreamBeginCapture),
     SINCE(2000, cuStreamCreate),
     SINCE(4000, cuStreamDestroy),
+    SINCE(10000, cuStreamEndCapture),
+    SINCE(2000, cuStreamQuery),
     SINCE(2000, cuStreamSynchronize),
     SINCE(3020, cuStreamWaitEvent),
 };

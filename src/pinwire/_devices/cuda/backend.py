@@ -5,19 +5,23 @@ import errno
 import mmap
 import os
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import cast
+from typing import TypeVar, cast
 
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
 from pinwire._devices.cuda import driver as cu
+from pinwire._devices.cuda import streams
 from pinwire._devices.cuda.context import Context
 from pinwire._devices.cuda.engine import CudaEngine
 from pinwire._devices.cuda.heap import Heap
+from pinwire._devices.cuda.kernel import Kernel
 from pinwire._devices.cuda.pins import Pins, Registration
-from pinwire._devices.names import Device
+from pinwire._devices.names import DEFAULT_STREAMS, Device
 from pinwire._devices.polling import poll
 from pinwire.errors import UnavailableError
 
+T = TypeVar("T")
 _MOST_HANDLES = 1 << 16
 _UNSUITABLE = (cu.CUDA_ERROR_INVALID_VALUE, cu.CUDA_ERROR_NOT_SUPPORTED)
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -63,7 +67,8 @@ class CudaBackend(Backend):
             registration_cost=3e-10,
         )
         self._context = Context(driver, self.device, handle)
-        self._heap = Heap(self._context)
+        self._heap = Heap(self._context, lambda: self.wait_for_stream(None, None))
+        self._kernel = Kernel()
         self._idle_engine: deque[CudaEngine] = deque(maxlen=1)
         self._handles: OrderedDict[Allocation, bytes | None] = OrderedDict()
 
@@ -88,12 +93,13 @@ class CudaBackend(Backend):
         return False
 
     def find(self, address: int) -> Allocation | None:
-        kind, number, buffer_id, reserved = self._driver.describe(
+        kind, number, buffer_id, reserved, context = self._driver.describe(
             address,
             cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             cu.CU_POINTER_ATTRIBUTE_BUFFER_ID,
             cu.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            cu.CU_POINTER_ATTRIBUTE_CONTEXT,
         )
         if kind != cu.CU_MEMORYTYPE_DEVICE or number != self.device.number:
             return None
@@ -104,7 +110,9 @@ class CudaBackend(Backend):
             return None
         if code:
             raise self.error("cuMemGetAddressRange_v2", code)
-        return Allocation(base.value, length.value, buffer_id, reserved > length.value)
+        if context := 0 if context == self._context.address else context:
+            self._kernel.forbid()
+        return Allocation(base.value, length.value, buffer_id, reserved > length.value, context)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to_device, from_device = self._is_ours(target, nbytes), self._is_ours(source, nbytes)
@@ -121,7 +129,7 @@ class CudaBackend(Backend):
 
     def new_engine(self) -> CudaEngine:
         self.check()
-        return CudaEngine(self, self._driver.addresses(), self._context.address, self._max_pitch)
+        return CudaEngine(self, self._kernel, self._context.address, self._max_pitch)
 
     def pin(self, address: int, length: int) -> Pin:
         self.check()
@@ -131,22 +139,36 @@ class CudaBackend(Backend):
         if not self._driver.inherited:
             self._pins.unpin(cast(list[Registration], pin.token))
 
-    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+    def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
+        event = self.record_event(stream, context)
+        if event is not None and not poll(event.is_complete, timeout):
+            busy = "a stream" if stream is None else f"stream {stream:#x}"
+            raise TimeoutError(f"{busy} of {self.device} is still busy after {timeout} s")
+
+    def record_event(self, stream: int | None, context: int = 0) -> streams.CudaEvent | None:
+        context = context or self._context.address
         if stream is None:
-            self._context.call("cuCtxSynchronize")
+            if "cuCtxRecordEvent" in self._driver.functions:
+                return streams.record(self, context, 0)
+            if code := self._context.attempt("cuCtxSynchronize", context=context):
+                raise self.error("cuCtxSynchronize", code)
+        elif 0 <= stream < 1 << 64:
+            return streams.record(self, context, stream or DEFAULT_STREAMS["cuda"])
         elif stream != -1:
-            if not 0 <= stream < 1 << 64:
-                raise ValueError(f"a CUDA stream is -1, 1, 2 or a handle; got {stream}")
-            # Unlike the stream itself, an event does not wait for work that is queued later.
-            event = self._context.fetch(c_void_p, "cuEventCreate", cu.CU_EVENT_DISABLE_TIMING)
-            try:
-                self._context.call("cuEventRecord", event, stream)
-                if not poll(lambda: self._has_ended(event), timeout):
-                    raise TimeoutError(
-                        f"stream {stream:#x} of {self.device} is still busy after {timeout} s"
-                    )
-            finally:
-                self._context.release("cuEventDestroy_v2", event)
+            raise ValueError(f"a CUDA stream is -1, 1, 2 or a handle; got {stream}")
+        return None
+
+    def new_stream(self) -> int:
+        return self._context.fetch(c_void_p, "cuStreamCreate", cu.CU_STREAM_NON_BLOCKING)
+
+    def order_streams(self, first: int, second: int) -> None:
+        streams.order(self._context.address, first or DEFAULT_STREAMS["cuda"], second)
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        return self._context.run(function, *arguments)
+
+    def free_memory(self) -> int:
+        return self._context.fetch(c_size_t, "cuMemGetInfo_v2", byref(c_size_t()))
 
     def export_ipc(self, allocation: Allocation) -> bytes | None:
         self.check()
@@ -203,12 +225,6 @@ class CudaBackend(Backend):
             raise self.error(name, code)
         self._context.release("cuMemRelease", chunk.value)
         return b""
-
-    def _has_ended(self, event: int) -> bool:
-        code = self._context.attempt("cuEventQuery", event)
-        if code and code != cu.CUDA_ERROR_NOT_READY:
-            raise self.error("cuEventQuery", code)
-        return not code
 
     def _is_ours(self, address: int, nbytes: int) -> bool:
         """Whether a range is on this device rather than the host. Anything else is an error."""

@@ -1,11 +1,15 @@
 """A device's primary context, which is current only for the length of each call."""
 
 import logging
-from ctypes import byref, c_void_p
-from typing import Any
+from collections.abc import Callable
+from ctypes import byref, c_int, c_void_p
+from typing import Any, TypeVar
 
-from pinwire._devices.cuda.driver import Driver
+from pinwire._devices.cuda.driver import CU_STREAM_CAPTURE_MODE_RELAXED, Driver
 from pinwire._devices.names import Device
+
+T = TypeVar("T")
+_EXCHANGE = "cuThreadExchangeStreamCaptureMode"
 
 
 class Context:
@@ -15,16 +19,27 @@ class Context:
         self.driver, self.device = driver, device
         self.address = driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle)
 
-    def attempt(self, name: str, *arguments: object) -> int:
+    def attempt(self, name: str, *arguments: object, context: int = 0) -> int:
+        code: int = self.run(self.driver.functions[name], *arguments, context=context)
+        return code
+
+    def run(self, function: Callable[..., T], *arguments: object, context: int = 0) -> T:
+        """With this context current, or another. `enter` in calls.py says why the mode changes."""
         self.driver.check()
-        functions, refused = self.driver.functions, 0
-        pop = functions["cuCtxPopCurrent_v2"]
-        popped = byref(c_void_p())
-        try:  # Ctrl-C strikes after a call has returned, so the push belongs inside
-            if refused := functions["cuCtxPushCurrent_v2"](self.address):
+        functions, mode = self.driver.functions, c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
+        pop, exchange = functions["cuCtxPopCurrent_v2"], functions[_EXCHANGE]
+        popped, refused, unchanged = byref(c_void_p()), 0, 0
+        try:  # Ctrl-C strikes after a call has returned, so each belongs inside its `try`
+            if refused := functions["cuCtxPushCurrent_v2"](context or self.address):
                 raise self.driver.error("cuCtxPushCurrent_v2", refused, self.device)
-            code: int = functions[name](*arguments)
-            return code
+            other = byref(mode)
+            try:
+                if unchanged := exchange(other):
+                    raise self.driver.error(_EXCHANGE, unchanged, self.device)
+                return function(*arguments)
+            finally:
+                if not unchanged and exchange(other):
+                    exchange(other)
         finally:
             # Left current, our context would take the application's next calls.
             if not refused and pop(popped):

@@ -1,9 +1,11 @@
 """The binding of libcuda. Constants have their names from cuda.h."""
 
 import ctypes
+import os
 from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from pinwire._devices.cuda import calls
 from pinwire._linux.fork import current_generation
 from pinwire.errors import PinwireError, UnavailableError
 
@@ -15,7 +17,6 @@ CUDA_ERROR_NOT_INITIALIZED = 3
 CUDA_ERROR_NO_DEVICE = 100
 CUDA_ERROR_OPERATING_SYSTEM = 304
 CUDA_ERROR_NOT_FOUND = 500
-CUDA_ERROR_NOT_READY = 600
 CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712
 CUDA_ERROR_NOT_PERMITTED = 800
 CUDA_ERROR_NOT_SUPPORTED = 801
@@ -27,6 +28,7 @@ CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED = 113
 CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124
 CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED = 125
 
+CU_POINTER_ATTRIBUTE_CONTEXT = 1
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_BUFFER_ID = 7
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
@@ -42,7 +44,8 @@ CU_MEMHOSTREGISTER_DEVICEMAP = 2
 CU_MEMHOSTREGISTER_READ_ONLY = 8
 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1
 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1
-CU_EVENT_DISABLE_TIMING = 2
+CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_IPC_HANDLE_SIZE = 64
 
 
@@ -64,9 +67,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetUuid_v2": (c_void_p, c_int),
     "cuDeviceTotalMem_v2": (_size, c_int),
     "cuDevicePrimaryCtxRetain": (_handle, c_int),
+    "cuDevicePrimaryCtxGetState": (c_int, POINTER(c_uint), _int),
+    "cuThreadExchangeStreamCaptureMode": (_int,),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (_handle,),
     "cuCtxSynchronize": (),
+    "cuCtxRecordEvent": (c_void_p, c_void_p),
+    "cuMemGetInfo_v2": (_size, _size),
     "cuMemAlloc_v2": (_u64, c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemGetAddressRange_v2": (_u64, _size, c_uint64),
@@ -82,11 +89,18 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpy2DAsync_v2": (c_void_p, c_void_p),
     "cuStreamCreate": (_handle, c_uint),
     "cuStreamSynchronize": (c_void_p,),
+    "cuStreamIsCapturing": (c_void_p, _int),
+    "cuStreamQuery": (c_void_p,),
+    "cuStreamGetCtx": (c_void_p, _handle),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "cuStreamDestroy_v2": (c_void_p,),
     "cuEventCreate": (_handle, c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventQuery": (c_void_p,),
     "cuEventDestroy_v2": (c_void_p,),
+    "cuModuleLoadData": (_handle, c_void_p),
+    "cuModuleGetFunction": (_handle, c_void_p, c_void_p),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _handle, _handle),
     "cuIpcGetMemHandle": (POINTER(IpcHandle), c_uint64),
     "cuIpcOpenMemHandle_v2": (_u64, IpcHandle, c_uint),
     "cuIpcCloseMemHandle": (c_uint64,),
@@ -101,11 +115,20 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemSetAccess": (c_uint64, c_size_t, c_void_p, c_size_t),
     "cuMemGetHandleForAddressRange": (c_void_p, c_uint64, c_size_t, c_int, c_uint64),
 }
-_OPTIONAL = {"cuMemGetHandleForAddressRange"}
+_OPTIONAL = {"cuMemGetHandleForAddressRange", "cuCtxRecordEvent"}  # from CUDA 11.7 and 12.5
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had started CUDA; "
     "use the spawn or forkserver start method"
 )
+
+
+def is_started() -> bool:
+    """Whether anything in this process has started the driver. Asking does not load it."""
+    try:
+        library = ctypes.CDLL(SONAME, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return not library.cuDeviceGetCount(byref(c_int()))
 
 
 class Driver:
@@ -133,6 +156,9 @@ class Driver:
             }
             reason = reasons.get(code, f"{SONAME} cannot start")
             raise UnavailableError(f"{reason} (cuInit: {self._text(code)})")
+        calls.bind(
+            {name: ctypes.cast(one, c_void_p).value or 0 for name, one in self.functions.items()}
+        )
 
     @property
     def inherited(self) -> bool:
@@ -165,12 +191,6 @@ class Driver:
         slots = (c_void_p * count)(*range(first, first + 8 * count, 8))
         self.call("cuPointerGetAttributes", count, (c_int * count)(*attributes), slots, address)
         return list(values)
-
-    def addresses(self) -> dict[str, int]:
-        return {
-            name: ctypes.cast(function, c_void_p).value or 0
-            for name, function in self.functions.items()
-        }
 
     def error(self, call: str, code: int, device: object = None) -> Exception:
         if self.inherited:

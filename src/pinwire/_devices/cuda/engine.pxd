@@ -1,16 +1,25 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from pinwire._devices.cuda.calls cimport Calls
-from pinwire._devices.engine cimport Engine, Outcome, Rows
+from pinwire._devices.cuda.gdrcopy cimport Mappings
+from pinwire._devices.cuda.kernel cimport Kernel, Table
+from pinwire._devices.engine cimport Engine, Locator, Outcome, Release, Rows
+
+cdef enum:
+    FEW = 8                  # copies between two waits that are not worth setting the kernel up for
+    LEAST_LARGE = 8 << 20    # bytes that take the device longer than their call takes the driver
 
 cdef class CudaEngine(Engine):
-    cdef Calls cu
     cdef void* context
     cdef void* stream
     cdef int number
     cdef int64_t max_pitch
-    cdef uint32_t generation
+    cdef Kernel kernel
+    cdef Table table
+    cdef uint64_t started  # copies by the driver since the last wait
     cdef bint queued  # whether copies may be running
+    cdef Mappings mappings  # None unless GDRCopy was asked for, and works
+    cdef bint tried_gdrcopy
+    cdef bint has_mapped    # a page, since the last wait
 
     cdef Outcome copy(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome finish(self) noexcept nogil
@@ -21,9 +30,15 @@ cdef class CudaEngine(Engine):
     ) noexcept nogil
     cdef void close(self, char* base, uint64_t length, bint by_descriptor) noexcept nogil
 
-    cdef Outcome enter(self) noexcept nogil
-    cdef void leave(self) noexcept nogil
-    cdef Outcome copy_rows(self, Rows rows, int direction) noexcept nogil
+    cdef Outcome flush(self) noexcept nogil
+    cdef Outcome pin(self, char* base, uint64_t length, Release* undo) noexcept nogil
+    cdef int prepare_stores(self) except -1
+    cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
+
+    cdef void free_host(self, char* base) noexcept nogil
+    cdef bint has_pitches(self, Rows* rows) noexcept nogil
+    cdef Outcome copy_by_kernel(self, Rows* rows) noexcept nogil
+    cdef Outcome copy_by_driver(self, Rows* rows, int direction, bint may_stop) noexcept nogil
     cdef Outcome copy_pitched(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t size, int direction
@@ -31,7 +46,6 @@ cdef class CudaEngine(Engine):
     cdef Outcome start(
         self, char* target, char* source, uint64_t size, int direction
     ) noexcept nogil
-    cdef uint64_t within_allocation(self, char* where, uint64_t size) noexcept nogil
     cdef Outcome copy_and_wait(
         self, char* target, char* source, uint64_t size, int direction
     ) noexcept nogil
@@ -41,4 +55,9 @@ cdef class CudaEngine(Engine):
     cdef Outcome open_handle(self, char* handle, uint64_t length, uint64_t* base) noexcept nogil
     cdef Outcome open_descriptor(self, int fd, uint64_t length, uint64_t* base) noexcept nogil
 
-cdef Outcome status(const char* call, int code) noexcept nogil
+cdef class CudaLocator(Locator):
+    cdef uint64_t generation_at(self, uint64_t place) noexcept nogil
+
+cdef void simplify(Rows* rows) noexcept nogil
+cdef int cut_to_allocation(char* where, uint64_t* size) noexcept nogil
+cdef uint64_t buffer_id_at(uint64_t place) noexcept nogil

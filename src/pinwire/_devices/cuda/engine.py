@@ -1,85 +1,56 @@
 """Copies on a stream of our own, and mappings of other processes' memory, without the GIL."""
 
+from contextlib import suppress
+
 import cython
 from cython import NULL, address, bint, cast, declare, p_char, p_int, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, intptr_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.pinwire._devices.cuda import calls
+from cython.cimports.pinwire._devices import releasing
+from cython.cimports.pinwire._devices.cuda import calls, releases, streams
+from cython.cimports.pinwire._devices.cuda.calls import cu, enter, leave, status
+from cython.cimports.pinwire._devices.cuda.engine import FEW, LEAST_LARGE
+from cython.cimports.pinwire._devices.cuda.gdrcopy import MOST_WRITTEN, PAGE, Mappings
+from cython.cimports.pinwire._devices.cuda.kernel import MOST_TASKS, Kernel, list_tasks
 from cython.cimports.pinwire._devices.engine import (
     BOUNCE_SIZE,
     DOWNLOAD,
     IS_MAPPED,
     NEEDS_BOUNCE,
-    NO_DEVICE_MEMORY,
     UPLOAD,
     WITHIN,
     Engine,
+    Locator,
     Outcome,
+    Release,
     Rows,
-    outcome_of,
 )
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.posix.fcntl import F_SETFD, FD_CLOEXEC, fcntl
 
-CALLS = (
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuCtxSynchronize",
-    "cuStreamCreate",
-    "cuStreamSynchronize",
-    "cuStreamDestroy_v2",
-    "cuMemHostAlloc",
-    "cuMemFreeHost",
-    "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyDtoDAsync_v2",
-    "cuMemcpy2DAsync_v2",
-    "cuMemGetAddressRange_v2",
-    "cuPointerGetAttributes",
-    "cuIpcOpenMemHandle_v2",
-    "cuIpcCloseMemHandle",
-    "cuMemRetainAllocationHandle",
-    "cuMemRelease",
-    "cuMemExportToShareableHandle",
-    "cuMemImportFromShareableHandle",
-    "cuMemAddressReserve",
-    "cuMemAddressFree",
-    "cuMemMap",
-    "cuMemUnmap",
-    "cuMemSetAccess",
-)
-
-
-def status(call: cython.p_const_char, code: cython.int) -> Outcome:
-    outcome = outcome_of(call, code)
-    if code == calls.CUDA_ERROR_OUT_OF_MEMORY:
-        outcome.meaning = NO_DEVICE_MEMORY
-    return outcome
+from pinwire.errors import UnavailableError
 
 
 @cython.cclass
 class CudaEngine(Engine):
-    def __init__(self, backend: object, addresses: dict, context: int, max_pitch: int) -> None:
-        slots = cast(pointer[p_void], address(self.cu))
-        for index, name in enumerate(CALLS):
-            slots[cast(cython.int, index)] = cast(p_void, cast(intptr_t, addresses[name]))
+    def __init__(self, backend: object, kernel: Kernel, context: int, max_pitch: int) -> None:
         self.backend, self.number, self.max_pitch = backend, backend.device.number, max_pitch
-        self.context = cast(p_void, cast(intptr_t, context))
-        self.generation = fork.generation
+        self.context, self.kernel = cast(p_void, cast(intptr_t, context)), kernel
+        self.pins_host = self.maps_hidden = True
         stream: p_void = NULL
         bounce: p_void = NULL
+        mode: cython.int = 0
         with cython.nogil:
-            outcome = self.enter()
+            outcome = enter(self.context, address(mode))
             if not outcome.code:
-                code = self.cu.cuStreamCreate(address(stream), calls.CU_STREAM_NON_BLOCKING)
+                code = cu.cuStreamCreate(address(stream), calls.CU_STREAM_NON_BLOCKING)
                 outcome = status("cuStreamCreate", code)
                 if not code:
                     self.stream = stream
-                    code = self.cu.cuMemHostAlloc(
-                        address(bounce), BOUNCE_SIZE, calls.CU_MEMHOSTALLOC_PORTABLE
-                    )
+                    flags = calls.CU_MEMHOSTALLOC_PORTABLE
+                    code = cu.cuMemHostAlloc(address(bounce), BOUNCE_SIZE, flags)
                     outcome = status("cuMemHostAlloc", code)
-                self.leave()
+                leave(mode)
         if outcome.code:
             raise backend.error(outcome.call.decode(), outcome.code)
         self.bounce = cast(p_char, bounce)
@@ -87,13 +58,23 @@ class CudaEngine(Engine):
     def __dealloc__(self) -> None:
         if self.stream == NULL:
             return
-        with cython.nogil:  # freeing may wait for the whole device
+        mode: cython.int = 0
+        self.table.listed = self.table.launched  # the cycle collector may have taken the kernel
+        with cython.nogil:
             self.finish()
-            if not self.enter().code:
-                if self.bounce != NULL:
-                    self.cu.cuMemFreeHost(self.bounce)
-                self.cu.cuStreamDestroy_v2(self.stream)
-                self.leave()
+            if calls.enter_to_release(self.context, address(mode)):
+                self.free_host(self.bounce)
+                self.free_host(cast(p_char, self.table.tasks))
+                cu.cuStreamDestroy_v2(self.stream)
+                leave(mode)
+
+    def free_host(self, base: p_char) -> cython.void:
+        if base == NULL:
+            return
+        if streams.default_stream_is_idle():
+            cu.cuMemFreeHost(base)
+        else:
+            releasing.later(Release(releases.free_host, self.context), base, 0)
 
     def transfer(
         self,
@@ -114,58 +95,82 @@ class CudaEngine(Engine):
             raise self.backend.error(outcome.call.decode(), outcome.code)
 
     def copy(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
-        outcome = self.enter()
-        if not outcome.code:
-            self.queued = True
-            outcome = self.copy_rows(rows[0], direction)
-            self.leave()
-        if outcome.code == calls.CUDA_ERROR_INVALID_VALUE and direction != WITHIN:
+        """The first few go to the driver, and the rest to the kernel, if that can reach them."""
+        left = rows[0]
+        if not left.run or not left.count:
+            return status(NULL, 0)
+        simplify(address(left))
+        host = rows.source if direction == UPLOAD else rows.target
+        reachable: bint = direction == WITHIN or self.bounce <= host < self.bounce + BOUNCE_SIZE
+        one_call: bint = left.count == 1 or self.has_pitches(address(left))
+        by_driver: bint = one_call and (not self.started or left.run * left.count >= LEAST_LARGE)
+        if reachable and not by_driver and self.table.tasks != NULL and self.kernel.is_ready():
+            return self.copy_by_kernel(address(left))
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
+        if outcome.code:
+            return outcome
+        self.queued = True
+        outcome = self.copy_by_driver(address(left), direction, reachable)
+        leave(mode)
+        if outcome.code == calls.CUDA_ERROR_INVALID_VALUE and not reachable:
             # That is how the driver refuses host memory of which only a part is pinned.
-            host = rows.source if direction == UPLOAD else rows.target
-            if not self.bounce <= host < self.bounce + BOUNCE_SIZE:
-                outcome.meaning = NEEDS_BOUNCE
+            outcome.meaning = NEEDS_BOUNCE
+        return outcome if outcome.code else self.copy_by_kernel(address(left))
+
+    def flush(self) -> Outcome:
+        if self.table.launched == self.table.listed:
+            return status(NULL, 0)
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
+        if outcome.code:
+            self.table.listed = self.table.launched
+        else:
+            self.queued = True
+            outcome = self.kernel.launch(address(self.table), self.stream)
+            leave(mode)
         return outcome
 
     def finish(self) -> Outcome:
-        if not self.queued or self.generation != fork.generation:
-            return status(NULL, 0)
-        self.queued = False
-        outcome = self.enter()
-        if outcome.code:
-            self.cu.cuStreamSynchronize(self.stream)  # a stream knows its context
-            return outcome
-        outcome = status("cuStreamSynchronize", self.cu.cuStreamSynchronize(self.stream))
-        if outcome.code:
-            self.cu.cuCtxSynchronize()  # the caller is about to give the buffers back
-        self.leave()
-        return outcome
+        mode: cython.int = 0
+        outcome = launched = status(NULL, 0)
+        is_due: bint = self.table.launched != self.table.listed
+        if (self.queued or is_due) and calls.generation == fork.generation:
+            outcome = enter(self.context, address(mode))
+            if outcome.code:
+                cu.cuStreamSynchronize(self.stream)  # a stream knows its context
+            else:
+                if is_due:
+                    launched = self.kernel.launch(address(self.table), self.stream)
+                outcome = status("cuStreamSynchronize", cu.cuStreamSynchronize(self.stream))
+                if outcome.code:
+                    cu.cuCtxSynchronize()  # the caller is about to give the buffers back
+                leave(mode)
+        self.table.listed = self.table.launched = self.started = 0
+        self.queued = self.has_mapped = False
+        return outcome if outcome.code else launched
 
     def export_descriptor(self, base: uint64_t, length: uint64_t, fd: p_int) -> Outcome:
-        outcome = self.enter()
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
         if outcome.code:
             return outcome
         chunk: uint64_t = 0
-        code = self.cu.cuMemRetainAllocationHandle(address(chunk), cast(p_void, base))
+        code = cu.cuMemRetainAllocationHandle(address(chunk), cast(p_void, base))
         outcome = status("cuMemRetainAllocationHandle", code)
         if not code:
-            code = self.cu.cuMemExportToShareableHandle(
+            code = cu.cuMemExportToShareableHandle(
                 fd, chunk, calls.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0
             )
             outcome = status("cuMemExportToShareableHandle", code)
             if not code:
                 fcntl(fd[0], F_SETFD, FD_CLOEXEC)
-            self.cu.cuMemRelease(chunk)
-        self.leave()
+            cu.cuMemRelease(chunk)
+        leave(mode)
         return outcome
 
     def is_current(self, base: uint64_t, generation: uint64_t) -> bint:
-        if self.generation != fork.generation:
-            return False
-        attribute: cython.int = calls.CU_POINTER_ATTRIBUTE_BUFFER_ID
-        buffer_id: uint64_t = 0
-        slot: p_void = address(buffer_id)
-        code = self.cu.cuPointerGetAttributes(1, address(attribute), address(slot), base)
-        return not code and buffer_id != 0 and buffer_id == generation
+        return generation != 0 and buffer_id_at(base) == generation
 
     def open(
         self,
@@ -177,7 +182,9 @@ class CudaEngine(Engine):
     ) -> Outcome:
         if handle_size and handle_size != calls.CU_IPC_HANDLE_SIZE:
             return status("cuIpcOpenMemHandle_v2", calls.CUDA_ERROR_INVALID_VALUE)
-        outcome = self.enter()
+        releasing.settle()  # a stale mapping keeps its memory taken, and may be in the way
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
         if outcome.code:
             return outcome
         mapped: uint64_t = 0
@@ -185,55 +192,86 @@ class CudaEngine(Engine):
             outcome = self.open_handle(handle, length, address(mapped))
         else:
             outcome = self.open_descriptor(fd, length, address(mapped))
-        self.leave()
+        leave(mode)
         if not outcome.code:
             base[0] = cast(p_char, mapped)
         return outcome
 
     def close(self, base: p_char, length: uint64_t, by_descriptor: bint) -> cython.void:
-        if self.enter().code:
-            return
+        release = Release(releases.close_handle, self.context)
         if by_descriptor:
-            self.cu.cuMemUnmap(cast(uint64_t, base), length)
-            self.cu.cuMemAddressFree(cast(uint64_t, base), length)
-        else:
-            self.cu.cuIpcCloseMemHandle(cast(uint64_t, base))
-        self.leave()
+            release.call = releases.unmap_chunk
+        if calls.generation == fork.generation:
+            releasing.later(release, base, length)
 
-    def enter(self) -> Outcome:
-        if self.generation != fork.generation:
-            return status("cuCtxPushCurrent_v2", calls.CUDA_ERROR_NOT_INITIALIZED)
-        return status("cuCtxPushCurrent_v2", self.cu.cuCtxPushCurrent_v2(self.context))
+    def pin(self, base: p_char, length: uint64_t, undo: pointer[Release]) -> Outcome:
+        undo[0] = Release(releases.unpin_and_unmap, self.context)
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
+        if not outcome.code:
+            code = cu.cuMemHostRegister_v2(base, length, calls.CU_MEMHOSTREGISTER_PORTABLE)
+            outcome = status("cuMemHostRegister_v2", code)
+            leave(mode)
+        return outcome
 
-    def leave(self) -> cython.void:
-        popped: p_void = NULL
-        # Left current, our context would take the application's next calls.
-        if self.cu.cuCtxPopCurrent_v2(address(popped)):
-            self.cu.cuCtxPopCurrent_v2(address(popped))
+    def prepare_stores(self) -> cython.int:
+        if not self.tried_gdrcopy:
+            self.tried_gdrcopy = True
+            with suppress(UnavailableError):
+                self.mappings = Mappings()
+        return 0
 
-    def copy_rows(self, rows: Rows, direction: cython.int) -> Outcome:
+    def store(self, target: p_char, source: p_char, size: uint64_t) -> bint:
+        """To map a page costs as much as many copies, so a message maps at most one."""
+        place = cast(uint64_t, target)
+        start: uint64_t = place - place % PAGE
+        if self.mappings is None or size > MOST_WRITTEN or place + size > start + PAGE:
+            return False
+        buffer_id = buffer_id_at(place)
+        if not buffer_id:
+            return False
+        page = self.mappings.find(start, buffer_id)
+        mode: cython.int = 0
+        if page == NULL and not self.has_mapped and not enter(self.context, address(mode)).code:
+            # A pin must not span two allocations.
+            is_suitable: bint = buffer_id_at(start) == buffer_id == buffer_id_at(start + PAGE - 1)
+            page, self.has_mapped = self.mappings.add(start, buffer_id, is_suitable), True
+            leave(mode)
+        return page != NULL and self.mappings.write(page, place, source, size)
+
+    def has_pitches(self, rows: pointer[Rows]) -> bint:
+        """Whether a 2-D copy can describe them."""
+        least, most = (
+            min(rows.target_step, rows.source_step),
+            max(rows.target_step, rows.source_step),
+        )
+        return cast(int64_t, rows.run) <= least and most <= self.max_pitch
+
+    def copy_by_kernel(self, rows: pointer[Rows]) -> Outcome:
         outcome = status(NULL, 0)
-        if not rows.run or not rows.count:
-            return outcome
-        run, last = cast(int64_t, rows.run), cast(int64_t, rows.count - 1)
-        if rows.target_step < 0 and rows.source_step < 0:
-            rows.target += last * rows.target_step
-            rows.source += last * rows.source_step
-            rows.target_step, rows.source_step = -rows.target_step, -rows.source_step
-        if not last or (rows.target_step == run and rows.source_step == run):
-            return self.copy_run(rows.target, rows.source, rows.run * rows.count, direction)
-        if run <= rows.target_step <= self.max_pitch and run <= rows.source_step <= self.max_pitch:
-            # The driver may still refuse these pitches, or rows that lie in several allocations.
-            outcome = self.copy_pitched(address(rows), direction)
-            if outcome.code != calls.CUDA_ERROR_INVALID_VALUE:
-                return outcome
-        row: int64_t
-        for row in range(last + 1):
-            target = rows.target + row * rows.target_step
-            source = rows.source + row * rows.source_step
-            outcome = self.copy_run(target, source, rows.run, direction)
-            if outcome.code:
+        done: uint64_t = 0
+        while not outcome.code and not list_tasks(address(self.table), rows, address(done)):
+            outcome = self.finish() if self.table.listed == MOST_TASKS else self.flush()
+        return outcome
+
+    def copy_by_driver(self, rows: pointer[Rows], direction: cython.int, may_stop: bint) -> Outcome:
+        """Moves `rows` past what it has started. It `may_stop` once the kernel is ready."""
+        outcome = status(NULL, 0)
+        pitched: bint = rows.count > 1 and self.has_pitches(rows)
+        while rows.count and not outcome.code:
+            self.started += 1
+            if may_stop and self.started % FEW == 0 and self.kernel.prepare(address(self.table)):
                 break
+            if pitched:
+                outcome, pitched = self.copy_pitched(rows, direction), False
+                if outcome.code != calls.CUDA_ERROR_INVALID_VALUE:
+                    rows.count = 0
+                    break
+                # The driver may still refuse these pitches, or rows in several allocations.
+            outcome = self.copy_run(rows.target, rows.source, rows.run, direction)
+            rows.target += rows.target_step
+            rows.source += rows.source_step
+            rows.count -= 1
         return outcome
 
     def copy_pitched(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
@@ -251,7 +289,7 @@ class CudaEngine(Engine):
             plan.dstDevice = cast(uint64_t, rows.target)
         plan.srcPitch, plan.dstPitch = rows.source_step, rows.target_step
         plan.WidthInBytes, plan.Height = rows.run, rows.count
-        return status("cuMemcpy2DAsync_v2", self.cu.cuMemcpy2DAsync_v2(address(plan), self.stream))
+        return status("cuMemcpy2DAsync_v2", cu.cuMemcpy2DAsync_v2(address(plan), self.stream))
 
     def copy_run(
         self, target: p_char, source: p_char, size: uint64_t, direction: cython.int
@@ -264,10 +302,13 @@ class CudaEngine(Engine):
                 part = size
             elif outcome.code == calls.CUDA_ERROR_INVALID_VALUE and part == size:
                 # One call cannot cross from an allocation into its neighbour.
+                code: cython.int = 0
                 if direction != DOWNLOAD:
-                    part = self.within_allocation(target, part)
-                if direction != UPLOAD:
-                    part = self.within_allocation(source, part)
+                    code = cut_to_allocation(target, address(part))
+                if direction != UPLOAD and not code:
+                    code = cut_to_allocation(source, address(part))
+                if code:
+                    return status("cuMemGetAddressRange_v2", code)
                 if part == size:
                     return outcome
             else:
@@ -278,21 +319,13 @@ class CudaEngine(Engine):
     ) -> Outcome:
         to, origin = cast(uint64_t, target), cast(uint64_t, source)
         if direction == UPLOAD:
-            code = self.cu.cuMemcpyHtoDAsync_v2(to, source, size, self.stream)
+            code = cu.cuMemcpyHtoDAsync_v2(to, source, size, self.stream)
             return status("cuMemcpyHtoDAsync_v2", code)
         if direction == DOWNLOAD:
-            code = self.cu.cuMemcpyDtoHAsync_v2(target, origin, size, self.stream)
+            code = cu.cuMemcpyDtoHAsync_v2(target, origin, size, self.stream)
             return status("cuMemcpyDtoHAsync_v2", code)
-        code = self.cu.cuMemcpyDtoDAsync_v2(to, origin, size, self.stream)
+        code = cu.cuMemcpyDtoDAsync_v2(to, origin, size, self.stream)
         return status("cuMemcpyDtoDAsync_v2", code)
-
-    def within_allocation(self, where: p_char, size: uint64_t) -> uint64_t:
-        base: uint64_t = 0
-        length: cython.size_t = 0
-        at = cast(uint64_t, where)
-        if self.cu.cuMemGetAddressRange_v2(address(base), address(length), at):
-            return size
-        return min(size, base + length - at)
 
     def copy_and_wait(
         self, target: p_char, source: p_char, size: uint64_t, direction: cython.int
@@ -321,7 +354,7 @@ class CudaEngine(Engine):
     def open_handle(self, handle: p_char, length: uint64_t, base: pointer[uint64_t]) -> Outcome:
         opaque = declare(calls.CUipcMemHandle)
         memcpy(address(opaque), handle, sizeof(opaque))
-        code = self.cu.cuIpcOpenMemHandle_v2(base, opaque, calls.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        code = cu.cuIpcOpenMemHandle_v2(base, opaque, calls.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         outcome = status("cuIpcOpenMemHandle_v2", code)
         if code == calls.CUDA_ERROR_ALREADY_MAPPED:
             outcome.meaning = IS_MAPPED
@@ -329,36 +362,74 @@ class CudaEngine(Engine):
             return outcome
         low: uint64_t = 0
         size: cython.size_t = 0
-        code = self.cu.cuMemGetAddressRange_v2(address(low), address(size), base[0])
+        code = cu.cuMemGetAddressRange_v2(address(low), address(size), base[0])
         if not code and length > low + size - base[0]:
             code = calls.CUDA_ERROR_INVALID_VALUE
         if code:
-            self.cu.cuIpcCloseMemHandle(base[0])
+            cu.cuIpcCloseMemHandle(base[0])
         return status("cuMemGetAddressRange_v2", code)
 
     def open_descriptor(self, fd: cython.int, length: uint64_t, base: pointer[uint64_t]) -> Outcome:
         chunk: uint64_t = 0
-        code = self.cu.cuMemImportFromShareableHandle(
+        code = cu.cuMemImportFromShareableHandle(
             address(chunk),
             cast(p_void, cast(intptr_t, fd)),
             calls.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         )
         if code:
             return status("cuMemImportFromShareableHandle", code)
-        outcome = status("cuMemAddressReserve", self.cu.cuMemAddressReserve(base, length, 0, 0, 0))
+        outcome = status("cuMemAddressReserve", cu.cuMemAddressReserve(base, length, 0, 0, 0))
         if not outcome.code:
             # This refuses a length that passes the end of the chunk.
-            outcome = status("cuMemMap", self.cu.cuMemMap(base[0], length, 0, chunk, 0))
+            outcome = status("cuMemMap", cu.cuMemMap(base[0], length, 0, chunk, 0))
             if not outcome.code:
                 access = declare(calls.CUmemAccessDesc)
                 access.location.type = calls.CU_MEM_LOCATION_TYPE_DEVICE
                 access.location.id = self.number
                 access.flags = calls.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                code = self.cu.cuMemSetAccess(base[0], length, address(access), 1)
+                code = cu.cuMemSetAccess(base[0], length, address(access), 1)
                 outcome = status("cuMemSetAccess", code)
                 if code:
-                    self.cu.cuMemUnmap(base[0], length)
+                    cu.cuMemUnmap(base[0], length)
             if outcome.code:
-                self.cu.cuMemAddressFree(base[0], length)
-        self.cu.cuMemRelease(chunk)  # the mapping keeps the memory
+                cu.cuMemAddressFree(base[0], length)
+        cu.cuMemRelease(chunk)  # the mapping keeps the memory
         return outcome
+
+
+@cython.cclass
+class CudaLocator(Locator):
+    def generation_at(self, place: uint64_t) -> uint64_t:
+        return buffer_id_at(place)
+
+
+def cut_to_allocation(where: p_char, size: pointer[uint64_t]) -> cython.int:
+    base: uint64_t = 0
+    length: cython.size_t = 0
+    at = cast(uint64_t, where)
+    code = cu.cuMemGetAddressRange_v2(address(base), address(length), at)
+    if not code:
+        size[0] = min(size[0], base + length - at)
+    return 0 if code == calls.CUDA_ERROR_NOT_FOUND else code
+
+
+def buffer_id_at(place: uint64_t) -> uint64_t:
+    """0 if there is none, as in a forked child."""
+    attribute: cython.int = calls.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    buffer_id: uint64_t = 0
+    slot: p_void = address(buffer_id)
+    if calls.generation != fork.generation:
+        return 0
+    code = cu.cuPointerGetAttributes(1, address(attribute), address(slot), place)
+    return 0 if code else buffer_id
+
+
+def simplify(rows: pointer[Rows]) -> cython.void:
+    """Makes the steps positive if both are negative, and one run of runs that lie end to end."""
+    run, last = cast(int64_t, rows.run), cast(int64_t, rows.count - 1)
+    if rows.target_step < 0 and rows.source_step < 0:
+        rows.target += last * rows.target_step
+        rows.source += last * rows.source_step
+        rows.target_step, rows.source_step = -rows.target_step, -rows.source_step
+    if rows.target_step == run and rows.source_step == run:
+        rows.run, rows.count = rows.run * rows.count, 1

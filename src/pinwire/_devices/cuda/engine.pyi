@@ -1,15 +1,14 @@
 from typing_extensions import disjoint_base
 
 from pinwire._devices.backend import Backend
-from pinwire._devices.engine import Engine
+from pinwire._devices.cuda.kernel import Kernel
+from pinwire._devices.engine import Engine, Locator
 
-CALLS: tuple[str, ...]
+class CudaLocator(Locator): ...
 
 @disjoint_base
 class CudaEngine(Engine):
-    def __init__(
-        self, backend: Backend, addresses: dict[str, int], context: int, max_pitch: int
-    ) -> None: ...
+    def __init__(self, backend: Backend, kernel: Kernel, context: int, max_pitch: int) -> None: ...
     def transfer(
         self, target: int, source: int, nbytes: int, to_device: bool, from_device: bool
     ) -> None: ...

@@ -5,6 +5,7 @@ for whole blocks. Small allocations share one, which also spares calls and a pee
 """
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_uint64
 
@@ -18,6 +19,7 @@ class _Block:
     def __init__(self, context: Context, nbytes: int) -> None:
         self.base = context.fetch(c_uint64, "cuMemAlloc_v2", nbytes)
         self.vacant: list[int] = []
+        self.dropped: list[int] = []  # slots that a kernel may still be using
         weakref.finalize(self, context.release, "cuMemFree_v2", self.base).atexit = False
 
 
@@ -33,13 +35,13 @@ class _Slot:
         self._block, self._address, self._roomy = block, address, roomy
 
     def __del__(self) -> None:
-        self._block.vacant.append(self._address)
+        self._block.dropped.append(self._address)
         self._roomy[self._block.base] = self._block
 
 
 class Heap:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, wait_for_device: Callable[[], None]) -> None:
+        self._context, self._wait_for_device = context, wait_for_device
         self._roomy: dict[int, _Roomy] = {}  # the blocks that may have room, by size of slot
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
@@ -51,11 +53,27 @@ class Heap:
             roomy = self._roomy.setdefault(size, _Roomy())
         while True:
             block = self._block_with_room(roomy, size)
+            if not block.vacant:
+                self._reclaim(block, roomy)
             with suppress(IndexError):  # another thread took the last slot
                 address = block.vacant.pop()
-                if block.vacant:
+                if block.vacant or block.dropped:
                     roomy[block.base] = block
                 return address, _Slot(block, address, roomy)
+
+    def _reclaim(self, block: _Block, roomy: _Roomy) -> None:
+        """Makes dropped slots vacant. One wait serves them all, so new slots are used up first."""
+        slots = []
+        try:
+            with suppress(IndexError):
+                while True:
+                    slots.append(block.dropped.pop())
+            self._wait_for_device()
+        except BaseException:
+            block.dropped += slots
+            roomy[block.base] = block
+            raise
+        block.vacant += slots
 
     def _block_with_room(self, roomy: _Roomy, size: int) -> _Block:
         with suppress(KeyError):

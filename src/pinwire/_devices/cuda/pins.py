@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pinwire._devices.backend import Pin
 from pinwire._devices.cuda import driver as cu
 from pinwire._devices.cuda.context import Context
+from pinwire._linux import maps
 from pinwire.errors import UnavailableError
 
 _FLAGS = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -102,7 +103,8 @@ class Pins:
                 todo.append((foreign_end, end))
                 continue
             code = context.attempt("cuMemHostRegister_v2", start, end - start, _FLAGS)
-            if code in _REFUSALS and read_only_too:
+            # Writable memory must not get such a pin: no copy into it would work any more.
+            if code in _REFUSALS and read_only_too and not maps.allows(start, end, "w"):
                 flags = _FLAGS | cu.CU_MEMHOSTREGISTER_READ_ONLY
                 code = context.attempt("cuMemHostRegister_v2", start, end - start, flags)
             if not code:

@@ -144,7 +144,7 @@ class Rocm(Backend):
             raise UnavailableError(f"HIP does not see {self.device}; check HIP_VISIBLE_DEVICES")
         return ordinal
 
-    def wait_for_stream(self, stream: int | None, timeout: float | None) -> None:
+    def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
         if stream is not None and (stream in (1, 2) or not -1 <= stream < 2**64):
             raise ValueError(f"{stream} is not a stream that DLPack allows for rocm memory")
         hip = self._loaded_hip()

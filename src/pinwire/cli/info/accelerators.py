@@ -1,5 +1,6 @@
 """Checks of the accelerators' libraries. None is loaded into the command's own process."""
 
+from pinwire._devices.cuda import gdrcopy
 from pinwire._memory import backends
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding, State
@@ -39,6 +40,31 @@ def check(kind: str) -> Finding:
     version, count = found
     summary = f"version {version}, {count} {unit}{'s' * (count != 1)}"
     return Finding(summary, {"version": version, "count": count})
+
+
+def check_gdrcopy() -> Finding:
+    advice = (
+        "Nothing is needed. For the gdrcopy option, install GDRCopy and load its gdrdrv module "
+        "(Docker: --device /dev/gdrdrv)."
+    )
+    try:
+        version, obstacle = in_child(_probe_gdrcopy)
+    except ChildError as error:
+        return Finding("the library does not work", {"version": None}).limited(str(error), advice)
+    if obstacle:
+        return Finding("not available", {"version": version}, State.ABSENT, obstacle, advice)
+    return Finding(f"version {version}", {"version": version})
+
+
+def _probe_gdrcopy() -> tuple[str | None, str]:
+    """The version, and why it cannot be used."""
+    version = None
+    try:
+        version = gdrcopy.load()
+        gdrcopy.Mappings()
+    except UnavailableError as error:
+        return version, str(error)
+    return version, ""
 
 
 def _probe(kind: str) -> tuple[str, int] | str:

@@ -28,6 +28,7 @@ CHECKS = (
     Check("memory_monitor", "Memory monitor", resources.memory_monitor),
     Check("libfabric", "libfabric", fabric.check),
     Check("cuda", "CUDA", lambda: accelerators.check("cuda")),
+    Check("gdrcopy", "GDRCopy", accelerators.check_gdrcopy),
     Check("rocm", "ROCm", lambda: accelerators.check("rocm")),
     Check("neuron", "Neuron", lambda: accelerators.check("neuron")),
     Check("frameworks", "Frameworks", software.frameworks),

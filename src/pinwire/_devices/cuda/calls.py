@@ -1,0 +1,109 @@
+"""The driver's functions for compiled code, and what surrounds each call of one."""
+
+# ruff: noqa: F821 - `cu` is declared in the .pxd
+
+import cython
+from cython import NULL, address, bint, cast, p_int, p_void, pointer
+from cython.cimports.libc.stdint import intptr_t
+from cython.cimports.pinwire._devices.cuda.calls import (
+    CU_STREAM_CAPTURE_MODE_RELAXED,
+    CUDA_ERROR_NOT_INITIALIZED,
+    CUDA_ERROR_OUT_OF_MEMORY,
+)
+from cython.cimports.pinwire._devices.engine import NO_DEVICE_MEMORY, Outcome, outcome_of
+from cython.cimports.pinwire._linux import fork
+
+CALLS = (
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuCtxSynchronize",
+    "cuStreamCreate",
+    "cuStreamSynchronize",
+    "cuStreamDestroy_v2",
+    "cuMemHostAlloc",
+    "cuMemFreeHost",
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemcpyDtoHAsync_v2",
+    "cuMemcpyDtoDAsync_v2",
+    "cuMemcpy2DAsync_v2",
+    "cuMemGetAddressRange_v2",
+    "cuPointerGetAttributes",
+    "cuIpcOpenMemHandle_v2",
+    "cuIpcCloseMemHandle",
+    "cuMemRetainAllocationHandle",
+    "cuMemRelease",
+    "cuMemExportToShareableHandle",
+    "cuMemImportFromShareableHandle",
+    "cuMemAddressReserve",
+    "cuMemAddressFree",
+    "cuMemMap",
+    "cuMemUnmap",
+    "cuMemSetAccess",
+    "cuThreadExchangeStreamCaptureMode",
+    "cuStreamIsCapturing",
+    "cuStreamQuery",
+    "cuStreamGetCtx",
+    "cuStreamWaitEvent",
+    "cuEventCreate",
+    "cuEventRecord",
+    "cuCtxRecordEvent",
+    "cuEventQuery",
+    "cuEventDestroy_v2",
+    "cuMemHostRegister_v2",
+    "cuMemHostUnregister",
+    "cuModuleLoadData",
+    "cuModuleGetFunction",
+    "cuLaunchKernel",
+)
+
+
+def bind(addresses: dict) -> None:
+    """For a driver that has just been started."""
+    global generation
+    slots = cast(pointer[p_void], address(cu))
+    for index, name in enumerate(CALLS):
+        slots[cast(cython.int, index)] = cast(p_void, cast(intptr_t, addresses.get(name, 0)))
+    generation = fork.generation
+
+
+def status(call: cython.p_const_char, code: cython.int) -> Outcome:
+    outcome = outcome_of(call, code)
+    if code == CUDA_ERROR_OUT_OF_MEMORY:
+        outcome.meaning = NO_DEVICE_MEMORY
+    return outcome
+
+
+def enter(context: p_void, mode: p_int) -> Outcome:
+    """Makes the context current. Unless that fails, `leave(mode)` follows.
+
+    While any thread captures a graph, a wait, a query or an allocation by another fails and spoils
+    the capture, unless that other thread is in the relaxed mode.
+    """
+    if generation != fork.generation:
+        return status("cuCtxPushCurrent_v2", CUDA_ERROR_NOT_INITIALIZED)
+    code = cu.cuCtxPushCurrent_v2(context)
+    if code:
+        return status("cuCtxPushCurrent_v2", code)
+    mode[0] = CU_STREAM_CAPTURE_MODE_RELAXED
+    code = cu.cuThreadExchangeStreamCaptureMode(mode)
+    if code:
+        pop()
+    return status("cuThreadExchangeStreamCaptureMode", code)
+
+
+def enter_to_release(context: p_void, mode: p_int) -> bint:
+    """Tries twice, since nobody would hear of the failure and the resource would stay."""
+    return not enter(context, mode).code or not enter(context, mode).code
+
+
+def leave(mode: cython.int) -> cython.void:
+    if cu.cuThreadExchangeStreamCaptureMode(address(mode)):
+        cu.cuThreadExchangeStreamCaptureMode(address(mode))
+    pop()
+
+
+def pop() -> cython.void:
+    """Tries twice: left current, our context would take the application's next calls."""
+    popped: p_void = NULL
+    if cu.cuCtxPopCurrent_v2(address(popped)):
+        cu.cuCtxPopCurrent_v2(address(popped))

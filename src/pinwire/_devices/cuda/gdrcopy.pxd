@@ -1,0 +1,37 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+cdef enum:
+    PAGE = 64 << 10        # what the library pins and maps
+    MOST_PAGES = 64        # for each engine, since each takes some of the GPU's small BAR1 window
+    MOST_WRITTEN = 8 << 10  # bytes: beyond this the driver's copy catches up
+
+# gdr_mh_t
+cdef struct Handle:
+    unsigned long value
+
+# In the order of `CALLS`.
+cdef struct Library:
+    void* (*gdr_open)() noexcept nogil
+    int (*gdr_close)(void*) noexcept nogil
+    int (*gdr_pin_buffer)(void*, unsigned long, size_t, uint64_t, uint32_t, Handle*) noexcept nogil
+    int (*gdr_unpin_buffer)(void*, Handle) noexcept nogil
+    int (*gdr_map)(void*, Handle, void**, size_t) noexcept nogil
+    int (*gdr_unmap)(void*, Handle, void*, size_t) noexcept nogil
+    int (*gdr_copy_to_mapping)(Handle, void*, const void*, size_t) noexcept nogil
+
+cdef struct Page:
+    uint64_t start
+    uint64_t buffer_id  # 0 for an unused entry
+    Handle handle
+    void* mapped        # NULL if it was refused
+
+cdef class Mappings:
+    cdef void* session
+    cdef uint32_t generation
+    cdef Page pages[<int>MOST_PAGES]
+    cdef int oldest
+
+    cdef Page* find(self, uint64_t start, uint64_t buffer_id) noexcept nogil
+    cdef Page* add(self, uint64_t start, uint64_t buffer_id, bint is_suitable) noexcept nogil
+    cdef bint write(self, Page* page, uint64_t target, char* source, uint64_t size) noexcept nogil
+    cdef void drop(self, Page* page) noexcept nogil

@@ -1,0 +1,7 @@
+from typing import final
+
+PTX: bytes
+
+@final
+class Kernel:
+    def forbid(self) -> None: ...

@@ -1,0 +1,11 @@
+from typing import final
+
+from pinwire._devices.backend import Backend
+from pinwire._devices.engine import Event
+
+@final
+class CudaEvent(Event):
+    def is_complete(self) -> bool: ...
+
+def record(backend: Backend, context: int, stream: int) -> CudaEvent | None: ...
+def order(context: int, first: int, second: int) -> None: ...

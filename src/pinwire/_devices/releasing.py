@@ -1,0 +1,87 @@
+"""Gives mappings and pins back to a driver, on a thread that lives while there are any to give.
+
+Such a call may wait for all the work on the device. On the progress thread it would stop every
+connection of the process, those of host arrays too.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.pinwire._devices.engine import Release
+from cython.cimports.pinwire._devices.releasing import PATIENCE, Job, atexit
+from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, store, unlock
+from cython.cimports.pinwire._linux.calls import now, pthread_atfork, start_thread
+from cython.cimports.posix.unistd import usleep
+
+guard = cython.declare(Mutex)
+first = cython.declare(pointer[Job], NULL)
+last = cython.declare(pointer[Job], NULL)
+running = cython.declare(uint32_t, 0)
+hooked = cython.declare(bint, False)
+exiting = postponed = 0
+
+
+def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
+    """Without memory or a thread for that, the caller makes the call itself."""
+    global first, last, hooked
+    job = cast(pointer[Job], malloc(sizeof(Job)))
+    if job == NULL:
+        release.call(release.context, base, length)
+        return
+    job[0] = Job(NULL, release, base, length)
+    lock(address(guard))
+    if not hooked:  # the driver has started by now, so this runs before the driver's own handler
+        hooked = not atexit(at_exit)
+    if first == NULL:
+        first = job
+    else:
+        last.next = job
+    last = job
+    starts: bint = not running
+    store(address(running), 1)
+    unlock(address(guard))
+    if starts and start_thread(run, NULL, b"pinwire-release"):
+        run(NULL)
+
+
+def settle() -> cython.void:
+    """Waits briefly until all has been given back, unless that waits for the user's work."""
+    end = now() + PATIENCE
+    while load(address(running)) and not load(address(postponed)) and now() < end:
+        usleep(20)
+
+
+def run(unused: p_void) -> p_void:
+    global first, started_at
+    started_at = now()
+    while True:
+        lock(address(guard))
+        job: pointer[Job] = first
+        if job == NULL or load(address(exiting)):
+            job = NULL
+            store(address(running), 0)
+        else:
+            first = job.next
+        unlock(address(guard))
+        if job == NULL:
+            return NULL
+        job.release.call(job.release.context, job.base, job.length)
+        free(job)
+
+
+def at_exit() -> cython.void:
+    """No thread may be inside the driver while that is taken apart."""
+    store(address(exiting), 1)
+    end = now() + PATIENCE
+    while load(address(running)) and now() < end:
+        usleep(20)
+
+
+def in_child() -> cython.void:
+    global first, running, postponed
+    guard.state = guard.waiters = running = postponed = 0
+    first = NULL
+
+
+pthread_atfork(NULL, NULL, in_child)
