@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import click
 
@@ -43,7 +44,12 @@ def select(groups, patterns, rivals_only):
 @click.option("--quick", is_flag=True, help="One short round: shows only that everything runs.")
 @click.option("--rivals-only", is_flag=True, help="Leave out the columns that no target needs.")
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
-@click.option("--json", "json_file", type=click.File("w", lazy=False), help="Write every sample.")
+@click.option(
+    "--json",
+    "json_file",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write every sample.",
+)
 def main(names, listing, on_gpu, rounds, quick, rivals_only, markdown, json_file):
     """Measures the groups or rows that NAMES match (such as pingpong, or 'echo-*KiB'), or all.
 
@@ -59,18 +65,21 @@ def main(names, listing, on_gpu, rounds, quick, rivals_only, markdown, json_file
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         raise click.UsageError("the benchmarks need two cores, and this process may use only one")
-    setting = report.setting(groups, cores)
+    setting = report.setting(groups, cores) | (gpu.setting() if on_gpu else {})
     print("".join(f"- {name}: {value}\n" for name, value in setting.items()), flush=True)
 
     records = []
     for group in groups:
         runner = Runner(cores, rounds or (1 if quick else None), 0.01 if quick else 0.05)
+        results = []
         with closing(runner):
-            results = [runner.measure(row) for row in group.rows]
+            for row in group.rows:
+                results.append(runner.measure(row))
+                records.append(report.record(group, results[-1]))
+                if json_file:  # after each row, since a run may be cut short
+                    run = {"setting": setting, "quick": quick, "rows": records}
+                    json_file.write_text(json.dumps(run, indent=1))
         print(report.table(group, results, markdown), end="\n\n", flush=True)
-        records += [report.record(group, result) for result in results]
-    if json_file:
-        json.dump({"setting": setting, "quick": quick, "rows": records}, json_file, indent=1)
     unmet = [f"{one['row']} ({one['verdict']})" for one in records if one["verdict"] != "met"]
     print(f"{len(records) - len(unmet)} of {len(records)} targets met.")
     if unmet:

@@ -1,4 +1,4 @@
-"""Driver calls and memory in device transfers, counted on the doubles. No time is taken here."""
+"""Driver calls and memory in device transfers, counted on the doubles. No copy is timed here."""
 
 import ctypes
 import dataclasses
@@ -6,12 +6,17 @@ import random
 
 import numpy as np
 
+from benchmarks.groups import gpu
 from benchmarks.harness.checks import check, expect, filled
 from benchmarks.harness.peers import PINWIRE, ROOT
 from benchmarks.harness.rows import KIB, MIB, Entry, Group, Row, up_to
 
 DOUBLED = dataclasses.replace(
-    PINWIRE, variables=(("LD_LIBRARY_PATH", str(ROOT / "build" / "doubles")),)
+    PINWIRE,
+    variables=(
+        ("LD_LIBRARY_PATH", str(ROOT / "build" / "doubles")),
+        ("PYTHONPATH", str(ROOT / "tests")),  # for the frameworks' stand-ins
+    ),
 )
 SONAMES = {"cuda": "libcuda.so.1", "rocm": "libhsa-runtime64.so.1"}
 SETTING_UP = (
@@ -37,7 +42,7 @@ def place(array, device):
     if device == "cpu":
         return array
     with pinwire.memory.open_domain(device) as domain:
-        tensor = domain.allocate(array.nbytes)
+        tensor = pinwire.empty(array.shape, array.dtype, device=device)
         domain.copy(tensor, array)
     return tensor
 
@@ -77,15 +82,94 @@ def model(link, count, kind):
     def move(step):
         tensors = [one[at : at + step] for one in segments for at in range(0, size, step)]
         random.Random(0).shuffle(tensors)  # neighbours could be copied as one
-        before = tally("syncs")
+        before = np.array([tally("syncs"), tally("calls")])
         conn.send(tensors) if link.first else conn.recv_into(tensors)
-        return tally("syncs") - before
+        return np.array([tally("syncs"), tally("calls")]) - before
 
-    many = move(TENSOR_BYTES)
+    move(TENSOR_BYTES)  # which maps the segments
+    many, calls = move(TENSOR_BYTES).tolist()
     for seed, segment in enumerate(segments, 1):
         check(segment.numpy(), seed)
-    syncs = many - move(size)
-    return {"syncs": syncs, "mappings": conn.stats()["ipc_cache"]["misses"] / SEGMENTS}
+    syncs, mappings = many - int(move(size)[0]), conn.stats()["ipc_cache"]["misses"] / SEGMENTS
+    return {"syncs": syncs, "mappings": mappings, "calls": calls * 500 / TENSORS}
+
+
+def scattered_rows(link, count, kind):
+    """`syncs` is how many more waits all the rows take than nine."""
+    tally, data = counter(kind), filled(100_000 * 64, 1).reshape(-1, 64)
+    array = place(data * link.first, kind)
+    with link.window(array) as remote:
+        if link.first:
+            return {}
+
+        def read(rows):
+            before = np.array([tally("syncs"), tally("calls")])
+            remote.read(array[: len(rows)], rows)
+            return np.array([tally("syncs"), tally("calls")]) - before
+
+        rows = np.random.default_rng(0).permutation(len(data))
+        read(rows[::-1])
+        few, many = read(rows[:9] // 2 * 2), read(rows)
+        expect(np.array_equal(array.numpy(), data[rows]))
+    return {"syncs": int(many[0] - few[0]), "calls": int(many[1]) * 500 / len(rows)}
+
+
+def in_one_piece(link, count, kind, permuted):
+    """Tensors that lie end to end, or one that is permuted alike on both ends."""
+    from support.producers import Producer
+
+    tally, memory = counter(kind), place(filled(2000 * 576, link.first), kind)
+    if permuted:
+        message = Producer(kind + ":0", memory.address, 2000, 64, 3, 3, strides=(576, 1, 192, 64))
+    else:
+        message = [memory[at : at + 576] for at in range(0, memory.nbytes, 576)]
+    before = tally("copies")
+    link.conn.send(message) if link.first else link.conn.recv_into(message)
+    copies = tally("copies") - before
+    check(memory.numpy(), 1)
+    return {"copies": copies}
+
+
+def framework_arrays(link, count):
+    """CuPy's arrays, small and large, into targets and into new arrays."""
+    from support import stand_ins
+
+    conn, tally, cupy = link.conn, counter("cuda"), stand_ins.cupy()
+    memory = [place(filled(size, link.first), "cuda") for size in (KIB, 8 * MIB)]
+    before = tally("device_waits")
+    for array in [cupy.from_dlpack(one) for one in memory] * count:
+        if link.first:
+            conn.send(array)
+            conn.isend(array).wait()
+        else:
+            conn.recv_into(array)
+            expect(type(conn.recv()) is cupy.ndarray)
+    waits = tally("device_waits") - before
+    check(memory[1].numpy(), 1)
+    return {"waits": waits}
+
+
+def inspection(link, count):
+    from support import stand_ins
+
+    whole = stand_ins.cupy().from_dlpack(place(filled(2 * TENSORS * 64, 1), "cuda"))
+    return gpu.inspection(link, count, [whole[at : at + 64] for at in range(0, whole.size, 128)])
+
+
+def shared_host(link, count, upload):
+    """The bytes of 8 MiB that the device did not copy from or to the shared array itself."""
+    import pinwire
+
+    tally, size = counter("cuda"), 8 * MIB
+    array = place(filled(size, link.first), "cuda")
+    if upload == link.first:
+        array = pinwire.empty(size, "uint8")
+        array[:] = filled(size, link.first)
+    for _ in range(2):
+        before = tally("in_place")
+        link.conn.send(array) if link.first else link.conn.recv_into(array)
+    check(on_host(array), 1)
+    return {} if link.first else {"bytes": size - (tally("in_place") - before)}
 
 
 def buffers(link, count, origin, goal):
@@ -157,5 +241,59 @@ ROWS += [
         goal=goal,
     )
     for origin, goal, limit in (("cuda", "cpu", 8), ("cpu", "cuda", 8), ("managed", "cuda", 40))
+]
+ROWS += [
+    row(f"{name}-{figure}-{kind}", f"{what}: {title}", work, figure, *limit, kind=kind)
+    for kind in SONAMES
+    for name, what, work, figure, title, limit in (
+        ("model", f"18,432 {kind} tensors", model, "calls", "driver calls for each 500", (1, "1")),
+        ("rows", f"100,000 {kind} rows", scattered_rows, "calls", "calls for each 500", (1, "1")),
+        (
+            "rows",
+            f"100,000 {kind} rows",
+            scattered_rows,
+            "syncs",
+            "more waits than for 9",
+            (0, "0"),
+        ),
+    )
+]
+ROWS += [
+    row(f"{name}-{kind}", title, in_one_piece, "copies", 1, "1", kind=kind, permuted=permuted)
+    for kind in SONAMES
+    for name, title, permuted in (
+        ("joined", f"Copies for 2,000 {kind} tensors that lie end to end", False),
+        ("permuted", f"Copies for a dense permuted {kind} array", True),
+    )
+]
+ROWS += [
+    row("device-waits", "Device-wide waits for CuPy arrays", framework_arrays, "waits", 0, "0", 5),
+    row(
+        "inspect-cupy",
+        "The processor's time to inspect one",
+        inspection,
+        "seconds",
+        2e-6,
+        "2 µs",
+        5,
+    ),
+    row(
+        "shared-upload",
+        "Host copies from a shared array",
+        shared_host,
+        "bytes",
+        0,
+        "0",
+        upload=True,
+    ),
+    row(
+        "shared-download",
+        "Host copies to a shared array",
+        shared_host,
+        "bytes",
+        0,
+        "0",
+        upload=False,
+    ),
 ]
 GROUPS = [Group("doubles", "Device transfers, counted on the doubles", ROWS)]
