@@ -28,6 +28,7 @@ def test_the_defaults():
         "max_message_bytes": 64 << 30,
         "max_queued_bytes": 256 << 20,
         "faults": {},
+        "name": None,
     }
     assert all(field.metadata["help"] for field in FIELDS.values())
 

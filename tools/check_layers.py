@@ -19,7 +19,7 @@ LAYERS = (
     ("_memory",),
     ("_devices",),
     ("_linux",),
-    ("errors", "_options", "_faults", "_log"),
+    ("errors", "_options", "_faults", "_interrupts", "_warn", "_log"),
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

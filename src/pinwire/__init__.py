@@ -8,6 +8,8 @@ from pinwire._api.operation import Status
 from pinwire._api.pool import Pool, empty
 from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
+from pinwire._api.windows import RemoteWindow, Window
+from pinwire._codec.classes import register
 from pinwire._memory.tensor import Tensor
 from pinwire.errors import (
     AlreadyRegisteredError,
@@ -27,6 +29,8 @@ from pinwire.errors import (
 
 from pinwire import aio, memory  # isort: skip
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AlreadyRegisteredError",
     "AuthError",
@@ -43,17 +47,20 @@ __all__ = [
     "Pool",
     "ProtocolError",
     "RemoteError",
+    "RemoteWindow",
     "Request",
     "RevokedError",
     "Status",
     "Tensor",
     "UnavailableError",
+    "Window",
     "aio",
     "connect",
     "empty",
     "listen",
     "memory",
     "pair",
+    "register",
     "wait",
     "wait_all",
 ]

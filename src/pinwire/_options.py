@@ -6,18 +6,23 @@ import math
 import numbers
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from pinwire._faults import SITES, Fault, parse_faults
+from pinwire._interrupts import reraise_interrupt
+from pinwire._warn import warn
 
 PREFIX = "PINWIRE_"
 _YES = ("yes", "on", "true", "1")
 _NO = ("no", "off", "false", "0")
 _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*(?:([kmgt])(i?))?(b?)")
 _LARGEST_SIZE = 2**60
+_TIME = re.compile(r"(.*?)(us|µs|ms|s|sec|min|h|)", re.DOTALL)
+_TIME_UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "min": 60, "h": 3600}
+_GROUPED = re.compile(r"\s*([1-9]\d{0,2})\.(\d{3})(?!\d)(.*)")  # a thousand, in many countries
 
 
 class Kind(NamedTuple):
@@ -69,14 +74,19 @@ def _size(value: object) -> int:
 
 
 def _seconds(value: object) -> float:
-    seconds = float(_word(value))
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    match = _TIME.fullmatch(_word(value))
+    assert match
+    seconds = float(match[1]) * _TIME_UNITS.get(match[2], 1)
     if not 0 <= seconds < math.inf:
         raise ValueError
     return seconds
 
 
 def _spin(value: object) -> float | None:
-    return None if _word(value) in ("measured", "auto") else _seconds(value)
+    is_measured = isinstance(value, str) and _word(value) in ("measured", "auto")
+    return None if is_measured else _seconds(value)
 
 
 def _name(value: object) -> str | None:
@@ -95,7 +105,7 @@ def _key(value: object) -> bytes:
 
 SWITCH = Kind(_switch, "yes/no, on/off, true/false or 1/0")
 SIZE = Kind(_size, "a size in bytes such as 65536, 64k, 64KiB or 1.5 MB")
-SECONDS = Kind(_seconds, "a number of seconds, 0 or more")
+SECONDS = Kind(_seconds, "a number of seconds, 0 or more, or a time such as 30s or 500ms")
 SPIN = Kind(_spin, SECONDS.good + ", or measured")
 KEY = Kind(_key, "a str or bytes that is not empty")
 FAULTS = Kind(
@@ -145,43 +155,81 @@ class Options:
         SIZE, "256 MiB", "Unreceived data per connection; above it the sender is held back"
     )
     faults: Mapping[str, Fault] = _option(FAULTS, "none", "Faults to inject, for testing")
+    name: str | None = None  # of one connection, and so with no variable
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+class Keywords(TypedDict, total=False):
+    """The options, for type checkers. None leaves one unset."""
+
+    transport: str | None
+    provider: str | None
+    cma: str | bool | None
+    eager_limit: float | str | None
+    cache: str | bool | None
+    gdrcopy: int | str | None
+    strict: int | str | None
+    spin: float | timedelta | str | None
+    peer_timeout: float | timedelta | str | None
+    authkey: str | bytes | bytearray | memoryview | None
+    allow_pickle: int | str | None
+    max_message_bytes: float | str | None
+    max_queued_bytes: float | str | None
+    faults: str | None
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 VARIABLES = {PREFIX + name.upper(): name for name in FIELDS}
 
 
 def _suggest(name: str, known: Mapping[str, object]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
-    return f"did you mean {nearest}?"
+    short = {one.removeprefix(PREFIX).lower(): one for one in known}
+    typed = name.removeprefix(PREFIX).lower()[:100]
+    nearest = difflib.get_close_matches(typed, list(short), n=1, cutoff=0.7)
+    nearest += [one for one in short if len(typed) > 2 and typed in one]
+    return f"did you mean {short[nearest[0]]}?" if nearest else "docs/options.md lists them all"
+
+
+def warn_if_ambiguous(text: str, label: str) -> None:
+    if match := _GROUPED.fullmatch(text):
+        whole, fraction, unit = match.groups()
+        read, other = f"{float(f'{whole}.{fraction}'):g}{unit}", f"{whole}{fraction}{unit}"
+        warn(f"{label} is {text.strip()}, which is read as {read} and not as {other}; write either")
 
 
 def _parse(name: str, value: object, label: str) -> Any:
     field = FIELDS[name]
     kind: Kind = field.metadata["kind"]
     try:
-        return kind.parse(value)
+        parsed = kind.parse(value)
     except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         shown = f"{value!r:.100}" if field.repr else f"this {type(value).__name__}"
         failure = TypeError if isinstance(error, TypeError) else ValueError
         raise failure(f"{label} must be {kind.good}; got {shown}") from None
+    if kind is KEY and not parsed.strip(b" \t\r\n\"'"):
+        warn(f"{label} holds only spaces, a line end or quotes, so anyone can guess the key")
+    elif kind in (SIZE, SECONDS, SPIN) and isinstance(value, str):
+        warn_if_ambiguous(value, label)
+    return parsed
 
 
-def resolve(keywords: Mapping[str, object]) -> Options:
+def resolve(keywords: Mapping[str, object], name: object = None) -> Options:
     """Keywords win over variables, and those over defaults. None, or a blank variable, is unset."""
-    values = {}
-    for name, value in keywords.items():
-        if name not in FIELDS:
-            raise TypeError(f"unknown option {name!r}; {_suggest(name, FIELDS)}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a str; got {type(name).__name__}")
+    values: dict[str, Any] = {"name": name and str.__str__(name)}
+    for option, value in keywords.items():
+        if option not in FIELDS:
+            raise TypeError(f"unknown option {option!r}; {_suggest(option, FIELDS)}")
         if value is not None:
-            values[name] = _parse(name, value, name)
+            values[option] = _parse(option, value, option)
     for variable in [variable for variable in os.environ if variable.startswith(PREFIX)]:
         text = os.environ[variable]
         if variable not in VARIABLES:
             hint = _suggest(variable.upper(), VARIABLES)
-            warnings.warn(f"{variable} is not a pinwire option; {hint}", stacklevel=3)
+            warn(f"{variable} is not a pinwire option; {hint}")
             continue
-        name = VARIABLES[variable]
-        if name not in values and (text if name == "authkey" else text.strip()):
-            values[name] = _parse(name, text, variable)
+        option = VARIABLES[variable]
+        if option not in values and (text if option == "authkey" else text.strip()):
+            values[option] = _parse(option, text, variable)
     return Options(**values)

@@ -57,7 +57,8 @@ class UnavailableError(PinwireError):
     """A transport, path, device or framework that is needed cannot be used here.
 
     If a message arrived but a framework for its arrays is missing, `value` holds the message
-    with NumPy arrays in their places.
+    with NumPy arrays in their places. For a class that is not registered here, it has the
+    flattened parts in that place.
     """
 
     value: _Any = None
@@ -68,7 +69,12 @@ class RevokedError(PinwireError):
 
 
 class RemoteError(PinwireError):
-    """A call failed in the peer. The text holds the exception's type, text and traceback."""
+    """A call failed in the peer. The text holds the exception's type, text and traceback.
+
+    `type_name` is the `__name__` of that type, or None if no handler raised it.
+    """
+
+    type_name: str | None = None
 
 
 class CancelledError(PinwireError):

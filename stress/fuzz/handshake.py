@@ -63,10 +63,10 @@ def feed(data):
         near.setblocking(False)
         speak(far, choices, data[1:])
         try:
-            endpoint = shake(near, choices)
+            connection = shake(near, choices)
         except (pinwire.ProtocolError, pinwire.AuthError, OSError) as error:
             return type(error).__name__
-        endpoint.shut_down(False)
+        connection._abort()
     assert not choices & WITH_KEY, "a peer got in without the key"
     assert data[1:13] == r.greeting()[:12], "a peer got in with another protocol"
     return "accepted"

@@ -14,7 +14,6 @@ from support import rogue as r
 
 import pinwire
 from pinwire._api import handshake, negotiation
-from pinwire._api.connection import from_endpoint
 from pinwire._options import resolve
 from stress.fuzz import frames
 from stress.fuzz.frames import ACT, BULK, CONTROL, MESSAGES, act, steps
@@ -87,7 +86,7 @@ def meet(near, far, said):
             while select.select([near], [], [], 0)[0]:
                 next(theirs)
         except StopIteration as done:
-            return from_endpoint(done.value)
+            return done.value
     return None
 
 

@@ -8,7 +8,6 @@ from support import rogue as r
 
 import pinwire
 from pinwire._api import handshake
-from pinwire._api.connection import from_endpoint
 from pinwire._options import resolve
 
 # Without CMA, as the addresses that the peer makes up would be this process's own.
@@ -28,7 +27,7 @@ class Rogue(r.Rogue):
         with closing(end):
             self.memory = mmap.mmap(end.memory, 2 * r.SIDE)
             self.poke(r.CLAIMED, 1)
-            self.victim = from_endpoint(handshake.welcome(end, OPTIONS, "fuzz", terms))
+            self.victim = handshake.welcome(end, OPTIONS, "fuzz", terms)
         self._offsets, self._life = [0, 0, 0], None
 
 

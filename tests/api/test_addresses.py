@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import socket
-from pathlib import Path
 
 import pytest
 from support.peers import PATIENCE, in_thread, unique_address
@@ -137,7 +136,9 @@ def test_a_name_is_taken_as_it_is_written(suffix):
         ),
         ("shm://" + "n" * 99, ValueError, "99 bytes"),
         ("shm:///" + "n" * 200, ValueError, "file name"),
-        *((value, TypeError, "str") for value in (None, b"shm://x", Path("x"), ("host", 1))),
+        *((value, TypeError, "str") for value in (None, b"shm://x", 8000, (1, 2))),
+        (("127.0.0.1", 65536), ValueError, "port"),
+        (("", 1), ValueError, "needs a host"),
     ],
 )
 def test_a_bad_address_is_refused_at_once(call, address, error, words):

@@ -4,7 +4,9 @@ import asyncio
 import multiprocessing
 import os
 import resource
+import signal
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -287,7 +289,7 @@ async def test_a_failing_coroutine_handler_harms_only_its_own_call(ends):
         if how == "CancelledError":
             asyncio.current_task().cancel()
             await asyncio.sleep(1)
-        return {1} if how == "cannot send" else 1 / (how == "fine")
+        return object() if how == "cannot send" else 1 / (how == "fine")
 
     server.on("fail", fail)
     for how in "ZeroDivisionError", "own connection", "CancelledError", "cannot send":
@@ -334,3 +336,20 @@ async def test_a_coroutine_handler_may_call_a_peer_in_its_own_process(wire, ends
     far.on("inner", str)
     ends[1].on("outer", lambda value: near.call("inner", value))
     assert await ends[0].call("outer", 1) == "1"
+
+
+@on_both_loops
+async def test_a_timeout_of_zero_lets_other_tasks_run_while_it_waits_for_the_peer(wire):
+    def offer(conn):
+        request = conn.isend(np.ones(64 << 20, "u1"))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        request.wait()
+
+    blocking, child = wire.spawn(offer, cma="off")
+    os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT)
+    conn = aio.Connection(blocking)
+    receiving = await started(conn.recv(timeout=0))
+    assert not receiving.done()  # it has the offer, and gives the sender a moment to stream
+    child.resume()
+    with suppress(TimeoutError):
+        await receiving

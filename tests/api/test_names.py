@@ -2,8 +2,12 @@
 
 import asyncio
 import functools
+import importlib.metadata
 import inspect
 import pydoc
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,19 +16,20 @@ from support.peers import PATIENCE
 
 import pinwire
 from pinwire import aio, errors, memory
+from pinwire._options import FIELDS, Keywords
 
 ERRORS = """PinwireError ClosedError PeerClosedError PeerLostError MismatchError LimitError
     AuthError ProtocolError UnavailableError RevokedError RemoteError CancelledError
     AlreadyRegisteredError"""
 MODULES = {
-    pinwire: f"""listen connect pair wait wait_all empty aio memory {ERRORS}
-        Connection Listener Message Pool Request Status Tensor""",
+    pinwire: f"""listen connect pair wait wait_all empty register aio memory {ERRORS}
+        Connection Listener Message Pool Request Status Tensor Window RemoteWindow""",
     aio: "listen connect pair Connection Listener Message",
     memory: "Span DmaBuf RegistrationCache Lease open_domain query",
     errors: ERRORS,
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
-    notify close closed transport stats"""
+    notify close closed transport stats name peer pending"""
 DOMAIN = "caps allocate copy register unpack_key stats close"
 CLASSES = {
     pinwire.Connection: CONNECTION,
@@ -35,6 +40,8 @@ CLASSES = {
     aio.Message: "tag nbytes recv recv_into discard",
     pinwire.Request: "wait done cancel status",
     pinwire.Status: "tag nbytes path value",
+    pinwire.Window: "key close",
+    pinwire.RemoteWindow: "shape dtype writable read write iread iwrite",
     pinwire.Pool: "get",
     pinwire.Tensor: "shape dtype strides device nbytes address numpy",
     memory.Span: "address length",
@@ -64,6 +71,32 @@ def test_a_module_has_these_names_and_no_others(module):
 @pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
 def test_a_class_has_these_members_and_no_others(kind):
     assert public(kind) == set(CLASSES[kind].split())
+
+
+@pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
+def test_every_member_has_a_docstring_and_every_method_a_signature(kind):
+    for name in public(kind):
+        member = getattr(kind, name)
+        text = inspect.getdoc(member) or ""
+        assert re.search(r"(?m)^[A-Z`].*\w \w", text), name  # more than Cython's signature
+        assert not callable(member) or inspect.signature(member)
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert pinwire.__version__ == importlib.metadata.version("pinwire")
+
+
+def test_a_type_checker_knows_every_option_and_catches_a_misspelt_one(tmp_path):
+    assert list(Keywords.__annotations__) == list(FIELDS)
+    calls = "pair(eager_limit='4k', name='a')", "pair(eager_limt=1)", "listen('x', autkey='k')"
+    script = "import pinwire\n" + "".join(f"pinwire.{call}\n" for call in calls)
+    command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path, "-c", script]
+    said = subprocess.run(command, capture_output=True, text=True, timeout=100).stdout
+    assert re.findall(r'<string>:(\d): error: Unexpected keyword argument "(\w+)"', said) == [
+        ("3", "eager_limt"),
+        ("4", "autkey"),
+    ]
+    assert "<string>:2" not in said
 
 
 def test_instances_add_no_members_and_windows_have_these(wire):

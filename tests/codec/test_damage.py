@@ -4,9 +4,12 @@ Each test changes a message while it lies in the ring of a pair whose other end 
 """
 
 import ctypes
+import dataclasses
+import datetime
 import random
 import struct
 import sys
+import uuid
 from collections import Counter, OrderedDict
 from contextlib import contextmanager
 from pathlib import Path
@@ -95,7 +98,7 @@ def test_a_dtype_that_is_not_plain_data_of_the_right_size(text):
         assert_refused(receiver)
 
 
-@pytest.mark.parametrize("step", [1, 2, 4, 6, 7, 9, PICKLE, 11, 255])
+@pytest.mark.parametrize("step", [1, 2, 4, 6, 7, 9, PICKLE, 11, 12, 13, 14, 15, 255])
 def test_a_wrong_step(step):
     with in_flight(99, 0) as (receiver, memory):
         memory[-2] = step
@@ -121,11 +124,26 @@ def sample():
     )
 
 
-def fuzz(rounds):
+@dataclasses.dataclass
+class Step:
+    observation: np.ndarray
+    reward: float
+
+
+def sample_of_classes():
+    aligned = np.dtype([("x", "u1"), ("y", "f8")], align=True, metadata={"unit": "m"})
+    step = Step(np.ones(3), 0.5)
+    return {
+        "a": [np.zeros(2, aligned), step],
+        "b": [{1, 2}, range(3), datetime.date(2020, 1, 2), uuid.UUID(int=5), np.dtype("f4")],
+    }
+
+
+def fuzz(make, arrays, rounds):
     outcomes = Counter()
     for seed in range(rounds):
-        dice, target = random.Random(seed), [{"a": sample()["a"]}]
-        with in_flight(sample(), 5) as (receiver, memory):
+        dice, target = random.Random(seed), [{"a": make()["a"]}]
+        with in_flight(make(), arrays) as (receiver, memory):
             for _ in range(dice.choice([1, 1, 2, 8])):
                 byte = dice.choice([0, 1, 4, 5, 127, 255, dice.randrange(256)])
                 memory[dice.randrange(len(memory))] = byte
@@ -142,9 +160,13 @@ def fuzz(rounds):
     assert outcomes["ProtocolError"] > rounds / 4
 
 
-def test_random_damage_gives_a_value_or_a_clear_error(wire):
+@pytest.mark.parametrize(
+    ("make", "arrays", "rounds"), [(sample, 5, 1000), (sample_of_classes, 2, 400)]
+)
+def test_random_damage_gives_a_value_or_a_clear_error(wire, make, arrays, rounds):
     def child():
+        pinwire.register(Step)
         sys.modules["jax"] = sys.modules["torch"] = None  # a damaged kind may name them
-        fuzz(1000)
+        fuzz(make, arrays, rounds)
 
     wire.fork(child).finish()

@@ -3,7 +3,7 @@
 import enum
 import re
 import tracemalloc
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ import pinwire
 Point = namedtuple("Point", "x y")
 UNSUPPORTED = {
     "object": object(),
-    "set": {1},
+    "deque": deque([1]),
     "Point": Point(1, 2),
     "defaultdict": defaultdict(list),
     "Colour": enum.IntEnum("Colour", "RED").RED,
@@ -53,13 +53,13 @@ def test_an_unsupported_value_is_named_with_its_place(ends, name):
 @pytest.mark.parametrize(
     ("value", "place"),
     [
-        ({"a": {frozenset(): 1}}, 'a key of obj["a"]'),
-        ({"a": {(1, frozenset()): 1}}, 'a key of obj["a"]'),
-        ({(1, "b"): {None: {2}}}, "obj[(1, 'b')][None]"),
-        ({'é"\n': {2}}, r'obj["\u00e9\"\n"]'),
-        ({"é": {2}}, 'obj["é"]'),
-        ({16**5000: {2}}, f"obj[0x1{'0' * 27}...]"),
-        (nested(100, {2}), "obj" + "[0]" * 12 + "..."),
+        ({"a": {object(): 1}}, 'a key of obj["a"]'),
+        ({"a": {(1, object()): 1}}, 'a key of obj["a"]'),
+        ({(1, "b"): {None: object()}}, "obj[(1, 'b')][None]"),
+        ({'é"\n': object()}, r'obj["\u00e9\"\n"]'),
+        ({"é": object()}, 'obj["é"]'),
+        ({16**5000: object()}, f"obj[0x1{'0' * 27}...]"),
+        (nested(100, object()), "obj" + "[0]" * 12 + "..."),
     ],
     ids=range(7),
 )

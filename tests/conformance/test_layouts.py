@@ -76,7 +76,11 @@ def test_layouts_agree_with_numpy(ends, size, data, posted_first):
     source_memory, source = source_layout.build(shape, dtype, 1)
     memory, target = target_layout.build(shape, dtype, 2)
     expected_memory, expected = target_layout.build(shape, dtype, 2)
-    raw(expected)[...] = raw(source)
+    if dtype == PADDED:  # in a view of other memory, the gaps may be other fields
+        for name in dtype.names:
+            expected[name] = source[name]
+    else:
+        raw(expected)[...] = raw(source)
 
     receive = b.irecv_into(target) if posted_first else None
     a.isend(source)

@@ -8,7 +8,7 @@ WITH_FABRIC = PATH="$$PATH:$(FABRIC_ROOT)/debian/programs" \
 FABRIC_TESTS := --all-fabrics -k fabric tests/fabric tests/conformance tests/network
 
 # The build finds the headers only if they are there first.
-ifneq ($(filter test test-fabric check bench stress stress-%,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-fabric check bench bench-release stress stress-%,$(MAKECMDGOALS)),)
 .venv/build.stamp: $(FABRIC_STAMP)
 endif
 .venv/build.stamp $(STRESS_RUNS): export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)

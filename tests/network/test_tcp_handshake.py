@@ -38,7 +38,7 @@ def test_a_wrong_key_is_refused(listener, caplog):
     ("words", "cause"),
     [
         (greeting(), "the peer has none"),
-        (greeting(version=2, has_key=True), "version 2"),
+        (greeting(version=1, has_key=True), "version 1"),
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
         (b"?", "does not speak"),
     ],
@@ -67,7 +67,7 @@ def test_a_proof_is_good_for_one_connection_and_one_direction(visit, kind):
     [
         (t.GREETING + bytes(32), pinwire.AuthError, "another authkey"),
         (greeting(), pinwire.AuthError, "has none"),
-        (greeting(version=2), pinwire.ProtocolError, "version 2 .* version 1"),
+        (greeting(version=1), pinwire.ProtocolError, "version 1 .* version 2"),
         (b"SSH-2.0\r\n", pinwire.ProtocolError, "does not speak"),
         (b"", TimeoutError, "does not answer"),
     ],

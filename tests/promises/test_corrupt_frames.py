@@ -232,7 +232,7 @@ def test_descriptors_that_a_peer_pushes_are_not_kept(wire):
 def test_bad_handshakes_never_reach_accept(wire):
     listener, dice = wire.listen(), random.Random(0)
     good = r.greeting()
-    greetings = [b"", good[:20], good, r.greeting(version=2), r.greeting(has_key=True)]
+    greetings = [b"", good[:20], good, r.greeting(version=1), r.greeting(has_key=True)]
     for greeting in greetings + [dice.randbytes(size) for size in (1, 12, 56, 5000)]:
         with r.dial(listener) as sock, suppress(ConnectionError):
             sock.sendall(greeting)
@@ -246,7 +246,7 @@ def test_bad_handshakes_never_reach_accept(wire):
 
 BAD_LISTENERS = {
     "another protocol": (b"HTTP/1.1 400 Bad Request\r\n\r\n", lambda: []),
-    "another version": (r.greeting(version=2), lambda: []),
+    "another version": (r.greeting(version=1), lambda: []),
     "no descriptors": (r.greeting(), lambda: []),
     "too few descriptors": (r.greeting(), lambda: [r.sealed_memory(2 * r.SIDE)]),
     "too many descriptors": (r.greeting(), lambda: [os.eventfd(0) for _ in range(9)]),

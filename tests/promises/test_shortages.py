@@ -1,15 +1,17 @@
 """Running out of descriptors or memory raises with the sizes, and nothing is lost."""
 
 import errno
+import logging
 import os
 import resource
 import signal
+import time
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 from support import leaks, seccomp
-from support.peers import PATIENCE, unique_address
+from support.peers import PATIENCE, eventually, unique_address
 from support.stage import MIB, Flag, linger, pattern, same, status_bytes
 
 import pinwire
@@ -183,6 +185,38 @@ def test_an_eager_message_that_cannot_be_queued_waits_in_the_ring(wire):
     conn, child = wire.spawn(receive, eager_limit="1 GiB")
     conn.send(source, 1)
     conn.send("behind it", 2)
+    child.finish()
+
+
+def test_handlers_rest_while_a_message_is_stuck_and_go_on_afterwards(wire):
+    def serve(conn):
+        warnings = []
+        logging.getLogger("pinwire").addFilter(lambda record: warnings.append(record.getMessage()))
+        conn.on("echo", lambda value: value)
+        with memory_left(16 * MIB):
+            conn.send("ready")
+            assert eventually(lambda: warnings)
+            before = time.process_time()
+            time.sleep(0.5)
+            assert time.process_time() - before < 0.25
+        assert len(warnings) == 1 and "handlers are held up" in warnings[0]
+        conn.recv(2)
+
+    conn, child = wire.spawn(serve, eager_limit="1 GiB")
+    conn.recv()
+    conn.send(pattern(200 * MIB), 1)
+    assert conn.call("echo", 7, timeout=PATIENCE) == 7
+    conn.send("done", 2)
+    child.finish()
+
+
+def test_a_wait_that_the_kernel_cannot_watch_for_raises(wire):
+    def wait(conn):
+        seccomp.deny(errno.ENOSPC, "epoll_ctl")
+        with pytest.raises(OSError, match="max_user_watches"):
+            pinwire.wait([conn], PATIENCE)
+
+    _, child = wire.spawn(wait)
     child.finish()
 
 

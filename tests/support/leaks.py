@@ -6,7 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 # Started on first need, and kept for the life of the process.
-LIBRARY_THREADS = {"pinwire-io", "pinwire-listen", "pinwire-handlers", "pinwire-monitor"}
+LIBRARY_THREADS = {
+    "pinwire-io",
+    "pinwire-listen",
+    "pinwire-handlers",
+    "pinwire-monitor",
+    "pinwire-reap",
+}
 
 
 def descriptors():

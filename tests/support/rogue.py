@@ -24,7 +24,7 @@ SLOTS = 4096 + sum(CAPACITIES)
 SIDE = SLOTS + 4 * 32768
 
 
-def greeting(magic=b"pinwire\n", version=1, has_key=False, pickles=False):
+def greeting(magic=b"pinwire\n", version=2, has_key=False, pickles=False):
     return struct.pack("<8sI??2xQ32s", magic, version, has_key, pickles, 256 << 20, bytes(32))
 
 

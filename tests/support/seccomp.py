@@ -10,6 +10,7 @@ from contextlib import suppress
 
 # Each call's number on x86-64 and on aarch64.
 _NUMBERS = {
+    "epoll_ctl": (233, 21),
     "memfd_create": (319, 279),
     "mlock": (149, 228),
     "mlock2": (325, 284),

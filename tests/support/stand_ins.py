@@ -72,6 +72,7 @@ def cupy():
 def jax(has_gpus=True):
     class Array(Wrapper):
         spread = 1
+        weak_type = False
 
         def is_deleted(self):
             return False
@@ -166,6 +167,7 @@ def torch(kind):
         "torch",
         **dtypes,
         Tensor=Tensor,
+        UntypedStorage=None,
         dtype=TorchDtype,
         strided=Tensor.layout,
         stream=0,

@@ -12,6 +12,8 @@ cdef class Exchange(Access):
     cdef Buffer pieces, meta
     cdef uint64_t nbytes
 
+    cdef void let_go(self) noexcept
+
 cdef Operation prepare(
     Endpoint endpoint, object terms, object local, object rows, object local_rows, object fence,
     int64_t deadline

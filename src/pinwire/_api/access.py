@@ -21,7 +21,6 @@ from cython.cimports.pinwire._protocol import frames, serving, state
 from cython.cimports.pinwire._protocol.serving import Ask, Pools
 from cython.cimports.pinwire._protocol.state import Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Tag
-from cython.cimports.pinwire._transport.shm import ShmLink
 
 from pinwire.errors import MismatchError
 
@@ -50,7 +49,9 @@ def start(
     local_rows: object,
     fence: object,
 ) -> object:
-    return request.start(prepare(endpoint, terms, local, rows, local_rows, fence, DEFER))
+    operation = prepare(endpoint, terms, local, rows, local_rows, fence, DEFER)
+    operation.watch_storages(cast(Exchange, operation.access).local.holders, None)
+    return request.start(operation)
 
 
 def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
@@ -58,17 +59,29 @@ def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
     reading(endpoint, terms, first_rows(0), Exchange()).run(read_deadline(timeout), timeout)
 
 
+def peer_is_stopped(endpoint: Endpoint) -> bool:
+    """False where that cannot be known."""
+    pid: cython.int = visible_pid(endpoint)
+    return pid != 0 and process.is_halted(pid)
+
+
 def owner_is_running(endpoint: Endpoint) -> bool:
     """Whether it is known to be running, or waiting for a core, on this host."""
-    if not isinstance(endpoint.link, ShmLink) or not process.proc_is_ours():
-        return False
-    pid: cython.int = cast(ShmLink, endpoint.link).peer.pid
+    pid: cython.int = visible_pid(endpoint)
     return pid != 0 and not process.is_halted(pid)
+
+
+def visible_pid(endpoint: Endpoint) -> int:
+    """The peer's pid in this process's /proc, or 0."""
+    return (endpoint.peer_pid or 0) if process.proc_is_ours() else 0
 
 
 @cython.final
 @cython.cclass
 class Exchange(Access):
+    def let_go(self) -> cython.void:
+        self.local = None
+
     def __dealloc__(self) -> None:
         free_buffer(address(self.pieces))
         free_buffer(address(self.meta))

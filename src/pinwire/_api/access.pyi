@@ -1,5 +1,6 @@
 from collections.abc import Callable
 
+from pinwire._api.arguments import Timeout
 from pinwire._api.endpoint import Endpoint
 from pinwire._api.operation import Status
 from pinwire._api.request import Request
@@ -12,7 +13,7 @@ def run(
     rows: object,
     local_rows: object,
     fence: Callable[[], None] | None,
-    timeout: float | None,
+    timeout: Timeout,
 ) -> Status: ...
 def start(
     endpoint: Endpoint,
@@ -24,3 +25,5 @@ def start(
 ) -> Request: ...
 def ask_if_open(endpoint: Endpoint, terms: Terms, timeout: float) -> None: ...
 def owner_is_running(endpoint: Endpoint) -> bool: ...
+def peer_is_stopped(endpoint: Endpoint) -> bool: ...
+def visible_pid(endpoint: Endpoint) -> int: ...

@@ -7,10 +7,14 @@ import socket
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from pinwire._api.hosts import FORM, HostAddress
+from pinwire._api.hosts import FORM, HostAddress, join
+from pinwire._interrupts import reraise_interrupt, suppress
+from pinwire._linux.unpatched import Socket
+from pinwire._warn import warn
 
 _PREFIX = b"\0pinwire/"
 _LONGEST_PATH = 107
@@ -20,12 +24,23 @@ _LOCK_TIMEOUT = 1.0
 _FORMS = f"shm://name, shm:///folder/file or {FORM}"
 
 
+Where = str | os.PathLike[str] | tuple[str, int]
+
+
 def parse(address: object) -> "Address | HostAddress":
+    if isinstance(address, os.PathLike):
+        address = f"shm://{Path(os.fsdecode(address)).expanduser().absolute()}"
+    elif isinstance(address, tuple | list) and len(address) == 2 and isinstance(address[0], str):
+        host, port = address
+        address = f"tcp://{join(host.strip().removeprefix('[').removesuffix(']'), port)}"
     if not isinstance(address, str):
-        raise TypeError(f"an address must be a str, {_FORMS}; got {type(address).__name__}")
+        raise TypeError(
+            f"an address must be a str ({_FORMS}), a Path or (host, port); "
+            f"got {type(address).__name__}"
+        )
     scheme, separator, rest = address.strip().partition("://")
     if scheme.lower() == "tcp" and separator:
-        return HostAddress.parse(address, rest)
+        return HostAddress.parse(address, rest.removesuffix("/"))
     return Address.parse(address)
 
 
@@ -48,6 +63,11 @@ class Address:
             )
         if size > _LONGEST_PATH and len(os.fsencode(os.path.basename(name))) > _LONGEST_FILE_NAME:
             raise ValueError(f"the file name in {address!r} is over {_LONGEST_FILE_NAME} bytes")
+        if not parsed.is_file and _looks_like_a_path(name):
+            warn(
+                f"{address!r} is a name in this network namespace, and not a file. For a file, "
+                "give a pathlib.Path, or the absolute path after shm://, as in shm:///folder/file"
+            )
         return parsed
 
     def __str__(self) -> str:
@@ -69,6 +89,7 @@ class Address:
             sock.bind(_PREFIX + os.fsencode(self.name))
             sock.listen(socket.SOMAXCONN)
         except OSError as error:
+            reraise_interrupt(error)
             cause = "another listener has it" if error.errno == errno.EADDRINUSE else error.strerror
             raise OSError(error.errno, f"cannot listen at {self}: {cause}") from None
         return None
@@ -90,7 +111,7 @@ class Address:
             return os.lstat(self.name)
 
     def _remove_if_dead(self) -> None:
-        with suppress(FileNotFoundError, BlockingIOError), socket.socket(socket.AF_UNIX) as probe:
+        with suppress(FileNotFoundError, BlockingIOError), Socket(socket.AF_UNIX) as probe:
             if not stat.S_ISSOCK(os.lstat(self.name).st_mode):
                 raise OSError(errno.EEXIST, "something that is not a socket has that name")
             probe.setblocking(False)
@@ -111,6 +132,11 @@ class Address:
             yield b"/proc/self/fd/%d/%s" % (folder, os.path.basename(path))
         finally:
             os.close(folder)
+
+
+def _looks_like_a_path(name: str) -> bool:
+    first, slash, _ = name.partition("/")
+    return bool(slash) and (first.startswith(("~", "$")) or os.path.isdir(f"/{first}"))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import operator
 import time
+from datetime import timedelta
 
 import cython
 from cython import address, pointer
@@ -11,6 +12,7 @@ from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
 
 TAG_BITS = 96
+Timeout = float | timedelta | None
 
 
 class Deadline:
@@ -18,7 +20,7 @@ class Deadline:
 
     def __init__(self, timeout: object) -> None:
         forever = timeout is None or read_timeout(timeout) == INT64_MAX
-        self._end = None if forever else time.monotonic() + float(timeout)
+        self._end = None if forever else time.monotonic() + float(seconds_in(timeout))
 
     def left(self) -> float | None:
         return None if self._end is None else max(self._end - time.monotonic(), 0.0)
@@ -63,12 +65,20 @@ def tag_to_int(tag: Tag) -> object:
     return high << 64 | tag.low if tag.high else tag.low
 
 
+def seconds_in(timeout: object) -> object:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
 def read_timeout(timeout: object) -> int64_t:
     try:
         seconds: cython.double = timeout
     except TypeError:
+        if isinstance(timeout, timedelta):
+            return read_timeout(timeout.total_seconds())
         kind = type(timeout).__name__
-        raise TypeError(f"timeout must be a number of seconds or None; got {kind}") from None
+        raise TypeError(
+            f"timeout must be a number of seconds, a timedelta or None; got {kind}"
+        ) from None
     if not seconds >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None; got {timeout}")
     if seconds == 0:

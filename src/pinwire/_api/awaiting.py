@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pinwire._api import watcher
+from pinwire._api import describing, watcher
 from pinwire._api.arguments import Deadline
+from pinwire._interrupts import suppress
 
 if TYPE_CHECKING:
     from pinwire._api.request import Request
 
 Test = Callable[[], object]
+_FEW_TAGS = 8  # up to here, probing for each costs less than listing the new messages
 
 
 class Source(watcher.Source, Protocol):
@@ -33,12 +35,18 @@ class _Waiters:
     def __init__(self, driver: _Driver, source: Source) -> None:
         self.driver, self.source, self.fd = driver, source, -1
         self.requests: dict[Request, set[asyncio.Future[None]]] = {}
-        self.tests: dict[asyncio.Future[None], Test] = {}
+        # Those who ask the same share one test, and so do those who probe for one whole tag.
+        self.tests: dict[Hashable, tuple[Test, set[asyncio.Future[None]]]] = {}
+        self.probes: dict[Hashable, tuple[Test, set[asyncio.Future[None]]]] = {}
+        self._mark: object = None
+
+    def is_empty(self) -> bool:
+        return not (self.requests or self.tests or self.probes)
 
     def look(self) -> None:
         """Wakes those who are ready, and listens again if any are left."""
         self._wake_ready()
-        if self.requests or self.tests:
+        if not self.is_empty():
             self.listen()
 
     def listen(self) -> None:
@@ -48,13 +56,18 @@ class _Waiters:
 
     def _wake_ready(self) -> None:
         self.source.advance()
-        for future, test in list(self.tests.items()):
-            if not future.done():
+        tags = None
+        if len(self.probes) > _FEW_TAGS:
+            self._mark, tags = describing.arrivals(self.source, self._mark)
+        for waiting, keys in (self.tests, None), (self.probes, tags):
+            for key in list(waiting) if keys is None else waiting.keys() & set(keys):
+                test, futures = waiting[key]
                 with suppress(Exception):  # the coroutine meets the error itself
                     if not test():
                         continue
-                future.set_result(None)
-            del self.tests[future]
+                for future in futures:
+                    _wake(future)
+                del waiting[key]
 
     def on_finished(self, request: Request) -> None:
         if threading.get_ident() != self.driver.thread:
@@ -67,7 +80,7 @@ class _Waiters:
         self.driver.soon(self.look)
 
     def tidy(self) -> None:
-        if not self.requests and not self.tests and self.driver.by_source.get(self.source) is self:
+        if self.is_empty() and self.driver.by_source.get(self.source) is self:
             del self.driver.by_source[self.source]
             self.source.hooks.remove(self.on_closed)
             if self.driver.by_descriptor.get(self.fd) is self:
@@ -109,51 +122,83 @@ def _wake(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-async def _sleep(source: Source, wanted: Request | Test, timeout: float | None) -> None:
-    """Signals readiness only: a task that is cancelled drops a future's result."""
+def _waiters(source: Source) -> _Waiters:
     loop = asyncio.get_running_loop()
     driver = _drivers.get(id(loop))
     if driver is None:
         driver = _drivers[id(loop)] = _Driver(loop)
-    waiters, future = driver.waiters(source), loop.create_future()
+    return driver.waiters(source)
+
+
+async def _sleep(request: Request, timeout: float | None) -> None:
+    """Signals readiness only: a task that is cancelled drops a future's result."""
+    waiters = _waiters(request._source())
+    loop, callback = waiters.driver.loop, partial(waiters.on_finished, request)
+    future = loop.create_future()
     timer = None if timeout is None else loop.call_later(timeout, _wake, future)
     try:
-        if callable(wanted):
-            waiters.tests[future] = wanted
-        else:
-            waiters.requests.setdefault(wanted, set()).add(future)
-            wanted._when_finished(partial(waiters.on_finished, wanted))
+        waiters.requests.setdefault(request, set()).add(future)
+        request._when_finished(callback)
         waiters.listen()
-        if callable(wanted) or not wanted._finished():
+        if not request._finished():
             await future
     finally:
         if timer is not None:
             timer.cancel()
-        if callable(wanted):
-            waiters.tests.pop(future, None)
-        else:
-            waiters.requests.get(wanted, set()).discard(future)
-            if not waiters.requests.get(wanted):
-                waiters.requests.pop(wanted, None)
-                wanted._when_finished(None)
+        request._forget(callback)
+        waiters.requests.get(request, set()).discard(future)
+        if not waiters.requests.get(request):
+            waiters.requests.pop(request, None)
         waiters.tidy()
 
 
-async def until(source: Source, test: Test, timeout: float | None) -> None:
-    """Returns when `test` is true or raises, or at the timeout."""
-    if timeout != 0:
-        await _sleep(source, test, timeout)
+async def until(source: Source, key: Hashable, test: Test, timeout: float | None) -> None:
+    """Returns when `test` is true or raises, or at the timeout.
+
+    Tests with equal keys are the same. An int says that only a message with that tag can help.
+    """
+    if timeout == 0:
+        return
+    waiters = _waiters(source)
+    waiting = waiters.probes if type(key) is int else waiters.tests
+    loop = waiters.driver.loop
+    future = loop.create_future()
+    timer = None if timeout is None else loop.call_later(timeout, _wake, future)
+    entry = waiting.setdefault(key, (test, set()))
+    try:
+        entry[1].add(future)
+        waiters.listen()
+        await future
+    finally:
+        if timer is not None:
+            timer.cancel()
+        entry[1].discard(future)
+        if not entry[1] and waiting.get(key) is entry:
+            del waiting[key]
+        waiters.tidy()
+
+
+async def _finishes_now(request: Request) -> bool:
+    """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
+    start, allowed = time.monotonic(), 0.0
+    while not request._finished():
+        allowed = max(allowed, request._grace())
+        left = start + allowed - time.monotonic()
+        if left <= 0:
+            return False
+        await _sleep(request, left)
+    return True
 
 
 async def finished(request: Request, timeout: float | None = None) -> bool:
     """False at the timeout."""
     if timeout == 0:
-        return request._finish_now()
+        return await _finishes_now(request)
     if request._finished():
         return True
     deadline = Deadline(timeout)
     while True:  # uvloop's timers round to a millisecond, and so may fire early
-        await _sleep(request._source(), request, deadline.left())
+        await _sleep(request, deadline.left())
         if request._finished():
             return True
         if deadline.left() == 0:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from pinwire._api.arguments import Deadline
+from pinwire._api.arguments import Deadline, Timeout, seconds_in
 from pinwire._api.handlers import CALLS, REPLIES, check_may_call, check_name, split_name
 from pinwire._api.request import Request
+from pinwire._interrupts import reraise_interrupt
 from pinwire.errors import LimitError, RemoteError
 
 if TYPE_CHECKING:
@@ -31,30 +32,40 @@ def give_up_call(sent: Request, reply: Request) -> None:
         reply.cancel()
 
 
-def no_reply(name: str, timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the call of {name!r} got no reply within {timeout} s")
+def no_reply(name: str, reply: Request, timeout: Timeout) -> TimeoutError:
+    return TimeoutError(
+        f"{reply._source().name}: the call of {name!r} got no reply within {seconds_in(timeout)} s"
+    )
 
 
 def read_reply(name: str, reply: Request) -> Any:
     try:
         failure, result = split_name(reply.wait())
-    except (LimitError, MemoryError):
+    except (LimitError, MemoryError) as error:
+        reraise_interrupt(error)
         reply._source().discard(REPLIES, reply._tag)
         raise
     if failure:
-        raise RemoteError(f"the call of {name!r} failed in the peer: {failure}")
+        raise _remote_error(f"{reply._source().name}: the call of {name!r}", failure)
     return result
 
 
-def call(connection: Connection, name: str, obj: object, timeout: float | None) -> Any:
+def _remote_error(call: str, failure: str) -> RemoteError:
+    type_name, _, text = failure.partition("\n")
+    error = RemoteError(f"{call} failed in the peer: {text}")
+    error.type_name = type_name
+    return error
+
+
+def call(connection: Connection, name: str, obj: object, timeout: Timeout) -> Any:
     deadline = Deadline(timeout)
     sent, reply = start_call(connection, name, obj)
     try:
         if not sent._finish_by(deadline.left()):
-            raise no_reply(name, timeout)
+            raise no_reply(name, reply, timeout)
         sent.wait()
         if not reply._finish_by(deadline.left()):
-            raise no_reply(name, timeout)
+            raise no_reply(name, reply, timeout)
     except BaseException:
         give_up_call(sent, reply)
         raise

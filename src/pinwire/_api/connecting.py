@@ -1,41 +1,48 @@
 """`connect` and `pair`."""
 
 import math
-import select
 import socket
 import time
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any
+from typing import Unpack
 
 from pinwire._api import handshake, negotiation
-from pinwire._api.address import Address, parse
-from pinwire._api.arguments import Deadline
-from pinwire._api.connection import Connection, from_endpoint, from_unused
-from pinwire._api.endpoint import Endpoint
+from pinwire._api.address import Address, Where, parse
+from pinwire._api.arguments import Deadline, Timeout, seconds_in
+from pinwire._api.connection import Connection, from_unused
 from pinwire._api.hosts import HostAddress, Pause
-from pinwire._api.unused import Unused
+from pinwire._api.unused import new_pair
+from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
-from pinwire._options import Options, resolve
-from pinwire._transport.segment import create_pair
+from pinwire._linux.unpatched import Socket, select
+from pinwire._options import Keywords, Options, resolve
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
 _LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
 
 
-def pair(**options: Any) -> tuple[Connection, Connection]:
-    """Two connected ends. An unused one can go to another process, like an end of a Pipe."""
-    settings = resolve(options)
+def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
+    """Two connected ends. An unused one can go to another process, like an end of a Pipe.
+
+    Errors call them by `name`.
+    """
+    settings = resolve(options, name)
     negotiation.check(settings, None)
     with explain_descriptors("a pair", 8):
-        first, second = create_pair()
-    return from_unused(Unused(first, settings)), from_unused(Unused(second, settings))
+        first, second = new_pair(settings)
+    return from_unused(first), from_unused(second)
 
 
-def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Connection:
-    """Connects to a listener, trying again until it is up or `timeout` seconds have passed."""
-    with closing(attempts(address, timeout, resolve(options))) as steps:
+def connect(
+    address: Where, *, timeout: Timeout = 30.0, name: str | None = None, **options: Unpack[Keywords]
+) -> Connection:
+    """Connects to a listener, trying again until it is up or `timeout` seconds have passed.
+
+    Errors call the connection by `name`, or else by the address.
+    """
+    with closing(attempts(address, timeout, resolve(options, name))) as steps:
         while True:
             try:
                 sock, seconds = next(steps)
@@ -51,7 +58,7 @@ def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Co
 
 
 def attempts(
-    address: str, timeout: float | None, options: Options
+    address: Where, timeout: Timeout, options: Options
 ) -> Generator[Pause, None, Connection]:
     where, deadline, delay = parse(address), Deadline(timeout), 0.001
     negotiation.check(options, where)
@@ -68,10 +75,13 @@ def attempts(
         except (AuthError, ProtocolError, UnavailableError) as error:
             raise type(error)(f"cannot connect to {where}: {error}") from None
         except OSError as error:
+            reraise_interrupt(error)
             kind = socket.gaierror if isinstance(error, socket.gaierror) else OSError
             raise kind(error.errno, f"cannot connect to {where}: {error.strerror}") from None
         if deadline.left() == 0:
-            raise TimeoutError(f"could not connect to {where} within {timeout} s: {cause}")
+            raise TimeoutError(
+                f"could not connect to {where} within {seconds_in(timeout)} s: {cause}"
+            )
         yield None, deadline.at_most(delay)
         delay = min(2 * delay, 0.05)
 
@@ -89,18 +99,18 @@ def _attempt(
         sock = yield from where.dial(deadline)
         steps = negotiation.connect(sock, options, str(where), "client")
     else:
-        sock = socket.socket(socket.AF_UNIX)
+        sock = Socket(socket.AF_UNIX)
         steps = _shake_hands(sock, where, options)
     try:
         with closing(steps):
             while True:
                 try:
-                    next(steps)
+                    pause = next(steps)
                 except StopIteration as done:
-                    return from_endpoint(done.value)
+                    return done.value  # type: ignore[no-any-return]
                 if deadline.left() == 0:
                     raise _StalledError("the listener does not answer")
-                yield sock, deadline.at_most(0.1)
+                yield (None, pause) if pause else (sock, deadline.at_most(0.1))
     finally:
         fork.forget(sock.fileno())
         sock.close()
@@ -108,7 +118,7 @@ def _attempt(
 
 def _shake_hands(
     sock: socket.socket, where: Address, options: Options
-) -> Generator[None, None, Endpoint]:
+) -> Generator[None, None, Connection]:
     fork.keep_from_children(sock.fileno())
     sock.setblocking(False)
     try:

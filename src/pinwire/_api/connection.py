@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api import message, request, shortcuts
+from cython.cimports.pinwire._api import describing, message, request, shortcuts
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
 from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
@@ -23,12 +23,14 @@ from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
 
 from pinwire._api import calls, handlers, lifetime, windows
+from pinwire._api.reports import Peer
 from pinwire.errors import PeerClosedError
 
 
-def from_endpoint(endpoint: Endpoint) -> Connection:
+def from_link(make_link: object, *settings: object) -> Connection:
+    """Makes the link and its owner in one step, so that no signal handler can orphan the link."""
     connection: Connection = Connection.__new__(Connection)
-    connection.endpoint = endpoint
+    connection.endpoint = Endpoint(make_link(), *settings)
     return connection
 
 
@@ -196,6 +198,7 @@ class Connection(Waitable):
         if self.endpoint is None:
             self.use()
         self.endpoint.check()
+        self.endpoint.is_awaited = True
         if not (certain or self.endpoint.queued or self.endpoint.error or self.endpoint.closing):  # noqa: SIM102
             if not self.endpoint.link.has_news():
                 return False
@@ -237,9 +240,12 @@ class Connection(Waitable):
         obj: object,
         block: bint = False,
         defer: bint = True,
+        snapshot: bint = False,
     ) -> Request | None:
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
+        if snapshot:
+            operation.snapshot()
         operation.share(True, DEFER if defer and not block else INT64_MAX)
         return operation.run(INT64_MAX, None) if block else request.start(operation)
 
@@ -273,8 +279,28 @@ class Connection(Waitable):
 
     @property
     def transport(self) -> str:
-        """`shm`, `fabric` or `socket`."""
+        """What carries its messages: `shm`, `fabric` or `socket`."""
         return "shm" if self.endpoint is None else self.endpoint.transport
+
+    @property
+    def name(self) -> str:
+        """What errors call this connection: the `name` that it was given, or else its address."""
+        return self.unused.label if self.endpoint is None else self.endpoint.given_name
+
+    @property
+    def peer(self) -> object:
+        """The other end, with `pid` and `address`. Either is None where it is not known."""
+        endpoint = self._in_use()
+        return (
+            Peer(None, None) if endpoint is None else Peer(endpoint.peer_pid, endpoint.peer_address)
+        )
+
+    def pending(self) -> list:
+        """The unfinished requests and the queued messages, oldest first.
+
+        Each has `kind`, `tag`, `nbytes`, and `age` in seconds.
+        """
+        return describing.list_pending(self.use())
 
     def stats(self) -> dict:
         """Counts of messages and bytes by direction and path, queued messages and fallbacks."""
@@ -292,7 +318,7 @@ class Connection(Waitable):
         if self.unused is not None:
             self.unused.close(False)
         if self._in_use() is not None:
-            self._in_use().shut_down(False)
+            self._in_use().abort()
 
     def __enter__(self) -> Connection:
         return self

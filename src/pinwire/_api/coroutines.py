@@ -1,10 +1,12 @@
 """The classes of `pinwire.aio`. Each wraps its blocking namesake, whose documentation applies."""
 
 import asyncio
+import functools
+import operator
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 
@@ -19,35 +21,55 @@ from pinwire._api import (
     message,
     windows,
 )
-from pinwire._api.arguments import Deadline
+from pinwire._api.address import Where
+from pinwire._api.arguments import Deadline, Timeout, seconds_in
+from pinwire._api.closing import Closer
 from pinwire._api.operation import Status
+from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
-from pinwire._options import resolve
+from pinwire._interrupts import suppress
+from pinwire._options import Keywords, resolve
 from pinwire.errors import PeerClosedError
 
-_LATE = "the window's owner did not finish"
+_Class = TypeVar("_Class", bound=type)
 
 
-def _checked(timeout: float | None) -> float | None:
+def _checked(timeout: Timeout) -> float | None:
     """Comes before a request is posted, so that a bad timeout leaves nothing behind."""
     if timeout is None or Deadline(timeout).left() is None:
         return None
-    return float(timeout)
+    return float(seconds_in(timeout) or 0)
 
 
-async def _complete(
-    request: Request, timeout: float | None, missing: str = "no message was transferred"
-) -> Any:
+async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
+    timeout = timeout if timeout is None else _checked(timeout)
+    started: list[Request] = []
     try:
-        if not await awaiting.finished(request, timeout) and request.cancel():
-            name = request._source().name
-            raise TimeoutError(f"{name}: {missing} within {timeout} s")
+        # Stored by C code, as a signal handler could run between a call and an assignment.
+        started += map(operator.call, [start])
+        request = started[0]
+        if not request._finished() and not await awaiting.finished(request, timeout):
+            request._time_out(timeout)
+        return request.wait()  # the last step, after which nothing can cancel the task
     except BaseException:
-        request._abandon()
+        for request in started:
+            request._abandon()
         raise
-    return request.wait()  # the last step, after which nothing can cancel the task
 
 
+def _documented_as(original: type) -> Callable[[_Class], _Class]:
+    """Gives each member that has no docstring that of its blocking namesake, for `help`."""
+
+    def document(cls: _Class) -> _Class:
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and not member.__doc__:
+                member.__doc__ = getattr(original, name).__doc__
+        return cls
+
+    return document
+
+
+@_documented_as(message.Message)
 class Message:
     """A `pinwire.Message` whose receives are awaited."""
 
@@ -62,15 +84,15 @@ class Message:
     def nbytes(self) -> int:
         return self._inner.nbytes
 
-    async def recv(self, *, device: object = None, timeout: float | None = None) -> Any:
-        timeout = _checked(timeout)
-        return await _complete(self._inner._irecv(device), timeout)
+    async def recv(self, *, device: object = None, timeout: Timeout = None) -> Any:
+        return await _complete(functools.partial(self._inner._irecv, device), timeout)
 
     async def recv_into(
-        self, target: object, *, partial: bool = False, timeout: float | None = None
+        self, target: object, *, partial: bool = False, timeout: Timeout = None
     ) -> Status:
-        timeout = _checked(timeout)
-        status: Status = await _complete(self._inner._irecv_into(target, partial), timeout)
+        status: Status = await _complete(
+            functools.partial(self._inner._irecv_into, target, partial), timeout
+        )
         return status
 
     def discard(self) -> None:
@@ -80,6 +102,7 @@ class Message:
         return repr(self._inner)
 
 
+@_documented_as(windows.RemoteWindow)
 class RemoteWindow:
     """The peer's end of a window, whose `read` and `write` are awaited."""
 
@@ -105,10 +128,11 @@ class RemoteWindow:
         rows: object = None,
         local_rows: object = None,
         *,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Status:
-        timeout = _checked(timeout)
-        status: Status = await _complete(self.iread(local, rows, local_rows), timeout, _LATE)
+        status: Status = await _complete(
+            functools.partial(self.iread, local, rows, local_rows), timeout
+        )
         return status
 
     async def write(
@@ -117,16 +141,18 @@ class RemoteWindow:
         rows: object = None,
         local_rows: object = None,
         *,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Status:
-        timeout = _checked(timeout)
-        status: Status = await _complete(self.iwrite(local, rows, local_rows), timeout, _LATE)
+        status: Status = await _complete(
+            functools.partial(self.iwrite, local, rows, local_rows), timeout
+        )
         return status
 
     def __repr__(self) -> str:
         return repr(self._inner)
 
 
+@_documented_as(connection.Connection)
 class Connection:
     """A `pinwire.Connection` whose waits are awaited. Cancelling a receive loses no message."""
 
@@ -140,10 +166,11 @@ class Connection:
         *,
         copy: bool = True,
         sync: bool = False,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> None:
-        timeout = _checked(timeout)
-        await _complete(self._inner.isend(obj, tag, copy=copy, sync=sync), timeout)
+        await _complete(
+            functools.partial(self._inner.isend, obj, tag, copy=copy, sync=sync), timeout
+        )
 
     async def recv(
         self,
@@ -151,10 +178,11 @@ class Connection:
         *,
         mask: int | None = None,
         device: object = None,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Any:
-        timeout = _checked(timeout)
-        return await _complete(self._inner.irecv(tag, mask=mask, device=device), timeout)
+        return await _complete(
+            functools.partial(self._inner.irecv, tag, mask=mask, device=device), timeout
+        )
 
     async def recv_into(
         self,
@@ -163,11 +191,11 @@ class Connection:
         *,
         mask: int | None = None,
         partial: bool = False,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Status:
-        timeout = _checked(timeout)
-        request = self._inner._irecv_into(target, tag, mask, partial)
-        status: Status = await _complete(request, timeout)
+        status: Status = await _complete(
+            functools.partial(self._inner._irecv_into, target, tag, mask, partial), timeout
+        )
         return status
 
     def isend(self, obj: object, tag: int = 0, *, copy: bool = True, sync: bool = False) -> Request:
@@ -194,18 +222,22 @@ class Connection:
         *,
         mask: int | None = None,
         claim: bool = False,
-        timeout: float | None = 0,
+        timeout: Timeout = 0,
     ) -> Message | None:
         inner, deadline = self._inner, Deadline(timeout)
         while (found := inner.probe(tag, mask=mask, claim=claim)) is None:
             if deadline.left() == 0:
                 return None
+            key = None if tag is None else operator.index(tag)
             await awaiting.until(
-                inner._source(), lambda: inner.probe(tag, mask=mask), deadline.left()
+                inner._source(),
+                key if mask is None else (key, operator.index(mask)),
+                lambda: inner.probe(tag, mask=mask),
+                deadline.left(),
             )
         return Message(found)
 
-    def poll(self, timeout: float | None = 0) -> bool:
+    def poll(self, timeout: Timeout = 0) -> bool:
         """Not awaited, so a timeout blocks the loop: await `probe` to wait."""
         return self._inner.poll(timeout)
 
@@ -223,15 +255,15 @@ class Connection:
             loop = asyncio.get_running_loop()
         handlers.register(self._inner, name, handler, loop)
 
-    async def call(self, name: str, obj: object = None, *, timeout: float | None = None) -> Any:
+    async def call(self, name: str, obj: object = None, *, timeout: Timeout = None) -> Any:
         deadline = Deadline(timeout)
         sent, reply = calls.start_call(self._inner, name, obj)
         try:
             if not await awaiting.finished(sent, deadline.left()):
-                raise calls.no_reply(name, timeout)
+                raise calls.no_reply(name, reply, timeout)
             sent.wait()
             if not await awaiting.finished(reply, deadline.left()):
-                raise calls.no_reply(name, timeout)
+                raise calls.no_reply(name, reply, timeout)
         except BaseException:
             calls.give_up_call(sent, reply)
             raise
@@ -239,7 +271,9 @@ class Connection:
 
     async def notify(self, name: str, obj: object = None) -> None:
         name = handlers.check_name(name)
-        await _complete(self._inner._isend_named(handlers.CALLS, 0, name, obj), None)
+        await _complete(
+            functools.partial(self._inner._isend_named, handlers.CALLS, 0, name, obj), None
+        )
 
     @property
     def closed(self) -> bool:
@@ -249,10 +283,21 @@ class Connection:
     def transport(self) -> str:
         return self._inner.transport
 
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def peer(self) -> Peer:
+        return self._inner.peer
+
+    def pending(self) -> list[Pending]:
+        return self._inner.pending()
+
     def stats(self) -> dict[str, Any]:
         return self._inner.stats()
 
-    async def close(self, timeout: float | None = 30.0) -> None:
+    async def close(self, timeout: Timeout = 30.0) -> None:
         deadline, endpoint = Deadline(timeout), self._inner._in_use()
         if endpoint is None:
             self._inner.close()
@@ -262,20 +307,18 @@ class Connection:
             service = None if endpoint.closed else endpoint.service
             while service and service.is_busy_elsewhere() and patience.left():
                 await asyncio.sleep(0.001)
-            if not endpoint.stop_receiving():
-                return
-            if not endpoint.idle:
-                await awaiting.until(endpoint, lambda: endpoint.idle, deadline.left())
+        except BaseException:
+            endpoint.abort()
+            raise
+        with Closer(endpoint) as closer:
+            while not closer.is_over() and not endpoint.idle and deadline.left() != 0:
+                await awaiting.until(endpoint, "idle", lambda: endpoint.idle, deadline.left())
             patience, pause = Deadline(0.1), 0.0002  # as a blocking close allows, at the least
-            while endpoint.idle and not endpoint.has_parted():
+            while endpoint.idle and not closer.is_over():
                 if deadline.left() == patience.left() == 0:
                     break
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, 0.01)
-        except BaseException:
-            endpoint.shut_down(False)
-            raise
-        endpoint.finish_closing(0)
 
     async def __aenter__(self) -> Self:
         return self
@@ -296,7 +339,7 @@ class Connection:
 
     async def __anext__(self) -> Any:
         try:
-            return await _complete(self._inner.irecv(), None)
+            return await _complete(self._inner.irecv, None)
         except PeerClosedError:
             raise StopAsyncIteration from None
 
@@ -304,6 +347,7 @@ class Connection:
         return repr(self._inner).replace("pinwire", "pinwire.aio", 1)
 
 
+@_documented_as(listener.Listener)
 class Listener:
     """A `pinwire.Listener` whose `accept` is awaited."""
 
@@ -314,13 +358,18 @@ class Listener:
     def address(self) -> str:
         return self._inner.address
 
-    async def accept(self, timeout: float | None = None) -> Connection:
+    async def accept(self, timeout: Timeout = None) -> Connection:
         deadline, backlog = Deadline(timeout), self._inner._source()
-        while (accepted := backlog.take()) is None:
-            if deadline.left() == 0:
-                raise TimeoutError(f"nobody connected to {self.address} within {timeout} s")
-            await awaiting.until(backlog, backlog.is_ready, deadline.left())
-        return Connection(accepted)
+        taken: list[connection.Connection] = []
+        try:
+            while not backlog.take(taken):
+                if deadline.left() == 0:
+                    raise backlog.timed_out(timeout)
+                await awaiting.until(backlog, "ready", backlog.is_ready, deadline.left())
+            return Connection(taken[0])
+        except BaseException:
+            backlog.put_back(taken)
+            raise
 
     def close(self) -> None:
         self._inner.close()
@@ -341,21 +390,23 @@ class Listener:
         return f"<pinwire.aio.Listener at {self.address}>"
 
 
-def listen(address: str, **options: Any) -> Listener:
+def listen(address: Where, *, name: str | None = None, **options: Unpack[Keywords]) -> Listener:
     """As `pinwire.listen`."""
-    return Listener(listener.listen(address, **options))
+    return Listener(listener.listen(address, name=name, **options))
 
 
-def pair(**options: Any) -> tuple[Connection, Connection]:
+def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
     """As `pinwire.pair`."""
-    first, second = connecting.pair(**options)
+    first, second = connecting.pair(name=name, **options)
     return Connection(first), Connection(second)
 
 
-async def connect(address: str, *, timeout: float | None = 30.0, **options: Any) -> Connection:
+async def connect(
+    address: Where, *, timeout: Timeout = 30.0, name: str | None = None, **options: Unpack[Keywords]
+) -> Connection:
     """As `pinwire.connect`, without blocking the loop."""
     loop = asyncio.get_running_loop()
-    with closing(connecting.attempts(address, timeout, resolve(options))) as steps:
+    with closing(connecting.attempts(address, timeout, resolve(options, name))) as steps:
         while True:
             try:
                 sock, seconds = next(steps)

@@ -22,6 +22,7 @@ from cython.cimports.pinwire._protocol.charts import Record, Sources
 from cython.cimports.pinwire._protocol.state import Channel, Op
 
 from pinwire._devices.names import HOST
+from pinwire._interrupts import is_interrupt
 from pinwire._memory import accelerators, allocators, backends, placement
 
 
@@ -175,7 +176,10 @@ def provide_one(channel: Channel) -> bint:
         homing.list_pieces(made, count, address(given))
         if direct:
             fleet_of(channel, True).prepare_for(cast(pointer[Piece], given.data), count)
-    except Exception as error:
+    except BaseException as error:
+        if is_interrupt(error):
+            free_buffer(address(given))
+            raise
         failure = error
     lock(address(channel.mutex))
     same: bint = channel.needy.first == address(op.node) and op.node.order == posting

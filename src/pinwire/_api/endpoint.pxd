@@ -6,14 +6,19 @@ cdef enum:
     LINGER_STEP = 5000000     # nothing wakes a sleeper when the other kernel acknowledges
 
 cdef class Endpoint(Channel):
-    cdef readonly str name, transport
+    cdef readonly str transport, peer_address
+    cdef str label
+    cdef public bint is_awaited  # by a poll or a probe, at some time
     cdef readonly bint may_pickle
     cdef unsigned long long max_message_bytes
     cdef readonly list hooks
     cdef public object service
     cdef dict exposures  # by slot: what keeps each open window's arrays alive, or None
     cdef list free_windows
+    cdef int closers   # callers that are closing it; see closing.py
     cdef bint shutting, released
+    cdef bint delivered  # the peer is known to have all that was sent
+    cdef unsigned int unsent  # when it was shut
     cdef bint told_of_loss
     cdef int64_t parted_at
     cdef int logged_paths
@@ -24,13 +29,15 @@ cdef class Endpoint(Channel):
     cdef int provide(self) except -1
     cdef int report(self, int path) except -1
     cdef object failure(self, int error)
-    cdef bint linger(self, int64_t deadline) except -1
+    cdef bint part(self, int64_t patience) noexcept
+    cdef bint stop_receiving(self) noexcept
 
 cdef class Held:
-    cdef public object callback
+    cdef list callbacks  # or None
 
     cdef int retire(self) except -1
 
+cdef int reap_all() except -1
 cdef dict totals(Tally* tallies)
 
 

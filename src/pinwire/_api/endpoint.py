@@ -1,14 +1,11 @@
 """A channel in use, with its name, its errors, its counters and its closing."""
 
-import threading
-
 import cython
 from cython import NULL, address, bint, cast, pointer
-from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_DECREF
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import devices
-from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.arguments import read_selector
 from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
@@ -22,7 +19,6 @@ from cython.cimports.pinwire._protocol import (
     roster,
     spin,
     state,
-    waiting,
 )
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op, Tally
 from cython.cimports.pinwire._protocol.tags import Selector
@@ -32,7 +28,10 @@ from pinwire import errors
 from pinwire._api import reports
 from pinwire._api.reports import log, warn_of_fallback
 from pinwire._linux.limits import explain_descriptors
+from pinwire._linux.unpatched import RLock
 from pinwire._options import Options
+from pinwire._protocol.reaping import on_call
+from pinwire._transport.shm import ShmLink
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
 
@@ -54,10 +53,20 @@ class Held:
 @cython.cclass
 class Endpoint(Channel):
     def __init__(
-        self, link: Link, options: Options, name: str, peer_max_queued: int, peer_pickles: bool
+        self,
+        link: Link,
+        options: Options,
+        label: str,
+        peer_address: str | None,
+        peer_max_queued: int,
+        peer_pickles: bool,
     ) -> None:
-        """Takes over the link. `prepare_process` comes first."""
-        self.name, self.hooks, self.generation = name, [], fork.generation
+        """Takes over the link. `prepare_process` comes first, and `announce` afterwards.
+
+        It runs no Python code, so no signal handler can leave it half done.
+        """
+        self.label, self.peer_address = options.name or label, peer_address
+        self.hooks, self.generation = [], fork.generation
         self.may_pickle = options.allow_pickle and peer_pickles
         self.max_message_bytes = options.max_message_bytes
         self.eager_limit, self.strict = options.eager_limit, options.strict
@@ -77,11 +86,35 @@ class Endpoint(Channel):
             roster.enrol(self)
         except BaseException:
             open_endpoints.discard(self)
+            providing.strike(self)
             self.link.release()
             raise
-        for other in list(abandoned):
-            cast(Endpoint, other).close_if_idle()
-        log.debug("%s: connected by %s, with cma=%s", name, self.transport, options.cma)
+
+    def announce(self) -> None:
+        close_abandoned()
+        cma = CMA_SETTINGS[self.cma]
+        log.debug("%s: connected by %s, with cma=%s", self.name, self.transport, cma)
+
+    @property
+    def peer_pid(self) -> int | None:
+        if self.generation != fork.generation:
+            return None
+        return posting.peer_pid(self) or None
+
+    @property
+    def given_name(self) -> str:
+        return self.label
+
+    @property
+    def name(self) -> str:
+        """For errors: its own name, and its peer's."""
+        label = self.label if self.label.isprintable() else repr(self.label)
+        pid, where = self.peer_pid, self.peer_address
+        if pid:
+            return f"{label} (peer pid {pid})"
+        if where is None or where == label:
+            return label
+        return f"{label} (peer {where.removeprefix('tcp://')})"
 
     def check(self) -> cython.int:
         """Comes before any use, since a forked child has neither the memory nor a sound lock."""
@@ -100,10 +133,15 @@ class Endpoint(Channel):
         while op != NULL:
             owners.append(cast(object, op.owner))
             Py_DECREF(cast(object, op.owner))
-            op.held = False
             op = cast(pointer[Op], op.node.next)
+        interrupt = None
         for owner in reversed(owners):
-            cast(Held, owner).retire()
+            try:
+                cast(Held, owner).retire()
+            except BaseException as error:  # from a signal handler
+                interrupt = error
+        if interrupt is not None:
+            raise interrupt
         return 0
 
     def provide(self) -> cython.int:
@@ -194,70 +232,44 @@ class Endpoint(Channel):
         if claimed != NULL:
             posting.unclaim(self, claimed, True)
 
-    def close(self, timeout: object) -> None:
-        """Both steps in one call: a Ctrl-C between them would leave it half closed for good."""
-        if self.stop_receiving():
-            self.finish_closing(timeout)
-
-    def stop_receiving(self) -> bool:
-        """The first step of closing. False if there is nothing left for this caller to do."""
-        if self.generation != fork.generation:
-            self.release()
-            return False
+    def stop_receiving(self) -> bint:
+        """The first step of closing. False if it had been taken."""
         first: bint
         with cython.nogil:
             first = closing.stop_receiving(self)
         return first
 
-    def finish_closing(self, timeout: object) -> None:
-        """Waits for the sends that were posted. Whatever happens, the endpoint ends up closed."""
-        complete: bint = False
-        delivered: bint = False
-        try:
-            deadline = read_deadline(timeout)
-            complete = waiting.wait(self, NULL, deadline)
-            delivered = complete and self.linger(deadline)
-        finally:
-            unsent = self.pending
-            self.shut_down(complete)
-        if not complete:
-            raise TimeoutError(f"{self.name} closed with {unsent} of its sends not yet received")
-        if not delivered and not self.told_of_loss:
-            raise TimeoutError(f"{self.name} closed before the peer acknowledged what was sent")
-
-    def has_parted(self) -> bool:
+    def part(self, patience: int64_t) -> bint:
         """For an endpoint without requests: ends the stream. False while that is under way."""
-        if not self.remote or self.generation != fork.generation:
-            return True
-        self.parted_at = self.parted_at or now()
-        return closing.part(self, 0) != UNDER_WAY
-
-    def linger(self, deadline: int64_t) -> bint:
-        """Ends the stream, and waits until a remote peer has all of it. False if it has not."""
         delivery: Delivery = DELIVERED
         self.parted_at = self.parted_at or now()
-        while self.remote:
-            left: int64_t = max(deadline, self.parted_at + LEAST_LINGER) - now()
+        if self.remote and not self.shutting:
             with cython.nogil:
-                delivery = closing.part(self, min(left, cast(int64_t, LINGER_STEP)))
-            if delivery != UNDER_WAY or left <= 0:
-                break
-            PyErr_CheckSignals()
-        return delivery == DELIVERED
+                delivery = closing.part(self, patience)
+        if not self.shutting:
+            self.delivered = delivery == DELIVERED
+        return delivery != UNDER_WAY
+
+    def abort(self) -> None:
+        """Gives the peer a PeerLostError, unless a close is finishing the sends."""
+        if not self.closers or self.generation != fork.generation:
+            self.shut_down(False)
 
     def shut_down(self, complete: bint) -> None:
-        """Unless the stream is `complete`, the peer gets a PeerLostError."""
+        """The last step of closing. Unless the stream is `complete`, the peer has lost it."""
         if self.generation != fork.generation:
             self.release()
         elif not self.shutting:
-            self.shutting = True
+            self.shutting, self.unsent = True, self.pending
             with cython.nogil:
                 closing.stop_receiving(self)
                 closing.shut(self, complete)
             self.release()
-            self.reap()
-            for hook in self.hooks[:]:
-                hook()
+            try:
+                self.reap()
+            finally:
+                for hook in self.hooks[:]:
+                    hook()
 
     def release(self) -> None:
         if not self.released:
@@ -266,6 +278,7 @@ class Endpoint(Channel):
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)
+            providing.strike(self)
             self.exposures.clear()
             devices.release(self, not open_endpoints)
 
@@ -273,26 +286,56 @@ class Endpoint(Channel):
         """Its connection was dropped: it closes now, or by itself once its requests finish."""
         if self.generation == fork.generation and closing.abandon(self):
             abandoned.add(self)
+        elif self.generation != fork.generation:
+            self.release()
         elif self.stop_receiving():
-            if self.linger(0) or self.has_parted():
-                self.shut_down(True)
-            else:
-                abandoned.add(self)
-
-    @property
-    def is_parting(self) -> bool:
-        """Whether it was dropped, and may still have bytes for its peer."""
-        return self in abandoned and self.generation == fork.generation
+            end = now() + LEAST_LINGER
+            while not self.part(LINGER_STEP) and now() < end:
+                pass
+            abandoned.add(self)
+            self.close_if_idle()
 
     def close_if_idle(self) -> None:
-        if (self.idle and self.has_parted()) or self.generation != fork.generation:
+        if self.generation != fork.generation or (self.idle and not self.closers and self.part(0)):
             self.shut_down(True)
+
+
+def close_abandoned() -> None:
+    for endpoint in list(abandoned):
+        endpoint.close_if_idle()
+
+
+def reap_all() -> cython.int:
+    endpoint: Endpoint
+    for endpoint in list(open_endpoints):
+        if endpoint.retired != NULL and endpoint.generation == fork.generation:
+            endpoint.reap()
+    return 0
+
+
+def tidy_up() -> None:
+    reap_all()
+    close_abandoned()
+
+
+def adopt(unused: object, end: object, options: Options, label: str) -> None:
+    """Gives an unused end of a pair its endpoint, in one step that no signal handler can split."""
+    if unused.endpoint is None and not unused.closed:
+        link = ShmLink(end, options.faults)
+        limit, pickles = options.max_queued_bytes, options.allow_pickle
+        unused.endpoint = Endpoint(link, options, label, None, limit, pickles)
+
+
+def call_locked(lock: object, function: object, *arguments: object) -> object:
+    """In plain Python an exception can come between a `with` block and its lock's release."""
+    with lock:
+        return function(*arguments)
 
 
 def prepare_process() -> None:
     """Starts the progress thread, which also holds the life page that peers watch."""
     with (
-        opening.setdefault(fork.generation, threading.RLock()),
+        opening.setdefault(fork.generation, RLock()),
         explain_descriptors("the first connection of a process", 4),
     ):
         progress.ensure_started()
@@ -309,3 +352,6 @@ def totals(tallies: pointer[Tally]) -> dict:
         "bytes": sum([tally["bytes"] for tally in paths.values()]),
         "paths": paths,
     }
+
+
+on_call(tidy_up)

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from pinwire._api.meeting import Meeting, Outcome, field
+from pinwire._interrupts import reraise_interrupt
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
 from pinwire.errors import ProtocolError, UnavailableError
@@ -25,7 +26,7 @@ def check(options: Options) -> None:
         raise UnavailableError(f"{error}. Other transports present: shm, socket") from None
 
 
-def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
+def meet(meeting: Meeting) -> Generator[float | None, None, Outcome]:
     choice = yield from _agree(meeting)
     if isinstance(choice, str):
         return choice
@@ -47,7 +48,8 @@ def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
         return trouble or f"at the peer, {remark['trouble']:.300}"
     try:
         packets.meet(bytes.fromhex(field(remark, "card", str)))
-    except ValueError:
+    except ValueError as error:
+        reraise_interrupt(error)
         raise ProtocolError("the peer sent a libfabric address that makes no sense") from None
     trouble = yield from _connect(meeting, packets)
     if trouble:
@@ -80,7 +82,7 @@ def _agree(meeting: Meeting) -> Generator[None, None, "Choice | str"]:
     return trouble or f"the two sides share no {kind} (here: {here}; at the peer: {there})"
 
 
-def _connect(meeting: Meeting, packets: "Packets") -> Generator[None, None, str]:
+def _connect(meeting: Meeting, packets: "Packets") -> Generator[float | None, None, str]:
     """Trades a first packet. The remarks set the pace, so that TCP is all that is waited for."""
     deadline = time.monotonic() + CONNECTING_PATIENCE
     rounds = 0
@@ -99,4 +101,4 @@ def _connect(meeting: Meeting, packets: "Packets") -> Generator[None, None, str]
             return trouble
         rounds += 1
         if rounds > _QUICK_ROUNDS and meeting.is_client:
-            time.sleep(0.001)
+            yield 0.001

@@ -47,9 +47,16 @@ def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
             raise OSError(errno.EMFILE, "")
     if error == state.DEVICE_FAILED and ferries.has_failed(op.failure):
         return ferries.error_of(op.failure)
+    if error == state.NO_LOAN:
+        return MemoryError(f"{name}: too many views are in use; send it with copy=True")
+    if error == state.MOVED:
+        return ValueError(
+            f"{name}: PyTorch moved or freed a tensor's memory before the request had finished"
+        )
     if error == state.REVOKED:
         return errors.RevokedError(
-            f"{name}: the window is closed, or its key is not from this peer"
+            f"{name}: the window is closed, its key is not from this peer, or PyTorch has moved "
+            "its memory"
         )
     if error == state.PEER_FAILED:
         return errors.RemoteError(f"{name}: a device or an allocation failed in the window's owner")

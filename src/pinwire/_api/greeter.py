@@ -1,6 +1,5 @@
 """The thread that takes every listener's new sockets through the handshake."""
 
-import select
 import socket
 import threading
 import time
@@ -11,12 +10,13 @@ from typing import NamedTuple
 from pinwire._api.reports import log
 from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
+from pinwire._linux.unpatched import RLock, select, start_thread
 
 HANDSHAKE_TIMEOUT = 10.0
 MOST_PENDING = 512  # above it, the oldest handshake is dropped; an honest client tries again
 _RETRY = 0.05  # after running out of descriptors
 
-Steps = Generator[None, None, None]
+Steps = Generator[float | None, None, None]
 
 
 class _Door(NamedTuple):
@@ -35,33 +35,34 @@ class _Visitor(NamedTuple):
 class Greeter:
     def __init__(self) -> None:
         # Held while the thread works, so that a listener is closed between two of its steps.
-        self.guard = threading.RLock()
+        self._guard = RLock()
         self._epoll = select.epoll()
         fork.keep_from_children(self._epoll.fileno())
         self._doors: dict[int, _Door] = {}
         self._visitors: dict[int, _Visitor] = {}  # oldest first
         self._stuck: set[int] = set()
-        self._thread = threading.Thread(target=self._run, name="pinwire-listen", daemon=True)
-        self._thread.start()
+        self._thread_id = 0
+        start_thread(self._run, "pinwire-listen")
 
     def open(self, sock: socket.socket, name: str, greet: Callable[[socket.socket], Steps]) -> None:
-        with self.guard:
+        with self._guard:
             self._doors[sock.fileno()] = _Door(sock, name, greet)
             self._epoll.register(sock, select.EPOLLIN | select.EPOLLET)
 
     def close(self, sock: socket.socket) -> None:
-        with self.guard:
+        with self._guard:
             if self._doors.pop(sock.fileno(), None) is not None:
                 self._epoll.unregister(sock)
             # The collector may close a listener on our own thread, in the midst of a step.
-            if threading.current_thread() is not self._thread:
+            if threading.get_native_id() != self._thread_id:
                 self._dismiss_orphans()
 
     def _run(self) -> None:
+        self._thread_id = threading.get_native_id()
         while True:
             timeout = _RETRY if self._stuck else 1.0 if self._visitors else None
             events = self._epoll.poll(timeout)
-            with self.guard:
+            with self._guard:
                 retries, self._stuck = self._stuck, set()
                 for fd in [*retries, *(fd for fd, _ in events)]:
                     if fd in self._doors:
@@ -133,12 +134,12 @@ class Greeter:
 
 
 _greeters: dict[int, Greeter] = {}  # by fork generation
-_guards: dict[int, threading.RLock] = {}
+_guards: dict[int, RLock] = {}
 
 
 def greeter() -> Greeter:
     generation = fork.current_generation()
-    with _guards.setdefault(generation, threading.RLock()):
+    with _guards.setdefault(generation, RLock()):
         if generation not in _greeters:
             _greeters[generation] = Greeter()
         return _greeters[generation]

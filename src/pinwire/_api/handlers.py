@@ -1,13 +1,13 @@
 """The serving side of active messages, and the one thread that runs handlers.
 
 A call is a named message in the CALLS space, tagged with a number that its reply carries back in
-the REPLIES space. A notification has the tag 0. A reply's name is empty, or the error's text.
+the REPLIES space. A notification has the tag 0. A reply's name is empty, or else the name of
+the error's type, a line end and the error's text.
 """
 
 from __future__ import annotations
 
 import asyncio
-import copy
 import inspect
 import threading
 import time
@@ -16,14 +16,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pinwire._api.access import peer_is_stopped
 from pinwire._api.arguments import Deadline
 from pinwire._api.readiness import Waitable, wait
 from pinwire._api.reports import log
 from pinwire._api.request import Request
 from pinwire._api.watcher import Bell
 from pinwire._linux import fork
+from pinwire._linux.unpatched import RLock, start_thread
 from pinwire.errors import (
     ClosedError,
     LimitError,
@@ -39,7 +41,9 @@ if TYPE_CHECKING:
 
 CALLS, REPLIES = 1, 2  # as in _protocol/frames.pxd
 SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
-PATIENCE = 1.0  # for a stopped caller to take its reply, and for a handler to end before a close
+PATIENCE = 1.0  # for a handler to end before a close
+RETRY = 0.1  # when a call cannot arrive for lack of memory or descriptors
+_STALLED = 0.05  # for a caller to begin to take its reply
 _ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
 
 _serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
@@ -58,6 +62,44 @@ def split_name(value: Any) -> tuple[str, Any]:
     return value
 
 
+def _fail(connection: Connection, number: int, name: str, error: BaseException) -> None:
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    text = f"{summary}\n\n{''.join(traceback.format_exception(error))}"
+    if not number:
+        log.warning("the notification %r failed: %s", name, text)
+        return
+    type_name = type(error).__name__.replace("\n", " ")
+    with suppress(ClosedError):
+        connection._isend_named(REPLIES, number, f"{type_name}\n{text}", None)
+
+
+class Reply(NamedTuple):
+    """A result that has not left yet. It must have before the next handler, which may change it."""
+
+    connection: Connection
+    request: Request
+    number: int
+    name: str
+    result: object
+
+    def finish(self) -> None:
+        """Waits for a caller that is taking it. One that has stalled gets a copy to take later."""
+        request, start, allowed = self.request, time.monotonic(), _STALLED
+        while not request._finish_by(0.002) and not peer_is_stopped(request._source()):
+            allowed = max(allowed, request._grace())
+            if time.monotonic() > start + allowed:
+                break
+        try:
+            with suppress(*_ENDED):
+                if request.cancel():
+                    send = self.connection._isend_named
+                    send(REPLIES, self.number, "", self.result, snapshot=True)
+                else:
+                    request.wait()
+        except Exception as error:
+            _fail(self.connection, self.number, self.name, error)
+
+
 class Service:
     """The handlers of one connection. It takes the next call only when the last is answered."""
 
@@ -67,6 +109,7 @@ class Service:
         self.settled_at = 0.0
         self.turn: object = None  # stands for the call in hand
         self.request: Request | None = None
+        self._is_held_up = False
 
     def is_serving_here(self) -> bool:
         return self.turn is not None and _serving.get() == (self, self.turn)
@@ -99,24 +142,36 @@ class Service:
         try:
             try:
                 name, obj = split_name(request.wait())
-            except _ENDED:
-                self.turn = None
-                self._runner.remove(self)
-                return
-            except (LimitError, MemoryError):
-                request._source().discard(CALLS, request._tag)
+            except Exception as error:
+                if request._is_last or request._source().closed:
+                    self.turn = None
+                    self._runner.remove(self)
+                    return
+                if request._has_no_message:
+                    self._hold_up(error)
+                    return
+                if isinstance(error, LimitError | MemoryError):
+                    request._source().discard(CALLS, request._tag)
                 raise
+            self._is_held_up = False
             handler, loop = self._find(name)
             result = handler(obj)
             if inspect.isawaitable(result):
                 self._continue_on(loop, result, request._tag, name)
                 return
-            self._reply(request._tag, result)
+            if request._tag:
+                self._reply(request._tag, name, result)
         except BaseException as error:  # even SystemExit harms only its own call
-            self._fail(request._tag, name, error)
+            _fail(self.connection, request._tag, name, error)
         finally:
             _serving.reset(token)
         self.listen()
+
+    def _hold_up(self, error: Exception) -> None:
+        if not self._is_held_up:
+            log.warning("handlers are held up: %s", error)
+        self._is_held_up, self.turn = True, None
+        self._runner.retry(self)
 
     def _find(self, name: str) -> tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]:
         while name not in self.handlers:
@@ -127,23 +182,13 @@ class Service:
             time.sleep(0.001)
         return self.handlers[name]
 
-    def _reply(self, number: int, result: object) -> None:
-        if not number:
-            return
+    def _reply(self, number: int, name: str, result: object) -> None:
         with suppress(*_ENDED):
-            # The next handler may change the result, so it must have left by then.
             sent = self.connection._isend_named(REPLIES, number, "", result, defer=False)
-            if not sent._finish_by(PATIENCE) and sent.cancel():
-                self.connection._isend_named(REPLIES, number, "", copy.deepcopy(result))
-
-    def _fail(self, number: int, name: str, error: BaseException) -> None:
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        text = f"{summary}\n\n{''.join(traceback.format_exception(error))}"
-        if not number:
-            log.warning("the notification %r failed: %s", name, text)
-            return
-        with suppress(ClosedError):
-            self.connection._isend_named(REPLIES, number, text, None)
+            if sent.done():
+                sent.wait()
+            else:
+                self._runner.reply = Reply(self.connection, sent, number, name, result)
 
     def _continue_on(
         self, loop: asyncio.AbstractEventLoop | None, result: Awaitable[Any], number: int, name: str
@@ -155,11 +200,11 @@ class Service:
                     with suppress(*_ENDED):
                         await self.connection._isend_named(REPLIES, number, "", value)
             except BaseException as error:
-                self._fail(number, name, error)
+                _fail(self.connection, number, name, error)
 
         def resume(future: Future[None]) -> None:
             if future.cancelled():
-                self._fail(number, name, asyncio.CancelledError())
+                _fail(self.connection, number, name, asyncio.CancelledError())
             self.listen()
             self._runner.changed()
 
@@ -176,8 +221,11 @@ class Runner(Waitable):
     def __init__(self) -> None:
         self._bell, self._changed = Bell(), False
         self._services: dict[Service, None] = {}
-        self.thread = threading.Thread(target=self._run, name="pinwire-handlers", daemon=True)
-        self.thread.start()
+        self.reply: Reply | None = None
+        self._held_up: list[Service] = []
+        self._retry_at = Deadline(0)
+        self.thread_id = 0
+        start_thread(self._run, "pinwire-handlers")
 
     def add(self, service: Service) -> None:
         self._services[service] = None
@@ -187,6 +235,11 @@ class Runner(Waitable):
     def remove(self, service: Service) -> None:
         self._services.pop(service, None)
         service.connection = None  # type: ignore[assignment]  # its user may have dropped it
+
+    def retry(self, service: Service) -> None:
+        if not self._held_up:
+            self._retry_at = Deadline(RETRY)
+        self._held_up.append(service)
 
     def changed(self) -> None:
         self._changed = True
@@ -199,25 +252,35 @@ class Runner(Waitable):
         return self._bell
 
     def _run(self) -> None:
+        self.thread_id = threading.get_native_id()
         while True:
             self._serve_ready()
 
     def _serve_ready(self) -> None:
         self._changed = False
+        while self._held_up and not self._retry_at.left():
+            self._held_up.pop().listen()
         waiting = {request: each for each in list(self._services) if (request := each.request)}
+        replies = [self.reply.request] if self.reply else []
         try:
-            ready = wait([*waiting, self])
+            ready = wait(
+                [*replies, *waiting, self], self._retry_at.left() if self._held_up else None
+            )
         except OSError as error:
             log.warning("handlers are held up: %s", error)
             time.sleep(PATIENCE)
             return
         for item in ready:
-            if isinstance(item, Request):
+            if item is not self and self.reply is not None:
+                reply, self.reply = self.reply, None
+                reply.finish()
+                del reply
+            if isinstance(item, Request) and item in waiting:
                 waiting[item].serve(item)
 
 
 _runners: dict[int, Runner] = {}  # by fork generation
-_guards: dict[int, threading.RLock] = {}
+_guards: dict[int, RLock] = {}
 
 
 def check_may_call(endpoint: Endpoint) -> None:
@@ -232,7 +295,7 @@ def check_may_call(endpoint: Endpoint) -> None:
 
 def _is_runner() -> bool:
     runner = _runners.get(fork.current_generation())
-    return runner is not None and runner.thread is threading.current_thread()
+    return runner is not None and runner.thread_id == threading.get_native_id()
 
 
 def register(
@@ -249,7 +312,7 @@ def register(
     endpoint, generation = connection._source(), fork.current_generation()
     if endpoint.closed:
         raise ClosedError(f"{endpoint.name} is closed")
-    with _guards.setdefault(generation, threading.RLock()):
+    with _guards.setdefault(generation, RLock()):
         if generation not in _runners:
             _runners[generation] = Runner()
         first = endpoint.service is None

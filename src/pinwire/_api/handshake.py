@@ -6,6 +6,7 @@ the same code serves a blocking call, a coroutine, and the listeners' thread.
 
 import array
 import errno
+import functools
 import hashlib
 import hmac
 import os
@@ -14,7 +15,8 @@ import struct
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from pinwire._api.endpoint import Endpoint, prepare_process
+from pinwire._api.connection import Connection, from_link
+from pinwire._api.endpoint import prepare_process
 from pinwire._linux import identity
 from pinwire._options import Options
 from pinwire._transport.segment import End, create_end
@@ -22,7 +24,7 @@ from pinwire._transport.shm import ShmLink
 from pinwire.errors import AuthError, ProtocolError
 
 MAGIC = b"pinwire\n"
-VERSION = 1
+VERSION = 2
 _PREAMBLE = struct.Struct("<8sI")  # the same in every version
 _TERMS = struct.Struct("<??2xQ32s")  # has a key, allows pickle, max_queued_bytes, nonce
 _PROOF_SIZE = 32
@@ -39,7 +41,9 @@ class Terms(NamedTuple):
     secret: bytes  # of this connection, if there is a key
 
 
-def as_client(sock: socket.socket, options: Options, name: str) -> Generator[None, None, Endpoint]:
+def as_client(
+    sock: socket.socket, options: Options, name: str
+) -> Generator[None, None, Connection]:
     terms = yield from greet(sock, options, "client")
     prepare_process()
     end = yield from receive_end(sock)
@@ -47,7 +51,7 @@ def as_client(sock: socket.socket, options: Options, name: str) -> Generator[Non
         end.claim()
         sock.sendall(_YES, socket.MSG_NOSIGNAL)
         yield from read(sock, 1)  # the connection now waits in the listener's backlog
-        return open_endpoint(end, options, name, terms)
+        return open_connection(end, options, name, terms)
     finally:
         end.close()
 
@@ -78,15 +82,17 @@ def send_end(end: End) -> None:
     end.socket.sendmsg([_YES], [rights], socket.MSG_NOSIGNAL)
 
 
-def welcome(end: End, options: Options, name: str, terms: Terms) -> Endpoint:
+def welcome(end: End, options: Options, name: str, terms: Terms) -> Connection:
     end.socket.sendall(_YES, socket.MSG_NOSIGNAL)
-    return open_endpoint(end, options, name, terms)
+    return open_connection(end, options, name, terms)
 
 
-def open_endpoint(end: End, options: Options, address: str, terms: Terms) -> Endpoint:
-    name = f"{address} (peer pid {terms.pid})" if terms.pid else address
-    link = ShmLink(end, options.faults)
-    return Endpoint(link, options, name, terms.max_queued_bytes, terms.allows_pickle)
+def open_connection(end: End, options: Options, address: str, terms: Terms) -> Connection:
+    limit, pickles = terms.max_queued_bytes, terms.allows_pickle
+    make_link = functools.partial(ShmLink, end, options.faults)
+    connection = from_link(make_link, options, address, address, limit, pickles)
+    connection._source().announce()
+    return connection
 
 
 def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:
@@ -122,6 +128,7 @@ def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator
 
     `said` holds a nonce from each side, so a proof is good for this connection only.
     """
+    is_padded = key != key.strip()
     key = hashlib.sha256(key).digest()  # HMAC pads a key with zeros, so b"k" would equal b"k\0"
     client, server = (hmac.digest(key, side + said, "sha256") for side in (b"client", b"server"))
     if role == "client":
@@ -131,7 +138,8 @@ def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator
     if role == "server":
         sock.sendall(server if right else _NO * _PROOF_SIZE, socket.MSG_NOSIGNAL)
     if not right:
-        raise AuthError("the peer has another authkey")
+        hint = "; this side's begins or ends with spaces or a line end" if is_padded else ""
+        raise AuthError(f"the peer has another authkey{hint}")
     return hmac.digest(key, b"secret" + said, "sha256")
 
 

@@ -2,17 +2,16 @@
 
 import errno
 import os
-import select
 import socket
-import threading
 from collections.abc import Generator
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pinwire._api.arguments import Deadline
+from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
+from pinwire._linux.unpatched import Socket, select, start_thread
 
 FORM = "tcp://host:port"
 _PATIENCE_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent
@@ -70,10 +69,12 @@ class HostAddress:
                 try:
                     return self._listen_at(place)
                 except OSError as error:
+                    reraise_interrupt(error)
                     if error.errno not in _MAY_PASS:
                         raise
             return self._listen_at(last)
         except OSError as error:
+            reraise_interrupt(error)
             causes: dict[int | None, str] = {
                 errno.EADDRINUSE: "another listener has it",
                 errno.EADDRNOTAVAIL: "no interface of this host has that address",
@@ -90,7 +91,7 @@ class HostAddress:
         return (yield from _dial(last, deadline))
 
     def _listen_at(self, place: Place) -> tuple[socket.socket, "HostAddress"]:
-        sock = socket.socket(place.family)
+        sock = Socket(place.family)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a restart
             sock.bind(place.where)
@@ -108,25 +109,27 @@ class HostAddress:
         """The resolver heeds neither timeouts nor signals, so a name gets a thread."""
         with suppress(socket.gaierror):
             return self._places(socket.AI_NUMERICHOST)
-        answer: Future[list[Place]] = Future()
+        answers: list[list[Place] | Exception] = []
 
         def ask() -> None:
             try:
-                answer.set_result(self._places(0))
+                answers.append(self._places(0))
             except Exception as error:
-                answer.set_exception(error)
+                answers.append(error)
 
-        threading.Thread(target=ask, name="pinwire-lookup", daemon=True).start()
+        start_thread(ask, "pinwire-lookup")
         delay = 0.0005
-        while not answer.done():
+        while not answers:
             if deadline.left() == 0:
                 raise ConnectionError(f"the look-up of {self.host} has not finished")
             yield None, deadline.at_most(delay)
             delay = min(2 * delay, 0.02)
-        error = answer.exception()
-        if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
-            raise ConnectionError(f"cannot look up {self.host}: {error.strerror}")
-        return answer.result()
+        (answer,) = answers
+        if isinstance(answer, socket.gaierror) and answer.errno == socket.EAI_AGAIN:
+            raise ConnectionError(f"cannot look up {self.host}: {answer.strerror}")
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
 
 def join(host: str, port: int) -> str:
@@ -138,7 +141,8 @@ def _is_host(host: str) -> bool:
         host.encode("idna")
         if ":" in host:
             socket.inet_pton(socket.AF_INET6, host.partition("%")[0])
-    except (ValueError, OSError):
+    except (ValueError, OSError) as error:
+        reraise_interrupt(error)
         return False
     return all(letter.isalnum() or letter in ".-_:%" for letter in host)
 
@@ -146,7 +150,7 @@ def _is_host(host: str) -> bool:
 def _dial(place: Place, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
     sock = None
     try:
-        sock = socket.socket(place.family)
+        sock = Socket(place.family)
         fork.keep_from_children(sock.fileno())
         sock.setblocking(False)
         with suppress(BlockingIOError):

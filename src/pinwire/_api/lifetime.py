@@ -4,19 +4,23 @@ A crash must never look like the end of the data, so each of these first asks ho
 """
 
 import atexit
+import dis
 import inspect
 import multiprocessing.util
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
-from pinwire._api.arguments import Deadline
+from pinwire._api import closing
+from pinwire._api.arguments import Deadline, Timeout
 from pinwire._api.endpoint import Endpoint, open_endpoints
 from pinwire._api.reports import log
 from pinwire._api.unused import Unused, unused_ends
-from pinwire.errors import ClosedError, PeerClosedError
+from pinwire.errors import ClosedError, PeerClosedError, PeerLostError
 
 EXIT_TIMEOUT = 30.0
 
@@ -24,11 +28,11 @@ exit_hooks: list[Callable[[], None]] = []
 _child_failed = False
 
 
-def close(endpoint: Endpoint, timeout: float | None) -> None:
+def close(endpoint: Endpoint, timeout: Timeout) -> None:
     deadline = Deadline(timeout)
     if endpoint.service is not None and not endpoint.closed:
         endpoint.service.let_finish(deadline)
-    endpoint.close(deadline.left())
+    closing.close(endpoint, deadline.left())
 
 
 def drop(unused: Unused | None, endpoint: Endpoint | None) -> None:
@@ -38,7 +42,7 @@ def drop(unused: Unused | None, endpoint: Endpoint | None) -> None:
             unused.close(not _is_crashing())
     elif not endpoint.shut:
         if _is_crashing():
-            endpoint.shut_down(False)
+            endpoint.abort()
         else:
             endpoint.abandon()
 
@@ -84,43 +88,99 @@ def _hush_daemon_threads() -> None:
     threading.excepthook = report_others
 
 
+def _main_has_failed() -> bool:
+    """Whether an uncaught exception has ended the main program.
+
+    `sys.last_traceback` is also set for errors that a program survives, as by tkinter. The fatal
+    one starts in the program's outermost frame, which got no further.
+    """
+    last = getattr(sys, "last_traceback", None)
+    if last is None or hasattr(sys, "ps1"):
+        return False
+    frame, code = last.tb_frame, last.tb_frame.f_code
+    if frame.f_back is not None or code.co_name not in ("<module>", "_run_module_as_main"):
+        return False
+    operation, argument = code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    name = dis.opname[operation]
+    raised_again = name == "RERAISE" or (name == "RAISE_VARARGS" and not argument)
+    return raised_again or frame.f_lasti == last.tb_lasti
+
+
 def _close_all() -> None:
-    uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if multiprocessing.parent_process() is not None:
-        uncaught = is_failure(sys.exception())
-        if open_endpoints or unused_ends:
-            # Before Python 3.13 a child gets here while its other threads still run.
-            threading._shutdown()  # type: ignore[attr-defined]
-    clean = not (uncaught or _child_failed)
+    clean = not (_child_failed or (multiprocessing.parent_process() is None and _main_has_failed()))
     _hush_daemon_threads()
     for hook in exit_hooks:
         hook()
     for unused in list(unused_ends):
         unused.close(clean)
-    deadline = Deadline(EXIT_TIMEOUT)
     endpoints = list(open_endpoints)
+    try:
+        if clean:
+            _close_together(endpoints)
+    finally:
+        for endpoint in endpoints:
+            endpoint.shut_down(False)
+
+
+def _close_together(endpoints: list[Endpoint]) -> None:
+    """None waits for another, since its peer may be waiting for that very one to close."""
+    deadline = Deadline(EXIT_TIMEOUT)
     for endpoint in endpoints:
-        if clean and endpoint.service is not None and not endpoint.closed:
+        if endpoint.service is not None and not endpoint.closed:
             endpoint.service.let_finish(deadline)
-    # All stop receiving first, so that two ends in this process do not wait for each other.
-    for endpoint in [each for each in endpoints if each.stop_receiving() or each.is_parting]:
-        try:
-            if clean:
-                endpoint.finish_closing(deadline.left())
-        except TimeoutError as error:
-            log.warning("at exit: %s", error)
-    for endpoint in endpoints:
-        endpoint.shut_down(clean and endpoint.idle)
+    closers = {closing.Closer(endpoint).__enter__() for endpoint in endpoints}
+    pause = 0.0001
+    while closers:
+        for closer in [one for one in closers if one.is_over() or not deadline.left()]:
+            closers.remove(closer)
+            try:
+                closer.__exit__(None, None, None)
+            except (TimeoutError, PeerLostError) as error:
+                log.warning("at exit: %s", error)
+        time.sleep(pause if closers else 0)
+        pause = min(2 * pause, 0.01)
 
 
-def _close_when_child_exits(_: object = None) -> None:
-    # A forked child leaves by os._exit, which skips atexit. A priority puts this before the
-    # joining of its own children, which may be waiting for these connections to close.
-    multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+class _AfterExitHandlers:
+    """Closes when every exit handler has run, in whatever order they were registered.
+
+    atexit lets go of its handlers only then, and the interpreter is still whole.
+    """
+
+    is_due = False
+
+    def __call__(self) -> None:
+        self.is_due = True
+
+    def __del__(self) -> None:
+        if self.is_due:
+            _close_all()
 
 
-_close_when_child_exits()
-multiprocessing.util.register_after_fork(_close_all, _close_when_child_exits)
-atexit.register(_close_all)
+def _before_joining_children() -> None:
+    """multiprocessing is about to wait for children, which may be waiting for these connections.
+
+    In a child of its own this is also the last chance, unless that was spawned: the others leave
+    by os._exit.
+    """
+    global _child_failed
+    is_child = multiprocessing.parent_process() is not None
+    if is_child:
+        if open_endpoints or unused_ends:
+            # Before Python 3.13 a child gets here while its other threads still run.
+            threading._shutdown()  # type: ignore[attr-defined]
+        _child_failed |= is_failure(sys.exception())
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    if (is_child and "spawn_main" not in callers) or multiprocessing.active_children():
+        _close_all()
+
+
+def _register_with_multiprocessing(_: object = None) -> None:
+    multiprocessing.util.Finalize(None, _before_joining_children, exitpriority=0)
+
+
+_register_with_multiprocessing()
+multiprocessing.util.register_after_fork(_close_all, _register_with_multiprocessing)
+atexit.register(_AfterExitHandlers())
 with suppress(RuntimeError):  # the interpreter is exiting already
     threading._register_atexit(_note_outcome)  # type: ignore[attr-defined]

@@ -2,24 +2,26 @@
 
 import os
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from types import TracebackType
-from typing import Any, Self
+from typing import Self, Unpack
 
 from pinwire._api import handshake, lifetime, negotiation
-from pinwire._api.address import Address, parse
-from pinwire._api.arguments import Deadline
-from pinwire._api.connection import Connection, from_endpoint
-from pinwire._api.endpoint import Endpoint
+from pinwire._api.address import Address, Where, parse
+from pinwire._api.arguments import Deadline, Timeout, seconds_in
+from pinwire._api.connection import Connection
 from pinwire._api.greeter import Steps, greeter
 from pinwire._api.hosts import HostAddress
 from pinwire._api.readiness import Waitable, wait
 from pinwire._api.watcher import Bell
+from pinwire._interrupts import suppress
 from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
-from pinwire._options import Options, resolve
+from pinwire._linux.unpatched import Socket
+from pinwire._options import Keywords, Options, resolve
 from pinwire.errors import ClosedError
 
 _open_backlogs: set["Backlog"] = set()
@@ -31,7 +33,8 @@ class Backlog:
     def __init__(self, address: Address | HostAddress, options: Options) -> None:
         self.address, self._options = address, options
         self.hooks: list[Callable[[], object]] = []
-        self._endpoints: deque[Endpoint] = deque()
+        self._connections: deque[Connection] = deque()
+        self._is_welcoming = False
         self._generation = fork.current_generation()
         self._file: os.stat_result | None = None
         self._greeter = greeter()
@@ -45,7 +48,7 @@ class Backlog:
             if isinstance(address, HostAddress):
                 self._sock, self.address = address.listen()
             else:
-                self._sock = socket.socket(socket.AF_UNIX)
+                self._sock = Socket(socket.AF_UNIX)
             fork.keep_from_children(self._sock.fileno())
             self._sock.setblocking(False)
             if isinstance(address, Address):
@@ -57,14 +60,20 @@ class Backlog:
 
     def _greet(self, sock: socket.socket) -> Steps:
         options, name = self._options, str(self.address)
-        with explain_descriptors("a connection", 4):
+        with explain_descriptors("a connection", 4), ExitStack() as last_step:
+
+            def begin_welcome() -> None:
+                self._is_welcoming = True
+                last_step.callback(setattr, self, "_is_welcoming", False)
+
             if isinstance(self.address, HostAddress):
-                endpoint = yield from negotiation.connect(sock, options, name, "server")
+                new = yield from negotiation.connect(sock, options, name, "server", begin_welcome)
             else:
                 end, terms = yield from handshake.as_server(sock, options)
                 with closing(end):
-                    endpoint = handshake.welcome(end, options, name, terms)
-        self._endpoints.append(endpoint)
+                    begin_welcome()
+                    new = handshake.welcome(end, options, name, terms)
+            self._connections.append(new)
         self._bell.ring()
         if self not in _open_backlogs:  # the collector has closed it, on this thread
             self._turn_away()
@@ -72,21 +81,34 @@ class Backlog:
     def _turn_away(self) -> None:
         with suppress(IndexError):
             while True:
-                self._endpoints.popleft().shut_down(False)
+                self._connections.popleft()._abort()
 
     def is_ready(self) -> bool:
         if self._generation != fork.current_generation():
             raise ClosedError(f"the listener at {self.address} belongs to this process's parent")
         if self not in _open_backlogs:
             raise ClosedError(f"the listener at {self.address} is closed")
-        with self._greeter.guard:  # a client that has been welcomed is then in the backlog
-            return bool(self._endpoints)
+        while self._is_welcoming:  # that client expects to be in the backlog already
+            time.sleep(0.0001)
+        return bool(self._connections)
 
-    def take(self) -> Connection | None:
-        with suppress(IndexError):
-            if self.is_ready():
-                return from_endpoint(self._endpoints.popleft())
-        return None
+    def take(self, taken: list[Connection]) -> bool:
+        """Adds the oldest to `taken`, in one step that no signal handler can split."""
+        if self.is_ready():
+            with suppress(IndexError):
+                taken += map(deque.popleft, [self._connections])
+        return bool(taken)
+
+    def put_back(self, taken: list[Connection]) -> None:
+        self._connections.extendleft(taken)
+        if taken:
+            self._bell.ring()
+
+    def timed_out(self, timeout: Timeout) -> TimeoutError:
+        label = f"{self._options.name!r} at " if self._options.name else ""
+        return TimeoutError(
+            f"nobody connected to {label}{self.address} within {seconds_in(timeout)} s"
+        )
 
     def watch(self) -> int:
         return self._bell.watch()
@@ -122,15 +144,21 @@ class Listener(Waitable):
 
     @property
     def address(self) -> str:
+        """What to give `connect`. For port 0, it has the port that was chosen."""
         return str(self._backlog.address)
 
-    def accept(self, timeout: float | None = None) -> Connection:
+    def accept(self, timeout: Timeout = None) -> Connection:
         """Returns the oldest connection that has not been accepted."""
         deadline = Deadline(timeout)
-        while (connection := self._backlog.take()) is None:
-            if not wait([self], deadline.left()):
-                raise TimeoutError(f"nobody connected to {self.address} within {timeout} s")
-        return connection
+        taken: list[Connection] = []
+        try:
+            while not self._backlog.take(taken):
+                if not wait([self], deadline.left()):
+                    raise self._backlog.timed_out(timeout)
+            return taken[0]
+        except BaseException:
+            self._backlog.put_back(taken)
+            raise
 
     def close(self) -> None:
         """Frees the address. Accepted connections carry on, and the others are lost."""
@@ -161,12 +189,13 @@ class Listener(Waitable):
         return f"<pinwire.Listener at {self.address}>"
 
 
-def listen(address: str, **options: Any) -> Listener:
+def listen(address: Where, *, name: str | None = None, **options: Unpack[Keywords]) -> Listener:
     """Listens at `shm://name`, `shm:///folder/file` or `tcp://host:port`.
 
-    The options apply to its connections.
+    A `Path` stands for a socket file, and `(host, port)` for TCP. The name and the options apply
+    to its connections.
     """
-    where, settings = parse(address), resolve(options)
+    where, settings = parse(address), resolve(options, name)
     negotiation.check(settings, where)
     with explain_descriptors("a listener", 5):
         # The listener comes first, so that it closes what Ctrl-C leaves half open.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pinwire._api import handshake
+from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
 from pinwire._options import Options
 from pinwire._transport.link import Link
@@ -46,7 +47,8 @@ class Meeting:
         text = yield from handshake.read(self.sock, size)
         try:
             remark = json.loads(text)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            reraise_interrupt(error)
             remark = None
         if not isinstance(remark, dict):
             raise ProtocolError("the peer sent a step of the handshake that makes no sense")

@@ -9,6 +9,7 @@ cdef class Message:
     cdef Claim claim
     cdef Tag raw_tag
     cdef readonly uint64_t nbytes
+    """The size of the data. A structure adds its encoded plain values."""
 
     cdef int check(self) except -1
     cdef Operation receiving(self, object device)

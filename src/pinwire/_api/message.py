@@ -22,6 +22,7 @@ def probe(
 ) -> Message:
     """None if nothing matches yet."""
     seen = cython.declare(Envelope)
+    endpoint.is_awaited = True
     message: Message = Message.__new__(Message)
     claimed: pointer[pointer[Envelope]] = NULL
     if claim:
@@ -47,6 +48,7 @@ class Message:
 
     @property
     def tag(self) -> int:
+        """The message's tag."""
         return tag_to_int(self.raw_tag)
 
     def recv(self, *, device: object = None, timeout: object = None) -> object:

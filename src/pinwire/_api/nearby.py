@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from pinwire._api import handshake
 from pinwire._api.meeting import Meeting, Outcome, field
+from pinwire._linux.unpatched import Socket
 from pinwire._transport.segment import End, create_end
 from pinwire._transport.shm import ShmLink
 
@@ -28,7 +29,7 @@ def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
 def _as_server(meeting: Meeting, name: bytes) -> Generator[None, None, End | None]:
     door = sock = end = None
     with suppress(PermissionError):  # a sandbox may forbid Unix sockets
-        door = meeting.hold(socket.socket(socket.AF_UNIX))
+        door = meeting.hold(Socket(socket.AF_UNIX))
         door.bind(name)
         door.listen(_MOST_CALLERS)
     meeting.say()
@@ -59,7 +60,7 @@ def _as_client(meeting: Meeting, name: bytes) -> Generator[None, None, End | Non
     yield from meeting.hear()
     knocked = False
     with suppress(ConnectionError, BlockingIOError, PermissionError):
-        sock = meeting.hold(socket.socket(socket.AF_UNIX))
+        sock = meeting.hold(Socket(socket.AF_UNIX))
         sock.connect(name)
         sock.sendall(meeting.derive("client"), socket.MSG_NOSIGNAL)
         knocked = True

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 
 from pinwire._api import fabrics, handshake, hosts, nearby
 from pinwire._api.address import Address
-from pinwire._api.endpoint import Endpoint, prepare_process
+from pinwire._api.connection import Connection, from_link
+from pinwire._api.endpoint import prepare_process
 from pinwire._api.meeting import Meeting, Outcome, field
 from pinwire._api.reports import log
+from pinwire._interrupts import suppress
 from pinwire._linux import fork
 from pinwire._options import Options
 from pinwire._transport.link import Link
@@ -26,7 +28,7 @@ def _meet_by_socket(meeting: Meeting) -> Generator[None, None, Outcome]:
 
 
 # Best first. Both sides take the steps of each in turn, until one gives a link.
-TRANSPORTS: dict[str, Callable[[Meeting], Generator[None, None, Outcome]]] = {
+TRANSPORTS: dict[str, Callable[[Meeting], Generator[float | None, None, Outcome]]] = {
     "shm": nearby.meet,
     "fabric": fabrics.meet,
     "socket": _meet_by_socket,
@@ -48,13 +50,20 @@ def check(options: Options, address: Address | hosts.HostAddress | None) -> None
 
 
 def connect(
-    sock: socket.socket, options: Options, address: str, role: str
-) -> Generator[None, None, Endpoint]:
-    """Either side's steps. The socket is detached if the link takes it."""
+    sock: socket.socket,
+    options: Options,
+    address: str,
+    role: str,
+    before_welcome: Callable[[], object] = lambda: None,
+) -> Generator[float | None, None, Connection]:
+    """Either side's steps. The socket is detached if the link takes it.
+
+    A step yields None to wait for the socket or, on the client alone, the seconds to pause for.
+    """
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     terms = yield from handshake.greet(sock, options, role)
     prepare_process()
-    endpoint = None
+    connection = None
     try:
         with ExitStack() as cleanup:
             meeting = Meeting(sock, options, role == "client", terms.secret, cleanup)
@@ -62,20 +71,21 @@ def connect(
             if meeting.is_client:
                 meeting.say()
             yield from meeting.hear()
+            peer = address if meeting.is_client else _peer_of(sock)
             if not meeting.is_client:
-                meeting.say()  # the connection is in the backlog by the time `accept` can look
-                address = f"{address} (peer {_peer_of(sock)})"
-            endpoint = Endpoint(
-                make_link(), options, address, terms.max_queued_bytes, terms.allows_pickle
-            )
+                before_welcome()
+                meeting.say()
+            limit, pickles = terms.max_queued_bytes, terms.allows_pickle
+            connection = from_link(make_link, options, address, peer, limit, pickles)
+            connection._source().announce()
     except BaseException:
-        if endpoint is not None:  # a Ctrl-C while cleaning up
-            endpoint.shut_down(False)
+        if connection is not None:  # a Ctrl-C while cleaning up
+            connection._abort()
         raise
-    return endpoint
+    return connection
 
 
-def _choose(meeting: Meeting) -> Generator[None, None, Callable[[], Link]]:
+def _choose(meeting: Meeting) -> Generator[float | None, None, Callable[[], Link]]:
     token = _tokens.setdefault(fork.current_generation(), os.urandom(16).hex())
     ours = meeting.options.transport
     meeting.say(transport=ours, present=list(TRANSPORTS), process=token)
@@ -98,8 +108,7 @@ def _choose(meeting: Meeting) -> Generator[None, None, Callable[[], Link]]:
     raise UnavailableError(f"cannot use {forced}: {reason}; those present: {', '.join(present)}")
 
 
-def _peer_of(sock: socket.socket) -> str:
-    try:
-        return hosts.join(*sock.getpeername()[:2])
-    except OSError:
-        return "gone"
+def _peer_of(sock: socket.socket) -> str | None:
+    with suppress(OSError):
+        return f"tcp://{hosts.join(*sock.getpeername()[:2])}"
+    return None

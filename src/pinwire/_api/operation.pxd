@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint, Held
+from pinwire._api.pending cimport Entry
+from pinwire._memory.buffers cimport Buffer
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._protocol.state cimport Envelope, Op
@@ -8,12 +10,15 @@ from pinwire._transport.keys cimport Holding
 
 cdef enum:
     MOST_SPARE = 256
+    PATIENCE = 1000000000  # ns, for the peer to take a send whose source a receive is to overwrite
 
 cdef class Status:
     cdef Tag raw_tag
     cdef int raw_path
     cdef readonly uint64_t nbytes
+    """The size of the data. A structure adds its encoded plain values."""
     cdef readonly object value
+    """For a receive, the message, with the targets in the places of its arrays."""
 
 cdef class Claim:
     cdef Envelope* envelope  # NULL once it has been received or discarded
@@ -23,6 +28,8 @@ cdef class Claim:
 cdef class Access:
     cdef Operation request  # a read's, which is posted after its receive
     cdef object fence       # a write's, which is called after it has been withdrawn
+
+    cdef void let_go(self) noexcept
 
 cdef class Operation(Held):
     cdef Op op
@@ -34,12 +41,16 @@ cdef class Operation(Held):
     cdef Access access
     cdef list kept
     cdef Holding holding
-    cdef bint is_send, has_target, orphaned
+    cdef Entry entry
+    cdef Buffer storages
+    cdef bint is_send, has_target
     cdef bint spoiled  # the message was used up in making an error
     cdef bint faulted  # a device failed after the message had landed on the host
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
     cdef int share(self, bint copy, int64_t deadline) except -1
+    cdef int snapshot(self) except -1
+    cdef int watch_storages(self, list holders, object bare) except -1
     cdef int prepare_receive(self, Selector* selector, object device) except -1
     cdef int aim(self, object target, bint partial, int64_t deadline) except -1
     cdef void post(self, bint attended) noexcept
@@ -52,7 +63,12 @@ cdef class Operation(Held):
     cdef void recycle(self) noexcept
 
     cdef bint wait_briefly(self) except -1
+    cdef int64_t grace(self) noexcept
     cdef int copy_rest(self) except -1
+    cdef int fill_staged(self) except -1
+    cdef void let_go(self) noexcept
+    cdef str circumstances(self)
     cdef object failure(self)
+    cdef object timed_out(self, object timeout)
 
 cdef Operation new_operation(Endpoint endpoint, int space)

@@ -6,25 +6,36 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
-from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._api import devices, failures, registering
-from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
+from cython.cimports.libc.stdint import INT64_MAX, int64_t
+from cython.cimports.pinwire._api import describing, devices, failures, pending, registering
+from cython.cimports.pinwire._api.arguments import read_tag, seconds_in, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
-from cython.cimports.pinwire._api.operation import MOST_SPARE
-from cython.cimports.pinwire._codec import homing, landing, mismatch, packing, sharing, unpacking
+from cython.cimports.pinwire._api.operation import MOST_SPARE, PATIENCE
+from cython.cimports.pinwire._codec import (
+    homing,
+    landing,
+    mismatch,
+    packing,
+    sharing,
+    staging,
+    unpacking,
+)
 from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.parcel import Parcel, Staged
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import arenas, layout
-from cython.cimports.pinwire._memory.buffers import MOST_RETAINED
+from cython.cimports.pinwire._memory import arenas, layout, storages
+from cython.cimports.pinwire._memory.buffers import MOST_RETAINED, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._protocol import posting, state, waiting
+from cython.cimports.pinwire._protocol import frames, posting, state, waiting
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.posix.unistd import usleep
 
 from pinwire import errors
 from pinwire._api import reports
+from pinwire._codec import extras
 from pinwire._codec.unpacking import MalformedError
+from pinwire._interrupts import is_interrupt, reraise_interrupt
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [None] * MOST_SPARE)  # a list that shrank would reallocate
@@ -39,10 +50,12 @@ class Status:
 
     @property
     def tag(self) -> int:
+        """The message's tag."""
         return tag_to_int(self.raw_tag)
 
     @property
     def path(self) -> str:
+        """How most of the bytes moved, such as "inline", "stream" or "mapped"."""
         return reports.PATHS[self.raw_path]
 
     def __repr__(self) -> str:
@@ -57,7 +70,8 @@ class Claim:
 
 @cython.cclass
 class Access:
-    pass
+    def let_go(self) -> cython.void:
+        pass
 
 
 def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
@@ -73,9 +87,9 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation = Operation.__new__(Operation)
         operation.parcel, operation.landing = Parcel.__new__(Parcel), Landing.__new__(Landing)
         operation.kept = []
-        operation.op.owner = cast(p_void, operation)
+        operation.op.owner, operation.entry.op = cast(p_void, operation), address(operation.op)
     operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
-    operation.op.on_device = operation.op.bounced = False
+    operation.op.on_device = operation.op.bounced = operation.op.orphaned = False
     operation.op.failure.outcome.call = NULL
     operation.op.event, operation.op.staging = NULL, NULL
     operation.endpoint, operation.op.space = endpoint, space
@@ -106,6 +120,10 @@ class Operation(Held):
         if may_map and not copy:
             sharing.take_views(parcel)
             op.nbytes, op.viewed = parcel.nbytes, parcel.viewed
+        if pending.receives.entries.first != NULL:  # one of them may be about to overwrite it
+            pending.doubt_overlaps(parcel, address(pending.receives))
+        if parcel.doubtful is not None:
+            staging.snapshot(parcel)
         if op.viewed:
             op.lent = cast(pointer[Piece], parcel.lent.data)
             op.lent_count = parcel.lent.size // sizeof(Piece)
@@ -118,6 +136,22 @@ class Operation(Held):
             self.holding = registering.for_send(self.endpoint, op, parcel)
         return 0
 
+    def snapshot(self) -> cython.int:
+        """Has a prepared send go from copies of its arrays."""
+        if self.parcel.on_device:
+            devices.follow_streams(devices.holders_of(self.parcel), INT64_MAX)
+        for number in range(self.parcel.count):
+            self.parcel.doubt(number)
+        self.parcel.on_device = False
+        return 0
+
+    def watch_storages(self, holders: list, bare: object) -> cython.int:
+        """For a request, during which its owner's code runs."""
+        storages.watch(holders, bare, address(self.storages))
+        if self.storages.size:
+            self.op.storages = address(self.storages)
+        return 0
+
     def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
         self.is_send, self.op.selector = False, selector[0]
         self.landing.most_allocated = self.endpoint.max_message_bytes
@@ -127,6 +161,12 @@ class Operation(Held):
     def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
         packing.aim(self.parcel, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.fills = True, target, True
+        if self.parcel.count > 1:
+            staging.doubt_overlaps(self.parcel)
+        if pending.sends.entries.first != NULL:
+            pending.doubt_overlaps(self.parcel, address(pending.sends))
+        if self.parcel.doubtful is not None:
+            staging.stage(self.parcel)
         if self.parcel.on_device:
             self.landing.events = devices.prepare_target(self.endpoint, self.parcel, deadline)
             state.await_events(address(self.op), self.landing.events)
@@ -147,6 +187,13 @@ class Operation(Held):
             posting.post_receive(self.endpoint, address(self.op), claimed, attended)
         if self.op.held:
             Py_INCREF(self)  # until the endpoint reaps it
+        if not state.is_finished(address(self.op)):
+            entry = address(self.entry)
+            entry.channel, entry.count = cast(p_void, self.endpoint), self.parcel.count
+            entry.pieces = staging.arrays_of(self.parcel)
+            pending.add(
+                entry, address(pending.sends) if self.is_send else address(pending.receives)
+            )
         if self.access is not None and self.access.request is not None:
             asking = self.access.request
             asking.post(False)
@@ -160,16 +207,15 @@ class Operation(Held):
         try:
             if deadline == 0 and self.is_send and self.access is None:  # noqa: SIM102
                 if posting.has_no_room(self.endpoint, address(self.op)):
-                    raise TimeoutError(f"{self.endpoint.name}: the peer's queue is full")
+                    raise TimeoutError(
+                        f"{self.endpoint.name}: the peer's queue is full, {self.circumstances()}"
+                    )
             self.post(True)
             try:
                 finished = state.is_finished(address(self.op))
                 finished = finished or waiting.wait(self.endpoint, address(self.op), deadline)
                 if not finished and not (deadline == 0 and self.wait_briefly()) and self.withdraw():
-                    action = "the message was not taken" if self.is_send else "no message came"
-                    if self.access is not None:
-                        action = "the window's owner did not finish"
-                    raise TimeoutError(f"{self.endpoint.name}: {action} within {timeout} s")
+                    raise self.timed_out(timeout)
                 self.endpoint.reap()
                 value = self.result()
                 if self.is_send and not self.has_target:
@@ -185,22 +231,25 @@ class Operation(Held):
 
     def wait_briefly(self) -> bint:
         """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
-        op = address(self.op)
-        if op.state == state.DEFERRED:  # a stream that is about to finish is given a moment
-            end = now() + 2_000_000
-            while op.state == state.DEFERRED and now() < end:
-                waiting.wait(self.endpoint, op, now() + 100_000)
-        one_sided: bint = self.access is not None
-        unanswered = state.POSTED if one_sided and not self.is_send else state.OFFERED
-        if op.state == unanswered:
-            # Someone who had to be woken takes longer to answer than someone who spins.
-            end = now() + (20_000_000 if self.endpoint.woke_peer or one_sided else 200_000)
-            while op.state == unanswered and now() < end:
-                waiting.wait(self.endpoint, op, now() + 200_000)
-        if op.state == state.ANSWERED or op.state >= state.LANDING:
-            allowance: int64_t = 100_000_000 + 5 * min(op.nbytes, 1 << 40)
-            return waiting.wait(self.endpoint, op, now() + allowance)
+        op, start = address(self.op), now()
+        allowed: int64_t = self.grace()
+        while not state.is_finished(op) and now() < start + allowed:
+            waiting.wait(self.endpoint, op, now() + 200_000)
+            allowed = max(allowed, self.grace())
         return state.is_finished(op)
+
+    def grace(self) -> int64_t:
+        """How long that may take in all, by how far it has come."""
+        op = address(self.op)
+        one_sided: bint = self.access is not None
+        if op.state == state.DEFERRED:  # a stream that is about to finish is given a moment
+            return 2_000_000
+        if op.state == (state.POSTED if one_sided and not self.is_send else state.OFFERED):
+            # Someone who had to be woken takes longer to answer than someone who spins.
+            return 20_000_000 if self.endpoint.woke_peer or one_sided else 200_000
+        if op.state == state.ANSWERED or op.state >= state.LANDING:
+            return 100_000_000 + 5 * min(op.nbytes, 1 << 40)
+        return 0
 
     def withdraw(self) -> bint:
         withdrawn: bint
@@ -252,6 +301,7 @@ class Operation(Held):
             posting.reject(endpoint, b"a structure that makes no sense")
             raise endpoint.failure(state.MALFORMED) from None
         except Exception as error:
+            reraise_interrupt(error)
             # Another try would fail in the same way, and block the messages behind this one.
             self.spoiled = not isinstance(error, MemoryError)
             if not (self.has_target and isinstance(error, errors.UnavailableError)):
@@ -263,6 +313,12 @@ class Operation(Held):
             error = mismatch.error_for(self.landing, self.target, value, True)
             self.spoiled = True
             raise error
+        if self.parcel.has_objects and self.landing.message.count > self.parcel.count:
+            try:
+                extras.warn_of_unfilled(self.target, value)
+            except Warning:  # which a filter has made an error
+                self.spoiled = True
+                raise
         return value
 
     def copy_rest(self) -> cython.int:
@@ -271,12 +327,43 @@ class Operation(Held):
                 homing.finish(self.landing, self.endpoint.gdrcopy)
                 if self.op.path == state.VIA_BOUNCE and self.landing.direct:
                     devices.prepare_downloads(self.endpoint, self.landing)
-            except Exception:
-                self.faulted = True
+            except Exception as error:
+                self.faulted = not is_interrupt(error)
                 raise
         elif self.landing.fits and (self.landing.message.is_structure or self.op.viewed):
             with cython.nogil:
                 self.landing.copy_rest(None)
+        if self.parcel.doubtful is not None and self.landing.fits:
+            self.fill_staged()
+        return 0
+
+    def fill_staged(self) -> cython.int:
+        staged = cast(pointer[Staged], self.parcel.staged.data)
+        end: int64_t = now() + PATIENCE
+        for index in range(self.parcel.staged.size // sizeof(Staged)):
+            while True:
+                send = pending.find_overlap(address(staged[index].array), address(pending.sends))
+                if send == NULL:
+                    break
+                if now() > end and send.state != state.ANSWERED:
+                    self.faulted = True
+                    raise ValueError(
+                        f"{self.endpoint.name}: the target overlaps the source of a send that has "
+                        "not finished. The message stays queued: wait for that send first"
+                    )
+                with cython.nogil:
+                    usleep(20)
+                PyErr_CheckSignals()
+        lost = staging.finish(self.parcel, self.landing)
+        if lost:
+            place = self.landing.target.leaves[lost - 1].entry.place.low
+            name = packing.name_places(self.target, "target").get(place, "an array of the target")
+            self.faulted = True
+            raise ValueError(
+                f"{self.endpoint.name}: {name} overlaps itself or another array of the target, and "
+                "the message has different values for the memory that they share. The target has "
+                "been written to, and the message stays queued"
+            )
         return 0
 
     def failure(self) -> object:
@@ -284,7 +371,30 @@ class Operation(Held):
             return mismatch.error_for(self.landing, self.target, None, False)
         if self.op.error == state.DEVICE_FAILED and self.landing.error is not None:
             return self.landing.error
-        return failures.explain(self.endpoint, address(self.op))
+        error = failures.explain(self.endpoint, address(self.op))
+        if self.op.error in (state.PEER_LOST, state.PEER_CLOSED, state.MOVED):
+            error.args = (f"{error}, {self.circumstances()}",)
+        elif self.op.error != state.MISMATCH and self.parcel.is_target and self.parcel.holders:
+            error.add_note(f"This came {self.circumstances()}.")
+        return error
+
+    def timed_out(self, timeout: object) -> object:
+        action = "the message was not taken" if self.is_send else "no message came"
+        if self.access is not None:
+            action = "the window's owner did not finish"
+        text = f"{action} within {seconds_in(timeout)} s, {self.circumstances()}"
+        return TimeoutError(f"{self.endpoint.name}: {text}")
+
+    def circumstances(self) -> str:
+        text = f"while {describing.activity(address(self.op), self.is_send)}"
+        if self.is_send or self.op.space != frames.USER:
+            return text
+        if not self.endpoint.error:
+            text += f"; {describing.queued_tags(self.endpoint)}"
+        if self.has_target:
+            touched: bint = self.landing.touched
+            text += "; the target may be partly filled" if touched else "; the target is untouched"
+        return text
 
     def status(self, value: object) -> Status:
         status: Status = Status.__new__(Status)
@@ -293,19 +403,34 @@ class Operation(Held):
         return status
 
     def retire(self) -> cython.int:
-        if self.orphaned and self.landing.fits and not self.op.error:
+        """Where an operation that nobody was waiting in ends. Only a result may keep its arrays."""
+        if self.is_send or self.access is not None:
+            self.let_go()
+        # From here on its request may recycle it, unless that request has gone.
+        self.op.held, callbacks, self.callbacks = False, self.callbacks, None
+        if self.op.orphaned and self.landing.fits and not self.op.error:
             try:
                 self.copy_rest()
             except Exception as error:
+                reraise_interrupt(error)
                 reports.log.warning("a dropped request could not fill its target: %s", error)
-        callback, self.callback = self.callback, None
-        if callback is not None:
+        for callback in callbacks or ():
             callback()
         return 0
 
+    def let_go(self) -> cython.void:
+        if self.entry.side != NULL or self.entry.spans != NULL:
+            pending.remove(address(self.entry))
+        self.op.storages, self.storages.size, self.holding = NULL, 0, None
+        self.parcel.clear()
+        if self.kept:
+            self.kept = []
+        if self.access is not None:
+            self.access.let_go()
+
     def clear(self) -> cython.void:
         """Lets go of the caller's memory. The operation has finished, or was never posted."""
-        envelope, self.holding = self.op.envelope, None
+        envelope = self.op.envelope
         if self.claim is not None:
             self.claim.busy = False
             if envelope != NULL:
@@ -321,20 +446,20 @@ class Operation(Held):
         if not self.is_send:
             self.landing.clear()
             self.landing.made = self.landing.events = self.landing.error = None
-        if self.kept:
-            self.kept = []
+        self.let_go()
         self.has_target, self.target, self.spoiled = False, None, False
         self.access, self.faulted = None, False
-        self.parcel.clear()
 
     def recycle(self) -> cython.void:
         global spare_count
         self.clear()
-        self.endpoint = self.callback = None
+        self.endpoint = self.callbacks = None
         if spare_count < MOST_SPARE:
             spare[spare_count] = self
             spare_count += 1
 
     def __dealloc__(self) -> None:
+        pending.remove(address(self.entry))
+        free_buffer(address(self.storages))
         state.free_envelope(self.op.envelope)
         state.free_envelope(self.op.spare)

@@ -1,3 +1,4 @@
+cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._memory.heap cimport Shelf
 from pinwire._memory.layout cimport MOST_AXES
@@ -16,7 +17,9 @@ cdef class Pool:
     cdef uint32_t generation
 
     cdef int open(self) except -1
+    cdef Holder wait(self, int64_t deadline)
 
+cdef object own_copy(cnp.dtype dtype)
 cdef object read_dtype(object dtype)
 cdef int read_shape(Shape* shape, object value, int64_t itemsize) except -1
 cdef object array_of(Holder holder, Shape* shape, object dtype)

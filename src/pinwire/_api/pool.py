@@ -8,9 +8,11 @@ from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._api.arguments import read_deadline
+from cython.cimports.pinwire._api.arguments import read_deadline, seconds_in
+from cython.cimports.pinwire._api.endpoint import reap_all
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import add
 from cython.cimports.pinwire._linux.backing import MADV_POPULATE_WRITE
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._memory import heap, shared
@@ -18,6 +20,7 @@ from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 from cython.cimports.pinwire._memory.shared import Holder
+from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 from cython.cimports.posix.mman import madvise
 
@@ -103,15 +106,28 @@ class Pool:
         if self.generation != fork.generation:
             self.open()  # a forked child gets arrays of its own
         holder = shared.hold(self.shelf, self.shape.nbytes)
-        while holder is None:
-            left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
-            if left <= 0:
-                raise TimeoutError(f"the pool's {self.count} arrays stayed in use for {timeout} s")
-            with cython.nogil:
-                heap.wait(self.shelf, left)
-            PyErr_CheckSignals()
-            holder = shared.hold(self.shelf, self.shape.nbytes)
-        return array_of(holder, address(self.shape), self.dtype)
+        if holder is None:
+            holder = self.wait(deadline)
+        if holder is None:
+            seconds = seconds_in(timeout)
+            raise TimeoutError(f"the pool's {self.count} arrays stayed in use for {seconds} s")
+        return array_of(holder, address(self.shape), own_copy(self.dtype))
+
+    def wait(self, deadline: int64_t) -> Holder:
+        """An array may be held by a send that has finished, and that nobody has reaped."""
+        add(address(reaping.waiters), 1)
+        try:
+            while True:
+                reap_all()
+                holder = shared.hold(self.shelf, self.shape.nbytes)
+                left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
+                if holder is not None or left <= 0:
+                    return holder
+                with cython.nogil:
+                    heap.wait(self.shelf, left)
+                PyErr_CheckSignals()
+        finally:
+            add(address(reaping.waiters), -1)
 
     def __reduce__(self) -> tuple:
         """Like a forked child, another process gets a pool of its own."""
@@ -121,6 +137,11 @@ class Pool:
     def __dealloc__(self) -> None:
         if self.shelf != NULL and self.generation == fork.generation:
             heap.close_shelf(self.shelf)
+
+
+def own_copy(dtype: cnp.dtype) -> object:
+    """The names of a structured dtype can be changed, which must not reach other arrays."""
+    return dtype.newbyteorder("|") if cnp.PyDataType_HASFIELDS(dtype) else dtype
 
 
 def read_dtype(dtype: object) -> object:
@@ -137,7 +158,7 @@ def read_dtype(dtype: object) -> object:
         found = np.dtype(dtype) if found is None else found
     if found is None or found.hasobject or found.subdtype is not None or not found.itemsize:
         raise TypeError(f"a shared array needs a dtype of plain data, with a size; got {dtype!r}")
-    if is_name and len(named_dtypes) < 256:
+    if is_name and found.names is None and len(named_dtypes) < 256:
         named_dtypes[dtype] = found
     return found
 

@@ -3,6 +3,8 @@ from typing import Any, SupportsIndex, final
 
 import numpy as np
 
+from pinwire._api.arguments import Timeout
+
 MOST_IN_POOL: int
 
 def empty(
@@ -14,4 +16,4 @@ class Pool:
     def __new__(
         cls, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any, count: int
     ) -> Pool: ...
-    def get(self, timeout: float | None = None) -> np.ndarray[Any, Any]: ...
+    def get(self, timeout: Timeout = None) -> np.ndarray[Any, Any]: ...

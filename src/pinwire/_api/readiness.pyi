@@ -3,6 +3,7 @@ from typing import TypeVar
 
 from typing_extensions import disjoint_base
 
+from pinwire._api.arguments import Timeout
 from pinwire._api.watcher import Source
 
 _Item = TypeVar("_Item", bound=Waitable)
@@ -14,7 +15,7 @@ class Waitable:
 
 def wait(
     items: Iterable[_Item],
-    timeout: float | None = None,
+    timeout: Timeout = None,
     *,
     tag: int | None = None,
     mask: int | None = None,

@@ -1,6 +1,7 @@
-"""The words for paths and fallbacks, and the log."""
+"""What a connection reports: its peer, pending work, paths and fallbacks, and the log."""
 
 import logging
+from dataclasses import dataclass
 
 log = logging.getLogger("pinwire")
 log.addHandler(logging.NullHandler())
@@ -28,7 +29,27 @@ FALLBACKS = (
     "the array is too finely strided for CMA",
     "the peer's device memory could not be mapped",
     "the peer's device is not visible here",
+    "there was no address space to map the peer's shared memory",
 )
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The other end of a connection. What is not known is None."""
+
+    pid: int | None
+    address: str | None
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An unfinished request or a queued message, which has been so for `age` seconds."""
+
+    kind: str
+    tag: int | None
+    nbytes: int | None
+    age: float
+
 
 _warned: set[int] = set()
 

@@ -5,7 +5,8 @@ from pinwire._api.readiness cimport Waitable
 
 cdef class Request(Waitable):
     cdef Operation operation
-    cdef bint settled, settling, filled
+    cdef bint settled, filled
+    cdef unsigned long settler  # the thread that is making the result, or 0
     cdef object value, error
     cdef Status outcome
     cdef object __weakref__
@@ -15,5 +16,6 @@ cdef class Request(Waitable):
     cdef int settle(self) except -1
     cdef object wait_until(self, int64_t deadline, object timeout)
 
+cdef object copy_of(object error)
 cdef Request start(Operation operation)
 cdef Request finished_with(Endpoint endpoint, Status status, bint filled)

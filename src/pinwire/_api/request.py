@@ -7,20 +7,25 @@ from collections.abc import Callable, Generator, Iterable
 
 import cython
 from cython import address, bint, cast, pointer
+from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
+from cython.cimports.pinwire._api.arguments import read_deadline, seconds_in, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Operation, Status
 from cython.cimports.pinwire._api.readiness import Waitable
-from cython.cimports.pinwire._protocol import posting, state, waiting
+from cython.cimports.pinwire._protocol import posting, reaping, state, waiting
 from cython.cimports.pinwire._protocol.tags import Selector
 
 from pinwire._api import awaiting
+from pinwire._interrupts import is_interrupt
+from pinwire.errors import PinwireError
 
 
 def start(operation: Operation) -> Request:
     request: Request = Request.__new__(Request)
     request.operation, request.endpoint = operation, operation.endpoint
+    if operation.access is None:
+        operation.watch_storages(operation.parcel.holders, operation.parcel.first)
     operation.post(False)
     if operation.is_send and not operation.op.held:
         request.settle()  # so that the source is free at once
@@ -51,11 +56,11 @@ class Request(Waitable):
         if not self.finished():
             return False
         self.settle()
-        return True
+        return self.settled
 
     def cancel(self) -> bool:
         """True if this withdrew the request. A receive's message goes back to the queue."""
-        if self.settled:
+        if self.settled or self.settler == cast(cython.ulong, PyThread_get_thread_ident()):
             return False
         self.endpoint.check()
         withdrawn = self.operation.withdraw()
@@ -64,7 +69,7 @@ class Request(Waitable):
 
     @property
     def status(self) -> Status | None:
-        """None until the request has succeeded."""
+        """A `Status` once the request has succeeded, and until then None."""
         if self.done() and self.outcome is None and self.error is None:
             self.outcome = self.operation.status(self.value)
         return self.outcome
@@ -78,10 +83,17 @@ class Request(Waitable):
     def wait_until(self, deadline: int64_t, timeout: object) -> object:
         if not self.settled:
             if not self.finish_by(deadline):
-                raise TimeoutError(f"{self.endpoint.name}: a request did not end in {timeout} s")
+                raise TimeoutError(
+                    f"{self.endpoint.name}: a request did not end in {seconds_in(timeout)} s, "
+                    f"{self.operation.circumstances()}"
+                )
             self.settle()
+            if not self.settled:
+                raise PinwireError(
+                    "a signal handler cannot wait for the request that it interrupts"
+                )
         if self.error is not None:
-            raise self.error
+            raise copy_of(self.error)
         return self.outcome if self.filled else self.value
 
     def finish_by(self, deadline: int64_t) -> bint:
@@ -117,29 +129,28 @@ class Request(Waitable):
 
     def settle(self) -> cython.int:
         """Makes the result, once. After an interrupt the next call makes it again."""
-        while self.settling:
-            time.sleep(0.0002)  # another thread is at it
-        if self.settled:
+        thread: cython.ulong = PyThread_get_thread_ident()
+        while self.settler and self.settler != thread:
+            time.sleep(0.0002)
+        if self.settled or self.settler:  # which a signal handler has then interrupted
             return 0
         operation = self.operation
-        self.settling = True
+        self.settler = thread
         try:
             self.endpoint.reap()
             self.value = operation.result()
             if operation.has_target:
                 self.filled, self.outcome = True, operation.status(self.value)
         except Exception as error:
-            if not (
-                operation.op.error
-                or operation.spoiled
-                or operation.faulted
-                or isinstance(error, MemoryError)
-            ):
-                raise  # from a signal handler
+            is_ours: bint = operation.op.error or operation.spoiled or operation.faulted
+            if not (is_ours or isinstance(error, MemoryError)) or is_interrupt(error):
+                raise
+            if operation.op.error:  # an exception that the caller is handling would hold its frames
+                error.__context__ = None
             self.error = error
             operation.abandon()
         finally:
-            self.settling = False
+            self.settler = 0
         self.settled = True
         operation.clear()
         return 0
@@ -149,7 +160,7 @@ class Request(Waitable):
         return self.finished()
 
     def _abandon(self) -> None:
-        if not self.settled:
+        if not self.settled and not self.settler:
             self.endpoint.check()
             self.operation.abandon()
             self.operation.op.error = self.operation.op.error or state.CANCELLED
@@ -158,14 +169,38 @@ class Request(Waitable):
     def _finish_by(self, timeout: object) -> bool:
         return self.finish_by(read_deadline(timeout))
 
-    def _finish_now(self) -> bool:
-        """What a timeout of 0 allows a blocking call."""
-        return self.finished() or self.operation.wait_briefly()
+    def _grace(self) -> float:
+        """The seconds that a timeout of 0 would now allow a blocking call."""
+        return 0.0 if self.settled else self.operation.grace() / 1e9
 
-    def _when_finished(self, callback: Callable | None) -> None:
+    def _time_out(self, timeout: object) -> None:
+        """Withdraws the request and raises TimeoutError, unless it has finished."""
+        if not self.settled and self.operation.withdraw():
+            raise self.operation.timed_out(timeout)
+
+    def _when_finished(self, callback: Callable) -> None:
         """The callback runs in whichever thread reaps the unfinished request."""
         if self.operation is not None:
-            self.operation.callback = callback
+            self.operation.callbacks = [*(self.operation.callbacks or ()), callback]
+
+    def _forget(self, callback: Callable) -> None:
+        if self.operation is not None and self.operation.callbacks is not None:
+            self.operation.callbacks = [
+                one for one in self.operation.callbacks if one is not callback
+            ]
+
+    @property
+    def _has_no_message(self) -> bool:
+        """Whether it failed because something that this side lacks holds up the connection."""
+        return self.operation.op.error in (state.NO_ROOM, state.NO_MAPPING, state.NO_FILES)
+
+    @property
+    def _is_last(self) -> bool:
+        """Whether it failed because no more messages can come."""
+        error: cython.int = self.operation.op.error
+        return error != 0 and (
+            error in (state.PEER_CLOSED, state.PEER_LOST) or self.endpoint.closed
+        )
 
     @property
     def _tag(self) -> int:
@@ -176,13 +211,25 @@ class Request(Waitable):
         if operation is None:
             return
         if operation.op.held:
-            operation.orphaned = True
+            operation.op.orphaned = True
+            if state.is_finished(address(operation.op)) and not self.settled:
+                reaping.call()
             return
         if not self.settled:
-            operation.orphaned = True
+            operation.op.orphaned = True
             operation.retire()
-            operation.orphaned = False
         operation.recycle()
+
+
+def copy_of(error: object) -> object:
+    """Once raised, a stored error would hold its caller's frames, and they the request."""
+    kind = type(error)
+    if kind.__module__ not in ("builtins", "pinwire.errors"):
+        return error
+    twin = kind(*error.args)
+    twin.__dict__.update(error.__dict__)
+    twin.__cause__ = error.__cause__
+    return twin.with_traceback(error.__traceback__)
 
 
 def wait_all(requests: Iterable, timeout: object = None) -> list:

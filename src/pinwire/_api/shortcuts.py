@@ -1,12 +1,13 @@
 """Small contiguous NumPy arrays and `bytes`, by the express path. None means "not this way"."""
 
 import cython
-from cython import address, bint, cast, p_char, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
+from cython.cimports.pinwire._api import pending
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
 from cython.cimports.pinwire._api.operation import Status
@@ -44,6 +45,8 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
     if not cnp.PyArray_CheckExact(target) or not cnp.PyArray_ISWRITEABLE(cast(cnp.ndarray, target)):
         return None
     if not describe(target, address(table), address(wanted)):
+        return None
+    if pending.sends.entries.first != NULL:  # the target may be the source of one
         return None
     status = new_status(target, wanted.nbytes)  # while the message may still be on its way
     if not look(endpoint, selector, address(message), may_spin):

@@ -1,19 +1,23 @@
 """An end of a pair before its first use, when it can still go to another process."""
 
 import os
-import socket
-import threading
+import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from pinwire._api.endpoint import Endpoint, prepare_process
+from pinwire._api.endpoint import Endpoint, adopt, call_locked, prepare_process
+from pinwire._interrupts import reraise_interrupt
+from pinwire._linux.unpatched import RLock, Socket
 from pinwire._options import Options
-from pinwire._transport.segment import End
-from pinwire._transport.shm import ShmLink
+from pinwire._protocol import reaping
+from pinwire._transport.segment import End, create_pair
 from pinwire.errors import ClosedError
 
 unused_ends: set["Unused"] = set()
-_guard = threading.RLock()
+_guard = RLock()
+_forker = _parent = -1  # the process that is forking, and the one that this was forked from
+_inherited: dict["Unused", Endpoint] = {}  # ends of the parent's, whose other ends are in use here
 
 
 class Unused:
@@ -21,41 +25,57 @@ class Unused:
         self._end, self._options = end, options
         self.endpoint: Endpoint | None = None
         self.closed = False
+        self._creator = 0  # a pid, unless this end came by a pickle
+        self._other: Callable[[], Unused | None] = lambda: None
         unused_ends.add(self)
 
     def open(self) -> Endpoint:
-        """Makes this process the end's owner, if no other has used it."""
-        with _guard:
-            if self.endpoint is not None:
-                return self.endpoint
-            if self.closed:
-                raise ClosedError("this end of the pair is closed")
+        """Makes this process the end's owner, if no other has used it.
+
+        After an interrupt, the next call goes on where this one was.
+        """
+        return call_locked(_guard, self._open)
+
+    def _open(self) -> Endpoint:
+        if self.endpoint is None and not self.closed:
             prepare_process()
             if not self._end.claim():
                 self.close(False)
                 raise ClosedError("this end of the pair belongs to the process that first used it")
-            options = self._options
-            name = f"end {self._end.side} of a pair"
             try:
-                link = ShmLink(self._end, options.faults)
-                self.endpoint = Endpoint(
-                    link, options, name, options.max_queued_bytes, options.allow_pickle
-                )
-            finally:
+                adopt(self, self._end, self._options, self.label)
+            except Exception as error:
+                reraise_interrupt(error)
                 self.close(False)
-            return self.endpoint
+                raise
+        if self.endpoint is None:
+            raise ClosedError("this end of the pair is closed")
+        if not self.closed:
+            other = self._other()
+            if other is not None and not other.closed and self._creator == _parent:
+                _inherited[other] = self.endpoint
+                reaping.watch_parent(_parent)
+            self.close(False)
+            self.endpoint.announce()
+        return self.endpoint
+
+    @property
+    def label(self) -> str:
+        return self._options.name or f"end {self._end.side} of a pair"
 
     def close(self, deliberate: bool) -> None:
         """Drops this copy. The peer sees the end close only if every copy's drop was deliberate."""
-        with _guard:
-            if not self.closed:
-                self.closed = True
-                unused_ends.discard(self)
-                try:
-                    if deliberate:
-                        self._end.count_copies(-1)
-                finally:
-                    self._end.close()
+        call_locked(_guard, self._close, deliberate)
+
+    def _close(self, deliberate: bool) -> None:
+        if not self.closed:
+            self.closed = True
+            if deliberate:
+                self._end.count_copies(-1)
+            if deliberate and self._creator == os.getpid():
+                self._end.leave()
+        self._end.close()  # which an interrupt may have kept the last call from
+        unused_ends.discard(self)
 
     def note_copy(self) -> None:
         if not self.closed:
@@ -70,24 +90,49 @@ class Unused:
         return _rebuild, (copies, self._end.side, self._options)
 
 
+def new_pair(options: Options) -> tuple[Unused, Unused]:
+    first, second = (Unused(end, options) for end in create_pair())
+    first._other, second._other = weakref.ref(second), weakref.ref(first)
+    first._creator = second._creator = os.getpid()
+    return first, second
+
+
+def _drop_ends_of_a_dead_parent() -> None:
+    """A forked child's copy of its parent's end would hide the parent's death from the child."""
+    if not _inherited or os.getppid() == _parent:
+        return
+    with _guard:
+        for other, endpoint in list(_inherited.items()):
+            if other.closed or endpoint.closed or other._end.was_left:
+                del _inherited[other]
+            elif endpoint.is_awaited or not endpoint.idle:
+                other.close(False)
+        if not _inherited:
+            reaping.watch_parent(0)
+
+
 def _rebuild(copies: list[Any], side: int, options: Options) -> Unused:
     fds = [copy.detach() for copy in copies]
     for fd in fds:
         os.set_inheritable(fd, False)
-    return Unused(End(socket.socket(fileno=fds[0]), fds[1], fds[2], fds[3], side), options)
+    return Unused(End(Socket(fileno=fds[0]), fds[1], fds[2], fds[3], side), options)
 
 
 def _before_fork() -> None:
+    global _forker
     _guard.acquire()
+    _forker = os.getpid()
     for unused in list(unused_ends):
         unused.note_copy()
 
 
 def _in_child() -> None:
-    global _guard
-    _guard = threading.RLock()
+    global _guard, _parent
+    _guard, _parent = RLock(), _forker
+    _inherited.clear()
 
 
+reaping.on_call(_drop_ends_of_a_dead_parent)
 os.register_at_fork(
     before=_before_fork, after_in_parent=lambda: _guard.release(), after_in_child=_in_child
 )

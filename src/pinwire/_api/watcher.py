@@ -1,12 +1,12 @@
 """Sleeps until any of many sources has news."""
 
+import errno
 import os
-import select
 import weakref
-from contextlib import suppress
 from typing import Protocol
 
 from pinwire._linux.limits import explain_descriptors
+from pinwire._linux.unpatched import select
 
 
 class Source(Protocol):
@@ -54,7 +54,17 @@ class Watcher:
         fd = source.watch()
         known = self._known.get(fd)
         if fd >= 0 and (known is None or known() is not source):
-            with suppress(OSError):  # another thread has just closed it
+            try:
                 self.epoll.register(fd, select.EPOLLIN | select.EPOLLET)
-                self._known[fd] = weakref.ref(source)
+            except FileExistsError:
+                pass  # an interrupt came between an earlier call and its record
+            except OSError as error:
+                if error.errno is None:
+                    raise  # from a signal handler
+                if source.watch() != fd:
+                    return -1  # another thread has just closed it
+                hint = "; raise fs.epoll.max_user_watches" * (error.errno == errno.ENOSPC)
+                text = f"cannot wait: epoll_ctl failed with {error.strerror!r}{hint}"
+                raise OSError(error.errno, text) from None
+            self._known[fd] = weakref.ref(source)
         return fd

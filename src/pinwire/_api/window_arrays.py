@@ -14,7 +14,7 @@ from cython.cimports.pinwire._api import devices, registering
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._memory import selection, views
+from cython.cimports.pinwire._memory import overlap, selection, storages, views
 from cython.cimports.pinwire._memory.addresses import dtype_in
 from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
@@ -23,7 +23,8 @@ from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
 from cython.cimports.pinwire._transport.keys import Holding
 
-from pinwire._memory import frameworks
+from pinwire._interrupts import reraise_interrupt
+from pinwire._memory import frameworks, gaps
 
 
 def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arrays:
@@ -55,11 +56,13 @@ class Arrays:
 
     def add(self, value: object, axis: object, name: str, as_target: bint) -> cython.int:
         view = cython.declare(View)
-        view.piece.axes = NULL
+        piece = address(view.piece)
+        piece.axes = NULL
         try:
             try:
                 holder = views.inspect(value, address(view), as_target)
             except (TypeError, ValueError) as noun:
+                reraise_interrupt(noun)
                 kind = TypeError if isinstance(noun, TypeError) else ValueError
                 raise kind(f"cannot use {name}: it is {noun}") from None
             if holder is None:
@@ -80,6 +83,13 @@ class Arrays:
             for index in range(view.piece.ndim):
                 if as_target and view.piece.axes[index].stride == 0:
                     raise ValueError(f"{name} is a broadcast view, whose items share memory")
+            if as_target and view.piece.axes != NULL and overlap.may_overlap_itself(piece):
+                raise ValueError(f"{name} overlaps itself: some of its items share memory")
+            if not view.code and gaps.hides_fields(value, as_target):
+                raise ValueError(
+                    f"{name} is a view of some fields of a structured array, and the others would "
+                    "move with them; use the whole array, or numpy.lib.recfunctions.repack_fields"
+                )
             self.holders.append(holder)
             self.pools.on_device |= view.piece.device != 0
             pool = cast(pointer[Piece], extend_or_raise(address(self.memory), sizeof(Piece)))
@@ -109,7 +119,7 @@ class Arrays:
             )
             for number in range(count):
                 selection.span_of(pools + number, spans + number)
-                if not is_shared(spans + number):
+                if not is_shared(spans + number, 0):
                     return 0
             self.pools.spans = spans
         return 0
@@ -150,6 +160,10 @@ class Exposure:
             self.arrays.keep(registering.for_window(endpoint, pools, True), target)
         self.endpoint, self.exposed.writable = endpoint, writable
         self.exposed.arrays = address(self.arrays.pools)
+        storages.watch(self.arrays.holders, None, address(self.exposed.storages))
+
+    def __dealloc__(self) -> None:
+        free_buffer(address(self.exposed.storages))
 
     def open(self, seal: object) -> object:
         """`seal(slot)` gives the key, whose last 16 bytes are the secret. Returns the key."""

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from pinwire._api.window_arrays import Arrays
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import dtypes
 from pinwire.errors import RevokedError
 
@@ -54,6 +55,7 @@ def unseal(key: object) -> Terms:
             if axis < len(shape):
                 dtype = dtypes.from_text(text)
                 return Terms(slot, shape, dtype, axis, pools, is_list, writable, secret)
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, msgspec.DecodeError) as error:
+        reraise_interrupt(error)
         pass
     raise RevokedError(f"these {len(key)} bytes are no window's key, or a damaged one")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from pinwire._api import access, window_keys
+from pinwire._api.arguments import Timeout
 from pinwire._api.window_arrays import Exposure
 from pinwire._api.window_keys import Terms
+from pinwire._interrupts import suppress
 from pinwire.errors import PinwireError
 
 if TYPE_CHECKING:
@@ -63,10 +64,12 @@ class RemoteWindow:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Of the window's arrays."""
         return self._terms.dtype
 
     @property
     def writable(self) -> bool:
+        """Whether the owner allows `write`."""
         return self._terms.writable
 
     def read(
@@ -75,7 +78,7 @@ class RemoteWindow:
         rows: object = None,
         local_rows: object = None,
         *,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Status:
         """Copies the window's `rows` to `local_rows`."""
         endpoint = self._connection._source()
@@ -87,7 +90,7 @@ class RemoteWindow:
         rows: object = None,
         local_rows: object = None,
         *,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Status:
         """Copies `local_rows` to the window's `rows`, and returns when the owner can see them."""
         endpoint = self._connection._source()

@@ -1,50 +1,56 @@
-"""The rare values of a structure: pickled objects, and NumPy's strings of varying length."""
+"""The rare values of a structure: those that a target cannot take, and NumPy's strings."""
 
-import io
-import pickle
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from pinwire._codec import classes, standard, wording
 from pinwire._memory.frameworks import is_instance
+from pinwire._warn import warn
+
+_PLAIN = type(None), int, float, complex, str, bytes, np.generic
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, add_array: Callable[[object], int]) -> None:
-        super().__init__(file, protocol=5)
-        self._add_array = add_array
-
-    def persistent_id(self, value: Any) -> int | None:
-        # A parameter pickles itself, and so stays one; its data then comes through here.
-        tensor = is_instance(value, "torch", "Tensor") and type(value).__name__ == "Tensor"
-        if not (tensor or type(value) is np.ndarray or is_instance(value, "jax", "Array")):
-            return None
-        try:
-            entry = self._add_array(value)
-        except TypeError:
-            return None
-        return entry if entry >= 0 else None
+def warn_of_unfilled(target: object, message: object) -> None:
+    for keys, ours in _unfilled(target, message, []):
+        warn(
+            f"{wording.spell('target', keys)} is not filled: the message has its arrays inside a "
+            f"pickled value, which is in the status's value. Use {classes.line_for(type(ours))} on "
+            "both ends, or send and receive a dict of its arrays, such as a state_dict()"
+        )
+        return
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, arrays: Sequence[object]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._arrays = arrays
-
-    def persistent_load(self, entry: int) -> object:
-        return self._arrays[entry]
-
-
-def dump(value: object, add_array: Callable[[object], int]) -> bytes:
-    """Pickles `value` without its arrays, which `add_array` takes and numbers."""
-    file = io.BytesIO()
-    _Pickler(file, add_array).dump(value)
-    return file.getvalue()
+def _unfilled(ours: Any, theirs: Any, keys: list[object]) -> Iterator[tuple[list[object], object]]:
+    """The objects of a target whose counterparts in the message hold arrays."""
+    if registration := classes.by_class.get(type(ours)):
+        if type(theirs) is type(ours):
+            yield from _unfilled(registration.flatten(ours), registration.flatten(theirs), keys)
+    elif type(ours) in wording.CONTAINERS and type(theirs) in wording.CONTAINERS:
+        items = theirs if isinstance(theirs, dict) else dict(enumerate(theirs))
+        for key, item in ours.items() if isinstance(ours, dict) else enumerate(ours):
+            if key in items:
+                yield from _unfilled(item, items[key], [*keys, key])
+    elif ours is not theirs and not isinstance(ours, _PLAIN) and _holds_arrays(theirs):
+        yield keys, ours
 
 
-def load(data: bytes, arrays: Sequence[object]) -> object:
-    return _Unpickler(data, arrays).load()
+def _holds_arrays(value: object) -> bool:
+    seen: set[int] = set()
+    level = [value]
+    while level:
+        if any(isinstance(one, np.ndarray) or hasattr(type(one), "__dlpack__") for one in level):
+            return True
+        level = [
+            one
+            for one in gc.get_referents(*level)
+            if id(one) not in seen and not isinstance(one, type | ModuleType | FunctionType)
+        ]
+        seen.update(map(id, level))
+    return False
 
 
 def looks_fillable(value: object, may_pickle: bool) -> bool:
@@ -54,7 +60,7 @@ def looks_fillable(value: object, may_pickle: bool) -> bool:
     """
     if isinstance(value, np.ndarray | bytearray) or is_instance(value, "torch", "Tensor"):
         return True
-    return not may_pickle and isinstance(value, dict | list | tuple)
+    return not may_pickle and isinstance(value, dict | list | tuple) and not standard.find(value)
 
 
 def is_strings(value: object) -> bool:

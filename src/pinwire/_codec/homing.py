@@ -14,6 +14,7 @@ from cython.cimports.pinwire._memory.ferries import Home
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import CUPY, JAX, TORCH
 
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import accelerators, frameworks, placement
 from pinwire._memory.allocators import Request
 
@@ -54,7 +55,8 @@ def requests_in(meta: bytes, wanted: bytes, device: cython.int) -> dict:
             try:
                 if backend is not None:
                     requests[number] = Request(backend, shape_of(leaf), dtype_of(leaf), framework)
-            except ValueError:
+            except ValueError as error:
+                reraise_interrupt(error)
                 continue  # unpacking finds the fault again, and reports it
     finally:
         free_buffer(address(table.memory))

@@ -19,6 +19,7 @@ cdef class Landing:
     cdef Piece* target_pieces  # by entry; NULL if the receive allocates
     cdef Bundle* views
     cdef bint partial, fits
+    cdef bint touched          # some message has begun to land in the target
     cdef uint64_t most_allocated
     cdef Buffer memory, scratch, index
     cdef Piece* pieces         # the skeleton, and then one for each entry of the message

@@ -85,6 +85,7 @@ class Landing:
         if error:
             self.release_blocks()
             return error
+        self.touched |= self.fits
         layout.start(address(op.cursor), self.pieces)
         for number in range(self.message.count if op.bounced else 0):
             op.on_device |= self.pieces[number + 1].device != 0
@@ -102,7 +103,7 @@ class Landing:
         return self.device > 0 or leaf.home.kind != NEURON
 
     def has_its_views(self) -> bint:
-        if self.views == NULL or self.views.count != self.message.views:
+        if self.views == NULL or self.views.count != self.message.views or self.views.is_unmapped:
             return False
         for number in range(self.message.count):
             leaf: pointer[Leaf] = self.message.leaves + number
@@ -239,7 +240,7 @@ class Landing:
 
     def clear(self) -> cython.void:
         self.release_blocks()
-        self.target_pieces, self.fits = NULL, False
+        self.target_pieces, self.fits, self.touched = NULL, False, False
         self.target_on_device = self.has_given = self.given_for = 0
         empty_buffer(address(self.given))
         empty_buffer(address(self.message.memory))

@@ -6,6 +6,7 @@ from cython.cimports.pinwire._codec.packing import name_places
 from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
 from cython.cimports.pinwire._memory.views import BYTES
 
+from pinwire._interrupts import reraise_interrupt
 from pinwire.errors import MismatchError
 
 MOST_SHOWN = 5
@@ -55,6 +56,7 @@ def describe(leaf: pointer[Leaf]) -> str:
         return f"{leaf.nbytes} plain bytes"
     try:
         dtype = dtype_of(leaf)
-    except ValueError:
+    except ValueError as error:
+        reraise_interrupt(error)
         dtype = "an unknown dtype"
     return f"{dtype} of shape {shape_of(leaf)} ({leaf.nbytes} bytes)"

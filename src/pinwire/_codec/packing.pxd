@@ -1,6 +1,6 @@
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.places cimport Place
-from pinwire._codec.table cimport MOST_DEPTH
+from pinwire._codec.table cimport MOST_DEPTH, Form
 from pinwire._memory.buffers cimport Buffer
 
 cdef extern from "Python.h":
@@ -19,11 +19,23 @@ cdef class Walk:
     cdef list keys    # filled in, innermost first, as an error unwinds
     cdef list trail   # the keys so far, kept only if `names` is
     cdef dict names
+    cdef list pickled  # the values for the pickle stream, or None
+    cdef list arrays   # by entry, where it may pickle
+    cdef set objects   # the types that have been found to need pickling
+    cdef tuple failure
 
     cdef int step(self, int step) except -1
     cdef int record(self, int step, object value) except -1
     cdef bint visit_plain(self, object value) except -1
     cdef int visit(self, object value, Place place, int role) except -1
+    cdef int enter(self, object value) except -1
+    cdef int visit_class(
+        self, int step, object registration, object value, Place place, int role
+    ) except -1
+    cdef bint pickle_whole(self, object items, Py_ssize_t count_at) except -1
+    cdef bint is_object(self, object value) except -1
+    cdef int visit_object(self, object value, Place place) except -1
+    cdef int pickle(self, object value) except -1
     cdef int visit_key(self, object key, Place parent) except -1
     cdef int visit_child(self, object key, object value, Place parent, int role) except -1
     cdef int visit_container(self, object value, Place place, int role) except -1
@@ -33,8 +45,11 @@ cdef int pack(Parcel parcel, object value, bint may_pickle, str name) except -1
 cdef int aim(Parcel parcel, object target, bint may_pickle) except -1
 cdef dict name_places(object value, str root)
 
+cdef int add_stream(Walk walk, object root) except -1
+cdef bint is_registered(object value) except -1
+cdef bint is_weak(Form* form, object value) except -1
 cdef bint is_container(object value) noexcept
 cdef Py_ssize_t count_items(object container, int depth, Py_ssize_t count) except -2
 cdef bint take_bare(Parcel parcel, object value) except -1
-cdef Walk walk_over(Parcel parcel, object value, bint may_pickle, str name)
+cdef Walk walk_over(Parcel parcel, object value, bint may_pickle, str name, tuple failure)
 cdef Place place_under(Place parent, object key) except *

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from contextlib import suppress
+from enum import Enum
 
 import cython
 import msgspec
-from cython import address, bint, cast
+from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.pinwire._codec import skeleton
 from cython.cimports.pinwire._codec.packing import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.places import Place, under_number, under_text
-from cython.cimports.pinwire._codec.table import MOST_DEPTH, MOST_ITEMS, REQUIRED, UNPLACED
+from cython.cimports.pinwire._codec.table import (
+    MOST_DEPTH,
+    MOST_ITEMS,
+    REQUIRED,
+    UNPLACED,
+    Entry,
+    Form,
+)
+from cython.cimports.pinwire._memory import views
 from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 
-from pinwire._codec import extras, wording
+from pinwire._codec import classes, extras, pickling, standard, wording
+from pinwire._interrupts import reraise_interrupt, suppress
 from pinwire._memory import frameworks
 from pinwire.errors import LimitError
 
+REGISTERED = cython.declare(dict, classes.by_class)
 ORDERED_DICT = cython.declare(object, OrderedDict)
 # A walk that gets this far counts the rest first: a few lists that hold each other many times can
 # be past the limit, and walking up to it would take seconds and a gigabyte.
@@ -32,7 +42,9 @@ def pack(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> c
     parcel.is_target = False
     if name is None and take_bare(parcel, value):
         return 0
-    walk = walk_over(parcel, value, may_pickle, name)
+    walk = walk_over(parcel, value, may_pickle, name, None)
+    if walk.pickled is not None:
+        add_stream(walk, value)
     walk.values.append(walk.steps.data[: walk.steps.size])
     try:
         return parcel.end_structure(encode(walk.values))
@@ -40,20 +52,37 @@ def pack(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> c
         raise LimitError(f"a value is too large: {error}") from None
 
 
+def add_stream(walk: Walk, root: object) -> cython.int:
+    try:
+        stream = pickling.dump(walk.pickled, walk.add_unplaced, walk.arrays or ())
+    except (MemoryError, LimitError):
+        raise
+    except Exception as error:
+        reraise_interrupt(error)
+        # Only now is it worth finding out which value it was, and where that lies.
+        culprit = pickling.find_culprit(walk.pickled)
+        if culprit is not None:
+            walk_over(Parcel(), root, True, None, (culprit, error))
+        raise TypeError(f"cannot send obj: it cannot be pickled ({error})") from error
+    return walk.record(skeleton.STREAM, stream)
+
+
 def aim(parcel: Parcel, target: object, may_pickle: bint) -> cython.int:
     parcel.is_target = True
-    if is_container(target):
-        walk_over(parcel, target, may_pickle, None)
+    if is_container(target) or is_registered(target):
+        walk_over(parcel, target, may_pickle, None, None)
         parcel.end_structure(b"")
     else:
         try:
             found = parcel.add_bare(target)
         except (TypeError, ValueError) as error:
+            reraise_interrupt(error)
             raise wording.locate(error, "target", []) from None
         if not found:
+            cure = f". To fill one, call {classes.line_for(type(target))} on both ends"
             raise TypeError(
                 f"target must be a writable array or buffer, or a list, tuple or dict of them; "
-                f"got {wording.type_name(target)}"
+                f"got {wording.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
             )
     if parcel.tensors is not None:
         frameworks.mark_written(parcel.tensors)
@@ -76,6 +105,14 @@ def is_container(value: object) -> bint:
     return kind is dict or kind is list or kind is tuple or kind is ORDERED_DICT
 
 
+def is_registered(value: object) -> bint:
+    return len(REGISTERED) and type(value) in REGISTERED
+
+
+def is_weak(form: pointer[Form], value: object) -> bint:
+    return form.kind == views.JAX and value.weak_type
+
+
 def count_items(
     container: object, depth: cython.int, count: cython.Py_ssize_t
 ) -> cython.Py_ssize_t:
@@ -95,14 +132,26 @@ def take_bare(parcel: Parcel, value: object) -> bint:
     kind = type(value)
     if is_container(value) or value is None or kind is int or kind is str or kind is float:
         return False
+    if is_registered(value):
+        return False
     try:
-        return parcel.add_bare(value)
-    except (TypeError, ValueError):
+        if not parcel.add_bare(value):
+            return False
+        if not is_weak(cast(pointer[Form], parcel.meta.data), value):
+            return True
+        parcel.clear()  # only a skeleton can say so
+        return False
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         return False  # the walk pickles it, or says what is wrong
 
 
-def walk_over(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> Walk:
+def walk_over(
+    parcel: Parcel, value: object, may_pickle: bint, name: str | None, failure: tuple | None
+) -> Walk:
+    """`failure` is a value that could not be pickled and its error, to be raised at its place."""
     walk: Walk = Walk.__new__(Walk)
+    walk.failure = failure
     walk.parcel, walk.may_pickle, walk.values, walk.root = parcel, may_pickle, [], value
     parcel.begin_structure()
     try:
@@ -112,6 +161,7 @@ def walk_over(parcel: Parcel, value: object, may_pickle: bint, name: str | None)
         if not walk.visit_plain(value):
             walk.visit(value, Place(0, 0), REQUIRED)
     except Exception as error:
+        reraise_interrupt(error)
         root = "target" if parcel.is_target else "obj"
         raise wording.locate(error, root, (walk.keys or [])[::-1]) from error.__cause__
     return walk
@@ -176,6 +226,10 @@ class Walk:
 
     def visit(self, value: object, place: Place, role: cython.int) -> cython.int:
         if not is_container(value):
+            if is_registered(value):
+                return self.visit_class(
+                    skeleton.REGISTERED, REGISTERED[type(value)], value, place, role
+                )
             return self.visit_leaf(value, place, role)
         self.items += len(value)
         if self.items > MANY_ITEMS and self.root is not None:
@@ -184,6 +238,12 @@ class Walk:
                 self.items = MOST_ITEMS + 1
         if self.items > MOST_ITEMS:
             raise LimitError(f"a structure may hold {cast(cython.int, MOST_ITEMS):,} items")
+        self.enter(value)
+        self.visit_container(value, place, role)
+        self.depth -= 1
+        return 0
+
+    def enter(self, value: object) -> cython.int:
         if self.depth == MOST_DEPTH:
             raise LimitError(f"a structure may nest {MOST_DEPTH} deep")
         for level in range(self.depth):
@@ -191,7 +251,22 @@ class Walk:
                 raise LimitError("a structure may not contain itself (a cycle)")
         self.parents[self.depth] = cast(cython.p_void, value)
         self.depth += 1
-        self.visit_container(value, place, role)
+        return 0
+
+    def visit_class(
+        self, step: cython.int, registration: object, value: object, place: Place, role: cython.int
+    ) -> cython.int:
+        self.enter(value)
+        name, flatten, _ = cast(tuple, registration)
+        try:
+            flat = flatten(value)
+        except Exception as error:
+            reraise_interrupt(error)
+            text = f"a {wording.type_name(value)} that could not be flattened ({error!r})"
+            raise wording.UnsendableError(text) from error
+        self.record(step, name)
+        if not self.visit_plain(flat):
+            self.visit(flat, place, role)
         self.depth -= 1
         return 0
 
@@ -204,6 +279,8 @@ class Walk:
             for item in value:
                 if not self.visit_plain(item):
                     self.visit_child(count, item, place, role)
+                    if not count and self.pickle_whole(value, count_at):
+                        return 0
                 count += 1
         else:
             self.record(skeleton.DICT if kind is dict else skeleton.ORDERED, None)
@@ -220,6 +297,32 @@ class Walk:
                     self.visit(metadata, place, UNPLACED)
         self.values[count_at] = count
         return 0
+
+    def pickle_whole(self, items: object, count_at: cython.Py_ssize_t) -> bint:
+        """For a list whose first item has been visited: pickle walks a list of objects faster."""
+        if self.pickled is None or self.failure is not None or len(self.values) != count_at + 1:
+            return False
+        if self.steps.data[self.steps.size - 1] != skeleton.PICKLE:
+            return False
+        if self.steps.data[self.steps.size - 2] not in (skeleton.LIST, skeleton.TUPLE):
+            return False
+        last = None
+        for item in items:
+            if type(item) is not last:
+                if item is not None and not self.is_object(item):
+                    return False
+                last = type(item) if isinstance(item, (tuple, Enum)) else None
+        self.values.pop()
+        self.steps.size -= 2
+        self.pickled[len(self.pickled) - 1] = items
+        self.step(skeleton.PICKLE)
+        return True
+
+    def is_object(self, value: object) -> bint:
+        """Whether it is known to need pickling. Of an array's signs, only one is not its type's."""
+        if self.objects is None or type(value) not in self.objects:
+            return False
+        return not hasattr(value, "__cuda_array_interface__")
 
     def visit_key(self, key: object, parent: Place) -> cython.int:
         try:
@@ -249,14 +352,13 @@ class Walk:
     def visit_leaf(self, value: object, place: Place, role: cython.int) -> cython.int:
         if self.names is not None:
             return 0
+        if self.is_object(value):
+            return self.pickle(value)
+        form_at = self.parcel.meta.size + sizeof(Entry)
         try:
-            entry = self.parcel.add_entry(value, place, role)
-            if entry >= 0:
-                return self.record(skeleton.ARRAY, entry)
-            if self.parcel.is_target and not extras.looks_fillable(value, self.may_pickle):
-                return 0
-            raise TypeError(f"a {wording.type_name(value)}")
-        except TypeError:
+            entry = self.parcel.add_entry(value, place, role, True)
+        except TypeError as error:
+            reraise_interrupt(error)
             if self.parcel.is_target:
                 raise
             if extras.is_strings(value):
@@ -264,16 +366,43 @@ class Walk:
                 return self.visit(extras.split_strings(value), place, UNPLACED)
             if not self.may_pickle:
                 raise
-        try:
-            return self.record(skeleton.PICKLE, extras.dump(value, self.add_unplaced))
-        except (MemoryError, LimitError):
-            raise
-        except Exception as error:
-            text = f"a {wording.type_name(value)} that cannot be pickled ({error})"
-            raise wording.UnpicklableError(text) from error
+            return self.pickle(value)
+        if self.parcel.is_target:
+            if entry < 0 and extras.looks_fillable(value, self.may_pickle):
+                raise wording.UnknownClassError(value)
+            self.parcel.has_objects |= entry < 0
+            return 0
+        if entry < 0:
+            return self.visit_object(value, place)
+        if self.may_pickle:
+            if self.arrays is None:
+                self.arrays = []
+            self.arrays.append(value)
+        weak = is_weak(cast(pointer[Form], self.parcel.meta.data + form_at), value)
+        return self.record(skeleton.WEAK if weak else skeleton.ARRAY, entry)
 
-    def add_unplaced(self, array: object) -> int:
-        return self.parcel.add_entry(array, Place(0, 0), UNPLACED)
+    def visit_object(self, value: object, place: Place) -> cython.int:
+        if self.may_pickle:
+            if self.objects is None:
+                self.objects = set()
+            self.objects.add(type(value))
+            return self.pickle(value)
+        registration = standard.find(value)
+        if registration is None:
+            raise wording.UnknownClassError(value)
+        return self.visit_class(skeleton.STANDARD, registration, value, place, UNPLACED)
+
+    def pickle(self, value: object) -> cython.int:
+        if self.failure is not None and value is self.failure[0]:
+            text = f"a {wording.type_name(value)} that cannot be pickled ({self.failure[1]})"
+            raise wording.UnsendableError(text) from self.failure[1]
+        if self.pickled is None:
+            self.pickled = []
+        self.pickled.append(value)
+        return self.step(skeleton.PICKLE)
+
+    def add_unplaced(self, array: object, may_tie: bint) -> int:
+        return self.parcel.add_entry(array, Place(0, 0), UNPLACED, may_tie)
 
     def __dealloc__(self) -> None:
         free_buffer(address(self.steps))

@@ -4,7 +4,17 @@ from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.layout cimport Piece
 from pinwire._memory.views cimport View
 
+# An array of a target whose bytes land in a stand-in first; see staging.py.
+cdef struct Staged:
+    Piece array
+    char* stand_in
+    uint32_t number
+
 cdef class Parcel:
+    cdef set doubtful      # the entries that are to be staged, or None
+    cdef dict gapped       # those of them whose dtype has gaps, with their arrays
+    cdef Buffer staged
+    cdef list stand_ins
     cdef Buffer meta
     cdef Buffer pieces
     cdef Buffer lent       # the pieces that go as views
@@ -12,6 +22,7 @@ cdef class Parcel:
     cdef uint64_t nbytes, viewed
     cdef uint64_t structure  # a number that no other has had
     cdef bint is_target, on_device
+    cdef bint has_objects  # a target, where the message may have pickled values
     cdef object first      # what keeps a bare array's memory, or a skeleton, in place
     cdef object root       # a bare target
     cdef list holders, arrays, tensors
@@ -20,10 +31,11 @@ cdef class Parcel:
 
     cdef bint add_bare(self, object value) except -1
     cdef int begin_structure(self) except -1
-    cdef long add_entry(self, object value, Place place, int role) except -2
+    cdef long add_entry(self, object value, Place place, int role, bint may_tie) except -2
     cdef int end_structure(self, bytes skeleton) except -1
     cdef void clear(self) noexcept
 
+    cdef int doubt(self, uint32_t number) except -1
     cdef Piece* add_piece(self) except NULL
-    cdef int check_target(self, object value, View* view) except -1
+    cdef int check_target(self, object value, View* view, uint32_t number) except -1
     cdef uint32_t find_source(self, Piece* piece, size_t form_at) except? 0

@@ -7,14 +7,16 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcmp, memset
 from cython.cimports.pinwire._codec import table
+from cython.cimports.pinwire._codec.parcel import Staged
 from cython.cimports.pinwire._codec.places import Place, under_text
 from cython.cimports.pinwire._codec.table import Contents, Entry
-from cython.cimports.pinwire._memory import layout, views
+from cython.cimports.pinwire._memory import layout, overlap, views
 from cython.cimports.pinwire._memory.buffers import empty_buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Axis, Piece
 from cython.cimports.pinwire._memory.views import View
 from cython.cimports.pinwire._protocol.frames import LARGEST_META
 
+from pinwire._memory import gaps
 from pinwire.errors import LimitError
 
 structures = cython.declare(uint64_t, 0)
@@ -38,7 +40,7 @@ class Parcel:
         self.on_device = view.piece.device != 0
         if self.is_target:
             self.root = value
-            self.check_target(value, address(view))
+            self.check_target(value, address(view), 0)
         return True
 
     def begin_structure(self) -> cython.int:
@@ -52,8 +54,13 @@ class Parcel:
             self.arrays = []
         return 0
 
-    def add_entry(self, value: object, place: Place, role: cython.int) -> cython.long:
-        """Returns the entry's number, or -1 if the value is no array."""
+    def add_entry(
+        self, value: object, place: Place, role: cython.int, may_tie: bint
+    ) -> cython.long:
+        """Returns the entry's number, or -1 if the value is no array.
+
+        With `may_tie`, it arrives as one object with an earlier entry that is the same view.
+        """
         view = cython.declare(View)
         holder = views.inspect_part(value, address(view), self.is_target, self.structure)
         if holder is None:
@@ -74,10 +81,12 @@ class Parcel:
             raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
         self.holders.append(holder)
         source = self.find_source(piece, entry_at + sizeof(Entry))
+        if not may_tie:
+            source = self.count
         cast(pointer[Entry], self.meta.data + entry_at)[0] = Entry(place, source, role)
         if self.is_target:
             self.arrays.append(value)
-            self.check_target(value, address(view))
+            self.check_target(value, address(view), self.count)
         elif source != self.count:
             piece.nbytes = 0
         self.nbytes += piece.nbytes
@@ -126,17 +135,28 @@ class Parcel:
         self.seen = None
         return 0
 
-    def check_target(self, value: object, view: pointer[View]) -> cython.int:
+    def check_target(self, value: object, view: pointer[View], number: uint32_t) -> cython.int:
         """A ValueError's text says what is wrong with the target."""
         if not view.writable:
             raise ValueError(f"a read-only {type(value).__name__}")
         for index in range(view.piece.ndim):
             if view.piece.axes[index].stride == 0:
                 raise ValueError("a broadcast view, whose items share memory")
+        if view.piece.axes != NULL and overlap.may_overlap_itself(address(view.piece)):
+            self.doubt(number)
+        if not view.code and gaps.may_be_foreign(value):
+            self.doubt(number)
+            self.gapped[number] = value
         if view.kind == views.TORCH:
             if self.tensors is None:
                 self.tensors = []
             self.tensors.append(value)
+        return 0
+
+    def doubt(self, number: uint32_t) -> cython.int:
+        if self.doubtful is None:
+            self.doubtful, self.gapped = set(), {}
+        self.doubtful.add(number)
         return 0
 
     def add_piece(self) -> pointer[Piece]:
@@ -153,10 +173,15 @@ class Parcel:
             for index in range(self.lent.size // sizeof(Piece)):
                 free(cast(pointer[Piece], self.lent.data)[index].axes)
             empty_buffer(address(self.lent))
+        if self.doubtful is not None:
+            for index in range(self.staged.size // sizeof(Staged)):
+                free(cast(pointer[Staged], self.staged.data)[index].array.axes)
+            free_buffer(address(self.staged))
+            self.doubtful = self.gapped = self.stand_ins = None
         empty_buffer(address(self.meta))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))
-        self.count = self.nbytes = self.viewed = self.on_device = 0
+        self.count = self.nbytes = self.viewed = self.on_device = self.has_objects = 0
         self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
 
     def __dealloc__(self) -> None:

@@ -1,3 +1,4 @@
+from libc.stdint cimport uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._memory.layout cimport Piece
 
@@ -8,4 +9,4 @@ cdef enum:
 cdef int take_views(Parcel parcel) except -1
 cdef bint make_mappable(Parcel parcel) except -1
 
-cdef bint is_shared(Piece* piece) noexcept
+cdef bint is_shared(Piece* piece, uint64_t loans) noexcept

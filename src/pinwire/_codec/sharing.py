@@ -12,6 +12,8 @@ from cython.cimports.pinwire._memory import arenas, heap, layout, shared
 from cython.cimports.pinwire._memory.buffers import extend_or_raise
 from cython.cimports.pinwire._memory.layout import Piece
 
+from pinwire._interrupts import reraise_interrupt
+
 
 def take_views(parcel: Parcel) -> cython.int:
     """Moves the shared arrays out of the payload, and marks them in the table."""
@@ -21,7 +23,12 @@ def take_views(parcel: Parcel) -> cython.int:
         offset: size_t = cast(pointer[size_t], parcel.offsets.data)[number] if is_structure else 0
         form = cast(pointer[Form], parcel.meta.data + offset)
         piece = pieces + number
-        if can_be_view(form.kind) and piece.nbytes and not piece.device and is_shared(piece):
+        if (
+            can_be_view(form.kind)
+            and piece.nbytes
+            and not piece.device
+            and is_shared(piece, parcel.count)
+        ):
             cast(pointer[Piece], extend_or_raise(address(parcel.lent), sizeof(Piece)))[0] = piece[0]
             form.flags |= LENT
             parcel.nbytes -= piece.nbytes
@@ -37,7 +44,7 @@ def make_mappable(parcel: Parcel) -> bint:
     most: uint64_t = min(max(parcel.nbytes // 8, cast(uint64_t, ALWAYS_STAGED)), parcel.nbytes // 2)
     private: uint64_t = 0
     for number in range(count):
-        if pieces[number].nbytes and not is_shared(pieces + number):
+        if pieces[number].nbytes and not is_shared(pieces + number, 0):
             private += pieces[number].nbytes
             if private > most or private > MOST_STAGED:
                 return False
@@ -45,14 +52,15 @@ def make_mappable(parcel: Parcel) -> bint:
         return True
     try:
         holder = shared.hold(heap.shelf_for(private), private)
-    except (MemoryError, OSError):
+    except (MemoryError, OSError) as error:
+        reraise_interrupt(error)
         return False  # any other path will do
     parcel.holders.append(holder)
     place = holder.cell.data
     staged = cython.declare(Piece)
     for number in range(count):
         piece = pieces + number
-        if piece.nbytes and not is_shared(piece):
+        if piece.nbytes and not is_shared(piece, 0):
             layout.set_flat(address(staged), place, piece.nbytes)
             if piece.nbytes <= 128 << 10:
                 layout.copy_piece(address(staged), piece)
@@ -65,8 +73,10 @@ def make_mappable(parcel: Parcel) -> bint:
     return True
 
 
-def is_shared(piece: pointer[Piece]) -> bint:
+def is_shared(piece: pointer[Piece], loans: uint64_t) -> bint:
+    """False too if its arena has no room to record so many more `loans`."""
     lock(address(arenas.guard))
-    found: bint = arenas.cell_of(piece) != NULL
+    cell = arenas.cell_of(piece)
+    found: bint = cell != NULL and (not loans or cell.arena.loans + loans <= arenas.WORDS)
     unlock(address(arenas.guard))
     return found

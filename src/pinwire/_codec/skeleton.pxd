@@ -12,5 +12,9 @@ cdef enum:
     LONG_INT   # 1: its bytes, little-endian and signed
     RAW_STR    # 1: its UTF-8, lone surrogates included
     STRINGS    # 0: a NumPy array of StringDType; a tuple that describes it follows
-    PICKLE     # 1: the pickle, which names its arrays by entry
+    PICKLE     # 0: the next value of the pickle stream
     NAMED      # 0: an active message; the name and the object follow
+    REGISTERED # 1: the name of its class; the flattened value follows
+    STANDARD   # as REGISTERED, for a class of standard.py
+    WEAK       # 1: as ARRAY, for a weakly typed one of JAX
+    STREAM     # 1: the pickle stream, as pickling.py describes it. It is the last step, if any

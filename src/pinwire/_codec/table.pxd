@@ -71,6 +71,8 @@ cdef struct Table:
 cdef int write_form(Buffer* meta, View* view) except -1
 cdef int read_table(Table* table, char* meta, uint64_t size) noexcept nogil
 cdef bint agree(Leaf* message, Leaf* target, bint partial) noexcept nogil
+cdef bint have_equal_dtypes(Leaf* one, Leaf* other) noexcept nogil
+cdef char* first_line(Leaf* leaf, uint64_t* size) noexcept nogil
 cdef object dtype_of(Leaf* leaf)
 cdef tuple shape_of(Leaf* leaf)
 cdef char* read_form(Leaf* leaf, char* position, char* end) noexcept nogil

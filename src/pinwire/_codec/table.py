@@ -3,7 +3,7 @@
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcmp, memcpy, memset
+from cython.cimports.libc.string import memchr, memcmp, memcpy, memset, strcpy, strlen
 from cython.cimports.pinwire._codec.table import (
     LENT,
     ON_DEVICE,
@@ -27,7 +27,9 @@ from pinwire._memory import dtypes
 
 CODED = cython.declare(tuple, dtypes.CODED)
 itemsizes = cython.declare(cython.char[256])  # by code; 0 for one that does not exist
+coded_texts = cython.declare(cython.char[8 * 256])
 for index, dtype in enumerate(CODED):
+    strcpy(coded_texts + 8 * cast(cython.int, index + 1), dtypes.to_text(dtype))
     itemsizes[index + 1] = dtype.itemsize
 
 
@@ -136,13 +138,29 @@ def agree(message: pointer[Leaf], target: pointer[Leaf], partial: bint) -> bint:
     if sent.kind >= BYTES:
         whole_items: bint = not target.itemsize or message.nbytes % target.itemsize == 0
         return message.nbytes == target.nbytes or (may_be_longer and whole_items)
-    if sent.code != wanted.code or sent.text_size != wanted.text_size:
-        return False
-    if sent.text_size and memcmp(message.text, target.text, sent.text_size):
+    if not (sent.code and sent.code == wanted.code) and not have_equal_dtypes(message, target):
         return False
     if may_be_longer:
         return True
     return sent.ndim == wanted.ndim and not memcmp(message.shape, target.shape, 8 * sent.ndim)
+
+
+def have_equal_dtypes(one: pointer[Leaf], other: pointer[Leaf]) -> bint:
+    """Compares the first lines of their texts."""
+    size: uint64_t = 0
+    other_size: uint64_t = 0
+    text = first_line(one, address(size))
+    other_text = first_line(other, address(other_size))
+    return size == other_size and not memcmp(text, other_text, size)
+
+
+def first_line(leaf: pointer[Leaf], size: pointer[uint64_t]) -> p_char:
+    if leaf.form.code:
+        size[0] = strlen(coded_texts + 8 * leaf.form.code)
+        return coded_texts + 8 * leaf.form.code
+    end = cast(p_char, memchr(leaf.text, ord("\n"), leaf.form.text_size))
+    size[0] = leaf.form.text_size if end == NULL else end - leaf.text
+    return leaf.text
 
 
 def dtype_of(leaf: pointer[Leaf]) -> object:

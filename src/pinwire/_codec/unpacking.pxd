@@ -8,8 +8,13 @@ cdef class Rebuild:
     cdef list values, arrays
     cdef bytes steps
     cdef Py_ssize_t next_value, next_step, step_count
-    cdef bint may_pickle
+    cdef object pickled  # an iterator over the stream's values, or None
+    cdef object missing  # the error for the first part that could not be made
+    cdef bint has_instances
 
+    cdef int unpickle(self, Landing landing) except -1
+    cdef object instance(self, dict known, int depth)
+    cdef int fail(self, object name, str problem, object cause) except -1
     cdef object node(self, int depth)
     cdef object container(self, int step, int depth)
     cdef object rare(self, int step, int depth)

@@ -20,13 +20,16 @@ from cython.cimports.pinwire._memory.blocks import Owner
 from cython.cimports.pinwire._memory.layout import MOST_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
 
-from pinwire._codec import extras
+from pinwire._codec import classes, extras, pickling, standard
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import frameworks, placement
 from pinwire.errors import ProtocolError, UnavailableError
 
 cnp.import_array()
 
 decode = cython.declare(object, msgspec.msgpack.Decoder(list).decode)
+REGISTERED = cython.declare(dict, classes.by_name)
+STANDARD = cython.declare(dict, standard.by_name)
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.DecodeError)
 
@@ -58,21 +61,28 @@ def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> ob
                 arrays.append(error.value)
     if message.is_structure:
         rebuild: Rebuild = Rebuild.__new__(Rebuild)
-        rebuild.arrays, rebuild.may_pickle = arrays, may_pickle
+        rebuild.arrays, rebuild.missing = arrays, missing
         try:
             rebuild.values = decode(landing.pieces.base[: message.skeleton_size])
             rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
             rebuild.step_count = len(rebuild.steps)
-        except MALFORMED:
+        except MALFORMED as error:
+            reraise_interrupt(error)
             raise MalformedError from None
+        if may_pickle and rebuild.step_count > 1 and rebuild.steps[-1] == skeleton.STREAM:
+            rebuild.unpickle(landing)
         value = rebuild.node(0)
+        missing, rebuild.missing = rebuild.missing, None
         if rebuild.next_step != rebuild.step_count or rebuild.next_value != len(rebuild.values):
             raise MalformedError
     else:
         value = arrays[0]
     if missing is not None:
         missing.value = value
-        raise missing
+        try:
+            raise missing
+        finally:
+            missing = None
     return value
 
 
@@ -92,6 +102,7 @@ def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
             return placement.wrap(placed, module)
         return frameworks.to_torch(array) if kind == views.TORCH else frameworks.to_jax(array)
     except Exception as error:
+        reraise_interrupt(error)
         missing = UnavailableError(
             f"the message holds arrays of {FRAMEWORKS[module]} ({module}), which cannot be made "
             f"here: {error}. This error's value is the message, with "
@@ -118,7 +129,8 @@ def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
         kept.append(owner)
         owner.block, owner.size, landing.blocks[number] = block, leaf.nbytes, NULL
         return array_over(block.data, owner, dtype, leaf.form.ndim, leaf.shape, NULL, True)
-    except MALFORMED:
+    except MALFORMED as error:
+        reraise_interrupt(error)
         raise MalformedError from None
 
 
@@ -196,6 +208,41 @@ class Rebuild:
             return value
         raise MalformedError
 
+    def unpickle(self, landing: Landing) -> cython.int:
+        if not self.values:
+            raise MalformedError
+        leaves, count = landing.message.leaves, landing.message.count if landing.fits else 0
+        filled = {number for number in range(count) if leaves[number].partner >= 0}
+        self.pickled = iter(pickling.load(self.values.pop(), self.arrays, filled))
+        self.step_count -= 1
+        return 0
+
+    def instance(self, known: dict, depth: cython.int) -> object:
+        """If it cannot be made its flattened value stays, and the message fails at the end."""
+        name, flat = self.take(str), self.node(depth)
+        self.has_instances = True
+        registration = known.get(name)
+        if registration is None:
+            self.fail(name, "is not registered here: call pinwire.register on both ends", None)
+            return flat
+        try:
+            return cast(tuple, registration)[2](flat)
+        except MemoryError:
+            raise
+        except Exception as error:
+            reraise_interrupt(error)
+            self.fail(name, f"could not be unflattened: {error!r:.500}", error)
+            return flat
+
+    def fail(self, name: object, problem: str, cause: object) -> cython.int:
+        if self.missing is None:
+            self.missing = UnavailableError(
+                f"the message holds a {name!r:.200}, which {problem}. This error's value is the "
+                "message, with the flattened parts in that place"
+            )
+            self.missing.__cause__ = cause
+        return 0
+
     def node(self, depth: cython.int) -> object:
         if self.next_step == self.step_count or depth > MOST_DEPTH + 2:
             raise MalformedError
@@ -203,10 +250,12 @@ class Rebuild:
         self.next_step += 1
         if step == skeleton.VALUE:
             return self.take(None)
-        if step == skeleton.ARRAY:
+        if step == skeleton.ARRAY or step == skeleton.WEAK:
             number = self.take(int)
             if not 0 <= number < len(self.arrays):
                 raise MalformedError
+            if step == skeleton.WEAK:
+                self.arrays[number] = frameworks.weaken(self.arrays[number])
             return self.arrays[number]
         if skeleton.LIST <= step <= skeleton.ORDERED:
             return self.container(step, depth + 1)
@@ -225,8 +274,12 @@ class Rebuild:
             key, item = self.node(depth), self.node(depth)
             try:
                 mapping[key] = item
-            except TypeError:
-                raise MalformedError from None
+            except TypeError as error:
+                reraise_interrupt(error)
+                if not (self.has_instances or self.pickled is not None):
+                    raise MalformedError from None
+                self.fail(type(key).__name__, "cannot be a key here", error)
+                mapping[repr(key)] = item
         if step == skeleton.ORDERED:
             metadata = self.node(depth)
             if metadata is not None:
@@ -236,8 +289,11 @@ class Rebuild:
     def rare(self, step: cython.int, depth: cython.int) -> object:
         if step == skeleton.NAMED and depth == 1:
             return self.node(depth), self.node(depth)
-        if step == skeleton.PICKLE and self.may_pickle:
-            return extras.load(self.take(bytes), self.arrays)
+        if step == skeleton.PICKLE and self.pickled is not None:
+            for value in self.pickled:
+                return value
+        if step == skeleton.REGISTERED or step == skeleton.STANDARD:
+            return self.instance(REGISTERED if step == skeleton.REGISTERED else STANDARD, depth)
         try:
             if step == skeleton.COMPLEX:
                 return complex(self.take(float), self.take(float))
@@ -247,6 +303,7 @@ class Rebuild:
                 return self.take(bytes).decode("utf-8", "surrogatepass")
             if step == skeleton.STRINGS:
                 return extras.join_strings(*self.node(depth))
-        except MALFORMED:
+        except MALFORMED as error:
+            reraise_interrupt(error)
             pass
         raise MalformedError

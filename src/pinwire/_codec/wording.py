@@ -2,18 +2,29 @@
 
 import json
 import reprlib
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
 
+from pinwire._codec import classes
+from pinwire._interrupts import reraise_interrupt
 from pinwire.errors import LimitError, UnavailableError
 
+CONTAINERS = dict, list, tuple, OrderedDict
 _MOST_KEYS = 12
 IN_KEY = object()  # ends a row of keys, for what lies in one of that dict's own keys
 
 
-class UnpicklableError(Exception):
+class UnsendableError(Exception):
     """Becomes a TypeError, without the advice to allow pickling."""
+
+
+class UnknownClassError(TypeError):
+    """Its argument is a value of that class."""
+
+    def __str__(self) -> str:
+        return f"a {type_name(self.args[0])}"
 
 
 def type_name(value: object) -> str:
@@ -34,6 +45,8 @@ def key_text(key: object) -> str:
     """Like `ascii`, which refuses a long integer."""
     if type(key) is tuple:
         return f"({','.join(map(key_text, key))})"
+    if type(key) is frozenset:  # whose order differs between processes
+        return f"{{{','.join(sorted(key_text(plain_key(item)) for item in key))}}}"
     return hex(key) if type(key) is int else ascii(key)
 
 
@@ -42,7 +55,8 @@ def _show(key: object) -> str:
         return json.dumps(key[:200], ensure_ascii=not key.isprintable())
     try:
         return reprlib.repr(key)
-    except ValueError:  # a long integer
+    except ValueError as error:  # a long integer
+        reraise_interrupt(error)
         return key_text(key)[:30] + "..."
 
 
@@ -59,8 +73,16 @@ def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:
     place = spell(root, keys)
     if type(error) in (LimitError, UnavailableError):
         return type(error)(f"{error}, at {place}")
-    if type(error) is UnpicklableError:
-        return TypeError(f"cannot send {place}: it is {error}")
+    action = "receive into" if root == "target" else "send"
+    if type(error) is UnsendableError:
+        return TypeError(f"cannot {action} {place}: it is {error}")
+    if type(error) is UnknownClassError:
+        kind = type(error.args[0])
+        cure = f"Call {classes.line_for(kind)} on both ends"
+        if root != "target":
+            cure = "Convert it" if kind.__module__ == "builtins" else f"{cure}, or convert it"
+            cure += ", or set allow_pickle=True on both ends"
+        return TypeError(f"cannot {action} {place}: it is {error}. {cure}")
     if type(error) in (TypeError, ValueError) and root == "target":
         return type(error)(f"cannot receive into {place}: it is {error}")
     if type(error) is TypeError:

@@ -1,5 +1,6 @@
 /* Atomics in the C11 memory model, and a mutex built on them. */
 #pragma once
+#include <Python.h>
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdint.h>
@@ -64,6 +65,33 @@ static inline void pw_lock_last(pw_mutex *m) {
     for (int turns = 0; turns < 1000 && pw_load(&m->waiters); turns++)
         sched_yield();
     pw_lock(m);
+}
+
+/* For a caller that may hold the GIL. If the wait grows long, it goes on without the GIL. */
+static inline void pw_lock_politely(pw_mutex *m) {
+    if (__builtin_expect(pw_replace(&m->state, 0, 1) == 0, 1))
+        return;
+    PyThreadState *own = PyGILState_GetThisThreadState();
+    if (!own || own != _PyThreadState_UncheckedGet())
+        return pw_lock(m);
+    pw_add(&m->waiters, 1);
+    int spins = 100;
+    while (spins && (pw_load(&m->state) || pw_replace(&m->state, 0, 1))) {
+        pw_pause();
+        spins--;
+    }
+    const struct timespec patience = {0, 5000000};
+    while (!spins && pw_swap(&m->state, 2)) {
+        if (syscall(SYS_futex, &m->state, FUTEX_WAIT_PRIVATE, 2, &patience, NULL, 0) &&
+            errno == ETIMEDOUT) {
+            /* The lock is never held while the GIL is awaited. */
+            PyEval_SaveThread();
+            while (pw_load(&m->state))
+                usleep(200);
+            PyEval_RestoreThread(own);
+        }
+    }
+    pw_add(&m->waiters, -1);
 }
 
 static inline void pw_unlock(pw_mutex *m) {

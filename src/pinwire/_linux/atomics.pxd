@@ -22,4 +22,5 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
 
     void lock "pw_lock"(Mutex* mutex)
     void lock_last "pw_lock_last"(Mutex* mutex)
+    void lock_politely "pw_lock_politely"(Mutex* mutex)
     void unlock "pw_unlock"(Mutex* mutex)

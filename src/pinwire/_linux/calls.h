@@ -132,3 +132,10 @@ static inline int pw_hold_until_death(void *page) {
             return i * 4;
     return -1;
 }
+
+/* A few milliseconds behind `pw_now` at most, and several times as quick to read. */
+static inline int64_t pw_coarse_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}

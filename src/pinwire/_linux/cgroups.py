@@ -4,6 +4,8 @@ import os
 from functools import cache
 from pathlib import Path
 
+from pinwire._interrupts import reraise_interrupt
+
 _OWN = Path("/proc/self")
 
 
@@ -30,5 +32,6 @@ def _mounts(path: Path) -> list[list[str]]:
 def _lines(path: Path) -> list[str]:
     try:
         return os.fsdecode(path.read_bytes()).split("\n")[:-1]
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return []

@@ -1,9 +1,9 @@
 """How much memory is left. The kernel maps shared memory of any size, and kills when it is used."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from pinwire._interrupts import suppress
 from pinwire._linux import cgroups
 
 # The limit, the usage, and the part of the usage that can be reclaimed.

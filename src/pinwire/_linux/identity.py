@@ -2,8 +2,9 @@
 
 import socket
 import struct
-from contextlib import suppress
 from pathlib import Path
+
+from pinwire._interrupts import reraise_interrupt, suppress
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -27,5 +28,6 @@ def maps_every_user() -> bool:
     """Whether this user namespace does, as the first one does. False if that cannot be told."""
     try:
         return Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return False

@@ -14,11 +14,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux.backing import F_ADD_SEALS
 from cython.cimports.pinwire._linux.calls import hold_until_death
 from cython.cimports.pinwire._linux.life import LIFE_SIZE, Life
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.posix.mman import munmap
 
+from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import memfd
 
 F_SEAL_FUTURE_WRITE = 0x10
@@ -38,9 +40,10 @@ def prepare() -> cython.int:
         raise OSError(errno.errno, f"cannot map {LIFE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
     own.home = cast(uint64_t, own)
-    try:  # noqa: SIM105 - `suppress` is Python code, in which Ctrl-C would strand the page
-        fcntl.fcntl(own_descriptor, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
-    except OSError:
+    try:
+        fcntl.fcntl(own_descriptor, F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
+    except OSError as error:
+        reraise_interrupt(error)
         pass  # kernels before 5.1 lack this seal
     return 0
 

@@ -1,4 +1,4 @@
-"""Errors for running out of descriptors that say what the limit is."""
+"""Errors for reaching a resource limit, which say what the limit is."""
 
 import errno
 import resource
@@ -18,4 +18,19 @@ def explain_descriptors(purpose: str, needed: int) -> Iterator[None]:
             error.errno,
             f"too many open files: {purpose} needs up to {needed} more descriptors and the limit "
             f"is {limit}; close unused connections or raise it with ulimit -n",
+        ) from None
+
+
+@contextmanager
+def explain_file_size(size: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        raise OSError(
+            error.errno,
+            f"cannot make {size} bytes of shared memory: Linux counts it as a file, and the limit "
+            f"on a file's size (RLIMIT_FSIZE) is {limit} bytes; raise it with ulimit -f",
         ) from None

@@ -7,6 +7,8 @@ import re
 import struct
 from typing import NamedTuple
 
+from pinwire._interrupts import reraise_interrupt
+
 PATH = "/proc/self/maps"
 
 _PROCMAP_QUERY = 0xC0686611  # from Linux 6.11
@@ -34,6 +36,7 @@ def covering(start: int, end: int) -> list[Region]:
                 start = found[-1].end
             return found
         except OSError as error:
+            reraise_interrupt(error)
             if error.errno == errno.ENOENT:
                 return []
     for region in _parse(_read()):

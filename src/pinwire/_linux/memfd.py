@@ -6,23 +6,29 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_char, size_t
 from cython.cimports.libc import errno
+from cython.cimports.pinwire._linux import backing
 from cython.cimports.pinwire._linux.backing import HUGE_PAGE
 from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK
 from cython.cimports.posix import fcntl as c_fcntl
 from cython.cimports.posix import mman
 from cython.cimports.posix.stat import fstat, struct_stat
 
+from pinwire._linux.limits import explain_file_size
+
 
 def create(name: str, size: int) -> int:
     """Returns the descriptor of `size` zeroed bytes that can neither shrink nor grow."""
+    # Some builds of Python have neither os.memfd_create nor its flags.
+    encoded: bytes = name.encode()
+    fd: cython.int = backing.memfd_create(encoded, backing.MFD_CLOEXEC | backing.MFD_ALLOW_SEALING)
+    if fd < 0:
+        code: cython.int = errno.errno
+        text = f"cannot make {size} bytes of shared memory with memfd_create: {os.strerror(code)}"
+        raise OSError(code, text)
     try:
-        fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    except OSError as error:
-        text = f"cannot make {size} bytes of shared memory with memfd_create: {error.strerror}"
-        raise OSError(error.errno, text) from None
-    try:
-        os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        with explain_file_size(size):
+            os.ftruncate(fd, size)
+        fcntl.fcntl(fd, backing.F_ADD_SEALS, backing.F_SEAL_SHRINK | backing.F_SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise

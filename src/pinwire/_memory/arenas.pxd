@@ -68,6 +68,7 @@ cdef struct Arena:
     bint draining     # it holds a cell that can never be used again, and is closed when it can be
     uint32_t words
     Loan* spare_loans
+    uint64_t loans  # that are not spare
     Buffer readers    # the ledgers whose peers have it
 
 cdef Mutex guard

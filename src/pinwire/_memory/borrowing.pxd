@@ -29,6 +29,7 @@ cdef struct Borrowed:
 
 # What one message has borrowed.
 cdef struct Bundle:
+    bint is_unmapped  # some of a payload could not be mapped, so its pieces are not to be used
     Buffer pieces
     Buffer items
     uint64_t count
@@ -48,6 +49,8 @@ cdef class Sight:
 cdef Sight see(Bundle* bundle, uint64_t number)
 
 cdef Source* find_source(Imports* imports, uint64_t generation) noexcept nogil
+cdef bint read_all(int fd, char* place, uint64_t size, uint64_t offset) noexcept nogil
+cdef void return_unmapped(int fd, uint32_t word) noexcept nogil
 cdef bint add_to(Bundle** bundle, Borrowed* borrowed) noexcept nogil
 cdef void let_go(Borrowed* borrowed) noexcept nogil
 cdef int open_arena(void* source, Key* key, char** place) noexcept nogil

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import UINT64_MAX, uint32_t, uint64_t
+from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork
@@ -26,6 +26,7 @@ from cython.cimports.pinwire._memory.buffers import extend, free_buffer
 from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
 from cython.cimports.pinwire._memory.layout import Axis, Piece
 from cython.cimports.posix import mman
+from cython.cimports.posix.unistd import pread, pwrite
 
 LARGEST = cython.declare(uint64_t, 2**61)
 
@@ -96,20 +97,54 @@ def borrow(
     opener = Opener(open_arena, close_arena, source)
     mapping: pointer[Mapping] = NULL
     error = ipc.acquire(imports.cache, address(source.key), address(opener), address(mapping))
-    if error:
-        return errno.ENOMEM if error == errno.ENOMEM else errno.EPROTO
-    borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + piece.ndim * sizeof(Axis)))
+    if error and error != errno.ENOMEM:
+        return errno.EPROTO
+    # Without room for the whole arena, a view is copied and a payload is streamed.
+    low: int64_t = 0
+    copied: uint64_t = 0
+    if error and word != NO_WORD:
+        copied = layout.extent_of(piece, address(low))
+    axes_size = piece.ndim * sizeof(Axis)
+    borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + axes_size + 64 + copied))
     if borrowed != NULL:
-        borrowed.mapping, borrowed.word, borrowed.piece = mapping, word, piece[0]
+        borrowed.mapping, borrowed.word = (NULL if error else mapping), word
         borrowed.references, borrowed.generation, borrowed.seen = 1, fork.generation, False
-        borrowed.piece.base = mapping.address + cast(uint64_t, piece.base)
+        borrowed.piece = piece[0]
         borrowed.piece.axes = cast(pointer[Axis], borrowed + 1) if piece.ndim else NULL
-        memcpy(borrowed + 1, piece.axes, piece.ndim * sizeof(Axis))
-        if add_to(bundle, borrowed):
+        memcpy(borrowed + 1, piece.axes, axes_size)
+        offset = cast(uint64_t, piece.base)
+        copy: p_char = cast(p_char, borrowed + 1) + axes_size
+        copy += (offset + low - cast(uint64_t, copy)) % 64  # aligned as the original is
+        borrowed.piece.base = copy - low if error else mapping.address + offset
+        if read_all(source.fd, copy, copied, offset + low) and add_to(bundle, borrowed):
+            if error and word == NO_WORD:
+                bundle[0].is_unmapped = True
+            if copied:
+                return_unmapped(source.fd, word)
             return 0
     free(borrowed)
-    ipc.release(mapping)
+    if not error:
+        ipc.release(mapping)
     return errno.ENOMEM
+
+
+def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) -> bint:
+    done: uint64_t = 0
+    while done < size:
+        part = pread(fd, place + done, size - done, offset + done)
+        if part <= 0:
+            return False
+        done += part
+    return True
+
+
+def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
+    """Only this reader counts in that word, and none of its threads has the arena mapped."""
+    place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
+    count: uint32_t = 0
+    if read_all(fd, cast(p_char, address(count)), 4, place):
+        count += 1
+        pwrite(fd, address(count), 4, place)
 
 
 def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
@@ -152,6 +187,9 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
         if borrowed.next != NULL:
             borrowed.next.prev = borrowed.prev
         unlock(address(guard))
+    if borrowed.mapping == NULL:
+        free(borrowed)
+        return
     if borrowed.word != NO_WORD:
         header = cast(pointer[Header], borrowed.mapping.address)
         add(header.returned + borrowed.word, 1)
@@ -176,7 +214,7 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
     sight: Sight = Sight.__new__(Sight)
     borrowed = sight.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
     add(address(borrowed.references), 1)
-    if not borrowed.seen:
+    if not borrowed.seen and borrowed.mapping != NULL:
         lock(address(guard))
         borrowed.seen, borrowed.prev, borrowed.next = True, NULL, in_sight
         if in_sight != NULL:

@@ -38,14 +38,17 @@ class Lease:
 
     @property
     def handle(self) -> object:
+        """What the cache's `register` returned for the entry."""
         return self.record.handle
 
     @property
     def address(self) -> int:
+        """Where the entry starts, which may be before the key."""
         return self.record.slot.entry.range.start
 
     @property
     def length(self) -> int:
+        """The entry's size in bytes."""
         return self.record.slot.entry.range.end - self.record.slot.entry.range.start
 
     def release(self) -> bool:
@@ -191,6 +194,7 @@ class RegistrationCache:
         return found
 
     def stats(self) -> dict:
+        """Counts of hits, misses, entries and their bytes."""
         self.registry.catch_up()
         self.tidy(False)
         snapshot = self.registry.stats

@@ -10,6 +10,7 @@ from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
 from pinwire._devices.names import DEFAULT_STREAMS
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
 from pinwire._memory.interfaces import Description
@@ -40,9 +41,11 @@ def import_array(producer: object) -> object:
     try:
         try:
             capsule = producer.__dlpack__(max_version=(1, 1), **asked)
-        except TypeError:
+        except TypeError as error:
+            reraise_interrupt(error)
             capsule = producer.__dlpack__(**asked)
     except (BufferError, TypeError) as error:
+        reraise_interrupt(error)
         raise TypeError(f"an object whose __dlpack__ refuses ({error})") from None
     if PyCapsule_IsValid(capsule, b"dltensor"):
         legacy = cast(pointer[Legacy], PyCapsule_GetPointer(capsule, b"dltensor"))

@@ -13,6 +13,7 @@ import numpy as np
 
 from pinwire import _options
 from pinwire._devices.backend import Backend, Capabilities, Pin
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import monitor, operands, placed, region_keys
 from pinwire._memory.backends import backend_for
 from pinwire._memory.cache import STATS, RegistrationCache
@@ -49,6 +50,7 @@ class Domain:
 
     @property
     def caps(self) -> Capabilities:
+        """What this domain's device can do."""
         return dataclasses.replace(self._backend.capabilities(), key_size=KEY_SIZE)
 
     def allocate(self, nbytes: int | str) -> Tensor:
@@ -57,6 +59,7 @@ class Domain:
         try:
             size = _options.SIZE.parse(nbytes)
         except (TypeError, ValueError) as error:
+            reraise_interrupt(error)
             if isinstance(nbytes, int | np.integer) and nbytes > 1:
                 raise MemoryError(f"cannot allocate {nbytes} bytes on {self._device}") from None
             raise type(error)(f"nbytes must be {_options.SIZE.good}; got {nbytes!r}") from None
@@ -95,6 +98,7 @@ class Domain:
         return region
 
     def unpack_key(self, data: bytes | bytearray | memoryview) -> Key:
+        """Reads and checks what a region's `pack_key` gave."""
         self._check_open()
         return region_keys.unpack(data, self._device)
 

@@ -1,17 +1,30 @@
-"""Dtypes as text that is equal exactly when they are, and that a peer can safely read."""
+"""Dtypes as text that a peer can safely read.
 
+The first line is equal exactly when the dtypes are. A second line has what NumPy's equality
+ignores, if there is any: metadata, `align=True` and `np.record`.
+"""
+
+import ast
 import importlib
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from pinwire._interrupts import reraise_interrupt, suppress
+from pinwire._warn import warn
+
 # The commonest dtypes travel as 1 + their index here. The order is part of the protocol.
 CODED = tuple(
     np.dtype(name)
     for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
 )
+_LONGEST_TRAITS = 1 << 20
+
+Traits = tuple[bool, bool, dict[Any, Any]]  # is aligned, is a record, metadata
+_texts: dict[int, tuple[bytes, list[tuple[np.dtype[Any], object]]]] = {}
 
 
 def named(name: str) -> np.dtype[Any] | None:
@@ -26,53 +39,117 @@ def is_extended(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
-def _describe(dtype: np.dtype[Any]) -> object:
+def parts_of(dtype: np.dtype[Any]) -> Iterator[np.dtype[Any]]:
+    """The dtypes that it is made of, and last itself."""
+    if dtype.subdtype is not None:
+        yield from parts_of(dtype.subdtype[0])
+    for name in dtype.names or ():
+        yield from parts_of(dtype[name])
+    yield dtype
+
+
+def describe(dtype: np.dtype[Any]) -> object:
     if dtype.names is not None and dtype.fields is not None:
         fields = [(name, dtype.fields[name]) for name in dtype.names]
-        rows = [[name, _describe(field[0]), *field[1:]] for name, field in fields]
+        rows = [[name, describe(field[0]), *field[1:]] for name, field in fields]
         return {"fields": rows, "itemsize": dtype.itemsize}
     if dtype.subdtype is not None:
-        return [_describe(dtype.subdtype[0]), dtype.subdtype[1]]
-    return dtype.name if is_extended(dtype) else dtype.str
+        return [describe(dtype.subdtype[0]), dtype.subdtype[1]]
+    return dtype.name if is_extended(dtype) else "T" if dtype.kind == "T" else dtype.str
 
 
-def _build(description: Any) -> np.dtype[Any]:
+def traits_of(dtype: np.dtype[Any]) -> list[Traits]:
+    """For each of its parts, what equality ignores."""
+    return [
+        (part.isalignedstruct, part.type is np.record, dict(part.metadata or {}))
+        for part in parts_of(dtype)
+    ]
+
+
+def build(description: Any, traits: Iterator[Traits]) -> np.dtype[Any]:
+    spec: Any
     if isinstance(description, str):
-        found = named(description) if description.isidentifier() else None
-        return np.dtype(description) if found is None else found
-    if isinstance(description, list):
+        found = named(description) if len(description) > 1 and description.isidentifier() else None
+        spec = description if found is None else found
+    elif isinstance(description, list):
         base, shape = description
-        return np.dtype((_build(base), tuple(shape)))
-    rows = description["fields"]
-    fields: Any = {
-        "names": [row[0] for row in rows],
-        "formats": [_build(row[1]) for row in rows],
-        "offsets": [row[2] for row in rows],
-        "titles": [row[3] if len(row) > 3 else None for row in rows],
-        "itemsize": description["itemsize"],
-    }
-    dtype: np.dtype[Any] = np.dtype(fields)
-    return dtype
+        spec = build(base, traits), tuple(shape)
+    else:
+        rows = description["fields"]
+        spec = {
+            "names": [row[0] for row in rows],
+            "formats": [build(row[1], traits) for row in rows],
+            "offsets": [row[2] for row in rows],
+            "titles": [row[3] if len(row) > 3 else None for row in rows],
+            "itemsize": description["itemsize"],
+        }
+    is_aligned, is_record, metadata = next(traits, (False, False, {}))
+    dtype: np.dtype[Any] = np.dtype(spec, align=is_aligned)
+    if is_record:
+        dtype = np.dtype((np.record, dtype))
+    return np.dtype(dtype, metadata=metadata) if metadata else dtype
 
 
-@lru_cache(maxsize=256)
+def is_literal(value: object) -> bool:
+    """Whether it can be sent as metadata."""
+    text = ascii(value)
+    with suppress(ValueError, SyntaxError, RecursionError):
+        return len(text) <= _LONGEST_TRAITS and bool(ast.literal_eval(text) == value)
+    return False
+
+
 def to_text(dtype: np.dtype[Any]) -> bytes:
-    """Raises TypeError for a dtype whose bytes would mean nothing in another process."""
-    try:
-        text = msgspec.json.encode(_describe(dtype))
-        if from_text(text) == dtype:
+    """Raises TypeError for a dtype whose bytes would mean nothing in another process.
+
+    The cache goes by identity, since equal dtypes can differ, and one's fields can be renamed.
+    """
+    known = _texts.get(id(dtype))
+    if known is not None:
+        for part, names in known[1]:
+            if part.names is not names:
+                break
+        else:
+            return known[0]
+    text = _write(dtype)
+    if len(_texts) == 256:
+        _texts.clear()
+    _texts[id(dtype)] = text, [(part, part.names) for part in parts_of(dtype)]
+    return text
+
+
+def _write(dtype: np.dtype[Any]) -> bytes:
+    traits = traits_of(dtype)
+    if any(metadata for _, _, metadata in traits) and not is_literal(traits):
+        warn(f"the metadata of the dtype {dtype} is not sent, since it is not made of literals")
+        traits = [(is_aligned, is_record, {}) for is_aligned, is_record, _ in traits]
+    with suppress(TypeError, ValueError):
+        text = msgspec.json.encode(describe(dtype))
+        if any(map(any, traits)):
+            text += b"\n" + ascii(traits).encode()
+        if _read(text) == dtype:
             return text
-    except (TypeError, ValueError):
-        pass
     raise TypeError(f"an array of dtype {dtype}")
 
 
-@lru_cache(maxsize=256)
 def from_text(text: bytes) -> np.dtype[Any]:
-    """Raises ValueError for anything but the dtype of an array of plain data."""
+    """Raises ValueError for anything but the dtype of an array of plain data.
+
+    Each result that a user could change is a new one.
+    """
+    if b": " in text.partition(b"\n")[2]:  # which is metadata
+        return _read.__wrapped__(text)
+    dtype = _read(text)
+    return dtype if dtype.names is None else dtype.newbyteorder("|")
+
+
+@lru_cache(maxsize=256)
+def _read(text: bytes) -> np.dtype[Any]:
+    description, _, traits = text.partition(b"\n")
     try:
-        dtype = _build(msgspec.json.decode(text))
+        found = ast.literal_eval(traits[:_LONGEST_TRAITS].decode()) if traits else []
+        dtype = build(msgspec.json.decode(description), iter(found))
     except Exception as error:  # NumPy's parser raises many kinds
+        reraise_interrupt(error)
         raise ValueError("not a dtype") from error
     if dtype.hasobject or dtype.subdtype is not None:
         raise ValueError("not a dtype of plain data")

@@ -1,7 +1,6 @@
 """PyTorch, CuPy and JAX, none of which is imported until one of its arrays is met."""
 
 import sys
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from pinwire._devices.backend import Backend
 from pinwire._devices.names import DEFAULT_STREAMS
+from pinwire._interrupts import reraise_interrupt, suppress
 from pinwire._memory import dtypes
 from pinwire.errors import UnavailableError
 
@@ -31,7 +31,8 @@ def has_gpus(framework: str) -> bool:
     try:
         module = __import__(framework)
         return bool(module.cuda.is_available() if framework == "torch" else module.devices("gpu"))
-    except (ImportError, RuntimeError):
+    except (ImportError, RuntimeError) as error:
+        reraise_interrupt(error)
         return False
 
 
@@ -112,7 +113,8 @@ def mark_written(tensors: list[Any]) -> None:
     increment = sys.modules["torch"].autograd.graph.increment_version
     try:
         increment(tensors)
-    except TypeError:  # an older PyTorch takes one at a time
+    except TypeError as error:  # an older PyTorch takes one at a time
+        reraise_interrupt(error)
         for tensor in tensors:
             if not tensor.is_inference():
                 increment(tensor)
@@ -147,3 +149,11 @@ def wide_jax() -> Any:
     """A context without which JAX would narrow 64-bit values, and not say so."""
     jax = sys.modules["jax"]
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
+
+
+def weaken(array: Any) -> Any:
+    """Makes a JAX array weakly typed, as a Python number is. No public function of JAX's does."""
+    if not is_instance(array, "jax", "Array"):
+        return array
+    with wide_jax():
+        return sys.modules["jax._src.lax.lax"]._convert_element_type(array, weak_type=True)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pinwire._interrupts import reraise_interrupt
+
 EVERY_STREAM = None
 NO_STREAM = -1
 
@@ -38,6 +40,7 @@ def from_cuda_interface(array: Any) -> Description:
         stream = fields.get("stream") if fields["version"] >= 3 else EVERY_STREAM
         stream = None if stream is None else operator.index(stream)
     except (KeyError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise TypeError(f"an object with a faulty __cuda_array_interface__ ({error!r})") from None
     if fields.get("mask") is not None:
         raise TypeError("a masked CUDA array")

@@ -12,13 +12,19 @@ cdef struct Extent:
 
 cdef class Span:
     cdef readonly uint64_t address
+    """Where the memory starts."""
     cdef readonly uint64_t length
+    """Its size in bytes."""
 
 cdef class DmaBuf:
     cdef readonly int fd
+    """The file descriptor of the dma-buf."""
     cdef readonly uint64_t offset
+    """Where the memory starts in the dma-buf."""
     cdef readonly uint64_t length
+    """Its size in bytes."""
     cdef readonly uint64_t base_address
+    """The address at which the dma-buf starts."""
 
 cdef object locate(object key, uint64_t page_size, Extent* extent)
 cdef object locate_array(object value, Extent* extent)

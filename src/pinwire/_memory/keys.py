@@ -14,6 +14,7 @@ from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import NUMPY_SCALAR, View
 
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import backends, frameworks
 from pinwire.errors import UnavailableError
 
@@ -135,6 +136,7 @@ def locate_array(value: object, extent: pointer[Extent]) -> object:
         if holder is None and isinstance(value, np.ndarray):  # a subclass
             holder = views.inspect(np.asarray(value), address_of(view), True)
     except (TypeError, ValueError) as noun:
+        reraise_interrupt(noun)
         kind = TypeError if isinstance(noun, TypeError) else ValueError
         raise kind(f"cannot register {noun}") from None
     if holder is None or view.kind == NUMPY_SCALAR:

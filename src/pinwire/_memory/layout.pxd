@@ -55,6 +55,7 @@ cdef void copy_between(
     Cursor* target, Cursor* source, uint64_t size, bint past_cache
 ) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
+cdef uint64_t extent_of(Piece* piece, int64_t* lowest) noexcept nogil
 cdef bint lies_within(Piece* piece, char* first, uint64_t length) noexcept nogil
 cdef bint are_alike_and_dense(Piece* target, Piece* source, int64_t* lowest) noexcept nogil
 cdef bint find_strides(

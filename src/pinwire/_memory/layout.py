@@ -185,6 +185,17 @@ def copy_piece(target: pointer[Piece], source: pointer[Piece]) -> cython.void:
     copy_between(address(writer), address(reader), source.nbytes, False)
 
 
+def extent_of(piece: pointer[Piece], lowest: pointer[int64_t]) -> uint64_t:
+    """The bytes from its lowest to its highest. It sets the offset of the lowest from its base."""
+    size: uint64_t = piece.nbytes if piece.axes == NULL else piece.run
+    lowest[0] = 0
+    for axis in range(0 if piece.axes == NULL else piece.ndim):
+        reach: int64_t = (piece.axes[axis].length - 1) * piece.axes[axis].stride
+        lowest[0] += min(reach, 0)
+        size += max(reach, -reach)
+    return size if piece.nbytes else 0
+
+
 def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:
     """Also checks that the piece makes sense, since a peer may have described it."""
     low: uint64_t = piece.base - first

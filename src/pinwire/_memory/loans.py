@@ -105,6 +105,7 @@ def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
             return NULL
         loan.ledger, loan.next, cell.loans = ledger, cell.loans, loan
         ledger.references += 1
+        cell.arena.loans += 1
     loan.lent += 1
     return loan
 
@@ -141,6 +142,7 @@ def collect(cell: pointer[Cell]) -> bint:
         link[0] = loan.next
         arenas.drop_ledger(loan.ledger)
         loan.next, arena.spare_loans = arena.spare_loans, loan
+        arena.loans -= 1
     return not awaited
 
 

@@ -19,6 +19,7 @@ from cython.cimports.pinwire._memory.monitor import LOG_SIZE, MOST_SETTLING_NS, 
 from cython.cimports.posix import mman
 from cython.cimports.posix.unistd import close, usleep
 
+from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import maps
 
 PAGE = cython.declare(uint64_t, os.sysconf("SC_PAGESIZE"))
@@ -125,6 +126,7 @@ def watch(start: uint64_t, end: uint64_t) -> str:
             if [part.inode for part in after] != [region.inode]:
                 return "it was mapped anew meanwhile"
     except OSError as problem:
+        reraise_interrupt(problem)
         return f"{maps.PATH} cannot be read ({problem.strerror})"
     return None
 
@@ -140,7 +142,8 @@ def note_inherited() -> None:
     count = load(address(forks))
     try:
         inherited = maps.shared_anonymous_inodes()
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return
     inherited_at = count
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pinwire._devices.names import HOST
+from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import addresses, frameworks, placed
 from pinwire._memory.backends import backend_for, loaded
 from pinwire._memory.device_arrays import DeviceArray
@@ -41,6 +42,7 @@ def operand(value: object, name: str, *, in_place: bool) -> Operand:
     try:
         found = addresses.describe(value, in_place)
     except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name} must be an array of plain data; got {error}") from None
     if found is None:

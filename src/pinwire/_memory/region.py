@@ -31,6 +31,7 @@ class Region:
         return self._key.device_address
 
     def pack_key(self) -> bytes:
+        """The region's key as bytes, for a domain's `unpack_key`."""
         self._check_open()
         return region_keys.pack(self._key, self._domain.device)
 
@@ -47,6 +48,7 @@ class Region:
         return self._dmabuf
 
     def close(self) -> None:
+        """Ends the registration, and lets go of the array."""
         self._finish()
 
     def __enter__(self) -> Self:

@@ -21,7 +21,7 @@ from cython.cimports.pinwire._memory.ndarrays import array_over
 
 from pinwire._linux import huge_pages
 from pinwire._linux.headroom import headroom
-from pinwire._linux.limits import explain_descriptors
+from pinwire._linux.limits import explain_descriptors, explain_file_size
 
 LARGEST = 2**60
 unchecked = cython.declare(uint64_t, 0)  # bytes taken since the headroom was last read
@@ -81,7 +81,7 @@ def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
         check_room(size)
         raise MemoryError(f"cannot map shared memory for an array of {size} bytes")
     if error:
-        with explain_descriptors("shared memory", 1):
+        with explain_descriptors("shared memory", 1), explain_file_size(size):
             raise OSError(error, f"cannot make {size} bytes of shared memory: {os.strerror(error)}")
     if holder.cell.committed < holder.cell.size:
         try:

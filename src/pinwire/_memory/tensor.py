@@ -26,10 +26,12 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._placed.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """A dtype of NumPy's or of ml_dtypes."""
         return self._placed.dtype
 
     @property
@@ -39,10 +41,12 @@ class Tensor:
 
     @property
     def device(self) -> str:
+        """Where it lies, such as "cuda:0"."""
         return str(self._placed.backend.device)
 
     @property
     def nbytes(self) -> int:
+        """The size of its items together."""
         return self._placed.nbytes
 
     @property

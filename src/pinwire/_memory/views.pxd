@@ -28,6 +28,7 @@ cdef struct View:
     int ndim
     int64_t shape[<int>MOST_AXES]
 
+cdef object storage_type  # PyTorch's, once one of its tensors has been met
 cdef char codes[32]  # by NumPy's type number
 
 cdef object inspect(object value, View* view, bint as_target)
@@ -38,6 +39,7 @@ cdef object inspect_numpy(cnp.ndarray array, View* view, int kind)
 cdef object inspect_bytes(object holder, char* data, int64_t size, View* view, int kind)
 cdef object inspect_buffer(object value, View* view)
 cdef object inspect_torch(object tensor, View* view, bint as_target)
+cdef object inspect_records(object array, View* view, bint as_target)
 cdef object inspect_cupy(object array, View* view)
 cdef object inspect_own(object tensor, View* view)
 cdef object inspect_foreign(object array, View* view, int kind)
@@ -49,8 +51,13 @@ cdef DeviceArray inspect_device(
 )
 cdef int set_dtype(View* view, cnp.dtype dtype) except -1
 
+cdef extern from "numpy/arrayobject.h":
+    void* PyDataType_METADATA(cnp.dtype dtype)
+
 
 cdef inline int code_of(cnp.dtype dtype) noexcept:
     if not 0 <= dtype.type_num < 32 or not cnp.PyArray_ISNBO(dtype.byteorder):
+        return 0
+    if PyDataType_METADATA(dtype) != NULL:
         return 0
     return 0 if cnp.PyDataType_HASFIELDS(dtype) else codes[dtype.type_num]

@@ -28,7 +28,7 @@ from cython.cimports.pinwire._memory.views import (
     codes,
 )
 
-from pinwire._memory import dtypes, frameworks, interfaces
+from pinwire._memory import dtypes, frameworks, gaps, interfaces
 
 cnp.import_array()
 
@@ -43,6 +43,7 @@ torch_gpus = cython.declare(str)  # the kind of device that PyTorch calls "cuda"
 cupy_types = cython.declare(set, set())
 cupy_gpus = cython.declare(str)
 own_type = cython.declare(object, None)
+storage_type = None
 torch_stream = cython.declare(object, frameworks.current_torch_stream)
 cupy_stream = cython.declare(object, frameworks.current_cupy_stream)
 
@@ -61,6 +62,8 @@ def inspect_part(
     """For a caller that keeps the results for all the arrays of a structure, which it numbers."""
     view.structure = structure
     if cnp.PyArray_CheckExact(value):
+        if cnp.PyDataType_HASFIELDS(cast(cnp.ndarray, value).descr):
+            return inspect_records(value, view, as_target)
         return inspect_numpy(cast(cnp.ndarray, value), view, NUMPY)
     if type(value) is bytes:
         view.writable = False
@@ -71,7 +74,7 @@ def inspect_part(
 
 
 def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
-    global strided, torch_gpus, cupy_gpus, own_type
+    global storage_type, strided, torch_gpus, cupy_gpus, own_type
     if type(value) is own_type:
         return inspect_own(value, view)
     if type(value) in cupy_types:
@@ -79,7 +82,10 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     if isinstance(value, np.generic):
         if type(value) is not value.dtype.type:
             return None
-        holder = inspect_numpy(np.array(value), view, NUMPY_SCALAR)
+        array = np.array(value)
+        if array.dtype.names is not None:
+            array = gaps.without_gaps(array)
+        holder = inspect_numpy(array, view, NUMPY_SCALAR)
         view.writable = False
         return holder
     if type(value) is np.memmap:
@@ -93,6 +99,7 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
             return None
         torch = sys.modules["torch"]
         strided, torch_gpus = torch.strided, "rocm" if torch.version.hip else "cuda"
+        storage_type = torch.UntypedStorage
         tensor_types.add(type(value))
         return inspect_torch(value, view, as_target)
     if frameworks.is_instance(value, "jax", "Array"):
@@ -116,6 +123,12 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
         return inspect_foreign(interfaces.from_cuda_interface(value), view, NUMPY)
     return None
+
+
+def inspect_records(array: object, view: pointer[View], as_target: bint) -> object:
+    if not as_target and array.base is not None and gaps.hides_fields(array, False):
+        array = gaps.without_gaps(array)
+    return inspect_numpy(array, view, NUMPY)
 
 
 def inspect_cupy(array: object, view: pointer[View]) -> object:

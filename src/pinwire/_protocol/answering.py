@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import layout, storages
 from cython.cimports.pinwire._memory.ferries import has_failed
 from cython.cimports.pinwire._protocol import exports, frames, reading, state
 from cython.cimports.pinwire._protocol.frames import Note
@@ -20,6 +20,8 @@ def on_answer(channel: Channel, note: pointer[Note]) -> cython.void:
         return  # it has ended here already
     if op.state == state.WAITING:
         state.break_off(channel, state.MALFORMED, b"an answer to an offer not yet made")
+    elif note.kind == frames.CLEAR and not note.offset and storages.have_moved(op.storages):
+        end_send(channel, op, state.MOVED)
     elif note.kind == frames.CLEAR:
         on_clear(channel, op, note)
     elif note.kind == frames.DONE:

@@ -183,6 +183,7 @@ def new_envelope(
         envelope.viewed = channel.bundle.nbytes
     envelope.offered = envelope.queued = envelope.claimed = envelope.owns_data = False
     envelope.error, envelope.next_held, envelope.node.order = state.OK, NULL, 0
+    envelope.queued_at = 0
     if head.label.flags & frames.OFFER:
         envelope.cost, envelope.path = 0, state.VIA_STREAM
     else:

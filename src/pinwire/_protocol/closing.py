@@ -25,6 +25,7 @@ def stop_receiving(channel: Channel) -> bint:
     first: bint = not channel.closing
     if first:
         channel.closing = channel.news = True
+        channel.outlived = channel.error or channel.link.fate() >= link.CLOSED
         matching.end_posted(channel, state.CLOSED_HERE)
         matching.stop_fetch(channel)
         salvage.end(channel)

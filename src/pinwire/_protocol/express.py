@@ -7,7 +7,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._linux.atomics import barrier, lock, pause, unlock
+from cython.cimports.pinwire._linux.atomics import barrier, lock_politely, pause, unlock
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol import frames, matching, pump, spin, tags
 from cython.cimports.pinwire._protocol.express import Whole, is_clear
@@ -22,7 +22,7 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     size: uint32_t = message.meta_size + message.nbytes
     cost = frames.cost(size, 0, 0)
     frame: p_char = NULL
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     stopped: bint = channel.closing | channel.error | channel.trouble | channel.owes_abort
     stopped |= (channel.notes.size | channel.deferred) != 0
     if not stopped and channel.outbox.first == NULL and cost <= channel.credit:  # noqa: SIM102
@@ -72,7 +72,7 @@ def look(channel: Channel, selector: pointer[Selector], message: pointer[Whole])
     """True if the next frame is a whole message that matches. Then `take` or `leave` follows."""
     label = cython.declare(Label)
     size: uint32_t = 0
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     frame = channel.link.peek(MESSAGES, address(size)) if is_clear(channel) else NULL
     if frame != NULL and sizeof(Label) < size <= sizeof(Label) + frames.LARGEST_WHOLE:
         memcpy(address(label), frame, sizeof(Label))

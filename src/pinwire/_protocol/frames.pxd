@@ -76,6 +76,7 @@ cdef enum:
     CMA_SCATTERED
     IPC_FAILED  # and why device IPC gave way to the bounce buffer
     IPC_UNSEEN
+    MAPPING_FAILED
     FALLBACKS
 
 cdef enum:

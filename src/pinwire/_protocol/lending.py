@@ -22,7 +22,7 @@ from cython.cimports.posix.unistd import close
 
 
 def write_loans(channel: Channel, op: pointer[Op]) -> bint:
-    """False until all are written."""
+    """False until all are written. It sets the send's error if they never can be."""
     lock(address(arenas.guard))
     if channel.ledger == NULL:
         channel.ledger = loans.open_ledger()
@@ -30,7 +30,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
         piece = op.lent + op.lent_written
         if channel.ledger == NULL:
             state.break_off(channel, state.NO_MEMORY, b"the list of a reader's loans")
-        elif piece.nbytes and not write_loan(channel, piece, op.viewed != 0):
+        elif piece.nbytes and not write_loan(channel, op, piece):
             break
         else:
             op.lent_written += 1
@@ -38,7 +38,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     return op.lent_written == op.lent_count and not channel.trouble
 
 
-def write_loan(channel: Channel, piece: pointer[Piece], as_view: bint) -> bint:
+def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
     cell = arenas.find(piece.base)
     if not loans.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
         return False
@@ -47,10 +47,10 @@ def write_loan(channel: Channel, piece: pointer[Piece], as_view: bint) -> bint:
     if frame == NULL:
         return False
     word: uint32_t = arenas.NO_WORD
-    if as_view:
+    if op.viewed:
         loan = loans.lend(channel.ledger, cell)
         if loan == NULL:
-            state.break_off(channel, state.NO_MEMORY, b"the record of a loan")
+            op.error = state.NO_LOAN
             return False
         word = loan.word
     offset: uint64_t = piece.base - cast(p_char, cell.arena.header)

@@ -26,7 +26,6 @@ cdef void stop_transfer(Channel channel) noexcept nogil
 
 cdef bint start_receiving(Channel channel, Op* op, Envelope* envelope) noexcept nogil
 cdef bint keep_rest(Channel channel, Op* op) noexcept nogil
-cdef void unpost(Channel channel, Op* op) noexcept nogil
 cdef void unbind(Channel channel, Op* op) noexcept nogil
 cdef void account(Channel channel, Envelope* envelope) noexcept nogil
 cdef bint read_back(Channel channel, Op* op, Envelope* envelope, uint64_t size) noexcept nogil

@@ -8,10 +8,11 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._linux.calls import coarse_now
+from cython.cimports.pinwire._memory import layout, storages
 from cython.cimports.pinwire._memory.buffers import empty_buffer
 from cython.cimports.pinwire._memory.ferries import has_failed
-from cython.cimports.pinwire._protocol import fetching, frames, routes, salvage, state, tags
+from cython.cimports.pinwire._protocol import fetching, frames, masks, routes, salvage, state, tags
 from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
@@ -29,13 +30,9 @@ def seek_message(channel: Channel, op: pointer[Op]) -> cython.void:
     if channel.error:
         state.finish(channel, op, channel.error)
         return
-    matcher: pointer[Matcher] = channel.matchers + op.space
     op.state = state.POSTED
-    op.node.tag = op.selector.tag
-    if tags.is_exact(address(op.selector)):
-        tags.enqueue(address(matcher.exact_receives), address(op.node))
-    else:
-        tags.insert_by_age(address(matcher.masked_receives), address(op.node))
+    if not masks.post(channel.matchers + op.space, op):
+        state.finish(channel, op, state.NO_MEMORY)
 
 
 def receive_claimed(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> cython.void:
@@ -56,32 +53,20 @@ def deliver(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         discard(channel, envelope, link.TAKEN)
         state.free_envelope(envelope)
         return
-    tags.enqueue(address(channel.matchers[envelope.space].messages), address(envelope.node))
+    masks.enqueue(channel.matchers + envelope.space, envelope)
     envelope.queued = channel.news = True
     channel.queued += 1
+    envelope.queued_at = envelope.queued_at or coarse_now()
+    if envelope.space == frames.USER:
+        channel.requeued += envelope.node.order <= channel.newest_queued
+        channel.newest_queued = max(channel.newest_queued, envelope.node.order)
 
 
 def take_receive(channel: Channel, space: cython.int, tag: Tag) -> pointer[Op]:
-    matcher: pointer[Matcher] = channel.matchers + space
-    oldest = tags.oldest_with(address(matcher.exact_receives), tag)
-    node = matcher.masked_receives.first
-    while node != NULL and (oldest == NULL or node.order < oldest.order):
-        if tags.matches(address(cast(pointer[Op], node).selector), tag):
-            oldest = node
-            break
-        node = node.next
-    op = cast(pointer[Op], oldest)
+    op = masks.oldest_receive(channel.matchers + space, tag)
     if op != NULL:
-        unpost(channel, op)
+        masks.unpost(channel.matchers + space, op)
     return op
-
-
-def unpost(channel: Channel, op: pointer[Op]) -> cython.void:
-    matcher: pointer[Matcher] = channel.matchers + op.space
-    if tags.is_exact(address(op.selector)):
-        tags.dequeue(address(matcher.exact_receives), address(op.node))
-    else:
-        tags.remove(address(matcher.masked_receives), address(op.node))
 
 
 def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
@@ -89,7 +74,9 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
     op.node.tag, op.nbytes, op.path = envelope.node.tag, envelope.nbytes, envelope.path
     most_kept = channel.max_queued if envelope.offered else UINT64_MAX
     op.viewed = envelope.viewed
-    error = op.place(op, envelope, most_kept)
+    error: cython.int = state.MOVED
+    if not storages.have_moved(op.storages):
+        error = op.place(op, envelope, most_kept)
     if error != state.OK and error != state.MISMATCH and error != state.UNPROVIDED:
         if error == state.MALFORMED:
             state.break_off(channel, error, b"a table of arrays that makes no sense")
@@ -173,7 +160,7 @@ def find_message(
 ) -> pointer[Envelope]:
     messages = address(channel.matchers[space].messages)
     while messages.nodes.first != NULL:
-        envelope = cast(pointer[Envelope], tags.oldest_matching(messages, selector))
+        envelope = masks.oldest_message(channel.matchers + space, selector)
         if envelope == NULL or not envelope.offered:
             return envelope
         if channel.link.still_offered(envelope.slot, envelope.id):
@@ -183,7 +170,7 @@ def find_message(
 
 
 def unqueue(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
-    tags.dequeue(address(channel.matchers[envelope.space].messages), address(envelope.node))
+    masks.dequeue(channel.matchers + envelope.space, envelope)
     envelope.queued = False
     channel.queued -= 1
     if envelope.op != NULL:
@@ -264,7 +251,7 @@ def stop_transfer(channel: Channel) -> cython.void:
 def end_receive(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     """Withdraws a receive at any stage. Its message, if it has one, is not lost."""
     if op.state == state.POSTED:
-        unpost(channel, op)
+        masks.unpost(channel.matchers + op.space, op)
         state.finish(channel, op, error)
         return
     envelope = op.envelope
@@ -303,10 +290,8 @@ def end_posted(channel: Channel, error: cython.int) -> cython.void:
     space: cython.int
     for space in range(frames.SPACES):
         matcher: pointer[Matcher] = channel.matchers + space
-        while matcher.masked_receives.first != NULL:
-            end_receive(channel, cast(pointer[Op], matcher.masked_receives.first), error)
-        while matcher.exact_receives.nodes.first != NULL:
-            end_receive(channel, cast(pointer[Op], matcher.exact_receives.nodes.first), error)
+        while masks.any_receive(matcher) != NULL:
+            end_receive(channel, masks.any_receive(matcher), error)
 
 
 def give_back(channel: Channel, op: pointer[Op]) -> cython.void:

@@ -38,6 +38,10 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         if not reading.begin(channel):
             transfers.clear(channel, frames.STREAM, 0)
         return
+    if envelope.bundle != NULL and envelope.bundle.is_unmapped:
+        state.count_fallback(channel, frames.MAPPING_FAILED, True)
+        transfers.clear(channel, frames.STREAM, 0)
+        return
     runs = envelope.runs
     if envelope.flags & frames.CHARTED:
         if not read_chart(channel):

@@ -1,8 +1,16 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._memory.buffers cimport Buffer
 from pinwire._memory.entries cimport Stats
 from pinwire._protocol.serving cimport Exposed
 from pinwire._protocol.state cimport Channel, Envelope, Op
-from pinwire._protocol.tags cimport Selector
+from pinwire._protocol.tags cimport Selector, Tag
+
+# A message in the queue.
+cdef struct Seen:
+    Tag tag
+    uint64_t nbytes
+    uint64_t order
+    int64_t queued_at
 
 cdef void post_send(Channel channel, Op* op, bint attended) noexcept nogil
 cdef bint has_no_room(Channel channel, Op* op) noexcept nogil
@@ -18,6 +26,8 @@ cdef int expose(Channel channel, uint32_t slot, Exposed* window) noexcept nogil
 cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
 cdef void reject(Channel channel, const char* detail) noexcept nogil
 cdef Stats ipc_stats(Channel channel, bint of_devices) noexcept nogil
+cdef bint list_messages(Channel channel, Buffer* seen, uint64_t after, size_t most) noexcept nogil
+cdef int peer_pid(Channel channel) noexcept nogil
 cdef void unmap_idle(Channel channel) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil
 

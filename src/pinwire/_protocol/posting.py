@@ -1,21 +1,23 @@
 """The ways into a channel from above. Each takes the lock itself, and none waits."""
 
 import cython
-from cython import NULL, address, bint, p_const_char, pointer
-from cython.cimports.libc.stdint import uint32_t
-from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython import NULL, address, bint, cast, p_const_char, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.pinwire._linux.atomics import lock_politely, unlock
 from cython.cimports.pinwire._memory import ipc
+from cython.cimports.pinwire._memory.buffers import Buffer, extend
 from cython.cimports.pinwire._memory.entries import Stats
-from cython.cimports.pinwire._protocol import matching, pump, sending, serving, state, tags
+from cython.cimports.pinwire._protocol import frames, matching, pump, sending, serving, state, tags
+from cython.cimports.pinwire._protocol.posting import Seen
 from cython.cimports.pinwire._protocol.serving import Exposed
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol.tags import Node, Selector
 from cython.cimports.pinwire._transport import link
 
 
 def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
     """`attended` says that the caller will wait for it, so nobody else need be called."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     if channel.credit < sending.cost_of(channel, op):
         # For the credit that has come, which on a remote link may wait behind messages.
         pump.pump(channel, NULL, pump.LIGHT if channel.remote else pump.POSTED_ONLY)
@@ -39,7 +41,7 @@ def has_no_room(channel: Channel, op: pointer[Op]) -> bint:
 
     Finding that out by an offer would wake the peer's progress thread twice.
     """
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     cost = sending.cost_of(channel, op)
     # Credit returns in sixteenths, so an empty queue may have room for more than that.
     usual: bint = cost <= channel.peer_max_queued - channel.peer_max_queued // 16
@@ -57,7 +59,7 @@ def has_no_room(channel: Channel, op: pointer[Op]) -> bint:
 def post_receive(
     channel: Channel, op: pointer[Op], claimed: pointer[Envelope], attended: bint
 ) -> cython.void:
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     state.begin(channel, op, state.POSTED)
     channel.neglected = False
     if channel.closing:
@@ -86,7 +88,7 @@ def leave(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
 
 def withdraw(channel: Channel, op: pointer[Op]) -> bint:
     """False if the operation finished first. It may copy or wait briefly: release the GIL."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     pending: bint = op.state != state.FINISHED
     if op.state >= state.POSTED:
         matching.end_receive(channel, op, state.CANCELLED)
@@ -97,7 +99,7 @@ def withdraw(channel: Channel, op: pointer[Op]) -> bint:
 
 
 def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     if not channel.closing:
         matching.give_back(channel, op)
     leave(channel, op, False)
@@ -105,7 +107,7 @@ def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
 
 def make_progress(channel: Channel, goal: pointer[Op]) -> cython.void:
     """Does the light work towards one operation or, if `goal` is NULL, towards all."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     if not channel.shut and channel.link.has_news():
         pump.pump(channel, goal, pump.POSTED_ONLY)
         pump.hand_over(channel)
@@ -123,7 +125,7 @@ def probe(
 
     Returns OK, the error that says why none will come, or -1 if there is none yet.
     """
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     if channel.closing:
         unlock(address(channel.mutex))
         return state.CLOSED_HERE
@@ -144,7 +146,7 @@ def probe(
 
 def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cython.void:
     """Returns a claimed message to its place in the queue, or throws it away."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     envelope.claimed = False
     if discard or envelope.error or channel.shut:
         matching.discard(channel, envelope, link.TAKEN)
@@ -158,7 +160,7 @@ def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cyt
 
 def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython.int:
     """Returns OK or the error."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     error: cython.int = state.CLOSED_HERE if channel.closing else channel.error
     if not error and not state.hold_slot(address(channel.windows), slot, window):
         error = state.NO_MEMORY
@@ -169,7 +171,7 @@ def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython
 
 def revoke(channel: Channel, slot: uint32_t) -> cython.void:
     """It may wait briefly: release the GIL."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     serving.revoke(channel, slot)
     pump.publish(channel)
     pump.hand_over(channel)
@@ -178,14 +180,14 @@ def revoke(channel: Channel, slot: uint32_t) -> cython.void:
 
 def reject(channel: Channel, detail: p_const_char) -> cython.void:
     """Ends the channel over something malformed that only the layers above could see."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     state.break_off(channel, state.MALFORMED, detail)
     pump.pump(channel, NULL, pump.LIGHT)
     unlock(address(channel.mutex))
 
 
 def ipc_stats(channel: Channel, of_devices: bint) -> Stats:
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     stats: Stats = channel.device_stats if of_devices else channel.ipc_stats
     cache = channel.device_cache if of_devices else channel.imports.cache
     if cache != NULL:
@@ -194,9 +196,42 @@ def ipc_stats(channel: Channel, of_devices: bint) -> Stats:
     return stats
 
 
+def list_messages(
+    channel: Channel, seen: pointer[Buffer], after: uint64_t, most: cython.size_t
+) -> bint:
+    """The oldest of the user's queued messages that came `after` an order. False without memory."""
+    lock_politely(address(channel.mutex))
+    if not channel.closing and channel.link.has_news():
+        pump.pump(channel, NULL, pump.LIGHT)
+        pump.hand_over(channel)
+    messages = address(channel.matchers[frames.USER].messages.nodes)
+    node: pointer[Node] = messages.first
+    if after:
+        newer: pointer[Node] = messages.last
+        node = NULL
+        while newer != NULL and newer.order > after:
+            node, newer = newer, newer.prev
+    while node != NULL and seen.size // sizeof(Seen) < most:
+        added = cast(pointer[Seen], extend(seen, sizeof(Seen)))
+        if added == NULL:
+            break
+        envelope = cast(pointer[Envelope], node)
+        added[0] = Seen(node.tag, envelope.nbytes + envelope.viewed, node.order, envelope.queued_at)
+        node = node.next
+    unlock(address(channel.mutex))
+    return node == NULL or seen.size // sizeof(Seen) == most
+
+
+def peer_pid(channel: Channel) -> cython.int:
+    lock_politely(address(channel.mutex))
+    pid = channel.link.peer_pid(not channel.shut)
+    unlock(address(channel.mutex))
+    return pid
+
+
 def unmap_idle(channel: Channel) -> cython.void:
     """Gives up the mappings of the peer's device memory that no transfer is using."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     if channel.device_cache != NULL:
         ipc.evict_idle(channel.device_cache)
     unlock(address(channel.mutex))
@@ -204,7 +239,7 @@ def unmap_idle(channel: Channel) -> cython.void:
 
 def take_retired(channel: Channel) -> pointer[Op]:
     """The held operations that have finished, newest first, linked through `node.next`."""
-    lock(address(channel.mutex))
+    lock_politely(address(channel.mutex))
     retired = channel.retired
     channel.retired = NULL
     unlock(address(channel.mutex))

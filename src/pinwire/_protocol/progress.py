@@ -9,7 +9,7 @@ from cython.cimports.pinwire._linux import calls, fork, life
 from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
 from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
 from cython.cimports.pinwire._memory import arenas, blocks, heap, pinning
-from cython.cimports.pinwire._protocol import providing, roster, waiting
+from cython.cimports.pinwire._protocol import providing, reaping, roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
 from cython.cimports.pinwire._protocol.pump import HEAVY, pump
 from cython.cimports.pinwire._protocol.state import Channel
@@ -63,6 +63,7 @@ def run(unused: p_void) -> p_void:
             blocks.trim(idle_before, SIZE_MAX)
             heap.tick(idle_before)
             pinning.expire(False)
+            reaping.tick()
 
 
 def serve_needy(which: cython.int) -> cython.void:

@@ -3,6 +3,7 @@ from pinwire._protocol.state cimport Channel
 cdef extern from "Python.h" nogil:
     int Py_IsInitialized()
 
+cdef int strike(Channel channel) except -1
 cdef list enrolled()
 cdef void send_for(Channel channel) noexcept nogil
 cdef int enrol(Channel channel) except -1

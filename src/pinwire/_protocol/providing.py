@@ -4,8 +4,6 @@ That takes Python, and the progress thread never waits for the GIL. So a thread 
 does, and that ends once it has provided.
 """
 
-import weakref
-
 import cython
 from cython import NULL, cast, p_void
 from cython.cimports.pinwire._linux import calls
@@ -14,11 +12,16 @@ from cython.cimports.pinwire._protocol.providing import Py_IsInitialized
 from cython.cimports.pinwire._protocol.state import Channel, Op
 
 # By address, since a channel may be gone by the time that the thread has the GIL.
-channels = weakref.WeakValueDictionary()
+channels = cython.declare(dict, {})
 
 
 def enrol(channel: Channel) -> cython.int:
     channels[id(channel)] = channel
+    return 0
+
+
+def strike(channel: Channel) -> cython.int:
+    channels.pop(id(channel), None)
     return 0
 
 

@@ -10,6 +10,7 @@ from cython.cimports.pinwire._linux import calls, fork
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
 from cython.cimports.pinwire._memory import arenas, blocks
 from cython.cimports.pinwire._memory.buffers import Buffer
+from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.exports import AUDIT_ON_TICK
 from cython.cimports.pinwire._protocol.roster import KICKED, TICKING
 from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
@@ -139,6 +140,8 @@ def is_needy(channel: Channel, which: cython.int) -> bint:
     if which != KICKED and load(address(channel.polled)):
         swap(address(channel.polled), 0)
         return True
+    if which == TICKING and channel.retired != NULL:
+        reaping.call()
     if which != TICKING or channel.error:
         return False
     if channel.link.fate() >= CLOSED:

@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory import layout, storages
 from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._protocol import frames, lending, reading, routes, state, ways
 from cython.cimports.pinwire._protocol.frames import Head, Label
@@ -39,6 +39,9 @@ def write_messages(channel: Channel) -> cython.void:
             channel.link.call_thread()  # an idle peer would keep the message's loans
     for _ in range(64):
         op = cast(pointer[Op], channel.outbox.first)
+        if op != NULL and storages.have_moved(op.storages):
+            end_send(channel, op, state.MOVED)
+            return
         if op == NULL or not (op.written or write_first(channel, op)):
             return
         if op.written < body_size(op) and not write_rest(channel, op):
@@ -62,7 +65,10 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     must_wait: bint = op.sync or not small or op.on_device or cost_of(channel, op) > channel.credit
     if must_wait and not op.is_offer and not take_slot(channel, op):
         return False
+    op.error = state.OK
     if op.lent_written < op.lent_count and not lending.write_loans(channel, op):
+        if op.error:
+            end_send(channel, op, op.error)
         return False
     if not op.is_offer and body_size(op) <= frames.LARGEST_WHOLE:
         return write_whole(channel, op)
@@ -267,6 +273,8 @@ def decide(
             if op.viewed and not channel.error:  # an idle peer would keep the loans
                 state.write_notes(channel)
                 channel.link.call_thread()
+        if error == state.PEER_LOST and channel.closing and op.space <= frames.CALLS:
+            channel.lost_sends += not channel.outlived
         state.finish(channel, op, error)
 
 

@@ -45,6 +45,7 @@ cdef struct Exposed:
     Pools* arrays
     char secret[16]
     bint writable
+    Buffer storages
 
 cdef struct Job:
     Op op

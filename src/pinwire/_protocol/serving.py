@@ -9,7 +9,7 @@ from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._memory import layout, selection
+from cython.cimports.pinwire._memory import layout, selection, storages
 from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.selection import Choice
@@ -111,6 +111,8 @@ def look_up(
         choice.index, choice.count = cast(pointer[int64_t], ask + 1), (size - sizeof(Ask)) // 8
     window = cast(pointer[Exposed], state.slot_holder(address(channel.windows), ask.window))
     if window == NULL or memcmp(window.secret, ask.secret, 16):
+        return NOT_OPEN
+    if storages.have_moved(address(window.storages)):
         return NOT_OPEN
     if (ask.verb == WRITE and not window.writable) or not selection.is_within(
         choice, window.arrays.rows

@@ -12,7 +12,7 @@ from pinwire._protocol.charts cimport Chart
 from pinwire._protocol.frames cimport (
     FALLBACKS, GET, LARGEST_INLINE, PUT, SPACES, STAGE, Note, Source, chart_size
 )
-from pinwire._protocol.tags cimport List, Node, Queue, Selector
+from pinwire._protocol.tags cimport List, Node, Queue, Selector, Tag
 from pinwire._protocol.ways cimport Ways
 from pinwire._transport.keys cimport Reach
 from pinwire._transport.link cimport Link
@@ -37,6 +37,8 @@ cdef enum:
     DEVICE_FAILED    # here; a message that was being received stays queued
     PEER_FAILED      # a window's owner could not serve the request
     REVOKED
+    NO_LOAN          # an arena could not record one more view
+    MOVED            # a framework has moved or freed the memory
     UNPROVIDED       # from a Placer: the message needs device memory first
 
 cdef enum:
@@ -73,6 +75,8 @@ cdef struct Envelope:
     uint64_t nbytes
     uint64_t viewed    # bytes of its views, which are no part of the payload
     Bundle* bundle
+    void* proxies      # its nodes in the indexes
+    int64_t queued_at
     Envelope* prev_held  # a circle of those to fetch
     Envelope* next_held
     uint64_t capacity  # of what follows the struct
@@ -106,7 +110,9 @@ cdef struct Op:
     int fallback
     int space
     bint held     # its owner is kept alive for it, and is to be let go from the retired list
+    bint orphaned # nobody will ask for its result
     void* owner
+    Buffer* storages  # of its tensors, which must not move; or NULL
     Cursor cursor
     uint64_t nbytes
     uint64_t viewed
@@ -140,10 +146,18 @@ cdef struct Op:
     int refusal
     bint fills  # it has a target
 
+# A queue whose nodes have their tags under one mask.
+cdef struct Masked:
+    Queue queue
+    Tag mask
+    Masked* next
+
 cdef struct Matcher:
     Queue messages
+    Masked* indexes          # of the messages, for the masks that have had to look far
     Queue exact_receives
-    List masked_receives
+    List wildcard_receives
+    Masked* masked_receives
 
 cdef struct Split:
     uint64_t dealt  # bytes that either side has taken on
@@ -214,6 +228,8 @@ cdef class Channel:
     cdef int trouble      # an error that is about to end the channel
     cdef const char* detail
     cdef bint closing, abandoned
+    cdef bint outlived      # the peer was lost before the closing began
+    cdef uint64_t lost_sends  # that were pending when it began
     cdef readonly bint shut
     # Work
     cdef uint32_t pending, attending, kicked, behind
@@ -241,6 +257,8 @@ cdef class Channel:
     cdef Ledger* ledger
     # Receiving
     cdef Matcher matchers[<int>SPACES]
+    cdef uint64_t newest_queued  # the order of the newest message of the user's that has been queued
+    cdef uint64_t requeued       # how many have come back
     cdef Envelope* arriving
     cdef uint64_t arrived, unplaced
     cdef uint64_t charged, envelope_meta

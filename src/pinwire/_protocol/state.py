@@ -1,7 +1,8 @@
 """A channel's state, and the steps that both directions share.
 
-One mutex guards a channel. Its holder never takes the GIL and never waits for the peer, so a
-thread that holds the GIL may wait for it. Unless they say otherwise, the functions of this
+One mutex guards a channel. Its holder never takes the GIL, so a thread that holds the GIL may wait
+for it. The holder may wait for a driver, or for a copy that the peer's kernel has begun, so such a
+thread lets the GIL go after a while. Unless they say otherwise, the functions of this
 package expect the mutex to be held.
 """
 
@@ -12,11 +13,14 @@ from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.borrowing import free_bundle
 from cython.cimports.pinwire._memory.buffers import Buffer, empty_buffer, extend
+from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.frames import CREDIT, WINDOWS, Note
 from cython.cimports.pinwire._protocol.state import (
     FINISHED,
+    MOVED,
     NO_MEMORY,
     OK,
     VIA_BOUNCE,
@@ -53,10 +57,13 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     op.error = error
     channel.pending -= 1
     channel.news = True
+    unattended: bint = op.held and (op.orphaned or reaping.is_wanted())
     if op.held:
         op.node.next = cast(pointer[Node], channel.retired)
         channel.retired = op
     store(address(op.state), FINISHED)
+    if unattended:
+        reaping.call()
 
 
 def defer(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
@@ -81,7 +88,7 @@ def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cytho
         op.path = VIA_BOUNCE
     tallies[op.path].messages += op.space < WINDOWS or op.nbytes != 0
     tallies[op.path].nbytes += op.nbytes + op.viewed
-    finish(channel, op, OK)
+    finish(channel, op, MOVED if storages.have_moved(op.storages) else OK)
 
 
 def break_off(channel: Channel, error: cython.int, detail: p_const_char) -> cython.void:

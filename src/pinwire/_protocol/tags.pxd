@@ -28,19 +28,28 @@ cdef struct Queue:
     Node* only_bucket
     uint64_t bucket_mask
     uint64_t tags
+    Node* returned  # the last node that came back to a place in the middle, or NULL
 
-cdef void insert_by_age(List* nodes, Node* node) noexcept nogil
+cdef void insert_by_age(List* nodes, Node* node, Node* near) noexcept nogil
 cdef void enqueue(Queue* queue, Node* node) noexcept nogil
 cdef void dequeue(Queue* queue, Node* node) noexcept nogil
 cdef Node* oldest_with(Queue* queue, Tag tag) noexcept nogil
-cdef Node* oldest_matching(Queue* queue, Selector* selector) noexcept nogil
 
 cdef Node** find_place(Queue* queue, Tag tag) noexcept nogil
+cdef Node* twin_before(Node* node, Node* oldest, Node* near) noexcept nogil
 cdef void grow(Queue* queue) noexcept nogil
 
 
 cdef inline bint is_exact(Selector* selector) noexcept nogil:
     return selector.mask.low == ~(<uint64_t>0) and selector.mask.high == 0xFFFFFFFFULL
+
+
+cdef inline Tag masked(Tag tag, Tag mask) noexcept nogil:
+    return Tag(tag.low & mask.low, tag.high & mask.high)
+
+
+cdef inline uint64_t distance(Node* first, Node* second) noexcept nogil:
+    return max(first.order, second.order) - min(first.order, second.order)
 
 
 cdef inline bint matches(Selector* selector, Tag tag) noexcept nogil:

@@ -8,27 +8,33 @@ from cython.cimports.pinwire._protocol.tags import (
     List,
     Node,
     Queue,
-    Selector,
     Tag,
+    distance,
     insert_after,
-    is_exact,
-    matches,
     remove,
 )
 
 
-def insert_by_age(nodes: pointer[List], node: pointer[Node]) -> cython.void:
-    """A new node goes last. One that comes back goes to its old place, most often the first."""
+def insert_by_age(nodes: pointer[List], node: pointer[Node], near: pointer[Node]) -> cython.void:
+    """A new node goes last. One that comes back is searched for from an end, or from `near`."""
     before: pointer[Node] = nodes.last
-    if before != NULL and node.order < before.order and node.order < nodes.first.order:
-        before = NULL
-    while before != NULL and before.order > node.order:
-        before = before.prev
+    if before != NULL and node.order < before.order:
+        if distance(nodes.first, node) < distance(before, node):
+            before = nodes.first
+        if near != NULL and distance(near, node) < distance(before, node):
+            before = near
+        while before != NULL and before.order > node.order:
+            before = before.prev
+        while before != NULL and before.next.order < node.order:
+            before = before.next
     insert_after(nodes, before, node)
 
 
 def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
-    insert_by_age(address(queue.nodes), node)
+    near = queue.returned
+    insert_by_age(address(queue.nodes), node, near)
+    if node.next != NULL:
+        queue.returned = node
     place = find_place(queue, node.tag)
     oldest = place[0]
     if oldest == NULL:
@@ -42,15 +48,31 @@ def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
     if node.order < oldest.order:
         node.chain = oldest.chain
         place[0] = node
-    else:
-        while before.order > node.order:
-            before = before.twin_prev
+    elif node.order < before.order:
+        before = twin_before(node, oldest, near)
     node.twin_prev, node.twin_next = before, before.twin_next
     before.twin_next = node
     node.twin_next.twin_prev = node
 
 
+def twin_before(node: pointer[Node], oldest: pointer[Node], near: pointer[Node]) -> pointer[Node]:
+    """For a node that is neither the oldest nor the newest of its tag."""
+    before: pointer[Node] = oldest.twin_prev
+    if distance(oldest, node) < distance(before, node):
+        before = oldest
+    is_twin: cython.bint = near != NULL and near.tag.low == node.tag.low
+    if is_twin and near.tag.high == node.tag.high and distance(near, node) < distance(before, node):
+        before = near
+    while before.order > node.order:
+        before = before.twin_prev
+    while before.twin_next.order < node.order:
+        before = before.twin_next
+    return before
+
+
 def dequeue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
+    if queue.returned == node:
+        queue.returned = NULL
     remove(address(queue.nodes), node)
     place = find_place(queue, node.tag)
     if node.twin_next == node:
@@ -69,15 +91,6 @@ def dequeue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
 
 def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
     return find_place(queue, tag)[0]
-
-
-def oldest_matching(queue: pointer[Queue], selector: pointer[Selector]) -> pointer[Node]:
-    if is_exact(selector):
-        return oldest_with(queue, selector.tag)
-    node = queue.nodes.first
-    while node != NULL and not matches(selector, node.tag):
-        node = node.next
-    return node
 
 
 def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:

@@ -7,7 +7,14 @@ import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._linux.atomics import load, lock, lock_last, pause, unlock
+from cython.cimports.pinwire._linux.atomics import (
+    load,
+    lock,
+    lock_last,
+    lock_politely,
+    pause,
+    unlock,
+)
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol import deferring, spin, state
 from cython.cimports.pinwire._protocol.pump import HEAVY, LIGHT, hand_over, pump
@@ -40,7 +47,7 @@ def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
     while not channel.behind and (op.state == state.POSTED or op.state == state.LANDING):
         for _ in range(32):
             if channel.link.has_news():
-                lock(address(channel.mutex))
+                lock_politely(address(channel.mutex))
                 pump(channel, op, LIGHT)
                 finished = state.is_finished(op)
                 if finished:

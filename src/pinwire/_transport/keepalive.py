@@ -6,7 +6,6 @@ to a stopped reader. So the silence is timed here.
 """
 
 import socket
-from contextlib import suppress
 
 import cython
 from cython import address, bint, pointer
@@ -14,6 +13,8 @@ from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._linux.tcp import awaits_answer
 from cython.cimports.pinwire._transport.keepalive import Pulse
+
+from pinwire._interrupts import suppress
 
 LEAST_TIMEOUT = 2.0  # the kernel probes once a second at most
 SAMPLING = 0.4  # how late two looks, a tick of the progress thread apart, can be in all
@@ -35,9 +36,13 @@ def start(pulse: pointer[Pulse], sock: object, peer_timeout: cython.double) -> c
 
 def has_stopped(pulse: pointer[Pulse], fd: cython.int) -> bint:
     """Whether nothing has come for too long, and not for want of asking."""
+    time: int64_t = now()
+    if time < pulse.due_at:
+        return False
+    # A system call for each of thousands of idle connections at every tick would add up.
+    pulse.due_at = time + pulse.patience // 32
     received: uint32_t = 0
     asking = awaits_answer(fd, address(received))
-    time: int64_t = now()
     if received != pulse.received or not received:  # some sandboxes do not count
         pulse.received, pulse.heard_at, pulse.asked_at = received, time, 0
     elif asking and not pulse.asked_at:

@@ -92,6 +92,7 @@ cdef class Link:
     cdef void wake_own(self) noexcept nogil
     cdef void set_busy(self, bint on) noexcept nogil
     cdef bint peer_is_busy(self) noexcept nogil
+    cdef int peer_pid(self, bint is_open) noexcept nogil
 
     cdef void offer(self, uint32_t slot, uint32_t id) noexcept nogil
     cdef bint still_offered(self, uint32_t slot, uint32_t id) noexcept nogil

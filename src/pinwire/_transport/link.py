@@ -114,6 +114,10 @@ class Link:
     def set_busy(self, on: bint) -> cython.void:
         """Sets whether this side may have a receive posted."""
 
+    def peer_pid(self, is_open: bint) -> cython.int:
+        """As this process numbers it, or 0. It may be asked after `release` too."""
+        return 0
+
     def peer_is_busy(self) -> bint:
         return True
 

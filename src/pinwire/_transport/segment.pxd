@@ -20,7 +20,8 @@ cdef struct Side:
     uint32_t claimed
     uint32_t copies     # of this end, while it is unused, that nobody has closed
     uint32_t core       # 1 + the core that it last waited on
-    char padding1[112]
+    uint32_t left       # the pair's creator has closed its copy of this end, or exited normally
+    char padding1[108]
     uint32_t alert      # who sleeps or watches; also the futex
     char padding2[124]
     uint32_t delegated  # urgent frames are to call the progress thread
@@ -35,6 +36,7 @@ cdef struct Side:
     uint32_t slots[<int>SLOTS]
 
 cdef class End:
+    cdef bint is_ours  # this copy has claimed it
     cdef readonly object socket
     cdef readonly int memory, bell, peer_bell, side
     cdef Side* sides

@@ -9,12 +9,13 @@ import cython
 from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports.libc import errno as c_errno
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import add, swap
+from cython.cimports.pinwire._linux.atomics import add, load, store, swap
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._transport.segment import Side
 from cython.cimports.posix.mman import munmap
 
 from pinwire._linux import memfd
+from pinwire._linux.unpatched import socket_pair
 from pinwire.errors import ProtocolError
 
 SIZE = 2 * sizeof(Side)
@@ -39,8 +40,19 @@ class End:
         add(address(self.own().copies), change)
 
     def claim(self) -> bool:
-        """True for the first of all the copies only."""
-        return swap(address(self.own().claimed), 1) == 0
+        """True for the first of all the copies only, however often that one asks."""
+        self.is_ours = (self.is_ours and self.generation == fork.generation) or not swap(
+            address(self.own().claimed), 1
+        )
+        return self.is_ours
+
+    def leave(self) -> None:
+        """For the pair's creator: the end is now for its children to use or to close."""
+        store(address(self.own().left), 1)
+
+    @property
+    def was_left(self) -> bool:
+        return load(address(self.own().left)) != 0
 
     def close(self) -> None:
         """Drops this copy's descriptors, if no link has taken them."""
@@ -53,9 +65,13 @@ class End:
             fork.close_kept(fd)
         self.memory = self.bell = self.peer_bell = -1
 
+    def __del__(self) -> None:
+        if self.memory >= 0 and self.socket is not None:  # an interrupt has dropped it
+            self.close()
+
     def own(self) -> pointer[Side]:
         if self.sides == NULL or self.generation != fork.generation:
-            self.generation = fork.generation
+            self.generation, self.is_ours = fork.generation, False
             self.sides = cast(pointer[Side], map_sealed(self.memory, 2 * sizeof(Side), True))
         if self.sides != NULL:
             return self.sides + self.side
@@ -85,7 +101,7 @@ def create_end(sock: socket.socket) -> End:
 
 def create_pair() -> tuple[End, End]:
     with ExitStack() as undo:
-        near, far = map(undo.enter_context, socket.socketpair())
+        near, far = map(undo.enter_context, socket_pair())
         first = create_end(near)
         undo.callback(first.close)
         second = End(far, -1, -1, -1, 1)

@@ -279,6 +279,11 @@ class ShmLink(Link):
     def set_busy(self, on: bint) -> cython.void:
         store(address(self.own.busy), on)
 
+    def peer_pid(self, is_open: bint) -> cython.int:
+        if is_open and not self.met:
+            self.meet()
+        return self.peer.pid
+
     def peer_is_busy(self) -> bint:
         return load(address(self.theirs.busy))
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,26 +10,35 @@ import click
 
 from pinwire._api import address
 from pinwire._api.hosts import FORM, HostAddress
-from pinwire._options import SECONDS, SIZE
+from pinwire._options import SECONDS, SIZE, warn_if_ambiguous
+from pinwire._warn import warn
 from pinwire.cli.bench.plot import FORMATS
 
 
 def sizes(_context: click.Context, _option: click.Parameter, lists: tuple[str, ...]) -> list[int]:
     text = ",".join(lists)
     words = [word.strip() for word in text.split(",") if word.strip()]
-    return sorted({_size(word) for word in words or [text]})
+    found = sorted({_size(word) for word in words or [text]})
+    for given in lists:
+        # As in 65,536 or 1,5MB.
+        if match := re.search(r"(?<![^,\s])(\d{1,3}),((\d{3})\b|\d\s*[a-zA-Z]+)", given):
+            one = match[1] + (match[3] or f".{match[2]}")
+            warn(f"{match[0]} is read as the sizes {match[1]} and {match[2]}, and not as {one}")
+    return found
 
 
 def _size(word: str) -> int:
     with suppress(ValueError):
         if size := SIZE.parse(word):
+            warn_if_ambiguous(word, "a size")
             return int(size)
     raise click.BadParameter(f"each must be {SIZE.good}, and at least 1; got {word!r}")
 
 
 def seconds(_context: click.Context, _option: click.Parameter, text: str) -> float:
     with suppress(ValueError):
-        if value := SECONDS.parse(text.strip().lower().removesuffix("s")):
+        if value := SECONDS.parse(text):
+            warn_if_ambiguous(text, "--seconds")
             return float(value)
     raise click.BadParameter(f"must be a number of seconds above 0; got {text!r}")
 

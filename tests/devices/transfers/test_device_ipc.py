@@ -214,7 +214,7 @@ def test_new_backing_at_the_same_address_gives_new_values_and_frees_the_old(duet
 
     def let_go(conn):
         assert eventually(lambda: ipc(conn, "entries") == 0)
-        assert gear.ON_HARDWARE or not double("cuda").count("mappings")
+        assert gear.ON_HARDWARE or eventually(lambda: not double("cuda").count("mappings"))
         released.set()
 
     duet(sender, takes(lambda: (pattern(3 * MIB, seed) for seed in range(4)), then=let_go))

@@ -1,0 +1,101 @@
+"""What a connection is waiting for, for errors and for `pending`."""
+
+import cython
+from cython import NULL, address, bint, cast, p_void, pointer, size_t, sizeof
+from cython.cimports.libc.stdint import SIZE_MAX
+from cython.cimports.pinwire._api import pending
+from cython.cimports.pinwire._api.arguments import tag_to_int
+from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.pending import Entry, Side
+from cython.cimports.pinwire._linux.calls import coarse_now
+from cython.cimports.pinwire._memory.buffers import Buffer, free_buffer
+from cython.cimports.pinwire._protocol import frames, posting, state, tags
+from cython.cimports.pinwire._protocol.posting import Seen
+from cython.cimports.pinwire._protocol.state import Op
+
+from pinwire._api.reports import Pending
+
+
+def activity(op: pointer[Op], is_send: bint) -> str:
+    """As in "while sending tag 5"."""
+    if op.space != frames.USER:
+        return "in a call" if op.space <= frames.REPLIES else "accessing a window"
+    if is_send:
+        return f"sending tag {tag_to_int(op.node.tag)}"
+    tag, mask = tag_to_int(op.selector.tag), tag_to_int(op.selector.mask)
+    if tags.is_exact(address(op.selector)):
+        return f"receiving tag {tag}"
+    return f"receiving tag {tag} under the mask {mask:#x}" if mask else "receiving any tag"
+
+
+def queued_tags(endpoint: Endpoint) -> str:
+    if not endpoint.queued:
+        return "no message is queued"
+    messages = list_messages(endpoint, 0, 65)
+    found = list(dict.fromkeys([str(message[0]) for message in messages]))
+    if not found:
+        return "no message is queued"
+    more = ", and more" if len(found) > 8 or len(messages) == 65 else ""
+    return f"the queued messages have the tag{'s' * (len(found) > 1)} {', '.join(found[:8])}{more}"
+
+
+def list_pending(endpoint: Endpoint) -> list:
+    messages = list_messages(endpoint, 0, SIZE_MAX)
+    time = coarse_now()
+    rows = [("message", tag, nbytes, (time - at) / 1e9) for tag, nbytes, _, at in messages]
+    for turn in range(2):
+        side: pointer[Side] = address(pending.sends) if turn else address(pending.receives)
+        entry = cast(pointer[Entry], side.entries.first)
+        # A collection in the middle of this walk could end an operation, so it only copies.
+        entries = bytearray()
+        while entry != NULL:
+            if entry.channel == cast(p_void, endpoint) and not state.is_finished(entry.op):
+                entries += cast(cython.p_char, entry)[: sizeof(Entry)]
+                entries += cast(cython.p_char, entry.op)[: sizeof(Op)]
+            entry = cast(pointer[Entry], entry.node.next)
+        copies: cython.p_char = entries
+        for number in range(len(entries) // (sizeof(Entry) + sizeof(Op))):
+            entry = cast(pointer[Entry], copies + number * (sizeof(Entry) + sizeof(Op)))
+            op = cast(pointer[Op], entry + 1)
+            age = (time - entry.since) / 1e9
+            if op.space == frames.USER and turn:
+                rows.append(("send", tag_to_int(op.node.tag), op.nbytes + op.viewed, age))
+            elif op.space == frames.USER:
+                has_tag: bint = (op.selector.mask.low | op.selector.mask.high) != 0
+                nbytes = None if op.state == state.POSTED else op.nbytes + op.viewed
+                rows.append(("recv", tag_to_int(op.selector.tag) if has_tag else None, nbytes, age))
+            elif op.space == frames.REPLIES:
+                rows.append(("reply", None, op.nbytes, age) if turn else ("call", None, None, age))
+            elif op.space == frames.CALLS and turn and not op.node.tag.low:
+                rows.append(("notify", None, op.nbytes, age))
+            elif op.space == frames.ANSWERS:
+                rows.append(("read", None, None, age))
+            elif op.space == frames.WINDOWS and op.sync:
+                rows.append(("write", None, op.nbytes, age))
+    return sorted([Pending(*row) for row in rows], key=lambda one: -one.age)
+
+
+def arrivals(endpoint: Endpoint, mark: object) -> tuple:
+    """A new mark, and the tags queued since the last. None if any probe's answer may be new."""
+    endpoint.check()
+    after, requeued = mark or (0, endpoint.requeued)
+    messages = list_messages(endpoint, after, SIZE_MAX)
+    mark = messages[len(messages) - 1][2] if messages else after, endpoint.requeued
+    if endpoint.error or endpoint.closing or endpoint.requeued != requeued:
+        return mark, None
+    return mark, [message[0] for message in messages]
+
+
+def list_messages(endpoint: Endpoint, after: cython.ulonglong, most: size_t) -> list:
+    """The tag, size, order and time of arrival of each."""
+    memory = Buffer(NULL, 0, 0)
+    try:
+        if not posting.list_messages(endpoint, address(memory), after, most):
+            raise MemoryError("cannot allocate a list of the queued messages")
+        seen = cast(pointer[Seen], memory.data)
+        return [
+            (tag_to_int(seen[n].tag), seen[n].nbytes, seen[n].order, seen[n].queued_at)
+            for n in range(memory.size // sizeof(Seen))
+        ]
+    finally:
+        free_buffer(address(memory))

@@ -1,0 +1,105 @@
+"""The unfinished operations of this process, and the memory that they use. The GIL guards it.
+
+Their arrays are indexed only when a send and a receive are under way at the same time.
+"""
+
+# ruff: noqa: F821 - `sends` and `receives` are declared in the .pxd
+
+import cython
+from cython import NULL, address, cast, pointer, sizeof
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._api.pending import Entry, Side, Span
+from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.staging import arrays_of
+from cython.cimports.pinwire._linux.calls import coarse_now, pthread_atfork
+from cython.cimports.pinwire._memory import layout, overlap, ranges
+from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.ranges import Range
+from cython.cimports.pinwire._protocol import state, tags
+from cython.cimports.pinwire._protocol.state import Op
+
+
+def add(entry: pointer[Entry], side: pointer[Side]) -> cython.void:
+    entry.side, entry.since = side, coarse_now()
+    tags.append(address(side.entries), address(entry.node))
+
+
+def remove(entry: pointer[Entry]) -> cython.void:
+    if entry.spans != NULL:
+        for index in range(entry.span_count if entry.side != NULL else 0):
+            ranges.remove(address(entry.side.spans), address(entry.spans[index].range))
+        free(entry.spans)
+    if entry.side != NULL:
+        tags.remove(address(entry.side.entries), address(entry.node))
+    entry.side, entry.spans = NULL, NULL
+
+
+def doubt_overlaps(parcel: Parcel, side: pointer[Side]) -> cython.int:
+    for number in range(parcel.count):
+        if find_overlap(arrays_of(parcel) + number, side) != NULL:
+            parcel.doubt(number)
+    return 0
+
+
+def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
+    """An unfinished operation that shares host memory with the piece, or NULL."""
+    if piece.device or not piece.nbytes:
+        return NULL
+    index_new(side)
+    low: int64_t = 0
+    size = layout.extent_of(piece, address(low))
+    start: uint64_t = cast(uint64_t, piece.base) + low
+    found: pointer[Range] = ranges.overlapping(address(side.spans), 0, start, start + size, NULL)
+    while found != NULL:
+        span = cast(pointer[Span], found)
+        effort: int64_t = 1 << 20
+        if not state.is_finished(span.op) and overlap.may_overlap(
+            piece, span.piece, address(effort)
+        ):
+            return span.op
+        found = ranges.overlapping(address(side.spans), 0, start, start + size, found)
+    return NULL
+
+
+def index_new(side: pointer[Side]) -> cython.int:
+    """The entries that are in the index all come before those that are not."""
+    low: int64_t = 0
+    entry = cast(pointer[Entry], side.entries.last)
+    if entry == NULL or entry.spans != NULL:
+        return 0
+    while entry.node.prev != NULL and cast(pointer[Entry], entry.node.prev).spans == NULL:
+        entry = cast(pointer[Entry], entry.node.prev)
+    while entry != NULL:
+        entry.spans, entry.span_count = (
+            cast(pointer[Span], calloc(entry.count + 1, sizeof(Span))),
+            0,
+        )
+        if entry.spans == NULL:
+            raise MemoryError(f"cannot allocate an index of {entry.count} arrays")
+        for number in range(entry.count):
+            piece: pointer[Piece] = entry.pieces + number
+            if piece.nbytes and not piece.device:
+                span: pointer[Span] = entry.spans + entry.span_count
+                size = layout.extent_of(piece, address(low))
+                span.op, span.piece = entry.op, piece
+                span.range.start = cast(uint64_t, piece.base) + low
+                span.range.end = span.range.start + size
+                ranges.add(address(side.spans), address(span.range))
+                entry.span_count += 1
+        entry = cast(pointer[Entry], entry.node.next)
+    return 0
+
+
+def in_child() -> cython.void:
+    """The parent's operations never finish here."""
+    for turn in range(2):
+        side: pointer[Side] = address(sends) if turn else address(receives)
+        entry = cast(pointer[Entry], side.entries.first)
+        while entry != NULL:
+            entry.side, entry = NULL, cast(pointer[Entry], entry.node.next)
+        memset(side, 0, sizeof(Side))
+
+
+pthread_atfork(NULL, NULL, in_child)

@@ -1,0 +1,162 @@
+"""Stand-ins in private memory, for arrays that a transfer must not touch where they lie.
+
+A target is staged if it may overlap itself, another array of the target or a pending send's source,
+or if its dtype has gaps. It is filled once the whole message is here, and then checked: arrays that
+overlap are fine as long as they get equal values.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
+from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdlib import free, qsort
+from cython.cimports.libc.string import memcmp
+from cython.cimports.pinwire._codec.landing import Landing
+from cython.cimports.pinwire._codec.parcel import Parcel, Staged
+from cython.cimports.pinwire._codec.staging import Extent, arrays_of
+from cython.cimports.pinwire._codec.table import Entry
+from cython.cimports.pinwire._memory import ferries, layout, overlap
+from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
+from cython.cimports.pinwire._memory.layout import Piece
+
+from pinwire._memory import gaps
+
+
+def doubt_overlaps(target: Parcel) -> cython.int:
+    """Finds the arrays of a structure that may overlap each other, without being the same view."""
+    pieces = arrays_of(target)
+    memory = Buffer(NULL, 0, 0)
+    extents = cast(pointer[Extent], extend_or_raise(address(memory), target.count * sizeof(Extent)))
+    count: uint32_t = 0
+    low: int64_t = 0
+    in_order: bint = True
+    for number in range(target.count):
+        if pieces[number].nbytes and source_of(target, number) == number:
+            size = layout.extent_of(pieces + number, address(low))
+            start: uint64_t = cast(uint64_t, pieces[number].base) + low
+            in_order &= not count or extents[count - 1].start <= start
+            extents[count] = Extent(start, start + size, number)
+            count += 1
+    try:
+        if not in_order:
+            qsort(extents, count, sizeof(Extent), by_start)
+        return doubt_sorted(target, extents, count)
+    finally:
+        free_buffer(address(memory))
+
+
+def by_start(first: cython.p_const_void, second: cython.p_const_void) -> cython.int:
+    one, other = cast(pointer[Extent], first).start, cast(pointer[Extent], second).start
+    return (one > other) - (one < other)
+
+
+def doubt_sorted(target: Parcel, extents: pointer[Extent], count: uint32_t) -> cython.int:
+    pieces = arrays_of(target)
+    effort: int64_t = 256 * cast(int64_t, count) + (1 << 16)
+    reached: uint64_t = 0
+    for index in range(count):
+        one: pointer[Extent] = extents + index
+        other: pointer[Extent] = one + 1
+        has_next: bint = index + 1 < count and other.start < one.end
+        while effort > 0 and other < extents + count and other.start < one.end:
+            if overlap.may_overlap(pieces + one.number, pieces + other.number, address(effort)):
+                target.doubt(one.number)
+                target.doubt(other.number)
+            other += 1
+        if effort <= 0 and (has_next or one.start < reached):  # staging is never wrong
+            target.doubt(one.number)
+        reached = max(reached, one.end)
+    return 0
+
+
+def stage(target: Parcel) -> cython.int:
+    """Puts a stand-in in place of each doubtful array. A second view of one shares its stand-in."""
+    pieces = arrays_of(target)
+    for number in range(target.count):
+        piece: pointer[Piece] = pieces + number
+        source = source_of(target, number)
+        if source not in target.doubtful or not piece.nbytes:
+            continue
+        stand_in: p_char = pieces[source].base
+        if source == number:
+            stand_in = stand_in_for(target, piece.nbytes)
+            added = cast(pointer[Staged], extend_or_raise(address(target.staged), sizeof(Staged)))
+            added[0] = Staged(piece[0], stand_in, number)
+        else:
+            free(piece.axes)
+        layout.set_flat(piece, stand_in, piece.nbytes)
+    return 0
+
+
+def finish(target: Parcel, landing: Landing) -> cython.int:
+    """Fills the staged arrays. Returns 1 + the number of one that has lost its values, or 0."""
+    staged = cast(pointer[Staged], target.staged.data)
+    count: size_t = target.staged.size // sizeof(Staged)
+    for index in range(count):
+        fill(target, landing, staged + index, False)
+    for index in range(count):
+        if not fill(target, landing, staged + index, True):
+            return staged[index].number + 1
+    return 0
+
+
+def fill(target: Parcel, landing: Landing, staged: pointer[Staged], check: bint) -> bint:
+    """To `check` is only to find out whether the array has kept what it was filled with."""
+    array: Piece = staged.array
+    array.nbytes = landing.message.leaves[landing.target.leaves[staged.number].partner].nbytes
+    gapped = target.gapped.get(staged.number)
+    if gapped is not None:
+        return gaps.assign(gapped, staged.stand_in[: array.nbytes], check)
+    flat = cython.declare(Piece)
+    if not check:
+        layout.set_flat(address(flat), staged.stand_in, array.nbytes)
+        copy(address(array), address(flat))
+        return True
+    found = PyByteArray_FromStringAndSize(NULL, array.nbytes)
+    layout.set_flat(address(flat), PyByteArray_AS_STRING(found), array.nbytes)
+    copy(address(flat), address(array))
+    return not memcmp(flat.base, staged.stand_in, array.nbytes)
+
+
+def snapshot(source: Parcel) -> cython.int:
+    """Puts a copy in place of each doubtful array of a message."""
+    flat = cython.declare(Piece)
+    for number in source.doubtful:
+        piece: pointer[Piece] = arrays_of(source) + cast(uint32_t, number)
+        if piece.nbytes:
+            layout.set_flat(address(flat), stand_in_for(source, piece.nbytes), piece.nbytes)
+            copy(address(flat), piece)
+            free(piece.axes)
+            piece[0] = flat
+    return 0
+
+
+def stand_in_for(parcel: Parcel, nbytes: uint64_t) -> p_char:
+    try:
+        memory = PyByteArray_FromStringAndSize(NULL, nbytes)
+    except MemoryError:
+        raise MemoryError(f"cannot allocate a temporary copy of {nbytes} bytes") from None
+    if parcel.stand_ins is None:
+        parcel.stand_ins = []
+    parcel.stand_ins.append(memory)
+    return PyByteArray_AS_STRING(memory)
+
+
+def copy(target: pointer[Piece], source: pointer[Piece]) -> cython.int:
+    if not (target.device or source.device):
+        with cython.nogil:
+            layout.copy_piece(target, source)
+        return 0
+    fleet = ferries.borrow()
+    fleet.prepare(target.device or source.device)
+    with cython.nogil:
+        fleet.copy_piece(target, source)
+    return ferries.conclude(fleet)
+
+
+def source_of(parcel: Parcel, number: uint32_t) -> uint32_t:
+    """The first entry that is the same view."""
+    if parcel.holders is None:
+        return 0
+    form_at = cast(pointer[size_t], parcel.offsets.data)[number]
+    return (cast(pointer[Entry], parcel.meta.data + form_at) - 1).source

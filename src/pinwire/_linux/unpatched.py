@@ -1,0 +1,58 @@
+"""The kernel's own threads, polls and sockets, even where gevent has patched the usual names.
+
+pinwire's threads must run while the user's code blocks, so they cannot be greenlets.
+"""
+
+import _socket
+import _thread
+import importlib.util
+import inspect
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
+
+
+def _pristine(name: str) -> ModuleType:
+    """A second instance of one of the interpreter's own modules, which nobody has patched."""
+    spec = importlib.import_module(name).__spec__
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+if TYPE_CHECKING:
+    import select as select
+    from socket import socket as Socket
+    from threading import RLock as RLock
+else:
+    select, RLock = _pristine("select"), _thread.RLock
+
+    class Socket(_socket.socket):
+        """What pinwire uses of `socket.socket`."""
+
+        def accept(self) -> tuple["Socket", object]:
+            fd, address = self._accept()
+            return Socket(self.family, fileno=fd), address
+
+        def __enter__(self) -> Self:
+            return self
+
+        def __exit__(self, *error: object) -> None:
+            self.close()
+
+
+__all__ = ["RLock", "Socket", "select", "socket_pair", "start_thread"]
+
+
+def socket_pair() -> list[Socket]:
+    return [Socket(fileno=end.detach()) for end in _socket.socketpair()]
+
+
+def start_thread(target: Callable[[], object], name: str) -> None:
+    """A daemon thread."""
+    if inspect.isbuiltin(_thread.start_new_thread):
+        threading.Thread(target=target, name=name, daemon=True).start()
+    else:
+        _pristine("_thread").start_new_thread(target, ())

@@ -1,0 +1,23 @@
+from libc.stdint cimport uint64_t
+from pinwire._memory.buffers cimport Buffer
+
+cdef enum:
+    WORDS_SEARCHED = 8
+
+cdef struct Watch:
+    uint64_t* word  # in the storage's C++ object, where it keeps the address of its memory
+    uint64_t address
+
+cdef int watch(list holders, object bare, Buffer* watches) except -1
+cdef int watch_one(object holder, Buffer* watches) except -1
+
+
+cdef inline bint have_moved(Buffer* watches) noexcept nogil:
+    if watches == NULL:
+        return False
+    cdef Watch* each = <Watch*>watches.data
+    cdef size_t index
+    for index in range(watches.size // sizeof(Watch)):
+        if each[index].word[0] != each[index].address:
+            return True
+    return False

@@ -1,0 +1,44 @@
+"""Notices, without the GIL, that PyTorch has moved or freed the memory of a storage.
+
+Holding a storage does not hold its memory in place: `resize_`, `share_memory_` and FSDP replace
+it. PyTorch can forbid only the first of these, and only for good.
+"""
+
+import cython
+from cython import cast, pointer, sizeof
+from cython.cimports.libc.stdint import uint64_t, uintptr_t
+from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise
+from cython.cimports.pinwire._memory.device_arrays import DeviceArray
+from cython.cimports.pinwire._memory.storages import WORDS_SEARCHED, Watch
+from cython.cimports.pinwire._memory.views import storage_type
+
+word_number = cython.declare(cython.int, -1)
+
+
+def watch(holders: list, bare: object, watches: pointer[Buffer]) -> cython.int:
+    """For the holders of a structure's arrays or, if those are None, that of a `bare` array."""
+    if storage_type is None:
+        return 0
+    if holders is None:
+        return watch_one(bare, watches)
+    for holder in holders:
+        watch_one(holder, watches)
+    return 0
+
+
+def watch_one(holder: object, watches: pointer[Buffer]) -> cython.int:
+    global word_number
+    if type(holder) is DeviceArray:
+        holder = cast(DeviceArray, holder).owner
+    if type(holder) is not storage_type:
+        return 0
+    words = cast(pointer[uint64_t], cast(uintptr_t, holder._cdata))
+    if word_number < 0:  # the layout is PyTorch's own affair, so the word is found by its value
+        start: uint64_t = holder.data_ptr()
+        for number in range(WORDS_SEARCHED - 1, -1, -1):
+            if start and words[number] == start:
+                word_number = number
+    if word_number >= 0:
+        added = cast(pointer[Watch], extend_or_raise(watches, sizeof(Watch)))
+        added[0] = Watch(words + word_number, words[word_number])
+    return 0

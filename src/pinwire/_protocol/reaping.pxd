@@ -1,0 +1,15 @@
+from libc.stdint cimport uint32_t
+
+cdef uint32_t waiters  # threads that wait for memory which a pending operation may hold
+cdef uint32_t parent   # a process whose death the hooks are to hear of, or 0
+
+cdef void call() noexcept nogil
+cdef void tick() noexcept nogil
+cdef bint is_wanted() noexcept nogil
+
+cdef void* run(void* unused) noexcept nogil
+cdef void run_hooks() noexcept
+cdef void in_child() noexcept nogil
+
+cdef extern from "Python.h" nogil:
+    int Py_IsInitialized()
