@@ -13,6 +13,7 @@ import click
 from benchmarks.groups import GROUPS, gpu
 from benchmarks.harness import report
 from benchmarks.harness.rounds import ROUNDS, Runner
+from benchmarks.harness.rows import Entry, at_most
 
 
 def select(groups, patterns, rivals_only):
@@ -34,6 +35,18 @@ def select(groups, patterns, rivals_only):
             yield dataclasses.replace(group, rows=rows)
 
 
+def beside_release(group):
+    """The same rows, with the pinwire of `.venv-release` as their only rival."""
+    rows = []
+    for row in group.rows:
+        ours = row.subject
+        peer = dataclasses.replace(ours.peer, environment="release")
+        rivals = {"release": Entry(peer, ours.work, **ours.arguments)}
+        if row.figure == "seconds":
+            rows.append(dataclasses.replace(row, target=at_most(1), rivals=rivals, others={}))
+    return dataclasses.replace(group, rows=rows)
+
+
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--list", "listing", is_flag=True, help="Name the groups and their rows.")
@@ -43,6 +56,7 @@ def select(groups, patterns, rivals_only):
 @click.option("--rounds", type=click.IntRange(1), help=f"Default: {ROUNDS} for most rows.")
 @click.option("--quick", is_flag=True, help="One short round: shows only that everything runs.")
 @click.option("--rivals-only", is_flag=True, help="Leave out the columns that no target needs.")
+@click.option("--release", is_flag=True, help="Compare with a release: see make bench-release.")
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
 @click.option(
     "--json",
@@ -50,12 +64,14 @@ def select(groups, patterns, rivals_only):
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Write every sample.",
 )
-def main(names, listing, on_gpu, rounds, quick, rivals_only, markdown, json_file):
+def main(names, listing, on_gpu, rounds, quick, rivals_only, release, markdown, json_file):
     """Measures the groups or rows that NAMES match (such as pingpong, or 'echo-*KiB'), or all.
 
     The exit status is 1 unless every target is met.
     """
     groups = list(select(gpu.groups() if on_gpu else GROUPS, names, rivals_only))
+    if release:
+        groups = [group for group in map(beside_release, groups) if group.rows]
     if listing:
         for group in groups:
             print(f"{group.name}: {' '.join(row.name for row in group.rows)}")

@@ -20,3 +20,17 @@ bench: build doubles .venv/bench.stamp $(PEER_STAMPS)
 .venv-%/peer.stamp:
 	$(PYTHON) -m venv $(@D)
 	-$(@D)/bin/pip --quiet --disable-pip-version-check install numpy $(PACKAGES_$*) && touch $@
+
+# make bench-release RELEASE=COMMIT [ARGS=pingpong]
+.PHONY: bench-release
+bench-release: build doubles .venv/test.stamp .venv-release/$(RELEASE).stamp
+	$(call WITH_FABRIC) $(BIN)/python -m benchmarks --release $(ARGS)
+
+# It has a pinwire of its own, and takes every other package from .venv.
+.venv-release/%.stamp: .venv/tools.stamp
+	$(PYTHON) -m venv --clear $(@D)
+	git archive --prefix=source/ $* | tar -x -C $(@D)
+	echo $(CURDIR)/.venv/lib/*/site-packages > "$$(echo $(@D)/lib/*/site-packages)/shared.pth"
+	PATH="$(CURDIR)/$(BIN):$$PATH" CMAKE_INCLUDE_PATH="$(FABRIC_ROOT)/debian/usr/include" \
+		$(@D)/bin/pip --quiet install --no-deps --no-build-isolation --ignore-installed $(@D)/source
+	touch $@

@@ -7,11 +7,13 @@ from benchmarks.groups import (
     doubles,
     examples,
     fabric,
+    growth,
     network,
     queues,
     registration,
     shared,
     structures,
+    values,
     windows,
 )
 
@@ -20,8 +22,10 @@ GROUPS = [
     for module in (
         arrays,
         queues,
+        growth,
         crowds,
         structures,
+        values,
         calls,
         shared,
         windows,

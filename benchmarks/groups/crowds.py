@@ -13,16 +13,21 @@ IDLE_SECONDS = 2
 
 
 @contextmanager
-def crowd(link):
+def crowd(link, size=CROWD, transport="shm"):
     import pinwire
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    address = f"shm://{link.path('crowd')}"
+    address, options = f"shm://{link.path('crowd')}", {}
+    if transport != "shm":
+        address, options = "tcp://127.0.0.1:0", {"transport": transport, "authkey": link.folder}
     with ExitStack() as stack:
-        listener = stack.enter_context(pinwire.listen(address)) if link.first else None
-        link.barrier()
-        conns = [listener.accept() if listener else pinwire.connect(address) for _ in range(CROWD)]
+        listener = stack.enter_context(pinwire.listen(address, **options)) if link.first else None
+        address = link.exchange(listener and listener.address)
+        conns = [
+            listener.accept() if listener else pinwire.connect(address, **options)
+            for _ in range(size)
+        ]
         for conn in conns:
             stack.enter_context(conn).send(None)
         for conn in conns:
@@ -45,6 +50,15 @@ def idle(link, count):
     with crowd(link) as conns:
         start, used = time.monotonic(), time.process_time()
         expect(pinwire.wait(conns, IDLE_SECONDS) == [])
+        return {"percent": 100 * (time.process_time() - used) / (time.monotonic() - start)}
+
+
+def asleep(link, count, size, transport):
+    """The same while it sleeps, so that all of it is the library's."""
+    with crowd(link, size, transport):
+        time.sleep(1)
+        start, used = time.monotonic(), time.process_time()
+        time.sleep(2 * IDLE_SECONDS)
         return {"percent": 100 * (time.process_time() - used) / (time.monotonic() - start)}
 
 
@@ -88,5 +102,21 @@ GROUPS = [
                 rounds=5,
             ),
         ],
-    )
+    ),
+    Group(
+        "idle",
+        "Idle connections: percent of a core",
+        [
+            Row(
+                f"idle-{transport}",
+                f"{size:,} by {transport}",
+                Entry(PINWIRE, asleep, size=size, transport=transport),
+                under(1, "1"),
+                figure="percent",
+                count=1,
+                rounds=3,
+            )
+            for size, transport in ((2000, "shm"), (2000, "socket"), (100, "fabric"))
+        ],
+    ),
 ]

@@ -54,6 +54,9 @@ _UCX_SHARED_MEMORY = ("UCX_TLS", "self,sm")
 
 PINWIRE = Peer("pinwire", "ours:Pinwire", ("pinwire",))
 PINWIRE_TORCH = Peer("pinwire", "ours:Pinwire", ("pinwire", "torch"))
+PINWIRE_PICKLING = Peer(
+    "pinwire", "ours:Pinwire", ("pinwire",), variables=(("PINWIRE_ALLOW_PICKLE", "yes"),)
+)
 PINWIRE_SOCKET = Peer("pinwire", "ours:PinwireSocket", ("pinwire",))
 # For work that needs no connection, or makes its own.
 PLAIN = Peer("pinwire", "base:Link", ("pinwire",))

@@ -53,7 +53,8 @@ class Team:
         else:
             commands = [[*worker, str(index)] for index in range(size)]
         variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **dict(peer.variables)}
-        if peer.environment:  # the MPIs bring a newer libfabric than the one that pinwire is given
+        if peer.environment not in (None, "release"):
+            # the MPIs bring a newer libfabric than the one that pinwire is given
             variables = variables | {"LD_LIBRARY_PATH": ""}
         with self._log.open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
