@@ -25,6 +25,9 @@ class Registration(NamedTuple):
     name: str
     flatten: Convert
     unflatten: Convert
+    # For a dataclass that keeps its fields in `__dict__`: the class and the fields' names. With
+    # them the compiled walk converts the usual instance without calling either function.
+    plain: tuple[type, frozenset[str]] | None = None
 
 
 by_class: dict[type, Registration] = {}
@@ -67,8 +70,9 @@ def register(
         raise TypeError(f"register takes a class; got an instance of {type(cls).__name__}")
     if cls in _NATIVE:
         raise ValueError(f"{cls.__name__} is sent as it is, and cannot be registered")
+    plain = None
     if flatten is None and unflatten is None:
-        flatten, unflatten = _conversions(cls)
+        flatten, unflatten, plain = _conversions(cls)
     if not (callable(flatten) and callable(unflatten)):
         raise TypeError(
             f"to register {cls.__qualname__}, give both flatten and unflatten functions"
@@ -84,7 +88,7 @@ def register(
         raise ValueError(
             f"cannot register {owner} as {name!r}: {_owners[name]} has it; pass another name="
         )
-    by_class[cls] = by_name[name] = Registration(name, flatten, unflatten)
+    by_class[cls] = by_name[name] = Registration(name, flatten, unflatten, plain)
     return cls
 
 
@@ -100,11 +104,11 @@ def _has_conversions(cls: type) -> bool:
     return issubclass(cls, enum.Enum) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
-def _conversions(cls: Any) -> tuple[Convert, Convert]:
+def _conversions(cls: Any) -> tuple[Convert, Convert, tuple[type, frozenset[str]] | None]:
     if issubclass(cls, enum.Flag):  # a combination has no name
-        return operator.attrgetter("_value_"), lambda value: cls(operator.index(value))
+        return operator.attrgetter("_value_"), lambda value: cls(operator.index(value)), None
     if issubclass(cls, enum.Enum):
-        return operator.attrgetter("_name_"), cls.__members__.__getitem__
+        return operator.attrgetter("_name_"), cls.__members__.__getitem__, None
     if not _has_conversions(cls):
         raise TypeError(
             f"{cls.__qualname__} is no plain dataclass, named tuple or enum; use {line_for(cls)}"
@@ -113,7 +117,7 @@ def _conversions(cls: Any) -> tuple[Convert, Convert]:
         record = _Record(cls, cls._fields)
     else:
         record = _Record(cls, tuple(field.name for field in dataclasses.fields(cls)))
-    return record.flatten, record.unflatten
+    return record.flatten, record.unflatten, record.plain
 
 
 class _Record:
@@ -122,15 +126,12 @@ class _Record:
     def __init__(self, cls: Any, fields: tuple[str, ...]) -> None:
         self._class, self._fields, self._field_set = cls, fields, frozenset(fields)
         self._is_tuple = issubclass(cls, tuple)
-        self._is_plain = bool(cls.__dictoffset__) and not any(
+        is_plain = bool(cls.__dictoffset__) and not any(
             inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)) for name in fields
         )
-        self._is_plain &= not self._is_tuple
+        self.plain = (cls, self._field_set) if is_plain and not self._is_tuple else None
 
     def flatten(self, value: Any) -> dict[str, Any]:
-        if self._is_plain and value.__dict__.keys() == self._field_set:
-            state: dict[str, Any] = value.__dict__
-            return state
         state = {name: getattr(value, name) for name in self._fields}
         attributes = getattr(value, "__dict__", {})
         if others := {name: attributes[name] for name in attributes if self._is_other(name)}:
@@ -140,10 +141,6 @@ class _Record:
     def unflatten(self, state: Any) -> object:
         if type(state) is not dict:
             raise TypeError(f"it needs a dict of fields; got {type(state).__name__}")
-        if self._is_plain and state.keys() == self._field_set:
-            value = object.__new__(self._class)
-            value.__dict__.update(state)
-            return value
         others = state.get(_OTHERS, {})
         if state.keys() - {_OTHERS} != self._field_set or not all(map(self._is_other, others)):
             sent = [*(name for name in state if name != _OTHERS), *others]

@@ -13,6 +13,7 @@ from cython.cimports.pinwire._codec import skeleton
 from cython.cimports.pinwire._codec.packing import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.places import Place, under_number, under_text
+from cython.cimports.pinwire._codec.skeleton import has_exactly
 from cython.cimports.pinwire._codec.table import (
     MOST_DEPTH,
     MOST_ITEMS,
@@ -257,9 +258,11 @@ class Walk:
         self, step: cython.int, registration: object, value: object, place: Place, role: cython.int
     ) -> cython.int:
         self.enter(value)
-        name, flatten, _ = cast(tuple, registration)
+        name, flatten, _, plain = cast(tuple, registration)
         try:
-            flat = flatten(value)
+            flat = None if plain is None else value.__dict__
+            if flat is None or not has_exactly(flat, cast(tuple, plain)[1]):
+                flat = flatten(value)
         except Exception as error:
             reraise_interrupt(error)
             text = f"a {wording.type_name(value)} that could not be flattened ({error!r})"

@@ -18,3 +18,13 @@ cdef enum:
     STANDARD   # as REGISTERED, for a class of standard.py
     WEAK       # 1: as ARRAY, for a weakly typed one of JAX
     STREAM     # 1: the pickle stream, as pickling.py describes it. It is the last step, if any
+
+
+cdef inline bint has_exactly(object value, frozenset keys) except -1:
+    # Whether the value is a dict with these keys and no others.
+    if type(value) is not dict or len(<dict>value) != len(keys):
+        return False
+    for key in <dict>value:
+        if key not in keys:
+            return False
+    return True

@@ -30,6 +30,7 @@ cnp.import_array()
 decode = cython.declare(object, msgspec.msgpack.Decoder(list).decode)
 REGISTERED = cython.declare(dict, classes.by_name)
 STANDARD = cython.declare(dict, standard.by_name)
+NEW_OBJECT = cython.declare(object, object.__new__)
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.DecodeError)
 
@@ -226,7 +227,12 @@ class Rebuild:
             self.fail(name, "is not registered here: call pinwire.register on both ends", None)
             return flat
         try:
-            return cast(tuple, registration)[2](flat)
+            _, _, unflatten, plain = cast(tuple, registration)
+            if plain is None or not skeleton.has_exactly(flat, cast(tuple, plain)[1]):
+                return unflatten(flat)
+            value = NEW_OBJECT(cast(tuple, plain)[0])
+            cast(dict, value.__dict__).update(flat)
+            return value
         except MemoryError:
             raise
         except Exception as error:

@@ -50,10 +50,12 @@ static inline int pw_unacknowledged(int socket) {
 }
 
 /* Gives the count of segments received. True if a probe or a segment of ours is unanswered. */
-static inline int pw_awaits_answer(int socket, uint32_t *received) {
+static inline int pw_awaits_answer(int socket, uint32_t *received, uint32_t *silent_ms) {
     struct tcp_info info = {0};
     socklen_t size = sizeof info;
     getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
     *received = info.tcpi_segs_in;
+    *silent_ms = info.tcpi_last_ack_recv;
+    if (info.tcpi_last_data_recv < *silent_ms) *silent_ms = info.tcpi_last_data_recv;
     return info.tcpi_probes || info.tcpi_retransmits || info.tcpi_unacked;
 }

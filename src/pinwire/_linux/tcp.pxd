@@ -15,7 +15,7 @@ cdef extern from "pinwire/_linux/tcp.h" nogil:
     int await_events "pw_await"(int fd, int events, int alarm, int64_t ns)
     void epoll_change "pw_epoll_change"(int epoll, int fd, int events)
     int unacknowledged "pw_unacknowledged"(int socket)
-    bint awaits_answer "pw_awaits_answer"(int socket, uint32_t* received)
+    bint awaits_answer "pw_awaits_answer"(int socket, uint32_t* received, uint32_t* silent_ms)
     int shutdown(int socket, int how)
 
 

@@ -4,6 +4,7 @@ cdef struct Pulse:
     int64_t patience  # ns
     int64_t heard_at
     int64_t asked_at  # when something was first seen to be unanswered, or 0
+    int64_t looked_at
     int64_t due_at    # of the next look
     uint32_t received
 

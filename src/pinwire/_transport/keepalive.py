@@ -30,7 +30,8 @@ def start(pulse: pointer[Pulse], sock: object, peer_timeout: cython.double) -> c
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, int(min(timeout / interval + 1, 127)))
     with suppress(OSError):  # before Linux 6.15 window probes back off to two minutes
         sock.setsockopt(socket.IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * interval)
-    pulse.patience, pulse.heard_at = int((timeout - SAMPLING) * 1e9), now()
+    pulse.patience = int((timeout - SAMPLING) * 1e9)
+    pulse.heard_at = pulse.looked_at = now()
     return 0
 
 
@@ -39,14 +40,18 @@ def has_stopped(pulse: pointer[Pulse], fd: cython.int) -> bint:
     time: int64_t = now()
     if time < pulse.due_at:
         return False
-    # A system call for each of thousands of idle connections at every tick would add up.
-    pulse.due_at = time + pulse.patience // 32
     received: uint32_t = 0
-    asking = awaits_answer(fd, address(received))
+    silent_ms: uint32_t = 0
+    asking = awaits_answer(fd, address(received), address(silent_ms))
     if received != pulse.received or not received:  # some sandboxes do not count
-        pulse.received, pulse.heard_at, pulse.asked_at = received, time, 0
+        heard_at: int64_t = time - cython.cast(int64_t, silent_ms) * 1_000_000
+        pulse.received, pulse.heard_at, pulse.asked_at = received, max(heard_at, pulse.looked_at), 0
     elif asking and not pulse.asked_at:
         pulse.asked_at = time
+    # A system call for each of thousands of idle connections would add up, so looks are rare
+    # until the silence has lasted a while.
+    is_recent: bint = time - pulse.heard_at < pulse.patience // 2
+    pulse.looked_at, pulse.due_at = time, time + pulse.patience // (4 if is_recent else 32)
     if not pulse.asked_at:
         return False
     return time - pulse.heard_at >= pulse.patience and time - pulse.asked_at >= pulse.patience // 16
