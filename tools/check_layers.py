@@ -12,14 +12,14 @@ from pathlib import Path
 # Top first. Modules of one layer may import each other.
 LAYERS = (
     ("__init__", "__main__", "aio", "memory", "cli"),
-    ("_api",),
+    ("_api", "_wireup"),
     ("_codec",),
     ("_protocol",),
     ("_transport",),
     ("_memory",),
     ("_devices",),
     ("_linux",),
-    ("errors", "_options", "_faults", "_interrupts", "_warn", "_log"),
+    ("_util", "errors", "_options", "_faults", "_interrupts", "_warn", "_log"),
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -4,11 +4,13 @@ import os
 import select
 import socket
 from contextlib import ExitStack, closing
+from functools import partial
 
 from support import rogue as r
 
 import pinwire
 from pinwire._api import handshake
+from pinwire._api.connection import from_link
 from pinwire._options import resolve
 
 AS_CLIENT, WITH_KEY, SHORT_MEMORY, UNSEALED = 1, 2, 4, 8
@@ -49,11 +51,12 @@ def finish(steps, sock):
 
 def shake(sock, choices):
     options = OPTIONS[bool(choices & WITH_KEY)]
+    adopt = partial(from_link, options, "fuzz")
     if choices & AS_CLIENT:
-        return finish(handshake.as_client(sock, options, "fuzz"), sock)
+        return finish(handshake.as_client(sock, options, "fuzz", adopt), sock)
     end, terms = finish(handshake.as_server(sock, options), sock)
     with closing(end):
-        return handshake.welcome(end, options, "fuzz", terms)
+        return handshake.welcome(end, options, "fuzz", terms, adopt)
 
 
 def feed(data):

@@ -9,11 +9,13 @@ import select
 import socket
 import struct
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from support import rogue as r
 
 import pinwire
 from pinwire._api import handshake, negotiation
+from pinwire._api.connection import from_link
 from pinwire._options import resolve
 from stress.fuzz import frames
 from stress.fuzz.frames import ACT, BULK, CONTROL, MESSAGES, act, steps
@@ -78,7 +80,9 @@ def door():
 def meet(near, far, said):
     """Steps both sides in turn. Returns None if the victim is left waiting for more."""
     ours = handshake.greet(far, OPTIONS, "client")
-    with closing(negotiation.connect(near, OPTIONS, "fuzz", "server")) as theirs:
+    with closing(
+        negotiation.connect(near, OPTIONS, "fuzz", "server", partial(from_link, OPTIONS, "fuzz"))
+    ) as theirs:
         for _ in ours:
             next(theirs)
         far.sendall(said)

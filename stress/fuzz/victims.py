@@ -3,11 +3,13 @@
 import mmap
 import socket
 from contextlib import closing
+from functools import partial
 
 from support import rogue as r
 
 import pinwire
 from pinwire._api import handshake
+from pinwire._api.connection import from_link
 from pinwire._options import resolve
 
 # Without CMA, as the addresses that the peer makes up would be this process's own.
@@ -27,7 +29,9 @@ class Rogue(r.Rogue):
         with closing(end):
             self.memory = mmap.mmap(end.memory, 2 * r.SIDE)
             self.poke(r.CLAIMED, 1)
-            self.victim = handshake.welcome(end, OPTIONS, "fuzz", terms)
+            self.victim = handshake.welcome(
+                end, OPTIONS, "fuzz", terms, partial(from_link, OPTIONS, "fuzz")
+            )
         self._offsets, self._life = [0, 0, 0], None
 
 

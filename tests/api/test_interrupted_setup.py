@@ -23,7 +23,7 @@ def interrupt_at(point, call):
     points = itertools.count()
 
     def profile(frame, event, _):
-        ours = frame.f_globals["__name__"].startswith("pinwire._api")
+        ours = frame.f_globals["__name__"].startswith(("pinwire._api", "pinwire._wireup"))
         if ours and event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
 

@@ -4,7 +4,6 @@ from pinwire._protocol.tags cimport Selector, Tag
 cdef int read_tag(Tag* tag, object value, str name) except -1
 cdef int read_masked(Selector* selector, object tag, object mask) except -1
 cdef object tag_to_int(Tag tag)
-cpdef object seconds_in(object timeout)
 cdef int64_t read_timeout(object timeout) except -1
 
 

@@ -1,8 +1,6 @@
 """Checks the arguments that many calls share."""
 
 import operator
-import time
-from datetime import timedelta
 
 import cython
 from cython import address, pointer
@@ -11,22 +9,9 @@ from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64
 from cython.cimports.pinwire._linux.calls import now
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
 
+from pinwire._util.deadline import check_timeout
+
 TAG_BITS = 96
-Timeout = float | timedelta | None
-
-
-class Deadline:
-    """One timeout, shared between the steps of a call."""
-
-    def __init__(self, timeout: object) -> None:
-        forever = timeout is None or read_timeout(timeout) == INT64_MAX
-        self._end = None if forever else time.monotonic() + float(seconds_in(timeout))
-
-    def left(self) -> float | None:
-        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
-
-    def at_most(self, seconds: float) -> float:
-        return seconds if self._end is None else min(self.left(), seconds)
 
 
 def read_tag(tag: pointer[Tag], value: object, name: str) -> cython.int:
@@ -65,22 +50,10 @@ def tag_to_int(tag: Tag) -> object:
     return high << 64 | tag.low if tag.high else tag.low
 
 
-def seconds_in(timeout: object) -> object:
-    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-
-
 def read_timeout(timeout: object) -> int64_t:
-    try:
-        seconds: cython.double = timeout
-    except TypeError:
-        if isinstance(timeout, timedelta):
-            return read_timeout(timeout.total_seconds())
-        kind = type(timeout).__name__
-        raise TypeError(
-            f"timeout must be a number of seconds, a timedelta or None; got {kind}"
-        ) from None
+    seconds: cython.double = timeout if type(timeout) is float or type(timeout) is int else -1
     if not seconds >= 0:
-        raise ValueError(f"timeout must be 0 or more seconds, or None; got {timeout}")
+        seconds = check_timeout(timeout)
     if seconds == 0:
         return 0
     return INT64_MAX if seconds > 1e9 else now() + cython.cast(int64_t, seconds * 1e9)

@@ -11,8 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pinwire._api import describing, watcher
-from pinwire._api.arguments import Deadline
 from pinwire._interrupts import suppress
+from pinwire._util.deadline import Deadline
 
 if TYPE_CHECKING:
     from pinwire._api.request import Request

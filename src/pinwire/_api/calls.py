@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from pinwire._api.arguments import Deadline, Timeout, seconds_in
 from pinwire._api.handlers import CALLS, REPLIES, check_may_call, check_name, split_name
 from pinwire._api.request import Request
 from pinwire._interrupts import reraise_interrupt
+from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire.errors import LimitError, RemoteError
 
 if TYPE_CHECKING:

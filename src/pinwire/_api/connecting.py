@@ -5,12 +5,12 @@ import socket
 import time
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from typing import Unpack
 
 from pinwire._api import handshake, negotiation
 from pinwire._api.address import Address, Where, parse
-from pinwire._api.arguments import Deadline, Timeout, seconds_in
-from pinwire._api.connection import Connection, from_unused
+from pinwire._api.connection import Connection, from_link, from_unused
 from pinwire._api.hosts import HostAddress, Pause
 from pinwire._api.unused import new_pair
 from pinwire._interrupts import reraise_interrupt
@@ -18,6 +18,7 @@ from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
 from pinwire._linux.unpatched import Socket, select
 from pinwire._options import Keywords, Options, resolve
+from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
 _LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
@@ -95,12 +96,13 @@ def _attempt(
 ) -> Generator[Pause, None, Connection]:
     if deadline.left() == 0:
         deadline = Deadline(_LEAST_FOR_HANDSHAKE)
+    adopt = partial(from_link, options, str(where))
     if isinstance(where, HostAddress):
         sock = yield from where.dial(deadline)
-        steps = negotiation.connect(sock, options, str(where), "client")
+        steps = negotiation.connect(sock, options, str(where), "client", adopt)
     else:
         sock = Socket(socket.AF_UNIX)
-        steps = _shake_hands(sock, where, options)
+        steps = _shake_hands(sock, where, options, adopt)
     try:
         with closing(steps):
             while True:
@@ -117,7 +119,7 @@ def _attempt(
 
 
 def _shake_hands(
-    sock: socket.socket, where: Address, options: Options
+    sock: socket.socket, where: Address, options: Options, adopt: handshake.Adopt[Connection]
 ) -> Generator[None, None, Connection]:
     fork.keep_from_children(sock.fileno())
     sock.setblocking(False)
@@ -125,4 +127,4 @@ def _shake_hands(
         where.connect(sock)
     except PermissionError:
         raise AuthError("permission denied") from None
-    return (yield from handshake.as_client(sock, options, str(where)))
+    return (yield from handshake.as_client(sock, options, str(where), adopt))

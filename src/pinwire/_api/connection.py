@@ -27,10 +27,14 @@ from pinwire._api.reports import Peer
 from pinwire.errors import PeerClosedError
 
 
-def from_link(make_link: object, *settings: object) -> Connection:
+def from_link(
+    options: object, label: str, make_link: object, terms: object, peer_address: str | None
+) -> Connection:
     """Makes the link and its owner in one step, so that no signal handler can orphan the link."""
     connection: Connection = Connection.__new__(Connection)
-    connection.endpoint = Endpoint(make_link(), *settings)
+    limit, pickles = terms.max_queued_bytes, terms.allows_pickle
+    connection.endpoint = Endpoint(make_link(), options, label, peer_address, limit, pickles)
+    connection.endpoint.announce()
     return connection
 
 

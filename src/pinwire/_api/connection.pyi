@@ -2,8 +2,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, final
 
-from pinwire._api.arguments import Timeout
 from pinwire._api.endpoint import Endpoint
+from pinwire._api.handshake import Terms
 from pinwire._api.message import Message
 from pinwire._api.operation import Status
 from pinwire._api.readiness import Waitable
@@ -11,9 +11,17 @@ from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.unused import Unused
 from pinwire._api.windows import RemoteWindow, Window
+from pinwire._options import Options
 from pinwire._transport.link import Link
+from pinwire._util.deadline import Timeout
 
-def from_link(make_link: Callable[[], Link], *settings: object) -> Connection: ...
+def from_link(
+    options: Options,
+    label: str,
+    make_link: Callable[[], Link],
+    terms: Terms,
+    peer_address: str | None,
+) -> Connection: ...
 def from_unused(unused: Unused) -> Connection: ...
 
 @final

@@ -13,7 +13,6 @@ import numpy as np
 from pinwire._api import (
     awaiting,
     calls,
-    connecting,
     connection,
     handlers,
     lifetime,
@@ -22,13 +21,15 @@ from pinwire._api import (
     windows,
 )
 from pinwire._api.address import Where
-from pinwire._api.arguments import Deadline, Timeout, seconds_in
 from pinwire._api.closing import Closer
+from pinwire._api.connecting import attempts
+from pinwire._api.connecting import pair as blocking_pair
 from pinwire._api.operation import Status
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._interrupts import suppress
 from pinwire._options import Keywords, resolve
+from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire.errors import PeerClosedError
 
 _Class = TypeVar("_Class", bound=type)
@@ -397,7 +398,7 @@ def listen(address: Where, *, name: str | None = None, **options: Unpack[Keyword
 
 def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
     """As `pinwire.pair`."""
-    first, second = connecting.pair(name=name, **options)
+    first, second = blocking_pair(name=name, **options)
     return Connection(first), Connection(second)
 
 
@@ -406,7 +407,7 @@ async def connect(
 ) -> Connection:
     """As `pinwire.connect`, without blocking the loop."""
     loop = asyncio.get_running_loop()
-    with closing(connecting.attempts(address, timeout, resolve(options, name))) as steps:
+    with closing(attempts(address, timeout, resolve(options, name))) as steps:
         while True:
             try:
                 sock, seconds = next(steps)

@@ -161,7 +161,7 @@ def provide_one(channel: Channel) -> bint:
             return False
         owner, landing = cast(object, op.owner), cast(Landing, op.context)
         order, device, count = op.envelope.node.order, landing.device, landing.message.count
-        posting = op.node.order  # the operation may be cancelled, and used again, meanwhile
+        posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
         table: bytes = state.meta_of(op.envelope)[: state.table_size(op.envelope)]
         wanted = homing.wanted_entries(landing)
         direct: bint = landing.direct
@@ -182,7 +182,7 @@ def provide_one(channel: Channel) -> bint:
             raise
         failure = error
     lock(address(channel.mutex))
-    same: bint = channel.needy.first == address(op.node) and op.node.order == posting
+    same: bint = channel.needy.first == address(op.node) and op.node.order == posted_as
     if same and op.envelope.node.order == order:
         if failure is None:
             landing.made, made = made, landing.made

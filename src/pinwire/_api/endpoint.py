@@ -14,7 +14,6 @@ from cython.cimports.pinwire._protocol import (
     closing,
     frames,
     posting,
-    progress,
     providing,
     roster,
     spin,
@@ -26,9 +25,8 @@ from cython.cimports.pinwire._transport.link import DELIVERED, UNDER_WAY, Delive
 
 from pinwire import errors
 from pinwire._api import reports
-from pinwire._api.reports import log, warn_of_fallback
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import RLock
+from pinwire._api.reports import warn_of_fallback
+from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.reaping import on_call
 from pinwire._transport.shm import ShmLink
@@ -38,7 +36,6 @@ CMA_SETTINGS = ("auto", "get", "put", "off")
 # Every endpoint that has not been closed. The progress thread relies on these references.
 open_endpoints = set()
 abandoned = cython.declare(set, set())
-opening = cython.declare(dict, {})  # a lock for each fork generation
 
 
 @cython.cclass
@@ -330,15 +327,6 @@ def call_locked(lock: object, function: object, *arguments: object) -> object:
     """In plain Python an exception can come between a `with` block and its lock's release."""
     with lock:
         return function(*arguments)
-
-
-def prepare_process() -> None:
-    """Starts the progress thread, which also holds the life page that peers watch."""
-    with (
-        opening.setdefault(fork.generation, RLock()),
-        explain_descriptors("the first connection of a process", 4),
-    ):
-        progress.ensure_started()
 
 
 def totals(tallies: pointer[Tally]) -> dict:

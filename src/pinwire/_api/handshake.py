@@ -12,13 +12,13 @@ import hmac
 import os
 import socket
 import struct
-from collections.abc import Generator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pinwire._api.connection import Connection, from_link
-from pinwire._api.endpoint import prepare_process
 from pinwire._linux import identity
 from pinwire._options import Options
+from pinwire._protocol.progress import prepare_process
+from pinwire._transport.link import Link
 from pinwire._transport.segment import End, create_end
 from pinwire._transport.shm import ShmLink
 from pinwire.errors import AuthError, ProtocolError
@@ -41,9 +41,22 @@ class Terms(NamedTuple):
     secret: bytes  # of this connection, if there is a key
 
 
+class Owner(Protocol):
+    """What takes over a link."""
+
+    def _abort(self) -> None: ...
+
+
+AnyOwner = TypeVar("AnyOwner", bound=Owner)
+# The last step of a handshake, which its caller supplies. It gets a function that makes the link,
+# the peer's terms and the peer's address. The link is made only there, together with its owner,
+# so that no signal handler can come between the two and leave it unowned.
+Adopt = Callable[[Callable[[], Link], Terms, str | None], AnyOwner]
+
+
 def as_client(
-    sock: socket.socket, options: Options, name: str
-) -> Generator[None, None, Connection]:
+    sock: socket.socket, options: Options, address: str, adopt: Adopt[AnyOwner]
+) -> Generator[None, None, AnyOwner]:
     terms = yield from greet(sock, options, "client")
     prepare_process()
     end = yield from receive_end(sock)
@@ -51,7 +64,7 @@ def as_client(
         end.claim()
         sock.sendall(_YES, socket.MSG_NOSIGNAL)
         yield from read(sock, 1)  # the connection now waits in the listener's backlog
-        return open_connection(end, options, name, terms)
+        return adopt(functools.partial(ShmLink, end, options.faults), terms, address)
     finally:
         end.close()
 
@@ -82,17 +95,11 @@ def send_end(end: End) -> None:
     end.socket.sendmsg([_YES], [rights], socket.MSG_NOSIGNAL)
 
 
-def welcome(end: End, options: Options, name: str, terms: Terms) -> Connection:
+def welcome(
+    end: End, options: Options, address: str, terms: Terms, adopt: Adopt[AnyOwner]
+) -> AnyOwner:
     end.socket.sendall(_YES, socket.MSG_NOSIGNAL)
-    return open_connection(end, options, name, terms)
-
-
-def open_connection(end: End, options: Options, address: str, terms: Terms) -> Connection:
-    limit, pickles = terms.max_queued_bytes, terms.allows_pickle
-    make_link = functools.partial(ShmLink, end, options.faults)
-    connection = from_link(make_link, options, address, address, limit, pickles)
-    connection._source().announce()
-    return connection
+    return adopt(functools.partial(ShmLink, end, options.faults), terms, address)
 
 
 def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:

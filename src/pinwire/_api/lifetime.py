@@ -16,10 +16,10 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 from pinwire._api import closing
-from pinwire._api.arguments import Deadline, Timeout
 from pinwire._api.endpoint import Endpoint, open_endpoints
-from pinwire._api.reports import log
 from pinwire._api.unused import Unused, unused_ends
+from pinwire._log import log
+from pinwire._util.deadline import Deadline, Timeout
 from pinwire.errors import ClosedError, PeerClosedError, PeerLostError
 
 EXIT_TIMEOUT = 30.0

@@ -6,13 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from types import TracebackType
 from typing import Self, Unpack
 
 from pinwire._api import handshake, lifetime, negotiation
 from pinwire._api.address import Address, Where, parse
-from pinwire._api.arguments import Deadline, Timeout, seconds_in
-from pinwire._api.connection import Connection
+from pinwire._api.connection import Connection, from_link
 from pinwire._api.greeter import Steps, greeter
 from pinwire._api.hosts import HostAddress
 from pinwire._api.readiness import Waitable, wait
@@ -22,6 +22,7 @@ from pinwire._linux import fork
 from pinwire._linux.limits import explain_descriptors
 from pinwire._linux.unpatched import Socket
 from pinwire._options import Keywords, Options, resolve
+from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire.errors import ClosedError
 
 _open_backlogs: set["Backlog"] = set()
@@ -60,6 +61,7 @@ class Backlog:
 
     def _greet(self, sock: socket.socket) -> Steps:
         options, name = self._options, str(self.address)
+        adopt = partial(from_link, options, name)
         with explain_descriptors("a connection", 4), ExitStack() as last_step:
 
             def begin_welcome() -> None:
@@ -67,12 +69,14 @@ class Backlog:
                 last_step.callback(setattr, self, "_is_welcoming", False)
 
             if isinstance(self.address, HostAddress):
-                new = yield from negotiation.connect(sock, options, name, "server", begin_welcome)
+                new = yield from negotiation.connect(
+                    sock, options, name, "server", adopt, begin_welcome
+                )
             else:
                 end, terms = yield from handshake.as_server(sock, options)
                 with closing(end):
                     begin_welcome()
-                    new = handshake.welcome(end, options, name, terms)
+                    new = handshake.welcome(end, options, name, terms, adopt)
             self._connections.append(new)
         self._bell.ring()
         if self not in _open_backlogs:  # the collector has closed it, on this thread

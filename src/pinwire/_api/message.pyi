@@ -1,8 +1,8 @@
 from typing import Any, final
 
-from pinwire._api.arguments import Timeout
 from pinwire._api.operation import Status
 from pinwire._api.request import Request
+from pinwire._util.deadline import Timeout
 
 @final
 class Message:

@@ -7,13 +7,12 @@ from contextlib import ExitStack
 
 from pinwire._api import fabrics, handshake, hosts, nearby
 from pinwire._api.address import Address
-from pinwire._api.connection import Connection, from_link
-from pinwire._api.endpoint import prepare_process
 from pinwire._api.meeting import Meeting, Outcome, field
-from pinwire._api.reports import log
 from pinwire._interrupts import suppress
 from pinwire._linux import fork
+from pinwire._log import log
 from pinwire._options import Options
+from pinwire._protocol.progress import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.sockets import SocketLink
 from pinwire.errors import AuthError, UnavailableError
@@ -54,8 +53,9 @@ def connect(
     options: Options,
     address: str,
     role: str,
+    adopt: handshake.Adopt[handshake.AnyOwner],
     before_welcome: Callable[[], object] = lambda: None,
-) -> Generator[float | None, None, Connection]:
+) -> Generator[float | None, None, handshake.AnyOwner]:
     """Either side's steps. The socket is detached if the link takes it.
 
     A step yields None to wait for the socket or, on the client alone, the seconds to pause for.
@@ -75,9 +75,7 @@ def connect(
             if not meeting.is_client:
                 before_welcome()
                 meeting.say()
-            limit, pickles = terms.max_queued_bytes, terms.allows_pickle
-            connection = from_link(make_link, options, address, peer, limit, pickles)
-            connection._source().announce()
+            connection = adopt(make_link, terms, peer)
     except BaseException:
         if connection is not None:  # a Ctrl-C while cleaning up
             connection._abort()

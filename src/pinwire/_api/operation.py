@@ -8,7 +8,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api import describing, devices, failures, pending, registering
-from cython.cimports.pinwire._api.arguments import read_tag, seconds_in, tag_to_int
+from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.operation import MOST_SPARE, PATIENCE
 from cython.cimports.pinwire._codec import (
@@ -36,6 +36,8 @@ from pinwire._api import reports
 from pinwire._codec import extras
 from pinwire._codec.unpacking import MalformedError
 from pinwire._interrupts import is_interrupt, reraise_interrupt
+from pinwire._log import log
+from pinwire._util.deadline import seconds_in
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [None] * MOST_SPARE)  # a list that shrank would reallocate
@@ -413,7 +415,7 @@ class Operation(Held):
                 self.copy_rest()
             except Exception as error:
                 reraise_interrupt(error)
-                reports.log.warning("a dropped request could not fill its target: %s", error)
+                log.warning("a dropped request could not fill its target: %s", error)
         for callback in callbacks or ():
             callback()
         return 0

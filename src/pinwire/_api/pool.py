@@ -8,13 +8,12 @@ from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._api.arguments import read_deadline, seconds_in
+from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import reap_all
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add
-from cython.cimports.pinwire._linux.backing import MADV_POPULATE_WRITE
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.calls import MADV_POPULATE_WRITE, now
 from cython.cimports.pinwire._memory import heap, shared
 from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
@@ -24,11 +23,12 @@ from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 from cython.cimports.posix.mman import madvise
 
-from pinwire._api.endpoint import prepare_process
+from pinwire._protocol.progress import prepare_process
 from pinwire._devices.names import HOST, parse_device
 from pinwire._memory import dtypes, frameworks, placed
 from pinwire._memory.backends import backend_for
 from pinwire._memory.tensor import tensor_of
+from pinwire._util.deadline import seconds_in
 from pinwire.errors import LimitError
 
 cnp.import_array()

@@ -3,7 +3,7 @@ from typing import Any, SupportsIndex, final
 
 import numpy as np
 
-from pinwire._api.arguments import Timeout
+from pinwire._util.deadline import Timeout
 
 MOST_IN_POOL: int
 

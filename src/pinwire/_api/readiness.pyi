@@ -3,8 +3,8 @@ from typing import TypeVar
 
 from typing_extensions import disjoint_base
 
-from pinwire._api.arguments import Timeout
 from pinwire._api.watcher import Source
+from pinwire._util.deadline import Timeout
 
 _Item = TypeVar("_Item", bound=Waitable)
 

@@ -1,10 +1,8 @@
-"""What a connection reports: its peer, pending work, paths and fallbacks, and the log."""
+"""What a connection reports: its peer, pending work, paths and fallbacks."""
 
-import logging
 from dataclasses import dataclass
 
-log = logging.getLogger("pinwire")
-log.addHandler(logging.NullHandler())
+from pinwire._log import log
 
 # Both are in the order of the protocol's own numbers.
 PATHS = (

@@ -9,7 +9,7 @@ import cython
 from cython import address, bint, cast, pointer
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._api.arguments import read_deadline, seconds_in, tag_to_int
+from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Operation, Status
 from cython.cimports.pinwire._api.readiness import Waitable
@@ -18,6 +18,7 @@ from cython.cimports.pinwire._protocol.tags import Selector
 
 from pinwire._api import awaiting
 from pinwire._interrupts import is_interrupt
+from pinwire._util.deadline import seconds_in
 from pinwire.errors import PinwireError
 
 

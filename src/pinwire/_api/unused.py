@@ -6,11 +6,12 @@ from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from pinwire._api.endpoint import Endpoint, adopt, call_locked, prepare_process
+from pinwire._api.endpoint import Endpoint, adopt, call_locked
 from pinwire._interrupts import reraise_interrupt
 from pinwire._linux.unpatched import RLock, Socket
 from pinwire._options import Options
 from pinwire._protocol import reaping
+from pinwire._protocol.progress import prepare_process
 from pinwire._transport.segment import End, create_pair
 from pinwire.errors import ClosedError
 

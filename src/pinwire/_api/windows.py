@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pinwire._api import access, window_keys
-from pinwire._api.arguments import Timeout
 from pinwire._api.window_arrays import Exposure
 from pinwire._api.window_keys import Terms
 from pinwire._interrupts import suppress
+from pinwire._util.deadline import Timeout
 from pinwire.errors import PinwireError
 
 if TYPE_CHECKING:

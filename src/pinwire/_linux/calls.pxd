@@ -72,3 +72,32 @@ cdef extern from "<dirent.h>" nogil:
     DIR* opendir(const char* path)
     dirent* readdir(DIR* folder)
     int closedir(DIR* folder)
+
+
+# Shared memory whose pages are taken and given back without the GIL.
+
+cdef extern from "<sys/mman.h>" nogil:
+    enum:
+        MFD_ALLOW_SEALING
+        MFD_CLOEXEC
+
+    int memfd_create(const char* name, unsigned int flags)
+
+
+cdef extern from "<fcntl.h>" nogil:
+    enum:
+        F_ADD_SEALS
+        F_OFD_GETLK
+        F_OFD_SETLK
+        F_SEAL_GROW
+        FALLOC_FL_KEEP_SIZE
+        FALLOC_FL_PUNCH_HOLE
+
+    int fallocate(int fd, int mode, int64_t offset, int64_t length)
+
+
+cdef enum:
+    HUGE_PAGE = 2 << 20
+    # Older headers lack these.
+    MADV_POPULATE_WRITE = 23  # from Linux 5.14
+    MADV_COLLAPSE = 25        # from Linux 6.1

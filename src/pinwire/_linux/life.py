@@ -14,8 +14,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.backing import F_ADD_SEALS
-from cython.cimports.pinwire._linux.calls import hold_until_death
+from cython.cimports.pinwire._linux.calls import F_ADD_SEALS, hold_until_death
 from cython.cimports.pinwire._linux.life import LIFE_SIZE, Life
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.posix.mman import munmap

@@ -6,9 +6,8 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_char, size_t
 from cython.cimports.libc import errno
-from cython.cimports.pinwire._linux import backing
-from cython.cimports.pinwire._linux.backing import HUGE_PAGE
-from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK
+from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK, HUGE_PAGE
 from cython.cimports.posix import fcntl as c_fcntl
 from cython.cimports.posix import mman
 from cython.cimports.posix.stat import fstat, struct_stat
@@ -20,7 +19,7 @@ def create(name: str, size: int) -> int:
     """Returns the descriptor of `size` zeroed bytes that can neither shrink nor grow."""
     # Some builds of Python have neither os.memfd_create nor its flags.
     encoded: bytes = name.encode()
-    fd: cython.int = backing.memfd_create(encoded, backing.MFD_CLOEXEC | backing.MFD_ALLOW_SEALING)
+    fd: cython.int = calls.memfd_create(encoded, calls.MFD_CLOEXEC | calls.MFD_ALLOW_SEALING)
     if fd < 0:
         code: cython.int = errno.errno
         text = f"cannot make {size} bytes of shared memory with memfd_create: {os.strerror(code)}"
@@ -28,7 +27,7 @@ def create(name: str, size: int) -> int:
     try:
         with explain_file_size(size):
             os.ftruncate(fd, size)
-        fcntl.fcntl(fd, backing.F_ADD_SEALS, backing.F_SEAL_SHRINK | backing.F_SEAL_GROW)
+        fcntl.fcntl(fd, calls.F_ADD_SEALS, calls.F_SEAL_SHRINK | calls.F_SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise

@@ -1,12 +1,11 @@
-"""Turns host arrays into addresses and back, for plain Python."""
+"""Turns host arrays into addresses, for plain Python."""
 
 import cython
-from cython import NULL, address, cast, p_char, pointer
+from cython import NULL, address, cast, pointer
 from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._memory import layout, views
 from cython.cimports.pinwire._memory.layout import MOST_AXES
-from cython.cimports.pinwire._memory.ndarrays import array_over
 from cython.cimports.pinwire._memory.views import BYTES, View
 
 from pinwire._memory import dtypes
@@ -37,16 +36,3 @@ def dtype_in(view: pointer[View]) -> object:
     return (
         dtypes.CODED[view.code - 1] if view.code else dtypes.from_text(view.text[: view.text_size])
     )
-
-
-def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: object) -> object:
-    """A writable array over host memory that `owner` keeps alive."""
-    lengths = cython.declare(int64_t[MOST_AXES])
-    steps = cython.declare(int64_t[MOST_AXES])
-    if len(shape) > MOST_AXES:
-        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {len(shape)}")
-    for axis in range(len(shape)):
-        lengths[axis], steps[axis] = shape[axis], strides[axis]
-    data = cast(p_char, cast(uintptr_t, start))
-    # In a tuple, since NumPy would follow an array to its base and could drop the array itself.
-    return array_over(data, (owner,), dtype, len(shape), lengths, steps, True)

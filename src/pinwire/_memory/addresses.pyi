@@ -5,10 +5,3 @@ import numpy as np
 def describe(
     value: object, as_target: bool
 ) -> tuple[object, int, tuple[int, ...], tuple[int, ...], np.dtype[Any], bool, bool] | None: ...
-def array_at(
-    owner: object,
-    start: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: np.dtype[Any],
-) -> np.ndarray[Any, Any]: ...

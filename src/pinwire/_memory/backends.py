@@ -1,26 +1,25 @@
 """Loads each device's back end on first use."""
 
 import importlib
-import logging
 import threading
 
 from pinwire._devices.backend import Backend, Runtime
 from pinwire._devices.names import HOST, Device, parse_device
 from pinwire._linux.fork import current_generation
+from pinwire._log import log
 from pinwire._memory import shared
 from pinwire.errors import UnavailableError
 
 runtimes: dict[str, Runtime] = {}
 loaded: dict[Device, Backend] = {}
 _guards: dict[int, threading.RLock] = {}  # by fork generation
-_log = logging.getLogger("pinwire")
 
 
 def runtime_for(kind: str) -> Runtime:
     with _guards.setdefault(current_generation(), threading.RLock()):
         if kind not in runtimes:
             runtimes[kind] = importlib.import_module(f"pinwire._devices.{kind}.runtime").load()
-            _log.debug("loaded the %s runtime, version %s", kind, runtimes[kind].version)
+            log.debug("loaded the %s runtime, version %s", kind, runtimes[kind].version)
         return runtimes[kind]
 
 
@@ -30,7 +29,7 @@ def backend_for(name: object) -> Backend:
         with _guards.setdefault(current_generation(), threading.RLock()):
             if device not in loaded:
                 loaded[device] = _open(device)
-                _log.debug("loaded the back end for %s", device)
+                log.debug("loaded the back end for %s", device)
     loaded[device].check()
     return loaded[device]
 

@@ -10,8 +10,7 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
-from cython.cimports.pinwire._linux.backing import HUGE_PAGE
-from cython.cimports.pinwire._linux.calls import now, pthread_atfork
+from cython.cimports.pinwire._linux.calls import HUGE_PAGE, now, pthread_atfork
 from cython.cimports.pinwire._memory.blocks import (
     ALIGNMENT,
     MOST_IDLE,

@@ -15,12 +15,12 @@ from cython.cimports.pinwire._memory import monitor as watcher
 from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
 from cython.cimports.pinwire._memory.registry import Record, Registry
 
+from pinwire._log import log
 from pinwire._memory.keys import DmaBuf, Span
 from pinwire.errors import AlreadyRegisteredError, ClosedError
 
 __all__ = ["STATS", "DmaBuf", "Lease", "RegistrationCache", "Span"]
 
-log = logging.getLogger("pinwire")
 warned = set()  # of the reasons why memory is not watched
 
 Registration = collections.namedtuple("Registration", "address length handle holders")

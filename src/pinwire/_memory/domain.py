@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import logging
 import mmap
 import weakref
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ import numpy as np
 from pinwire import _options
 from pinwire._devices.backend import Backend, Capabilities, Pin
 from pinwire._interrupts import reraise_interrupt
+from pinwire._log import log
 from pinwire._memory import monitor, operands, placed, region_keys
 from pinwire._memory.backends import backend_for
 from pinwire._memory.cache import STATS, RegistrationCache
@@ -190,4 +190,4 @@ def open_domain(device: object = "cpu", *, cache: bool | str | None = None) -> D
 
 @functools.cache
 def _warn_once(obstacle: str) -> None:
-    logging.getLogger("pinwire").warning("registrations will not be cached: %s", obstacle)
+    log.warning("registrations will not be cached: %s", obstacle)

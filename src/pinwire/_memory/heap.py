@@ -12,8 +12,13 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.atomics import load, lock, swap, unlock
-from cython.cimports.pinwire._linux.backing import HUGE_PAGE
-from cython.cimports.pinwire._linux.calls import eventfd_write, futex_wait, now, pthread_atfork
+from cython.cimports.pinwire._linux.calls import (
+    HUGE_PAGE,
+    eventfd_write,
+    futex_wait,
+    now,
+    pthread_atfork,
+)
 from cython.cimports.pinwire._memory import arenas, loans
 from cython.cimports.pinwire._memory.arenas import Arena, Cell
 from cython.cimports.pinwire._memory.heap import (

@@ -4,7 +4,8 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.ref import Py_INCREF
-from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdint import int64_t, uintptr_t
+from cython.cimports.pinwire._memory.layout import MOST_AXES
 from cython.cimports.pinwire._memory.ndarrays import (
     PyArray_Descr,
     PyArray_NewFromDescr,
@@ -43,3 +44,16 @@ def array_over(
     if owner is not None:
         cnp.set_array_base(cast(cnp.ndarray, array), owner)
     return array
+
+
+def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: object) -> object:
+    """A writable array over host memory that `owner` keeps alive."""
+    lengths = cython.declare(int64_t[MOST_AXES])
+    steps = cython.declare(int64_t[MOST_AXES])
+    if len(shape) > MOST_AXES:
+        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {len(shape)}")
+    for axis in range(len(shape)):
+        lengths[axis], steps[axis] = shape[axis], strides[axis]
+    data = cast(p_char, cast(uintptr_t, start))
+    # In a tuple, since NumPy would follow an array to its base and could drop the array itself.
+    return array_over(data, (owner,), dtype, len(shape), lengths, steps, True)

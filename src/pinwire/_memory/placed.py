@@ -8,8 +8,8 @@ import numpy as np
 from pinwire._devices.backend import Backend
 from pinwire._devices.names import HOST
 from pinwire._memory import device_copies
-from pinwire._memory.addresses import array_at
 from pinwire._memory.backends import backend_for
+from pinwire._memory.ndarrays import array_at
 
 
 class Placed(NamedTuple):

@@ -13,7 +13,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, SIZE_MAX, int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._linux.backing import HUGE_PAGE
+from cython.cimports.pinwire._linux.calls import HUGE_PAGE
 from cython.cimports.pinwire._memory import arenas, blocks, heap
 from cython.cimports.pinwire._memory.arenas import Cell
 from cython.cimports.pinwire._memory.heap import Shelf

@@ -281,7 +281,7 @@ def keep_rest(channel: Channel, op: pointer[Op]) -> bint:
         return False
     if envelope.data == NULL and not read_back(channel, op, envelope, channel.transfer.moved):
         return False
-    salvage.begin(channel, envelope)
+    salvage.start(channel, envelope)
     return True
 
 

@@ -15,7 +15,20 @@ from cython.cimports.pinwire._protocol.pump import HEAVY, pump
 from cython.cimports.pinwire._protocol.state import Channel
 from cython.cimports.posix.unistd import usleep
 
+from pinwire._linux.limits import explain_descriptors
+from pinwire._linux.unpatched import RLock
+
+starting = cython.declare(dict, {})  # a lock for each fork generation
 started_in = cython.declare(int64_t, -1)  # the fork generation
+
+
+def prepare_process() -> None:
+    """Starts the progress thread, which also holds the life page that peers watch."""
+    with (
+        starting.setdefault(fork.generation, RLock()),
+        explain_descriptors("the first connection of a process", 4),
+    ):
+        ensure_started()
 
 
 def ensure_started() -> cython.int:

@@ -40,8 +40,8 @@ def write_chart(
     cursor = cython.declare(Cursor)
     run = cython.declare(iovec)
     layout.start(address(cursor), pieces)
-    table_size = meta.size
-    written: bint = table_size % 8 == 0 and extend(meta, sizeof(int64_t)) != NULL
+    old_size = meta.size
+    written: bint = old_size % 8 == 0 and extend(meta, sizeof(int64_t)) != NULL
     while written and nbytes:
         count: uint64_t = 1
         size: uint64_t = min(nbytes, layout.left_in_piece(address(cursor)))
@@ -55,7 +55,7 @@ def write_chart(
         layout.skip(address(cursor), size)
         nbytes -= size
     if not written:
-        meta.size = table_size
+        meta.size = old_size
     return written
 
 

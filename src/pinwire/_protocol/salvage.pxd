@@ -1,4 +1,4 @@
 from pinwire._protocol.state cimport Channel, Envelope
 
-cdef void begin(Channel channel, Envelope* envelope) noexcept nogil
+cdef void start(Channel channel, Envelope* envelope) noexcept nogil
 cdef void end(Channel channel) noexcept nogil

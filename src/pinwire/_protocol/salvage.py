@@ -12,7 +12,7 @@ from cython.cimports.pinwire._protocol import fetching, state
 from cython.cimports.pinwire._protocol.state import Channel, Envelope
 
 
-def begin(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     """Takes over the transfer in hand. What has landed so far is in `envelope.data`."""
     op = address(channel.salvage)
     if envelope.next_held != NULL:

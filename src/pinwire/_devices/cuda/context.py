@@ -1,12 +1,12 @@
 """A device's primary context, which is current only for the length of each call."""
 
-import logging
 from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
 from typing import Any, TypeVar
 
 from pinwire._devices.cuda.driver import CU_STREAM_CAPTURE_MODE_RELAXED, Driver
 from pinwire._devices.names import Device
+from pinwire._log import log
 
 T = TypeVar("T")
 _EXCHANGE = "cuThreadExchangeStreamCaptureMode"
@@ -67,4 +67,4 @@ class Context:
             if code:
                 raise self.driver.error(name, code, self.device)
         except Exception as error:
-            logging.getLogger("pinwire").debug("could not release %#x: %s", resource, error)
+            log.debug("could not release %#x: %s", resource, error)

@@ -1,7 +1,6 @@
 """The back end for one AMD GPU."""
 
 import ctypes
-import logging
 import os
 import weakref
 from ctypes import byref, c_int, c_uint64, c_void_p
@@ -15,10 +14,10 @@ from pinwire._devices.rocm.engine import RocmEngine
 from pinwire._devices.rocm.hip import Hip, find_hip
 from pinwire._devices.rocm.pins import Pins
 from pinwire._linux import maps
+from pinwire._log import log
 from pinwire.errors import PinwireError, UnavailableError
 
 _STAGE_SIZE = 4 << 20
-_log = logging.getLogger("pinwire")
 
 
 class Owner:
@@ -34,10 +33,10 @@ def _free(backend: Backend, agents: Agents, address: int) -> None:
         if not agents.inherited:
             backend.wait_for_stream(None, None)
     except (PinwireError, MemoryError) as error:
-        _log.warning("%s", error)
+        log.warning("%s", error)
     call = "hsa_amd_memory_pool_free"
     if not agents.inherited and (status := agents.hsa.functions[call](address)):
-        _log.warning("%s", agents.hsa.error(call, status))
+        log.warning("%s", agents.hsa.error(call, status))
 
 
 class Rocm(Backend):

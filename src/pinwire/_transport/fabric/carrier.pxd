@@ -26,7 +26,7 @@ cdef class Carrier:
     cdef bint called           # the socket has something to read
     cdef uint64_t noted_reads
 
-    cdef void poll(self, bint thorough) noexcept nogil
+    cdef void progress(self, bint thorough) noexcept nogil
     cdef bint has_news(self) noexcept nogil
     cdef void take_note(self) noexcept nogil
     cdef uint64_t state_of_reads(self) noexcept nogil

@@ -42,7 +42,7 @@ class Carrier:
 
     # News
 
-    def poll(self, thorough: bint) -> cython.void:
+    def progress(self, thorough: bint) -> cython.void:
         """Drives the provider. It touches neither stream, so it needs no other lock."""
         if not self.has_ended:
             self.packets.poll()
@@ -101,7 +101,7 @@ class Carrier:
             self.sentry.forget_edges()
             quiet = self.domain.may_sleep(port) and self.domain.may_sleep(reading)
             before = self.packets.completions
-            self.poll(not quiet)
+            self.progress(not quiet)
             quiet &= self.packets.completions == before
             if quiet:
                 break
@@ -117,7 +117,7 @@ class Carrier:
     # Receiving
 
     def fill(self) -> cython.void:
-        """Brings the next frame to the inflow, if `poll` has found it."""
+        """Brings the next frame to the inflow, if `progress` has found it."""
         flow = self.incoming
         if not self.has_ended:
             self.fill_from_packets()

@@ -1,6 +1,5 @@
 """Loads libfabric, and asks it what its providers offer."""
 
-import logging
 import os
 
 import cython
@@ -13,6 +12,7 @@ from cython.cimports.pinwire._transport.fabric.library import OLDEST, WITH_DMABU
 from cython.cimports.pinwire._transport.fabric.ofi import Signals, fi_info
 from cython.cimports.posix.dlfcn import RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
 
+from pinwire._log import log
 from pinwire.errors import UnavailableError
 
 # These hold only while the library starts, and only where the user has not chosen otherwise.
@@ -42,7 +42,7 @@ def load() -> tuple:
             for name in added:
                 if name not in os.environ:
                     os.unsetenv(name)
-        logging.getLogger("pinwire").debug("loaded libfabric %d.%d", *divmod(loaded, 1 << 16))
+        log.debug("loaded libfabric %d.%d", *divmod(loaded, 1 << 16))
     return divmod(loaded, 1 << 16)
 
 

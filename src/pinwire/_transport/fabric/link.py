@@ -143,7 +143,7 @@ class FabricLink(StreamLink):
         self.retry = self.wants_room = False
         lock(self.mutex)
         if self.slept or not (self.incoming.ready or self.carrier.packets.is_readable()):
-            self.carrier.poll(self.slept)
+            self.carrier.progress(self.slept)
         self.slept = False
         self.carrier.take_note()
         self.carrier.fill()
@@ -157,7 +157,7 @@ class FabricLink(StreamLink):
         lock(self.mutex)
         news = self.carrier.has_news()
         if not news:
-            self.carrier.poll(False)
+            self.carrier.progress(False)
             news = self.carrier.has_news()
             if news and self.is_awaited():
                 self.carrier.sentry.ring_in(1)

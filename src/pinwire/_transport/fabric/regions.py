@@ -4,7 +4,6 @@ The peer may read what it was sent or shown. No cached key lets it write.
 """
 
 import functools
-import logging
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
@@ -18,6 +17,7 @@ from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import Domain
 from cython.cimports.pinwire._transport.keys import Holding, Registered
 
+from pinwire._log import log
 from pinwire._memory import accelerators, monitor
 from pinwire._memory.cache import RegistrationCache
 from pinwire._memory.keys import DmaBuf, Span
@@ -196,4 +196,4 @@ warned = set()
 def warn_once(reason: str) -> None:
     if reason not in warned:
         warned.add(reason)
-        logging.getLogger("pinwire").warning("memory is copied instead of registered: %s", reason)
+        log.warning("memory is copied instead of registered: %s", reason)
