@@ -12,8 +12,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple, TypedDict
 
 from pinwire._faults import SITES, Fault, parse_faults
-from pinwire._interrupts import reraise_interrupt
-from pinwire._warn import warn
+from pinwire._util.interrupts import reraise_interrupt
+from pinwire._util.warn import warn
 
 PREFIX = "PINWIRE_"
 _YES = ("yes", "on", "true", "1")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pinwire._linux import cgroups, headroom
+from pinwire._linux import cgroups, free_memory
 from pinwire.cli import host
 from pinwire.cli.info import resources
 
@@ -18,7 +18,7 @@ def lay_out(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host, "SYS", tmp_path / "sys")
     monkeypatch.setattr(cgroups, "_OWN", tmp_path / "proc/self")
-    monkeypatch.setattr(headroom, "Path", lambda name: rooted(name, tmp_path))
+    monkeypatch.setattr(free_memory, "Path", lambda name: rooted(name, tmp_path))
 
     def write(files):
         for name, contents in files.items():

@@ -8,7 +8,7 @@ from support import seccomp
 from support.locking import PAGE, Pages, limit_locking
 from support.peers import PATIENCE, in_thread
 
-from pinwire._devices import locks
+from pinwire._devices import mlock
 from pinwire._memory.backends import backend_for
 
 host = backend_for("cpu")
@@ -16,7 +16,7 @@ host = backend_for("cpu")
 
 def test_a_page_is_locked_exactly_while_some_pin_covers_it():
     pages, held, dice = Pages(12), [], random.Random(1)
-    steps_before = list(locks.ledger()._steps)
+    steps_before = list(mlock.ledger()._steps)
     for turn in range(1000):
         if held and (turn >= 990 or len(held) > 5 or dice.random() < 0.5):
             host.unpin(held.pop(dice.randrange(len(held)))[0])
@@ -24,7 +24,7 @@ def test_a_page_is_locked_exactly_while_some_pin_covers_it():
             first, last = sorted(dice.sample(range(13), 2))
             held.append((host.pin(*pages.span(first, last)), range(first, last)))
         assert pages.locked() == sorted({page for _, covered in held for page in covered})
-    assert locks.ledger()._steps == steps_before
+    assert mlock.ledger()._steps == steps_before
 
 
 def test_threads_never_unlock_each_others_pages():
@@ -42,8 +42,8 @@ def test_threads_never_unlock_each_others_pages():
 
 
 def test_a_finaliser_may_unpin_in_the_middle_of_a_change(monkeypatch):
-    pages, search = Pages(7), locks.bisect_right
-    steps_before = list(locks.ledger()._steps)
+    pages, search = Pages(7), mlock.bisect_right
+    steps_before = list(mlock.ledger()._steps)
     outer, inner = host.pin(*pages.span(3, 6)), [host.pin(*pages.span(0, 2))]
 
     def interrupted(*args, **keywords):
@@ -54,9 +54,9 @@ def test_a_finaliser_may_unpin_in_the_middle_of_a_change(monkeypatch):
                 host.pin(*pages.span(6, 7))
         return position
 
-    monkeypatch.setattr(locks, "bisect_right", interrupted)
+    monkeypatch.setattr(mlock, "bisect_right", interrupted)
     host.unpin(outer)
-    assert pages.locked() == [] and locks.ledger()._steps == steps_before
+    assert pages.locked() == [] and mlock.ledger()._steps == steps_before
 
 
 def test_new_memory_at_a_pinned_address_is_locked_and_survives_the_old_pin():
@@ -130,7 +130,7 @@ def test_a_shortage_gives_the_sizes_and_the_limit(wire, most, first):
 
 
 def test_more_than_there_is_memory_for_is_refused_before_a_page_is_touched(monkeypatch):
-    monkeypatch.setattr(locks, "headroom", lambda: (1 << 20, "in this test"))
+    monkeypatch.setattr(mlock, "headroom", lambda: (1 << 20, "in this test"))
     pages = Pages((6 << 20) // PAGE)
     with pytest.raises(MemoryError, match=f"lock {6 << 20} bytes .* {1 << 20} are left in this"):
         host.pin(*pages.span(0, pages.count))

@@ -15,7 +15,7 @@ from support.peers import PATIENCE, eventually, in_thread
 from support.stage import MIB, Flag, is_asleep, status_bytes
 
 import pinwire
-from pinwire._linux import cgroups, headroom
+from pinwire._linux import cgroups, free_memory
 from pinwire._memory import shared
 
 
@@ -179,7 +179,7 @@ def test_the_tightest_cgroup_sets_the_headroom(monkeypatch, tmp_path, line, top,
     kind = "cgroup none rw,memory" if top else "cgroup2 none rw"
     (tmp_path / "mountinfo").write_text(f"1 0 0:1 / {tmp_path / top} rw - {kind}\n")
     monkeypatch.setattr(cgroups, "_OWN", tmp_path)
-    assert headroom.headroom() == (323, "under a cgroup limit of 1000 bytes")
+    assert free_memory.headroom() == (323, "under a cgroup limit of 1000 bytes")
 
 
 def test_real_limits_raise_at_allocation(wire):

@@ -3,7 +3,7 @@ from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Access, Operation
 from pinwire._api.rows cimport Rows
 from pinwire._api.window_arrays cimport Arrays
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._protocol.state cimport Envelope, Op
 
 cdef class Exchange(Access):

@@ -15,12 +15,12 @@ from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
 from cython.cimports.pinwire._api.window_arrays import Arrays, read_arrays
 from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory import layout, selection
-from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import frames, serving, state
 from cython.cimports.pinwire._protocol.serving import Ask, Pools
 from cython.cimports.pinwire._protocol.state import Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Tag
+from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire.errors import MismatchError
 

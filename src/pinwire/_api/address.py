@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinwire._api.hosts import FORM, HostAddress, join
-from pinwire._interrupts import reraise_interrupt, suppress
-from pinwire._linux.unpatched import Socket
-from pinwire._warn import warn
+from pinwire._util.interrupts import reraise_interrupt, suppress
+from pinwire._util.unpatched import Socket
+from pinwire._util.warn import warn
 
 _PREFIX = b"\0pinwire/"
 _LONGEST_PATH = 107

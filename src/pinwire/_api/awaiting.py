@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pinwire._api import describing, watcher
-from pinwire._interrupts import suppress
+from pinwire._api import describing
+from pinwire._linux import poller
 from pinwire._util.deadline import Deadline
+from pinwire._util.interrupts import suppress
 
 if TYPE_CHECKING:
     from pinwire._api.request import Request
@@ -21,7 +22,7 @@ Test = Callable[[], object]
 _FEW_TAGS = 8  # up to here, probing for each costs less than listing the new messages
 
 
-class Source(watcher.Source, Protocol):
+class Source(poller.Source, Protocol):
     @property
     def hooks(self) -> list[Callable[[], object]]:
         """Called when it closes, since its descriptor then falls silent."""
@@ -91,7 +92,7 @@ class _Driver:
     """One for each event loop, which keeps it alive as its reader."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.thread, self.watcher = loop, 0, watcher.Watcher()
+        self.loop, self.thread, self.watcher = loop, 0, poller.Watcher()
         self.by_source: dict[Source, _Waiters] = {}
         self.by_descriptor: dict[int, _Waiters] = {}
         loop.add_reader(self.watcher.epoll.fileno(), self._on_readable)

@@ -18,7 +18,7 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP, Endpoint
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import waiting
 
 from pinwire.errors import PeerLostError

@@ -13,12 +13,12 @@ from pinwire._api.address import Address, Where, parse
 from pinwire._api.connection import Connection, from_link, from_unused
 from pinwire._api.hosts import HostAddress, Pause
 from pinwire._api.unused import new_pair
-from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import Socket, select
 from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.interrupts import reraise_interrupt
+from pinwire._util.unpatched import Socket, select
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
 _LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up

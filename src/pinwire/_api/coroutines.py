@@ -27,9 +27,9 @@ from pinwire._api.connecting import pair as blocking_pair
 from pinwire._api.operation import Status
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
-from pinwire._interrupts import suppress
 from pinwire._options import Keywords, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
+from pinwire._util.interrupts import suppress
 from pinwire.errors import PeerClosedError
 
 _Class = TypeVar("_Class", bound=type)

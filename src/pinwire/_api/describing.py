@@ -7,11 +7,11 @@ from cython.cimports.pinwire._api import pending
 from cython.cimports.pinwire._api.arguments import tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.pending import Entry, Side
-from cython.cimports.pinwire._linux.calls import coarse_now
-from cython.cimports.pinwire._memory.buffers import Buffer, free_buffer
+from cython.cimports.pinwire._linux.syscalls import coarse_now
 from cython.cimports.pinwire._protocol import frames, posting, state, tags
 from cython.cimports.pinwire._protocol.posting import Seen
 from cython.cimports.pinwire._protocol.state import Op
+from cython.cimports.pinwire._util.buffer import Buffer, free_buffer
 
 from pinwire._api.reports import Pending
 

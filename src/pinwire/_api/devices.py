@@ -12,18 +12,18 @@ from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import device_arrays, ferries, layout, pinning
-from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.ferries import Fleet
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import charts, matching, posting, providing, pump, state
 from cython.cimports.pinwire._protocol.charts import Record, Sources
 from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 from pinwire._devices.names import HOST
-from pinwire._interrupts import is_interrupt
 from pinwire._memory import accelerators, allocators, backends, placement
+from pinwire._util.interrupts import is_interrupt
 
 
 def read_device(device: object) -> cython.int:

@@ -9,7 +9,7 @@ from cython.cimports.pinwire._api.arguments import read_selector
 from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import (
     closing,
     frames,

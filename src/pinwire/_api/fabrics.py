@@ -5,9 +5,9 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from pinwire._api.meeting import Meeting, Outcome, field
-from pinwire._interrupts import reraise_interrupt
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ProtocolError, UnavailableError
 
 if TYPE_CHECKING:

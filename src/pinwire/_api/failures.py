@@ -10,7 +10,7 @@ from cython.cimports.pinwire._protocol.state import Op
 
 from pinwire import errors
 from pinwire._api import reports
-from pinwire._linux.limits import explain_descriptors
+from pinwire._util.fd_limit import explain_descriptors
 
 
 def explain(endpoint: Endpoint, op: pointer[Op]) -> object:

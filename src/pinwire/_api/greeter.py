@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pinwire._linux import fork
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import RLock, select, start_thread
 from pinwire._log import log
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.unpatched import RLock, select, start_thread
 
 HANDSHAKE_TIMEOUT = 10.0
 MOST_PENDING = 512  # above it, the oldest handshake is dropped; an honest client tries again

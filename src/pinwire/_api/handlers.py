@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pinwire._api.access import peer_is_stopped
 from pinwire._api.readiness import Waitable, wait
 from pinwire._api.request import Request
-from pinwire._api.watcher import Bell
 from pinwire._linux import fork
-from pinwire._linux.unpatched import RLock, start_thread
+from pinwire._linux.poller import Bell
 from pinwire._log import log
 from pinwire._util.deadline import Deadline
+from pinwire._util.unpatched import RLock, start_thread
 from pinwire.errors import (
     ClosedError,
     LimitError,

@@ -15,7 +15,7 @@ import struct
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pinwire._linux import identity
+from pinwire._linux import credentials
 from pinwire._options import Options
 from pinwire._protocol.progress import prepare_process
 from pinwire._transport.link import Link
@@ -116,14 +116,14 @@ def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, N
     theirs = yield from read(sock, _TERMS.size)
     has_key, allows_pickle, max_queued_bytes, _ = _TERMS.unpack(theirs)
     is_local, secret = sock.family == socket.AF_UNIX, b""
-    pid, uid = identity.peer_ids(sock) if is_local else (0, -1)
+    pid, uid = credentials.peer_ids(sock) if is_local else (0, -1)
     if key and has_key:
         said = ours + theirs if role == "client" else theirs + ours
         secret = yield from _prove(sock, key, role, said if is_local else b"tcp" + said)
     elif key or has_key:
         holder, other = ("this side", "the peer") if key else ("the peer", "this side")
         raise AuthError(f"{holder} has an authkey and {other} has none")
-    elif identity.may_be_anyone(uid):
+    elif credentials.may_be_anyone(uid):
         raise AuthError("the peer's user is unknown in this user namespace; give both an authkey")
     elif uid != os.geteuid():
         raise AuthError(f"the peer is user {uid} and this is {os.geteuid()}; give both an authkey")

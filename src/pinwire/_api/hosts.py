@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
-from pinwire._linux.unpatched import Socket, select, start_thread
 from pinwire._util.deadline import Deadline
+from pinwire._util.interrupts import reraise_interrupt
+from pinwire._util.unpatched import Socket, select, start_thread
 
 FORM = "tcp://host:port"
 _PATIENCE_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent

@@ -16,13 +16,13 @@ from pinwire._api.connection import Connection, from_link
 from pinwire._api.greeter import Steps, greeter
 from pinwire._api.hosts import HostAddress
 from pinwire._api.readiness import Waitable, wait
-from pinwire._api.watcher import Bell
-from pinwire._interrupts import suppress
 from pinwire._linux import fork
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import Socket
+from pinwire._linux.poller import Bell
 from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.interrupts import suppress
+from pinwire._util.unpatched import Socket
 from pinwire.errors import ClosedError
 
 _open_backlogs: set["Backlog"] = set()

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pinwire._api import handshake
-from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import fork
 from pinwire._options import Options
 from pinwire._transport.link import Link
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ProtocolError
 
 LONGEST_REMARK = 8192

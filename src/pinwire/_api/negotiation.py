@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from pinwire._api import fabrics, handshake, hosts, nearby
 from pinwire._api.address import Address
 from pinwire._api.meeting import Meeting, Outcome, field
-from pinwire._interrupts import suppress
 from pinwire._linux import fork
 from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.progress import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.sockets import SocketLink
+from pinwire._util.interrupts import suppress
 from pinwire.errors import AuthError, UnavailableError
 
 _tokens: dict[int, str] = {}  # names this process, by fork generation

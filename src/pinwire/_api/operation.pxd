@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint, Held
 from pinwire._api.pending cimport Entry
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._protocol.state cimport Envelope, Op

@@ -22,22 +22,22 @@ from cython.cimports.pinwire._codec import (
 )
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel, Staged
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import arenas, layout, storages
-from cython.cimports.pinwire._memory.buffers import MOST_RETAINED, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import frames, posting, state, waiting
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._util.buffer import MOST_RETAINED, free_buffer
 from cython.cimports.posix.unistd import usleep
 
 from pinwire import errors
 from pinwire._api import reports
 from pinwire._codec import extras
 from pinwire._codec.unpacking import MalformedError
-from pinwire._interrupts import is_interrupt, reraise_interrupt
 from pinwire._log import log
 from pinwire._util.deadline import seconds_in
+from pinwire._util.interrupts import is_interrupt, reraise_interrupt
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [None] * MOST_SPARE)  # a list that shrank would reallocate

@@ -13,7 +13,7 @@ from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._api.pending import Entry, Side, Span
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.staging import arrays_of
-from cython.cimports.pinwire._linux.calls import coarse_now, pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import coarse_now, pthread_atfork
 from cython.cimports.pinwire._memory import layout, overlap, ranges
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.ranges import Range

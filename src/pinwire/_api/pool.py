@@ -13,7 +13,7 @@ from cython.cimports.pinwire._api.endpoint import reap_all
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add
-from cython.cimports.pinwire._linux.calls import MADV_POPULATE_WRITE, now
+from cython.cimports.pinwire._linux.syscalls import MADV_POPULATE_WRITE, now
 from cython.cimports.pinwire._memory import heap, shared
 from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows

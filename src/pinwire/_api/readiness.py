@@ -13,13 +13,13 @@ from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
 from cython.cimports.pinwire._api.readiness import LONG_LIST, MISSES_TO_PARK
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import pause
-from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, epoll_wait, now
+from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, epoll_wait, now
 from cython.cimports.pinwire._protocol import spin
 from cython.cimports.pinwire._protocol.state import Spin
 from cython.cimports.pinwire._protocol.tags import Selector
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 
-from pinwire._api.watcher import Watcher
+from pinwire._linux.poller import Watcher
 
 idle = []
 last_token = cython.declare(uint64_t, 0)

@@ -3,7 +3,7 @@ from typing import TypeVar
 
 from typing_extensions import disjoint_base
 
-from pinwire._api.watcher import Source
+from pinwire._linux.poller import Source
 from pinwire._util.deadline import Timeout
 
 _Item = TypeVar("_Item", bound=Waitable)

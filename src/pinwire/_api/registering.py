@@ -5,12 +5,12 @@ from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._memory import selection
-from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._protocol import reading
 from cython.cimports.pinwire._protocol.serving import Pools
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._transport.keys import Holding
+from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 
 def for_send(channel: Channel, op: pointer[Op], parcel: Parcel) -> Holding:

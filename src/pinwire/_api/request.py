@@ -17,8 +17,8 @@ from cython.cimports.pinwire._protocol import posting, reaping, state, waiting
 from cython.cimports.pinwire._protocol.tags import Selector
 
 from pinwire._api import awaiting
-from pinwire._interrupts import is_interrupt
 from pinwire._util.deadline import seconds_in
+from pinwire._util.interrupts import is_interrupt
 from pinwire.errors import PinwireError
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._devices.engine cimport Event
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._protocol.serving cimport Exposed, Pools
 from pinwire._transport.keys cimport Holding
 

@@ -16,15 +16,15 @@ from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory import overlap, selection, storages, views
 from cython.cimports.pinwire._memory.addresses import dtype_in
-from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import View
 from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
 from cython.cimports.pinwire._transport.keys import Holding
+from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import frameworks, gaps
+from pinwire._util.interrupts import reraise_interrupt
 
 
 def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arrays:

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from pinwire._api.window_arrays import Arrays
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import dtypes
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import RevokedError
 
 _SECRET_SIZE = 16

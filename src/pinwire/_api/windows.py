@@ -11,8 +11,8 @@ import numpy as np
 from pinwire._api import access, window_keys
 from pinwire._api.window_arrays import Exposure
 from pinwire._api.window_keys import Terms
-from pinwire._interrupts import suppress
 from pinwire._util.deadline import Timeout
+from pinwire._util.interrupts import suppress
 from pinwire.errors import PinwireError
 
 if TYPE_CHECKING:

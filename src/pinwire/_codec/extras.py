@@ -9,7 +9,7 @@ import numpy as np
 
 from pinwire._codec import classes, standard, wording
 from pinwire._memory.frameworks import is_instance
-from pinwire._warn import warn
+from pinwire._util.warn import warn
 
 _PLAIN = type(None), int, float, complex, str, bytes, np.generic
 

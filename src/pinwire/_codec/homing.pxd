@@ -1,5 +1,5 @@
 from pinwire._codec.landing cimport Landing
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.layout cimport Piece
 
 cdef bytes wanted_entries(Landing landing)

@@ -9,14 +9,14 @@ from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.table import Leaf, Table, dtype_of, read_table, shape_of
 from cython.cimports.pinwire._memory import ferries, layout
 from cython.cimports.pinwire._memory.borrowing import pieces_of
-from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.ferries import Home
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import CUPY, JAX, TORCH
+from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import accelerators, frameworks, placement
 from pinwire._memory.allocators import Request
+from pinwire._util.interrupts import reraise_interrupt
 
 FRAMEWORKS = {
     cast(cython.int, TORCH): "torch",

@@ -4,7 +4,7 @@ from pinwire._codec.table cimport Leaf, Table
 from pinwire._devices.engine cimport Event
 from pinwire._memory.blocks cimport Block
 from pinwire._memory.borrowing cimport Bundle
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.ferries cimport Fleet
 from pinwire._memory.layout cimport Piece
 from pinwire._protocol.state cimport Envelope, Op

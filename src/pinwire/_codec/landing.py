@@ -11,12 +11,6 @@ from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree
 from cython.cimports.pinwire._memory import blocks, layout
 from cython.cimports.pinwire._memory.blocks import Block
 from cython.cimports.pinwire._memory.borrowing import pieces_of
-from cython.cimports.pinwire._memory.buffers import (
-    empty_buffer,
-    extend,
-    extend_or_raise,
-    free_buffer,
-)
 from cython.cimports.pinwire._memory.ferries import NEURON, Fleet
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import BYTES, NUMPY_SCALAR
@@ -31,6 +25,12 @@ from cython.cimports.pinwire._protocol.state import (
     Op,
     meta_of,
     table_size,
+)
+from cython.cimports.pinwire._util.buffer import (
+    empty_buffer,
+    extend,
+    extend_or_raise,
+    free_buffer,
 )
 
 

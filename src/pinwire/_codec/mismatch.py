@@ -6,7 +6,7 @@ from cython.cimports.pinwire._codec.packing import name_places
 from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
 from cython.cimports.pinwire._memory.views import BYTES
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import MismatchError
 
 MOST_SHOWN = 5

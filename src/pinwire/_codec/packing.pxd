@@ -1,7 +1,7 @@
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.places cimport Place
 from pinwire._codec.table cimport MOST_DEPTH, Form
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_ASCII(object text)

@@ -23,11 +23,11 @@ from cython.cimports.pinwire._codec.table import (
     Form,
 )
 from cython.cimports.pinwire._memory import views
-from cython.cimports.pinwire._memory.buffers import extend_or_raise, free_buffer
+from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._codec import classes, extras, pickling, standard, wording
-from pinwire._interrupts import reraise_interrupt, suppress
 from pinwire._memory import frameworks
+from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
 
 REGISTERED = cython.declare(dict, classes.by_class)

@@ -11,10 +11,10 @@ from cython.cimports.pinwire._codec.parcel import Staged
 from cython.cimports.pinwire._codec.places import Place, under_text
 from cython.cimports.pinwire._codec.table import Contents, Entry
 from cython.cimports.pinwire._memory import layout, overlap, views
-from cython.cimports.pinwire._memory.buffers import empty_buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Axis, Piece
 from cython.cimports.pinwire._memory.views import View
 from cython.cimports.pinwire._protocol.frames import LARGEST_META
+from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
 from pinwire._memory import gaps
 from pinwire.errors import LimitError

@@ -17,8 +17,8 @@ import numpy as np
 
 from pinwire._codec import pickled_tensors
 from pinwire._codec.pickled_tensors import AddEntry
-from pinwire._interrupts import reraise_interrupt, suppress
 from pinwire._memory import dtypes, frameworks
+from pinwire._util.interrupts import reraise_interrupt, suppress
 
 LARGE_BUFFER = 16 << 10
 LARGE_CHUNK = 256 << 10  # well above the 64 KiB at which pickle ends a frame

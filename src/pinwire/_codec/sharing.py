@@ -9,10 +9,10 @@ from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
 from cython.cimports.pinwire._codec.table import LENT, Form, can_be_view
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory import arenas, heap, layout, shared
-from cython.cimports.pinwire._memory.buffers import extend_or_raise
 from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._util.buffer import extend_or_raise
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 
 
 def take_views(parcel: Parcel) -> cython.int:

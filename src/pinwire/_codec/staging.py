@@ -16,8 +16,8 @@ from cython.cimports.pinwire._codec.parcel import Parcel, Staged
 from cython.cimports.pinwire._codec.staging import Extent, arrays_of
 from cython.cimports.pinwire._codec.table import Entry
 from cython.cimports.pinwire._memory import ferries, layout, overlap
-from cython.cimports.pinwire._memory.buffers import Buffer, extend_or_raise, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 from pinwire._memory import gaps
 

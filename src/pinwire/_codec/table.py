@@ -17,11 +17,11 @@ from cython.cimports.pinwire._codec.table import (
     Table,
     can_be_view,
 )
-from cython.cimports.pinwire._memory.buffers import Buffer, extend, extend_or_raise
 from cython.cimports.pinwire._memory.ferries import CUDA, NEURON, Home
 from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.views import BYTES, KINDS, View
 from cython.cimports.pinwire._protocol.state import MALFORMED, NO_MEMORY, OK
+from cython.cimports.pinwire._util.buffer import Buffer, extend, extend_or_raise
 
 from pinwire._memory import dtypes
 

@@ -21,8 +21,8 @@ from cython.cimports.pinwire._memory.layout import MOST_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
 
 from pinwire._codec import classes, extras, pickling, standard
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import frameworks, placement
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ProtocolError, UnavailableError
 
 cnp.import_array()

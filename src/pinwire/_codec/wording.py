@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pinwire._codec import classes
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError, UnavailableError
 
 CONTAINERS = dict, list, tuple, OrderedDict

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pinwire._devices import locks
+from pinwire._devices import mlock
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
 from pinwire._devices.names import HOST
 
@@ -35,7 +35,7 @@ class Host(Backend):
             ipc=True,  # peers map the heap's descriptors, so no handles are needed
             dmabuf=False,
             max_allocation=os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE,
-            max_registration=locks.limit(),
+            max_registration=mlock.limit(),
             registration_cost=2e-10,
         )
 
@@ -51,9 +51,9 @@ class Host(Backend):
         ctypes.memmove(target, source, nbytes)  # which releases the GIL
 
     def pin(self, address: int, length: int) -> Pin:
-        ledger = locks.ledger()
+        ledger = mlock.ledger()
         ledger.lock(address, address + length)
         return Pin(address, length, address, ledger)
 
     def unpin(self, pin: Pin) -> None:
-        cast(locks.Ledger, pin.token).unlock(pin.address, pin.address + pin.length)
+        cast(mlock.Ledger, pin.token).unlock(pin.address, pin.address + pin.length)

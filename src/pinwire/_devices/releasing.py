@@ -11,7 +11,7 @@ from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._devices.engine import Release
 from cython.cimports.pinwire._devices.releasing import PATIENCE, Job, atexit
 from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, store, unlock
-from cython.cimports.pinwire._linux.calls import now, pthread_atfork, start_thread
+from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.posix.unistd import usleep
 
 guard = cython.declare(Mutex)

@@ -4,7 +4,7 @@ import os
 from functools import cache
 from pathlib import Path
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 
 _OWN = Path("/proc/self")
 

@@ -11,7 +11,7 @@ from cython import NULL, address, cast, p_char
 from cython.cimports.libc.stdlib import realloc
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
-from cython.cimports.pinwire._linux.calls import O_CLOEXEC, dup3, pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC, dup3, pthread_atfork
 from cython.cimports.posix.unistd import close
 
 generation = 0

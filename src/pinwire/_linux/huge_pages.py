@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 
 
 def setting() -> str | None:

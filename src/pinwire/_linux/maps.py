@@ -7,7 +7,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 
 PATH = "/proc/self/maps"
 

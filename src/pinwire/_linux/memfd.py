@@ -6,20 +6,22 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_char, size_t
 from cython.cimports.libc import errno
-from cython.cimports.pinwire._linux import calls
-from cython.cimports.pinwire._linux.calls import F_GET_SEALS, F_SEAL_SHRINK, HUGE_PAGE
+from cython.cimports.pinwire._linux import syscalls
+from cython.cimports.pinwire._linux.syscalls import F_GET_SEALS, F_SEAL_SHRINK, HUGE_PAGE
 from cython.cimports.posix import fcntl as c_fcntl
 from cython.cimports.posix import mman
 from cython.cimports.posix.stat import fstat, struct_stat
 
-from pinwire._linux.limits import explain_file_size
+from pinwire._util.fd_limit import explain_file_size
 
 
 def create(name: str, size: int) -> int:
     """Returns the descriptor of `size` zeroed bytes that can neither shrink nor grow."""
     # Some builds of Python have neither os.memfd_create nor its flags.
     encoded: bytes = name.encode()
-    fd: cython.int = calls.memfd_create(encoded, calls.MFD_CLOEXEC | calls.MFD_ALLOW_SEALING)
+    fd: cython.int = syscalls.memfd_create(
+        encoded, syscalls.MFD_CLOEXEC | syscalls.MFD_ALLOW_SEALING
+    )
     if fd < 0:
         code: cython.int = errno.errno
         text = f"cannot make {size} bytes of shared memory with memfd_create: {os.strerror(code)}"
@@ -27,7 +29,7 @@ def create(name: str, size: int) -> int:
     try:
         with explain_file_size(size):
             os.ftruncate(fd, size)
-        fcntl.fcntl(fd, calls.F_ADD_SEALS, calls.F_SEAL_SHRINK | calls.F_SEAL_GROW)
+        fcntl.fcntl(fd, syscalls.F_ADD_SEALS, syscalls.F_SEAL_SHRINK | syscalls.F_SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise

@@ -6,7 +6,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdio import snprintf
 from cython.cimports.libc.stdlib import atoi
 from cython.cimports.libc.string import strrchr
-from cython.cimports.pinwire._linux.calls import O_CLOEXEC, closedir, opendir, readdir
+from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC, closedir, opendir, readdir
 from cython.cimports.posix import fcntl, unistd
 from cython.cimports.posix.signal import kill
 

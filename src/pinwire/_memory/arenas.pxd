@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._linux.atomics cimport Mutex, load, swap
-from pinwire._linux.calls cimport futex_wake
-from pinwire._memory.buffers cimport Buffer
+from pinwire._linux.syscalls cimport futex_wake
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.layout cimport Piece
 
 cdef enum:

@@ -10,13 +10,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memmove
-from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import add, store
 from cython.cimports.pinwire._linux.memfd import map_shared
 from cython.cimports.pinwire._memory import layout, pinning
 from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, HELD, Arena, Cell, Header, Ledger
-from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 from cython.cimports.posix import fcntl, mman
 from cython.cimports.posix.unistd import close, ftruncate
 
@@ -32,13 +32,13 @@ def create(cell_size: uint64_t, cells: uint64_t, made: pointer[pointer[Arena]]) 
         return errno.ENOMEM
     arena.cells, arena.cell_size, arena.count = cast(pointer[Cell], arena + 1), cell_size, cells
     arena.length = HEADER_SIZE + cell_size * cells
-    flags = calls.MFD_CLOEXEC | calls.MFD_ALLOW_SEALING
-    fd = arena.fd = calls.memfd_create(b"pinwire-heap", flags)
+    flags = syscalls.MFD_CLOEXEC | syscalls.MFD_ALLOW_SEALING
+    fd = arena.fd = syscalls.memfd_create(b"pinwire-heap", flags)
     memory: p_char = NULL
     if not (
         fd < 0
         or ftruncate(fd, arena.length)
-        or fcntl.fcntl(fd, calls.F_ADD_SEALS, calls.F_SEAL_SHRINK | calls.F_SEAL_GROW)
+        or fcntl.fcntl(fd, syscalls.F_ADD_SEALS, syscalls.F_SEAL_SHRINK | syscalls.F_SEAL_GROW)
         or take_pages(fd, 0, 1)
     ):
         memory = map_shared(fd, arena.length, True)
@@ -121,7 +121,7 @@ def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
     Few systems give shared memory huge pages by themselves. Each grows from a small page or more,
     which move: so this is only for a cell that has just been taken, and starts at a huge page.
     """
-    step: uint64_t = calls.HUGE_PAGE
+    step: uint64_t = syscalls.HUGE_PAGE
     base = cast(p_char, cell.arena.header)
     first: uint64_t = cell.data - base + cell.committed
     end: uint64_t = (first + min(cell.size - cell.committed, most)) // step * step
@@ -129,14 +129,14 @@ def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
     for number in range(first // step, end // step):
         if take_pages(cell.arena.fd, number * step, 1):
             return False
-    return first >= end or not mman.madvise(base + first, end - first, calls.MADV_COLLAPSE)
+    return first >= end or not mman.madvise(base + first, end - first, syscalls.MADV_COLLAPSE)
 
 
 def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:
     # In steps, since a signal can undo a call, and a long one might then never finish.
     while length:
         step: uint64_t = min(length, 4 << 20)
-        if calls.fallocate(fd, 0, offset, step) == 0:
+        if syscalls.fallocate(fd, 0, offset, step) == 0:
             offset += step
             length -= step
         elif errno.errno != errno.EINTR:
@@ -146,8 +146,8 @@ def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int
 
 def punch(cell: pointer[Cell]) -> cython.void:
     arena = cell.arena
-    mode = calls.FALLOC_FL_PUNCH_HOLE | calls.FALLOC_FL_KEEP_SIZE
-    calls.fallocate(arena.fd, mode, cell.data - cast(p_char, arena.header), arena.cell_size)
+    mode = syscalls.FALLOC_FL_PUNCH_HOLE | syscalls.FALLOC_FL_KEEP_SIZE
+    syscalls.fallocate(arena.fd, mode, cell.data - cast(p_char, arena.header), arena.cell_size)
     cell.committed = 0
     add(address(arena.header.epoch), 1)
 

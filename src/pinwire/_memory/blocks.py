@@ -10,7 +10,7 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
-from cython.cimports.pinwire._linux.calls import HUGE_PAGE, now, pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE, now, pthread_atfork
 from cython.cimports.pinwire._memory.blocks import (
     ALIGNMENT,
     MOST_IDLE,

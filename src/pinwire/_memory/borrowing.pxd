@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.ipc cimport IpcCache, Key, Mapping
 from pinwire._memory.layout cimport Axis, Piece
 

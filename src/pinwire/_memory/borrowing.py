@@ -10,8 +10,8 @@ from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, add, lock, unlock
-from cython.cimports.pinwire._linux.calls import pthread_atfork
 from cython.cimports.pinwire._linux.memfd import map_sealed
+from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory import ipc, layout, pinning
 from cython.cimports.pinwire._memory.arenas import HEADER_SIZE, NO_WORD, WORDS, Header, wake_pool
 from cython.cimports.pinwire._memory.borrowing import (
@@ -22,9 +22,9 @@ from cython.cimports.pinwire._memory.borrowing import (
     Imports,
     Source,
 )
-from cython.cimports.pinwire._memory.buffers import extend, free_buffer
 from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
 from cython.cimports.pinwire._memory.layout import Axis, Piece
+from cython.cimports.pinwire._util.buffer import extend, free_buffer
 from cython.cimports.posix import mman
 from cython.cimports.posix.unistd import pread, pwrite
 

@@ -10,10 +10,10 @@ from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
 from pinwire._devices.names import DEFAULT_STREAMS
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import dtypes
 from pinwire._memory.frameworks import refuse_device
 from pinwire._memory.interfaces import Description
+from pinwire._util.interrupts import reraise_interrupt
 
 HOST_DEVICES = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 KINDS = {2: "cuda", 13: "cuda", 10: "rocm", 18: "neuron"}  # 13 is managed memory

@@ -12,7 +12,6 @@ import numpy as np
 
 from pinwire import _options
 from pinwire._devices.backend import Backend, Capabilities, Pin
-from pinwire._interrupts import reraise_interrupt
 from pinwire._log import log
 from pinwire._memory import monitor, operands, placed, region_keys
 from pinwire._memory.backends import backend_for
@@ -21,6 +20,7 @@ from pinwire._memory.keys import Span
 from pinwire._memory.region import Region
 from pinwire._memory.region_keys import KEY_SIZE, Key
 from pinwire._memory.tensor import Tensor, tensor_of
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ClosedError, UnavailableError
 
 _numbers = itertools.count()

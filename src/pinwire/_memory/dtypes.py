@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from pinwire._interrupts import reraise_interrupt, suppress
-from pinwire._warn import warn
+from pinwire._util.interrupts import reraise_interrupt, suppress
+from pinwire._util.warn import warn
 
 # The commonest dtypes travel as 1 + their index here. The order is part of the protocol.
 CODED = tuple(

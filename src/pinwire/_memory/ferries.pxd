@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._devices.engine cimport BOUNCE_SIZE, Engine, Outcome, Rows
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.layout cimport Cursor, Piece
 
 cdef enum:

@@ -22,7 +22,6 @@ from cython.cimports.pinwire._devices.engine import (
 )
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory import layout, pinning
-from cython.cimports.pinwire._memory.buffers import empty_buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.ferries import (
     HALF,
     LEAST_DIRECT,
@@ -35,6 +34,7 @@ from cython.cimports.pinwire._memory.ferries import (
 )
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
 from cython.cimports.pinwire._memory.pinning import LARGEST_PIN, Pin
+from cython.cimports.pinwire._util.buffer import empty_buffer, extend, free_buffer
 
 from pinwire._memory import accelerators
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pinwire._devices.backend import Backend
 from pinwire._devices.names import DEFAULT_STREAMS
-from pinwire._interrupts import reraise_interrupt, suppress
 from pinwire._memory import dtypes
+from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import UnavailableError
 
 _OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a PyTorch-only one

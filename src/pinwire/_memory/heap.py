@@ -12,7 +12,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.atomics import load, lock, swap, unlock
-from cython.cimports.pinwire._linux.calls import (
+from cython.cimports.pinwire._linux.syscalls import (
     HUGE_PAGE,
     eventfd_write,
     futex_wait,

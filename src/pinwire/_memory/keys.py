@@ -14,8 +14,8 @@ from cython.cimports.pinwire._memory.keys import DMABUF, SPAN, Extent
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.views import NUMPY_SCALAR, View
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import backends, frameworks
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import UnavailableError
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Rows
 from pinwire._linux.atomics cimport claim_line
-from pinwire._linux.copies cimport copy_cached, prefetch
+from pinwire._linux.memcpy cimport copy_cached, prefetch
 from posix.uio cimport iovec
 
 cdef enum:

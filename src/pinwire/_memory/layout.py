@@ -9,7 +9,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._devices.engine import Rows
-from cython.cimports.pinwire._linux.copies import copy_cached, copy_past_cache
+from cython.cimports.pinwire._linux.memcpy import copy_cached, copy_past_cache
 from cython.cimports.pinwire._memory.layout import (
     GATHER,
     GATHER_PAST_CACHE,

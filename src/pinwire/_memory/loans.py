@@ -13,12 +13,12 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdio import SEEK_SET, snprintf
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
-from cython.cimports.pinwire._linux.calls import O_CLOEXEC
+from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory import arenas
 from cython.cimports.pinwire._memory.arenas import WORDS, Arena, Cell, Ledger, Loan
-from cython.cimports.pinwire._memory.buffers import extend
+from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.unistd import close
 
@@ -70,7 +70,7 @@ def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.
     path = cython.declare(cython.char[32])
     snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
     fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
-    if fd >= 0 and try_lock(fd, calls.F_OFD_SETLK, fcntl.F_RDLCK, ledger.mark) >= 0:
+    if fd >= 0 and try_lock(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, ledger.mark) >= 0:
         return fd
     if fd >= 0:
         close(fd)
@@ -82,7 +82,7 @@ def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
     """True if the reader is sure never to see the arena again."""
     if not ledger.ended or ledger.unmarked:
         return False
-    return try_lock(arena.fd, calls.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
+    return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
 
 
 def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:

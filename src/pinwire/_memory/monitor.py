@@ -14,13 +14,13 @@ from cython.cimports.libc.errno import EAGAIN, EINTR, EINVAL, ENOMEM
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from cython.cimports.pinwire._linux import userfault
 from cython.cimports.pinwire._linux.atomics import add, load, load64, pause, store, store64, swap
-from cython.cimports.pinwire._linux.calls import now, pthread_atfork, start_thread
+from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.pinwire._memory.monitor import LOG_SIZE, MOST_SETTLING_NS, Change, Reader
 from cython.cimports.posix import mman
 from cython.cimports.posix.unistd import close, usleep
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import maps
+from pinwire._util.interrupts import reraise_interrupt
 
 PAGE = cython.declare(uint64_t, os.sysconf("SC_PAGESIZE"))
 

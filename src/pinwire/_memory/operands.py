@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pinwire._devices.names import HOST
-from pinwire._interrupts import reraise_interrupt
 from pinwire._memory import addresses, frameworks, placed
 from pinwire._memory.backends import backend_for, loaded
 from pinwire._memory.device_arrays import DeviceArray
 from pinwire._memory.placed import Placed
 from pinwire._memory.tensor import Tensor
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import MismatchError
 
 

@@ -16,7 +16,7 @@ from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Engine
 from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, unlock
-from cython.cimports.pinwire._linux.calls import pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory import entries, ranges
 from cython.cimports.pinwire._memory.entries import INVALIDATED, Stats, Table
 from cython.cimports.pinwire._memory.pinning import (

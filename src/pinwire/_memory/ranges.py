@@ -8,7 +8,7 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._linux.copies import prefetch
+from cython.cimports.pinwire._linux.memcpy import prefetch
 from cython.cimports.pinwire._memory.ranges import Index, Range
 
 

@@ -10,10 +10,10 @@ from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import realloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.buffers import Buffer, extend
 from cython.cimports.pinwire._memory.layout import MOST_AXES, Axis, Piece, overflows
 from cython.cimports.pinwire._memory.selection import Choice
 from cython.cimports.pinwire._memory.views import View
+from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def describe_pool(pool: pointer[Piece], view: pointer[View], axis: cython.int) -> cython.int:

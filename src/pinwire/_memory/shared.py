@@ -13,15 +13,15 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, SIZE_MAX, int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._linux.calls import HUGE_PAGE
+from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE
 from cython.cimports.pinwire._memory import arenas, blocks, heap
 from cython.cimports.pinwire._memory.arenas import Cell
 from cython.cimports.pinwire._memory.heap import Shelf
 from cython.cimports.pinwire._memory.ndarrays import array_over
 
 from pinwire._linux import huge_pages
-from pinwire._linux.headroom import headroom
-from pinwire._linux.limits import explain_descriptors, explain_file_size
+from pinwire._linux.free_memory import headroom
+from pinwire._util.fd_limit import explain_descriptors, explain_file_size
 
 LARGEST = 2**60
 unchecked = cython.declare(uint64_t, 0)  # bytes taken since the headroom was last read

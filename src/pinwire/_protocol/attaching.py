@@ -10,7 +10,6 @@ from cython import NULL, address, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import frames, state
 from cython.cimports.pinwire._protocol.attaching import (
@@ -21,6 +20,7 @@ from cython.cimports.pinwire._protocol.attaching import (
 )
 from cython.cimports.pinwire._protocol.state import Channel
 from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
+from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.uio import iovec
 
 

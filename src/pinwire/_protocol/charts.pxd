@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport MOST_HANDLE_BYTES
 from pinwire._memory.borrowing cimport Bundle
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.ferries cimport Home
 from pinwire._memory.layout cimport Piece
 

@@ -7,7 +7,6 @@ from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
 from cython.cimports.pinwire._memory.borrowing import Bundle, pieces_of
-from cython.cimports.pinwire._memory.buffers import Buffer, extend
 from cython.cimports.pinwire._memory.layout import MOST_AXES, Axis, Piece, overflows
 from cython.cimports.pinwire._protocol.charts import (
     LOANED,
@@ -23,6 +22,7 @@ from cython.cimports.pinwire._protocol.charts import (
     Sources,
     Stretch,
 )
+from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def write(

@@ -4,7 +4,6 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
-from cython.cimports.pinwire._memory.buffers import free_buffer
 from cython.cimports.pinwire._protocol import (
     frames,
     matching,
@@ -16,6 +15,7 @@ from cython.cimports.pinwire._protocol import (
 )
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._util.buffer import free_buffer
 from cython.cimports.posix.unistd import usleep
 
 

@@ -9,7 +9,6 @@ from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.ferries import MOST_DEVICES, STAGING_SIZE, Ferry
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import charts, frames, state
@@ -18,6 +17,7 @@ from cython.cimports.pinwire._protocol.exports import AUDIT_ON_OPEN, MOST_EXPORT
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._transport.link import MESSAGES
+from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.unistd import close
 
 

@@ -8,7 +8,7 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier, lock_politely, pause, unlock
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import frames, matching, pump, spin, tags
 from cython.cimports.pinwire._protocol.express import Whole, is_clear
 from cython.cimports.pinwire._protocol.frames import Label

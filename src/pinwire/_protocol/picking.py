@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import borrowing, layout
 from cython.cimports.pinwire._protocol import (
     charts,

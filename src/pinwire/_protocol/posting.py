@@ -5,7 +5,6 @@ from cython import NULL, address, bint, cast, p_const_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import lock_politely, unlock
 from cython.cimports.pinwire._memory import ipc
-from cython.cimports.pinwire._memory.buffers import Buffer, extend
 from cython.cimports.pinwire._memory.entries import Stats
 from cython.cimports.pinwire._protocol import frames, matching, pump, sending, serving, state, tags
 from cython.cimports.pinwire._protocol.posting import Seen
@@ -13,6 +12,7 @@ from cython.cimports.pinwire._protocol.serving import Exposed
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Node, Selector
 from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:

@@ -5,9 +5,9 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_void
 from cython.cimports.libc.stdint import SIZE_MAX, int64_t
-from cython.cimports.pinwire._linux import calls, fork, life
+from cython.cimports.pinwire._linux import fork, liveness, syscalls
 from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
-from cython.cimports.pinwire._linux.calls import EPOLL_BATCH, now
+from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, now
 from cython.cimports.pinwire._memory import arenas, blocks, heap, pinning
 from cython.cimports.pinwire._protocol import providing, reaping, roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
@@ -15,8 +15,8 @@ from cython.cimports.pinwire._protocol.pump import HEAVY, pump
 from cython.cimports.pinwire._protocol.state import Channel
 from cython.cimports.posix.unistd import usleep
 
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import RLock
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.unpatched import RLock
 
 starting = cython.declare(dict, {})  # a lock for each fork generation
 started_in = cython.declare(int64_t, -1)  # the fork generation
@@ -37,18 +37,18 @@ def ensure_started() -> cython.int:
     if started_in == fork.generation:
         return 0
     roster.reset()
-    life.prepare()
-    error = calls.start_thread(run, NULL, b"pinwire-io")
+    liveness.prepare()
+    error = syscalls.start_thread(run, NULL, b"pinwire-io")
     if error:
         raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
-    while not load(address(life.own.held)):
+    while not load(address(liveness.own.held)):
         usleep(10)
     started_in, heap.timer = fork.generation, roster.kicks
     return 0
 
 
 def run(unused: p_void) -> p_void:
-    life.hold()
+    liveness.hold()
     ready = cython.declare(cython.int[EPOLL_BATCH])
     next_tick: int64_t = 0
     while True:
@@ -56,9 +56,9 @@ def run(unused: p_void) -> p_void:
         ms: cython.int = -1 if unused_now else TICK_MS
         poll_at: int64_t = load64(address(roster.poll_at))
         if poll_at:
-            calls.await_readable(roster.epoll, max(poll_at - now(), 0))
+            syscalls.await_readable(roster.epoll, max(poll_at - now(), 0))
             ms = 0
-        count = calls.epoll_wait(roster.epoll, ready, ms)
+        count = syscalls.epoll_wait(roster.epoll, ready, ms)
         for index in range(count):
             if ready[index] == roster.kicks:
                 serve_needy(roster.KICKED)

@@ -6,7 +6,7 @@ does, and that ends once it has provided.
 
 import cython
 from cython import NULL, cast, p_void
-from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._protocol import matching, state
 from cython.cimports.pinwire._protocol.providing import Py_IsInitialized
 from cython.cimports.pinwire._protocol.state import Channel, Op
@@ -30,7 +30,7 @@ def enrolled() -> list:
 
 
 def send_for(channel: Channel) -> cython.void:
-    channel.providing = not calls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
+    channel.providing = not syscalls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
     while not channel.providing and channel.needy.first != NULL:
         matching.end_receive(
             channel, cast(cython.pointer[Op], channel.needy.first), state.NO_MEMORY

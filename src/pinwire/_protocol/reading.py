@@ -11,7 +11,6 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.buffers import Buffer, extend
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import frames, state, transfers
 from cython.cimports.pinwire._protocol.frames import Source
@@ -19,6 +18,7 @@ from cython.cimports.pinwire._protocol.reading import LONGEST_READ, MOST_SOURCES
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._transport import keys
 from cython.cimports.pinwire._transport.keys import Reach
+from cython.cimports.pinwire._util.buffer import Buffer, extend
 from cython.cimports.posix.uio import iovec
 
 

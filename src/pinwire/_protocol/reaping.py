@@ -6,7 +6,7 @@ An operation that ends while nobody calls its connection still has to let go of 
 import cython
 from cython import NULL, address, bint, cast, p_void
 from cython.cimports.libc.stdint import uint32_t
-from cython.cimports.pinwire._linux import calls
+from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store, swap
 from cython.cimports.pinwire._protocol.reaping import Py_IsInitialized
 from cython.cimports.posix.unistd import getppid
@@ -26,8 +26,8 @@ def call() -> cython.void:
     was_called = swap(address(called), 1)
     if load(address(started)):
         if not was_called:
-            calls.futex_wake(address(called))
-    elif not swap(address(started), 1) and calls.start_thread(run, NULL, b"pinwire-reap"):
+            syscalls.futex_wake(address(called))
+    elif not swap(address(started), 1) and syscalls.start_thread(run, NULL, b"pinwire-reap"):
         store(address(started), 0)
 
 
@@ -49,7 +49,7 @@ def tick() -> cython.void:
 def run(unused: p_void) -> p_void:
     while True:
         while not swap(address(called), 0):
-            calls.futex_wait(address(called), 0, 3_600_000_000_000)
+            syscalls.futex_wait(address(called), 0, 3_600_000_000_000)
         if not Py_IsInitialized():
             return NULL
         with cython.gil:
@@ -66,4 +66,4 @@ def in_child() -> cython.void:
     called = started = waiters = parent = 0
 
 
-calls.pthread_atfork(NULL, NULL, in_child)
+syscalls.pthread_atfork(NULL, NULL, in_child)

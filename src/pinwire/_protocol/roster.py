@@ -6,15 +6,15 @@ import cython
 from cython import NULL, address, bint, cast, p_int, p_void, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._linux import calls, fork
+from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
 from cython.cimports.pinwire._memory import arenas, blocks
-from cython.cimports.pinwire._memory.buffers import Buffer
 from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.exports import AUDIT_ON_TICK
 from cython.cimports.pinwire._protocol.roster import KICKED, TICKING
 from cython.cimports.pinwire._protocol.state import Channel, hold_slot, slot_holder
 from cython.cimports.pinwire._transport.link import CLOSED
+from cython.cimports.pinwire._util.buffer import Buffer
 from cython.cimports.posix.unistd import usleep
 
 epoll = -1
@@ -35,8 +35,8 @@ def reset() -> cython.int:
     guard.state = guard.waiters = channels.size = count = borrowed = poll_at = 0
     poll_guard.state = poll_guard.waiters = 0
     kicks = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-    epoll = calls.epoll_create1(calls.EPOLL_CLOEXEC)
-    if epoll < 0 or calls.epoll_add(epoll, kicks):
+    epoll = syscalls.epoll_create1(syscalls.EPOLL_CLOEXEC)
+    if epoll < 0 or syscalls.epoll_add(epoll, kicks):
         raise OSError(errno.errno, os.strerror(errno.errno))
     fork.keep_from_children(epoll)
     return 0
@@ -50,14 +50,14 @@ def enrol(channel: Channel) -> cython.int:
     if hold_slot(address(channels), channel.link.descriptor, cast(p_void, channel)):
         channel.delegated = channel.neglected = channel.remote != 0
         channel.link.enrol(epoll)
-        error = errno.errno if calls.epoll_add(epoll, channel.link.descriptor) else 0
+        error = errno.errno if syscalls.epoll_add(epoll, channel.link.descriptor) else 0
         if error:
             hold_slot(address(channels), channel.link.descriptor, NULL)
     if not error:
         count += 1
         if count == 1:
             blocks.set_recycling(True)
-            calls.eventfd_write(kicks, 1)  # the thread starts to tick
+            syscalls.eventfd_write(kicks, 1)  # the thread starts to tick
     unlock(address(guard))
     if error:
         raise OSError(error, f"cannot watch a connection: {os.strerror(error)}")
@@ -69,7 +69,7 @@ def strike(channel: Channel) -> cython.void:
     global count
     lock(address(guard))
     hold_slot(address(channels), channel.link.descriptor, NULL)
-    calls.epoll_remove(epoll, channel.link.descriptor)
+    syscalls.epoll_remove(epoll, channel.link.descriptor)
     count -= 1
     if count == 0:
         blocks.set_recycling(False)
@@ -81,12 +81,12 @@ def strike(channel: Channel) -> cython.void:
 def kick(channel: Channel) -> cython.void:
     """Asks this process's own thread to serve the channel."""
     if not swap(address(channel.kicked), 1):
-        calls.eventfd_write(kicks, 1)
+        syscalls.eventfd_write(kicks, 1)
 
 
 def kick_later(channel: Channel, ns: int64_t) -> cython.void:
     """Asks the thread to serve the channel within that time."""
-    due: uint64_t = calls.now() + ns
+    due: uint64_t = syscalls.now() + ns
     swap(address(channel.polled), 1)
     lock(address(poll_guard))
     sooner: bint = not poll_at or due < poll_at
@@ -94,7 +94,7 @@ def kick_later(channel: Channel, ns: int64_t) -> cython.void:
         store64(address(poll_at), due)
     unlock(address(poll_guard))
     if sooner:
-        calls.eventfd_write(kicks, 1)
+        syscalls.eventfd_write(kicks, 1)
 
 
 def take_poll(time: int64_t) -> bint:

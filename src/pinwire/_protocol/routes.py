@@ -19,7 +19,6 @@ from cython.cimports.pinwire._devices.engine import (
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, barrier, lock, unlock
 from cython.cimports.pinwire._memory import ipc, layout
-from cython.cimports.pinwire._memory.buffers import empty_buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.ferries import LEAST_DIRECT, MOST_DEVICES, STAGING_SIZE, Ferry
 from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
 from cython.cimports.pinwire._memory.layout import Cursor, Piece
@@ -40,6 +39,7 @@ from cython.cimports.pinwire._protocol.routes import (
     MOST_ROWS,
 )
 from cython.cimports.pinwire._protocol.state import AWAITED, Channel
+from cython.cimports.pinwire._util.buffer import empty_buffer, extend, free_buffer
 
 # A peer in this process is read in place, so no mapping keeps its memory after it has given up.
 own_reads = cython.declare(Mutex)

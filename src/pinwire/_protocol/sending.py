@@ -5,9 +5,8 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import layout, storages
-from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._protocol import frames, lending, reading, routes, state, ways
 from cython.cimports.pinwire._protocol.frames import Head, Label
 from cython.cimports.pinwire._protocol.sending import LEAST_TIMED, MOST_TIMED
@@ -15,6 +14,7 @@ from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._protocol.tags import remove
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES
+from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.uio import iovec
 
 

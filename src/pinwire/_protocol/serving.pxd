@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.layout cimport Piece
 from pinwire._memory.selection cimport Choice
 from pinwire._protocol.charts cimport Record

@@ -10,7 +10,6 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcmp
 from cython.cimports.pinwire._memory import layout, selection, storages
-from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._memory.selection import Choice
 from cython.cimports.pinwire._protocol import (
@@ -37,6 +36,7 @@ from cython.cimports.pinwire._protocol.serving import (
 from cython.cimports.pinwire._protocol.state import MOST_JOBS, Channel, Envelope, Op
 from cython.cimports.pinwire._protocol.tags import Selector, Tag
 from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 
 
 def serve(channel: Channel) -> cython.void:

@@ -6,7 +6,7 @@ These are only statistics, so threads share them without a lock.
 import cython
 from cython import bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._linux.calls import now, sched_yield
+from cython.cimports.pinwire._linux.syscalls import now, sched_yield
 from cython.cimports.pinwire._protocol.spin import LEAST_PATIENCE, MOST_PATIENCE, SHORTEST
 from cython.cimports.pinwire._protocol.state import Spin
 

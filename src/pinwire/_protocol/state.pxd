@@ -3,7 +3,7 @@ from pinwire._devices.engine cimport Event
 from pinwire._linux.atomics cimport Mutex, load
 from pinwire._memory.arenas cimport Ledger
 from pinwire._memory.borrowing cimport Bundle, Imports
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._memory.entries cimport Stats
 from pinwire._memory.ferries cimport Failure, Fleet
 from pinwire._memory.ipc cimport IpcCache

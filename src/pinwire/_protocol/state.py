@@ -12,10 +12,9 @@ from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.borrowing import free_bundle
-from cython.cimports.pinwire._memory.buffers import Buffer, empty_buffer, extend
 from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.frames import CREDIT, WINDOWS, Note
 from cython.cimports.pinwire._protocol.state import (
@@ -34,6 +33,7 @@ from cython.cimports.pinwire._protocol.state import (
 )
 from cython.cimports.pinwire._protocol.tags import Node, append, remove
 from cython.cimports.pinwire._transport.link import CONTROL
+from cython.cimports.pinwire._util.buffer import Buffer, empty_buffer, extend
 
 
 @cython.cclass

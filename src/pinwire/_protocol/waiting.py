@@ -15,7 +15,7 @@ from cython.cimports.pinwire._linux.atomics import (
     pause,
     unlock,
 )
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import deferring, spin, state
 from cython.cimports.pinwire._protocol.pump import HEAVY, LIGHT, hand_over, pump
 from cython.cimports.pinwire._protocol.state import Channel, Op

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._linux.life cimport Life
-from pinwire._transport.dice cimport Dice
+from pinwire._linux.liveness cimport Life
+from pinwire._util.fault cimport Dice
 from pinwire._transport.segment cimport Grant
 from posix.uio cimport iovec
 

@@ -6,13 +6,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import fence, load, replace, store
-from cython.cimports.pinwire._linux.calls import now, process_vm_readv, process_vm_writev
-from cython.cimports.pinwire._linux.life import has_ended
+from cython.cimports.pinwire._linux.liveness import has_ended
 from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
+from cython.cimports.pinwire._linux.syscalls import now, process_vm_readv, process_vm_writev
 from cython.cimports.pinwire._transport.cma import GRANTED, IDLE, PHASE, WRITING, Peer
-from cython.cimports.pinwire._transport.dice import fires
 from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
 from cython.cimports.pinwire._transport.segment import Grant
+from cython.cimports.pinwire._util.fault import fires
 from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import usleep
 

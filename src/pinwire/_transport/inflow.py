@@ -5,7 +5,7 @@ from cython import NULL, address, bint, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
-from cython.cimports.pinwire._linux import calls, tcp
+from cython.cimports.pinwire._linux import syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import load, store
 from cython.cimports.pinwire._transport.inflow import IN_CAPACITY, LONG_READ, SHORT_READ, Inflow
 from cython.cimports.pinwire._transport.link import (
@@ -81,7 +81,7 @@ def fill(flow: pointer[Inflow]) -> cython.void:
         flow.head, flow.tail = 0, flow.tail - flow.head
     room: uint32_t = SHORT_READ if flow.after_pour else LONG_READ
     room = min(room, IN_CAPACITY - flow.tail)
-    size = calls.recv(flow.fd, flow.data + flow.tail, room, calls.MSG_DONTWAIT)
+    size = syscalls.recv(flow.fd, flow.data + flow.tail, room, syscalls.MSG_DONTWAIT)
     flow.tail += outcome_of(flow, size, room)
 
 
@@ -106,7 +106,7 @@ def discard(flow: pointer[Inflow]) -> cython.void:
     """Reads and drops what has come. A socket that closes on unread bytes drops its own, too."""
     flow.head = flow.tail = flow.unpoured = flow.ready = 0
     for _ in range(64):
-        size = calls.recv(flow.fd, flow.data, IN_CAPACITY, calls.MSG_DONTWAIT)
+        size = syscalls.recv(flow.fd, flow.data, IN_CAPACITY, syscalls.MSG_DONTWAIT)
         if not outcome_of(flow, size, IN_CAPACITY):
             return
 

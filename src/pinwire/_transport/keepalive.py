@@ -10,11 +10,11 @@ import socket
 import cython
 from cython import address, bint, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._linux.tcp import awaits_answer
 from cython.cimports.pinwire._transport.keepalive import Pulse
 
-from pinwire._interrupts import suppress
+from pinwire._util.interrupts import suppress
 
 LEAST_TIMEOUT = 2.0  # the kernel probes once a second at most
 SAMPLING = 0.4  # how late two looks, a tick of the progress thread apart, can be in all

@@ -5,7 +5,7 @@ from cython import NULL, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
-from cython.cimports.pinwire._linux import calls, tcp
+from cython.cimports.pinwire._linux import syscalls, tcp
 from cython.cimports.pinwire._transport.outflow import (
     MOST_PARTS,
     OUT_CAPACITY,
@@ -40,8 +40,8 @@ def commit(flow: pointer[Outflow], prefix: Prefix) -> cython.void:
 def drain(flow: pointer[Outflow]) -> cython.void:
     if flow.error or not unsent(flow):
         return
-    flags: cython.int = calls.MSG_DONTWAIT | calls.MSG_NOSIGNAL
-    sent = calls.send(flow.fd, flow.data + flow.head, unsent(flow), flags)
+    flags: cython.int = syscalls.MSG_DONTWAIT | syscalls.MSG_NOSIGNAL
+    sent = syscalls.send(flow.fd, flow.data + flow.head, unsent(flow), flags)
     if sent < 0:
         note_failure(flow)
     elif sent < unsent(flow):

@@ -15,7 +15,7 @@ from cython.cimports.pinwire._transport.segment import Side
 from cython.cimports.posix.mman import munmap
 
 from pinwire._linux import memfd
-from pinwire._linux.unpatched import socket_pair
+from pinwire._util.unpatched import socket_pair
 from pinwire.errors import ProtocolError
 
 SIZE = 2 * sizeof(Side)

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._transport.cma cimport Peer
-from pinwire._transport.dice cimport Dice
+from pinwire._util.fault cimport Dice
 from pinwire._transport.link cimport LANES, Link
 from pinwire._transport.ring cimport Ring
 from pinwire._transport.segment cimport Side

@@ -12,11 +12,9 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
-from cython.cimports.pinwire._linux import calls, fork, life
+from cython.cimports.pinwire._linux import fork, liveness, syscalls
 from cython.cimports.pinwire._linux.atomics import fence, load, replace, set_bits, store, swap
-from cython.cimports.pinwire._memory.buffers import extend, free_buffer
 from cython.cimports.pinwire._transport import cma, ring
-from cython.cimports.pinwire._transport.dice import Dice, fires, load_dice
 from cython.cimports.pinwire._transport.link import (
     BULK,
     CLOSED,
@@ -35,6 +33,8 @@ from cython.cimports.pinwire._transport.link import (
 from cython.cimports.pinwire._transport.ring import Ring
 from cython.cimports.pinwire._transport.segment import End, Side
 from cython.cimports.pinwire._transport.shm import MOST_PASSED, PASSING, SLEEPING, WAITING, WATCHING
+from cython.cimports.pinwire._util.buffer import extend, free_buffer
+from cython.cimports.pinwire._util.fault import Dice, fires, load_dice
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import close, getpid
@@ -59,7 +59,7 @@ class ShmLink(Link):
         rights = (
             socket.SOL_SOCKET,
             socket.SCM_RIGHTS,
-            cast(p_char, address(life.own_descriptor))[:4],
+            cast(p_char, address(liveness.own_descriptor))[:4],
         )
         try:  # noqa: SIM105
             end.socket.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
@@ -81,7 +81,7 @@ class ShmLink(Link):
     def release(self) -> cython.void:
         if self.generation == fork.generation:  # a child inherits no mapping
             munmap(self.sides, 2 * sizeof(Side))
-            life.close_life(self.peer.life)
+            liveness.close_life(self.peer.life)
         fork.close_kept(self.descriptor)
         fork.close_kept(self.bell)
         fork.close_kept(self.peer_bell)
@@ -137,12 +137,12 @@ class ShmLink(Link):
 
     def call_thread(self) -> cython.void:
         # A full socket has woken the thread already, and a broken one shows in `hear`.
-        calls.send(self.descriptor, b"\0", 1, calls.MSG_DONTWAIT | calls.MSG_NOSIGNAL)
+        syscalls.send(self.descriptor, b"\0", 1, syscalls.MSG_DONTWAIT | syscalls.MSG_NOSIGNAL)
 
     # Descriptors
 
     def pass_descriptor(self, fd: cython.int) -> bint:
-        if calls.send_descriptor(self.descriptor, PASSING, fd) > 0 or errno.errno == errno.EPIPE:
+        if syscalls.send_descriptor(self.descriptor, PASSING, fd) > 0 or errno.errno == errno.EPIPE:
             return True
         self.retry = True
         return False
@@ -175,7 +175,7 @@ class ShmLink(Link):
     def fate(self) -> Fate:
         # Death is read first: a peer that closed and then exited has closed.
         found = load(address(self.found_fate))
-        if found == OPEN and self.peer.life != NULL and life.has_ended(self.peer.life):
+        if found == OPEN and self.peer.life != NULL and liveness.has_ended(self.peer.life):
             found = LOST
         said = load(address(self.theirs.fate))
         if found == GARBLED or said > LOST:
@@ -201,10 +201,10 @@ class ShmLink(Link):
         if not self.met and not self.meet():
             return
         data = cython.declare(cython.char[256])
-        extras = cython.declare(calls.Extras)
+        extras = cython.declare(syscalls.Extras)
         for _ in range(1024):  # more than a socket holds
             # At the descriptor limit a plain read would drop a descriptor for good.
-            size = calls.receive(self.descriptor, data, 256, calls.MSG_PEEK, address(extras))
+            size = syscalls.receive(self.descriptor, data, 256, syscalls.MSG_PEEK, address(extras))
             if size < 0 and errno.errno == errno.EAGAIN:
                 return
             if size > 0 and data[size - 1] == PASSING:
@@ -214,7 +214,7 @@ class ShmLink(Link):
             elif extras.fd >= 0:
                 close(extras.fd)
             if size > 0:
-                calls.recv(self.descriptor, data, size, calls.MSG_DONTWAIT)
+                syscalls.recv(self.descriptor, data, size, syscalls.MSG_DONTWAIT)
             else:
                 unused: bint = not load(address(self.theirs.claimed))
                 closed: bint = unused and load(address(self.theirs.copies)) == 0
@@ -224,14 +224,16 @@ class ShmLink(Link):
     def meet(self) -> bint:
         """Reads the peer's greeting, if it is there. False if nothing is."""
         data: cython.char = 0
-        extras = cython.declare(calls.Extras)
-        size = calls.receive(self.descriptor, address(data), 1, calls.MSG_PEEK, address(extras))
+        extras = cython.declare(syscalls.Extras)
+        size = syscalls.receive(
+            self.descriptor, address(data), 1, syscalls.MSG_PEEK, address(extras)
+        )
         if size <= 0:
             return size == 0 or errno.errno != errno.EAGAIN
         self.met, self.peer.pid, self.is_self = True, extras.pid, extras.pid == getpid()
         if extras.fd < 0:
             return True  # at the descriptor limit: no CMA, and only the socket shows a death
-        page = life.open_life(extras.fd)
+        page = liveness.open_life(extras.fd)
         fence()  # `fate` reads the pointer without the lock
         self.peer.life = page
         close(extras.fd)
@@ -245,7 +247,7 @@ class ShmLink(Link):
     # Waiting
 
     def shares_core(self) -> bint:
-        core: uint32_t = calls.sched_getcpu() + 1
+        core: uint32_t = syscalls.sched_getcpu() + 1
         if load(address(self.own.core)) != core:
             store(address(self.own.core), core)
         return core != 0 and load(address(self.theirs.core)) == core
@@ -256,7 +258,7 @@ class ShmLink(Link):
         return ticket
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
-        return calls.futex_wait(address(self.own.alert), ticket, ns)
+        return syscalls.futex_wait(address(self.own.alert), ticket, ns)
 
     def watch(self) -> cython.void:
         if not load(address(self.own.alert)) & WATCHING:
@@ -352,7 +354,7 @@ def wake(side: pointer[Side], bell: cython.int) -> bint:
             break
         alert = found
     if alert & SLEEPING:
-        calls.futex_wake(address(side.alert))
+        syscalls.futex_wake(address(side.alert))
     if alert & WATCHING:
-        calls.eventfd_write(bell, 1)
+        syscalls.eventfd_write(bell, 1)
     return True

@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t
-from pinwire._transport.dice cimport Dice
+from pinwire._util.fault cimport Dice
 from pinwire._transport.inflow cimport Inflow
 from pinwire._transport.keepalive cimport Pulse
 from pinwire._transport.link cimport Link

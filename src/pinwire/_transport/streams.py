@@ -9,9 +9,8 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.pinwire._linux import tcp
 from cython.cimports.pinwire._linux.atomics import load
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._transport import inflow, keepalive, outflow
-from cython.cimports.pinwire._transport.dice import fires, load_dice
 from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
 from cython.cimports.pinwire._transport.link import (
     CLOSED,
@@ -27,6 +26,7 @@ from cython.cimports.pinwire._transport.outflow import OUT_CAPACITY
 from cython.cimports.pinwire._transport.streams import REPLY_PATIENCE
 from cython.cimports.pinwire._transport.waker import Waker
 from cython.cimports.pinwire._transport.wire import FATE, Prefix
+from cython.cimports.pinwire._util.fault import fires, load_dice
 from cython.cimports.posix import mman
 
 

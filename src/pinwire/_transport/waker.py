@@ -9,7 +9,7 @@ import os
 import cython
 from cython import address, bint
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.pinwire._linux import calls, fork, tcp
+from cython.cimports.pinwire._linux import fork, syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import add, fence, load, lock, swap, unlock
 from cython.cimports.pinwire._linux.tcp import POLLIN, POLLOUT
 
@@ -50,12 +50,12 @@ class Waker:
             tcp.epoll_change(self.epoll, self.descriptor, wanted)
         unlock(address(self.guard))
         if self.wants_room and self.blind_to_room:
-            calls.eventfd_write(self.alarm, 1)
+            syscalls.eventfd_write(self.alarm, 1)
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
         add(address(self.followers), 1)
         if swap(address(self.leader), 1):
-            interrupted = calls.futex_wait(address(self.count), ticket, ns)
+            interrupted = syscalls.futex_wait(address(self.count), ticket, ns)
             add(address(self.followers), -1)
             return interrupted
         add(address(self.followers), -1)
@@ -73,7 +73,7 @@ class Waker:
         swap(address(self.leader), 0)
         if load(address(self.followers)):  # one of them has to take over
             add(address(self.count), 1)
-            calls.futex_wake(address(self.count))
+            syscalls.futex_wake(address(self.count))
         return outcome < 0
 
     def watch(self) -> cython.void:
@@ -83,8 +83,8 @@ class Waker:
     def wake(self) -> cython.void:
         add(address(self.count), 1)
         if load(address(self.followers)):
-            calls.futex_wake(address(self.count))
+            syscalls.futex_wake(address(self.count))
         if load(address(self.leader)):
-            calls.eventfd_write(self.alarm, 1)
+            syscalls.eventfd_write(self.alarm, 1)
         if load(address(self.watched)) and swap(address(self.watched), 0):
-            calls.eventfd_write(self.bell, 1)
+            syscalls.eventfd_write(self.bell, 1)

@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from pinwire._interrupts import reraise_interrupt
+from pinwire._util.interrupts import reraise_interrupt
 
 Timeout = float | timedelta | None
 FOREVER = 1e9  # seconds; a longer timeout is none

@@ -11,7 +11,7 @@ import click
 from pinwire._api import address
 from pinwire._api.hosts import FORM, HostAddress
 from pinwire._options import SECONDS, SIZE, warn_if_ambiguous
-from pinwire._warn import warn
+from pinwire._util.warn import warn
 from pinwire.cli.bench.plot import FORMATS
 
 

@@ -12,7 +12,7 @@ from cython.cimports.pinwire._devices.cuda import calls, streams
 from cython.cimports.pinwire._devices.cuda.calls import cu, leave
 from cython.cimports.pinwire._devices.cuda.releases import NAP
 from cython.cimports.pinwire._linux.atomics import load, store
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.unistd import usleep
 

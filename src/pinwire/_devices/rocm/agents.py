@@ -5,7 +5,7 @@ import mmap
 from ctypes import byref, c_bool, c_int, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import NamedTuple
 
-from pinwire._devices.rocm import hsa, watch
+from pinwire._devices.rocm import allocation_ids, hsa
 from pinwire._linux.fork import current_generation
 from pinwire.errors import PinwireError, UnavailableError
 
@@ -38,7 +38,7 @@ class Agents:
     def __init__(self) -> None:
         self.hsa = hsa.Hsa()
         self._fork_generation = current_generation()
-        watch.start()
+        allocation_ids.start()
         if status := self.hsa.functions["hsa_init"]():
             absent = status == hsa.STATUS_ERROR_OUT_OF_RESOURCES
             hint = "no AMD GPU or driver was found" if absent else "ROCm cannot start"
@@ -77,7 +77,7 @@ class Agents:
     def generation_of(self, block: Block) -> int:
         """0 where no free would be reported: for imports, and for mapped virtual memory."""
         call = "hsa_amd_register_deallocation_callback"
-        status, generation = watch.generation_of(block.base, self.hsa.addresses[call])
+        status, generation = allocation_ids.generation_of(block.base, self.hsa.addresses[call])
         if status and status != hsa.STATUS_ERROR_INVALID_ALLOCATION:
             raise self.hsa.error(call, status)
         return generation

@@ -8,7 +8,7 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
 from pinwire._devices.engine import Engine
 from pinwire._devices.names import HOST, Device
-from pinwire._devices.rocm import hsa, watch
+from pinwire._devices.rocm import allocation_ids, hsa
 from pinwire._devices.rocm.agents import Agents
 from pinwire._devices.rocm.engine import RocmEngine
 from pinwire._devices.rocm.hip import Hip, find_hip
@@ -162,12 +162,12 @@ class Rocm(Backend):
         if not allocation.generation:  # nothing would say when a peer's mapping is stale
             return None
         call = "hsa_amd_ipc_memory_create"
-        status, handle = watch.export(
+        status, handle = allocation_ids.export(
             allocation.base, allocation.length, allocation.generation, self._hsa.addresses[call]
         )
         if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # also where the kernel lacks the IPC mode
             return None
-        if status and not watch.is_current(allocation.base, allocation.generation):
+        if status and not allocation_ids.is_current(allocation.base, allocation.generation):
             raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
         if status:
             raise self.error(call, status)

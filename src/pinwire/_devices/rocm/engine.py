@@ -22,7 +22,7 @@ from cython.cimports.pinwire._devices.engine import (
     Rows,
     outcome_of,
 )
-from cython.cimports.pinwire._devices.rocm import calls, watch
+from cython.cimports.pinwire._devices.rocm import allocation_ids, calls
 from cython.cimports.pinwire._devices.rocm.engine import MOST_SIGNALS, Extent
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.posix import mman
@@ -227,7 +227,7 @@ class RocmEngine(Engine):
         return checked("hsa_amd_ipc_memory_create", calls.STATUS_ERROR_INVALID_ARGUMENT)
 
     def is_current(self, base: uint64_t, generation: uint64_t) -> bint:
-        return watch.is_current(base, generation)
+        return allocation_ids.is_current(base, generation)
 
     def open(
         self,

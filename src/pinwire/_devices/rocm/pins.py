@@ -6,7 +6,7 @@ from ctypes import c_void_p
 from typing import NamedTuple, cast
 
 from pinwire._devices.backend import Pin
-from pinwire._devices.rocm import watch
+from pinwire._devices.rocm import allocation_ids
 from pinwire._devices.rocm.agents import Agents
 
 
@@ -50,7 +50,9 @@ class Pins:
             self._release(start)
 
     def is_stale(self, pin: Pin) -> bool:
-        return not all(watch.is_current(*each) for each in cast(Lock, pin.token).allocations)
+        return not all(
+            allocation_ids.is_current(*each) for each in cast(Lock, pin.token).allocations
+        )
 
     def _allocations_in(self, address: int, end: int) -> list[tuple[int, int]]:
         found = []

@@ -11,9 +11,9 @@ from cython import address, bint, cast, p_char, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
-from cython.cimports.pinwire._linux import calls, fork, tcp
+from cython.cimports.pinwire._linux import fork, syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.calls import now
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._transport import inflow, outflow
 from cython.cimports.pinwire._transport.fabric.carrier import (
     LISTEN_EVERY,
@@ -159,7 +159,7 @@ class Carrier:
             if not wanted:
                 self.receives_by_socket = True
                 return
-            size = calls.recv(flow.fd, into, wanted, calls.MSG_DONTWAIT)
+            size = syscalls.recv(flow.fd, into, wanted, syscalls.MSG_DONTWAIT)
             if size < 0 and (errno.errno == errno.EAGAIN or errno.errno == errno.EINTR):
                 self.called = False
                 return

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._linux.atomics cimport Mutex
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 from pinwire._transport.fabric.library cimport Choice
 from pinwire._transport.fabric.ofi cimport (
     MrRequest, fi_cq_data_entry, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr

@@ -9,12 +9,12 @@ from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._memory.buffers import free_buffer
 from cython.cimports.pinwire._transport.fabric import library, ofi, strays
 from cython.cimports.pinwire._transport.fabric.domain import LONGEST_NAME, Port, getrandom
 from cython.cimports.pinwire._transport.fabric.library import Choice
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
 from cython.cimports.pinwire._transport.keys import Registered
+from cython.cimports.pinwire._util.buffer import free_buffer
 
 
 @cython.final

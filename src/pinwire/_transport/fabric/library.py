@@ -6,7 +6,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_const_char, p_void, pointer
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
-from cython.cimports.pinwire._linux.calls import pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._transport.fabric import ofi
 from cython.cimports.pinwire._transport.fabric.library import OLDEST, WITH_DMABUF, Calls
 from cython.cimports.pinwire._transport.fabric.ofi import Signals, fi_info

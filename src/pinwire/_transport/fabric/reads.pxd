@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._transport.dice cimport Dice
+from pinwire._util.fault cimport Dice
 from pinwire._transport.fabric.domain cimport Domain, Port
 from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
 from pinwire._transport.fabric.packets cimport Packets

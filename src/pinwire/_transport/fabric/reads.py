@@ -10,8 +10,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._linux.calls import now
-from cython.cimports.pinwire._transport.dice import fires, load_dice
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._transport.fabric import ofi, pushes
 from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
 from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Ask, Packets
@@ -25,6 +24,7 @@ from cython.cimports.pinwire._transport.fabric.reads import (
 )
 from cython.cimports.pinwire._transport.fabric.sentry import Sentry
 from cython.cimports.pinwire._transport.keys import Registered
+from cython.cimports.pinwire._util.fault import fires, load_dice
 
 from pinwire._transport.fabric import providers
 

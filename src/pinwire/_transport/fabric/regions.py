@@ -11,11 +11,11 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._memory.buffers import extend
 from cython.cimports.pinwire._memory.layout import Piece
 from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import Domain
 from cython.cimports.pinwire._transport.keys import Holding, Registered
+from cython.cimports.pinwire._util.buffer import extend
 
 from pinwire._log import log
 from pinwire._memory import accelerators, monitor

@@ -6,8 +6,8 @@ import cython
 from cython import bint, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._linux import calls, fork
-from cython.cimports.pinwire._linux.calls import EPOLL_BATCH
+from cython.cimports.pinwire._linux import fork, syscalls
+from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH
 from cython.cimports.pinwire._transport.fabric.domain import Port
 from cython.cimports.pinwire._transport.fabric.sentry import (
     EPOLL_CTL_ADD,
@@ -30,7 +30,7 @@ class Sentry:
         self.by_edge = by_edge
         self.socket, self.descriptor, self.timer = socket, -1, -1
         try:
-            self.descriptor = kept(calls.epoll_create1(calls.EPOLL_CLOEXEC))
+            self.descriptor = kept(syscalls.epoll_create1(syscalls.EPOLL_CLOEXEC))
             self.timer = kept(new_timer())
             for fd in (socket, self.timer):
                 if epoll_set(self.descriptor, EPOLL_CTL_ADD, fd, EPOLLIN, fd):
@@ -66,7 +66,7 @@ class Sentry:
             epoll_set(self.descriptor, EPOLL_CTL_MOD, self.socket, events, 0)
 
     def ring_in(self, ns: int64_t) -> cython.void:
-        due = calls.now() + ns
+        due = syscalls.now() + ns
         if not self.due or due < self.due:
             self.due = due
             set_timer(self.timer, ns)
@@ -74,7 +74,7 @@ class Sentry:
     def forget_edges(self) -> cython.void:
         ignored = cython.declare(cython.int[EPOLL_BATCH])
         if self.by_edge:
-            calls.epoll_wait(self.descriptor, ignored, 0)
+            syscalls.epoll_wait(self.descriptor, ignored, 0)
 
     def silence(self) -> cython.void:
         if self.due:

@@ -1,5 +1,5 @@
 from libc.stdint cimport uint64_t
-from pinwire._memory.buffers cimport Buffer
+from pinwire._util.buffer cimport Buffer
 
 cdef extern from "<dirent.h>" nogil:
     ctypedef struct DIR

@@ -10,7 +10,6 @@ from cython import NULL, address, cast, p_const_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import atoi
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._memory.buffers import Buffer, extend, free_buffer
 from cython.cimports.pinwire._transport.fabric.strays import (
     Suspect,
     closedir,
@@ -20,6 +19,7 @@ from cython.cimports.pinwire._transport.fabric.strays import (
     sockaddr,
     socklen_t,
 )
+from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 from cython.cimports.posix.stat import S_ISSOCK, fstat, struct_stat
 from cython.cimports.posix.unistd import close
 

@@ -10,7 +10,7 @@ from time import monotonic
 import numpy as np
 
 import pinwire
-from pinwire._linux.headroom import headroom
+from pinwire._linux.free_memory import headroom
 from pinwire.cli import host, text
 from pinwire.cli.bench import buffers
 from pinwire.cli.bench.contenders import Contender, DevicePipe, Pinwire, Pipe, Turn

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 
-from pinwire._linux.headroom import headroom
+from pinwire._linux.free_memory import headroom
 from pinwire._linux.huge_pages import setting as huge_page_setting
 from pinwire._memory import monitor
 from pinwire.cli import host, text

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.uio cimport iovec
 
 
-cdef extern from "pinwire/_linux/calls.h" nogil:
+cdef extern from "pinwire/_linux/syscalls.h" nogil:
     enum:
         EPOLL_BATCH "PW_EPOLL_BATCH"
         EPOLL_CLOEXEC

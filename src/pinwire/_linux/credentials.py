@@ -4,7 +4,7 @@ import socket
 import struct
 from pathlib import Path
 
-from pinwire._interrupts import reraise_interrupt, suppress
+from pinwire._util.interrupts import reraise_interrupt, suppress
 
 _CREDENTIALS = struct.Struct("iII")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pinwire._interrupts import suppress
 from pinwire._linux import cgroups
+from pinwire._util.interrupts import suppress
 
 # The limit, the usage, and the part of the usage that can be reclaimed.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))

@@ -8,6 +8,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, size_t
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.pinwire._devices.rocm.allocation_ids import BUCKET_BITS, Watched
 from cython.cimports.pinwire._devices.rocm.calls import (
     STATUS_ERROR_INVALID_ALLOCATION,
     STATUS_ERROR_OUT_OF_RESOURCES,
@@ -15,7 +16,6 @@ from cython.cimports.pinwire._devices.rocm.calls import (
     amd_ipc_memory_create,
     amd_register_deallocation_callback,
 )
-from cython.cimports.pinwire._devices.rocm.watch import BUCKET_BITS, Watched
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._linux.atomics cimport load
-from pinwire._linux.calls cimport FUTEX_OWNER_DIED
+from pinwire._linux.syscalls cimport FUTEX_OWNER_DIED
 
 cdef enum:
     LIFE_SIZE = 4096

@@ -14,13 +14,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.calls import F_ADD_SEALS, hold_until_death
-from cython.cimports.pinwire._linux.life import LIFE_SIZE, Life
+from cython.cimports.pinwire._linux.liveness import LIFE_SIZE, Life
 from cython.cimports.pinwire._linux.memfd import map_sealed
+from cython.cimports.pinwire._linux.syscalls import F_ADD_SEALS, hold_until_death
 from cython.cimports.posix.mman import munmap
 
-from pinwire._interrupts import reraise_interrupt
 from pinwire._linux import memfd
+from pinwire._util.interrupts import reraise_interrupt
 
 F_SEAL_FUTURE_WRITE = 0x10
 

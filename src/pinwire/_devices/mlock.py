@@ -11,9 +11,9 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from pinwire._linux import identity, maps
+from pinwire._linux import credentials, maps
 from pinwire._linux.fork import current_generation
-from pinwire._linux.headroom import headroom
+from pinwire._linux.free_memory import headroom
 
 _CAP_IPC_LOCK = 1 << 14
 _UNCHECKED = 4 << 20  # less than this is not worth reading the headroom for
@@ -102,7 +102,7 @@ def ledger() -> Ledger:
 def limit() -> int | None:
     """The most bytes that this process may lock."""
     # The capability counts only in the first user namespace.
-    if identity.maps_every_user() and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
+    if credentials.maps_every_user() and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
         return None
     soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if soft == resource.RLIM_INFINITY else soft

@@ -5,8 +5,8 @@ import os
 import weakref
 from typing import Protocol
 
-from pinwire._linux.limits import explain_descriptors
-from pinwire._linux.unpatched import select
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.unpatched import select
 
 
 class Source(Protocol):
