@@ -16,7 +16,7 @@ from support import leaks
 from support.peers import eventually
 
 import pinwire
-from pinwire._memory import shared
+from pinwire._memory.host import allocation
 from stress.traffic import POISON, ROW, ROWS, WINDOW, Letter
 
 SENDER, RECEIVER = range(2)
@@ -48,7 +48,7 @@ class Order(NamedTuple):
 
 
 def holdings():
-    shared.trim()
+    allocation.trim()
     found = leaks.descriptors() + leaks.mappings() + leaks.native_threads()
     del found["anon_inode:[eventpoll]"]  # a bounded pool
     return found

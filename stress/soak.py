@@ -15,7 +15,7 @@ import numpy as np
 from support.stage import MIB, status_bytes
 
 import pinwire
-from pinwire._memory import shared
+from pinwire._memory.host import allocation
 from pinwire.memory import open_domain
 from stress import caps, wires
 from stress.traffic import ROW, ROWS, WINDOW, Letter
@@ -30,7 +30,7 @@ PROVIDER_LEAK = 3 << 10  # bytes that libfabric 1.17 keeps of each connection; 2
 def holdings(trim):
     if trim:
         gc.collect()
-        shared.trim()
+        allocation.trim()
         ctypes.CDLL(None).malloc_trim(0)
     return {
         "memory": status_bytes("RssAnon") + status_bytes("RssShmem"),

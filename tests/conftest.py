@@ -14,8 +14,8 @@ from support import leaks
 from support.peers import Wire, eventually, unique_address
 
 import pinwire
-from pinwire._memory import shared
-from pinwire._memory.cache import RegistrationCache
+from pinwire._memory.host import allocation
+from pinwire._memory.rcache.cache import RegistrationCache
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -43,7 +43,7 @@ def holdings():
     from pinwire._api import readiness
 
     readiness.idle.clear()  # a bounded pool of epoll descriptors
-    shared.trim()  # only what the heap's timer would give back, which has a test of its own
+    allocation.trim()  # only what the heap's timer would give back, which has a test of its own
     threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
     for name in leaks.LIBRARY_THREADS:
         threads[name] = max(threads[name], 1)

@@ -10,7 +10,7 @@ from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
 from pinwire._api.windows import RemoteWindow, Window
 from pinwire._codec.classes import register
-from pinwire._memory.tensor import Tensor
+from pinwire._memory.device.tensor import Tensor
 from pinwire.errors import (
     AlreadyRegisteredError,
     AuthError,

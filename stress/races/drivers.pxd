@@ -1,5 +1,5 @@
 from libc.stdint cimport uint64_t
-from pinwire._memory.ipc cimport IpcCache, Key
+from pinwire._memory.cache.mappings cimport IpcCache, Key
 from pinwire._transport.ring cimport Ring, Tail
 
 

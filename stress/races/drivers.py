@@ -5,8 +5,8 @@ from cython import NULL, address, cast, p_char, p_int, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._memory import ipc
-from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
+from cython.cimports.pinwire._memory.cache import mappings
+from cython.cimports.pinwire._memory.cache.mappings import Key, Mapping, Opener
 from cython.cimports.pinwire._transport import ring
 from cython.cimports.posix.unistd import usleep
 
@@ -81,10 +81,10 @@ class Mappings:
     """A cache too small for its keys, which change their generation now and then."""
 
     def __init__(self):
-        self.cache = ipc.new_cache(4, 1 << 20)
+        self.cache = mappings.new_cache(4, 1 << 20)
 
     def close(self):
-        ipc.close_cache(self.cache)
+        mappings.close_cache(self.cache)
 
     def use(self, first: uint64_t, last: uint64_t):
         """Returns how many mappings were wrong."""
@@ -103,11 +103,11 @@ class Mappings:
             for number in range(first, last):
                 key.base, key.length = 4096 * (1 + mix(number) % 6), 4096
                 key.generation = number // 100 % 2
-                if ipc.acquire(self.cache, address(key), address(opener), address(mapping)):
+                if mappings.acquire(self.cache, address(key), address(opener), address(mapping)):
                     wrong += 1
                     continue
                 if number % 7 == 0:
-                    ipc.forget(self.cache, 0, key.base, key.generation)
+                    mappings.forget(self.cache, 0, key.base, key.generation)
                 wrong += cast(pointer[uint64_t], mapping.address)[0] != key.base + key.generation
-                ipc.release(mapping)
+                mappings.release(mapping)
         return wrong

@@ -9,7 +9,8 @@ import pytest
 from support.doubles import SONAMES, Double
 from support.seccomp import deny
 
-from pinwire._memory import backends, monitor
+from pinwire._memory.device import backends
+from pinwire._memory.rcache import monitor
 from pinwire._options import FIELDS
 from pinwire.cli import host
 from pinwire.cli.info import checks, cma, resources, software

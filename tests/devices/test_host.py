@@ -9,7 +9,7 @@ from support.locking import PAGE, Pages, limit_locking
 from support.peers import PATIENCE, in_thread
 
 from pinwire._devices import mlock
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 host = backend_for("cpu")
 

@@ -14,7 +14,7 @@ from support.books import Books
 from support.pages import PAGE
 
 from pinwire import ClosedError
-from pinwire._memory.cache import Lease, RegistrationCache, Span
+from pinwire._memory.rcache.cache import Lease, RegistrationCache, Span
 
 
 def pages(first, count=1):

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support.books import Books
 
 from pinwire import AlreadyRegisteredError
-from pinwire._memory.cache import DmaBuf, RegistrationCache, Span
+from pinwire._memory.rcache.cache import DmaBuf, RegistrationCache, Span
 
 PAGE = 4
 starts, lengths = st.integers(0, 80), st.integers(1, 4) | st.integers(1, 30)

@@ -18,7 +18,7 @@ from support.peers import PATIENCE, in_thread
 from support.tensors import tensor_like
 
 import pinwire
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 from pinwire.memory import RegistrationCache, open_domain, query
 
 

@@ -16,7 +16,7 @@ from support.stage import MIB, Flag, is_asleep, status_bytes
 
 import pinwire
 from pinwire._linux import cgroups, free_memory
-from pinwire._memory import shared
+from pinwire._memory.host import allocation
 
 
 def from_a_pool(shape, dtype):
@@ -81,7 +81,7 @@ def test_live_arrays_never_overlap_whatever_is_freed_around_them():
             value = 1 + (turn + seed) % 255
             live[slot] = filled(int(2 ** dice.uniform(0, 17)), value), value
             if turn % 100 == 0:
-                shared.trim()
+                allocation.trim()
 
     for future in [in_thread(churn, seed) for seed in range(3)]:
         future.result(PATIENCE)
@@ -141,7 +141,7 @@ def test_more_than_the_machine_has_raises_with_the_sizes(make):
 def leave(monkeypatch):
     """Sets the headroom, as a function of the memory that the heap has."""
     return lambda left: monkeypatch.setattr(
-        shared, "headroom", lambda: (left(arenas.memory()), "in this test")
+        allocation, "headroom", lambda: (left(arenas.memory()), "in this test")
     )
 
 
@@ -210,7 +210,7 @@ def test_a_pool_hands_out_its_own_arrays_again():
             pool.get(timeout)
         assert timeout <= time.monotonic() - start < timeout + 1
     held.clear()
-    shared.trim()
+    allocation.trim()
     assert arenas.memory() >= 3 * 16000
     held = [pool.get(0) for _ in range(3)]
     assert len(places) == 3 and {array.ctypes.data for array in held} == places
@@ -234,7 +234,7 @@ def test_threads_take_turns_with_a_pool():
 def test_an_array_outlasts_its_pool():
     array = pinwire.Pool(MIB, "u1", 8).get()
     array[:] = 4
-    shared.trim()
+    allocation.trim()
     assert arenas.comes_to(1, 1) and (array == 4).all()
 
 
@@ -279,7 +279,7 @@ def test_neither_side_of_a_fork_reuses_what_the_other_sees(wire, make):
         dropped.wait()
         assert (box[0] == 1).all()
         box.clear()
-        shared.trim()
+        allocation.trim()
         make(MIB, "u1")[:] = 4
 
     box, dropped = [make(MIB, "u1"), make(MIB, "u1")], Flag()
@@ -287,7 +287,7 @@ def test_neither_side_of_a_fork_reuses_what_the_other_sees(wire, make):
     child = wire.fork(child_checks)
     del box[0]
     filled(MIB, 3)
-    shared.trim()
+    allocation.trim()
     dropped.set()
     child.finish()
     assert (box[0] == 2).all()

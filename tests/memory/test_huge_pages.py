@@ -14,7 +14,7 @@ from support.stage import MIB, status_bytes
 
 import pinwire
 from pinwire._linux import huge_pages
-from pinwire._memory import shared
+from pinwire._memory.host import allocation
 
 SIZE = 5 * MIB + 1
 MADV_COLLAPSE, PR_SET_THP_DISABLE = 25, 41
@@ -78,7 +78,7 @@ def test_a_cell_that_is_used_again_for_more_gets_the_rest_and_gives_all_back(wir
             whole = neighbour.nbytes + size - size % (2 * MIB)
             assert huge_bytes() - before == (whole if expected else 0)
             del array
-        shared.trim()
+        allocation.trim()
         assert len(places) == 1 and arenas.comes_to(8, 1) and (neighbour == 9).all()
 
     wire.fork(grow).finish()

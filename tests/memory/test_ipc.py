@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pinwire._memory.ipc_driver import Driver
+from pinwire._memory.cache.ipc_driver import Driver
 
 ALREADY_MAPPED = -1
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 from support.pages import PAGE, address_of
 
-from pinwire._memory.cache import DmaBuf, RegistrationCache, Span
+from pinwire._memory.rcache.cache import DmaBuf, RegistrationCache, Span
 
 
 def registered(key, **options):

@@ -18,8 +18,8 @@ from support.peers import fork_in_c
 from support.uring import Ring
 
 from pinwire._linux import maps
-from pinwire._memory import monitor
-from pinwire._memory.cache import DmaBuf, RegistrationCache, Span
+from pinwire._memory.rcache import monitor
+from pinwire._memory.rcache.cache import DmaBuf, RegistrationCache, Span
 
 SIZE = 16 * PAGE
 
@@ -322,7 +322,7 @@ def test_the_thread_starts_on_first_need_and_does_not_hold_up_the_exit():
     program = """if True:
         import mmap
         from support.leaks import native_threads
-        from pinwire._memory import cache, monitor
+        from pinwire._memory.rcache import cache, monitor
         kept, memory = cache.RegistrationCache(id, id), mmap.mmap(-1, 1)
         assert monitor.obstacle() is None and not native_threads()
         lease = kept.acquire(memory), kept.acquire(bytearray(1))

@@ -10,7 +10,7 @@ from support.peers import PATIENCE, eventually, in_thread
 from support.stage import MIB
 
 import pinwire
-from pinwire._memory import shared
+from pinwire._memory.host import allocation
 
 torch.set_num_threads(1)  # other tests fork this process
 
@@ -167,7 +167,7 @@ def test_an_arena_is_mapped_once_and_dropped_when_it_is_freed(wire):
         assert (pass_on(near, far, filled(LARGE, value), copy=value % 2 == 0)[0] == value).all()
     assert counters() == [1, 4, 0, 1] and arenas.mappings() == 2
     assert far.stats()["received"]["paths"]["view"] == {"messages": 2, "bytes": 2 * LARGE}
-    shared.trim()
+    allocation.trim()
     assert eventually(lambda: counters() == [1, 4, 1, 0], 5)
     assert eventually(lambda: arenas.mappings() + arenas.descriptors() == 0, 5)
     assert (pass_on(near, far, filled(LARGE, 9))[0] == 9).all()  # perhaps at the same address

@@ -8,7 +8,7 @@ import numpy as np
 
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
 from pinwire._devices.names import Device
-from pinwire._memory import backends
+from pinwire._memory.device import backends
 from support.doubles import Double
 
 FAR = 1 << 62  # added to its addresses, so that the CPU faults on them

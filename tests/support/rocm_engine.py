@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_int64, c_uint64, c_void_p, py_objec
 
 import numpy as np
 
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 UPLOAD, DOWNLOAD, WITHIN = range(3)
 FAILED, NO_DEVICE_MEMORY, IS_MAPPED, NEEDS_BOUNCE = range(4)

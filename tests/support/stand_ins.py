@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 import pinwire
-from pinwire._memory import frameworks
-from pinwire._memory.tensor import tensor_of
+from pinwire._memory.array import frameworks
+from pinwire._memory.device.tensor import tensor_of
 from support import gear
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from pinwire._memory import operands, placed
-from pinwire._memory.backends import backend_for
-from pinwire._memory.tensor import tensor_of
+from pinwire._memory.device import strided
+from pinwire._memory.device.backends import backend_for
+from pinwire._memory.device.tensor import tensor_of
+from pinwire._memory.domain import operands
 
 
 def tensor_like(array, device="cpu"):
@@ -12,9 +13,11 @@ def tensor_like(array, device="cpu"):
     if device == "cpu":  # private memory, which is freed at once, and aligned as JAX needs
         block = np.empty(array.nbytes + 64, np.uint8)
         start = block.ctypes.data + -block.ctypes.data % 64
-        strides = placed.c_strides(array.shape, array.dtype)
-        target = placed.Placed(backend_for(device), block, start, array.shape, strides, array.dtype)
+        strides = strided.c_strides(array.shape, array.dtype)
+        target = strided.Placed(
+            backend_for(device), block, start, array.shape, strides, array.dtype
+        )
     else:
-        target = placed.allocate(backend_for(device), array.shape, array.dtype)
-    placed.copy(target, operands.operand(array, "array", in_place=False).placed)
+        target = strided.allocate(backend_for(device), array.shape, array.dtype)
+    strided.copy(target, operands.operand(array, "array", in_place=False).placed)
     return tensor_of(target)

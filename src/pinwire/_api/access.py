@@ -14,8 +14,9 @@ from cython.cimports.pinwire._api.operation import Access, Operation, new_operat
 from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
 from cython.cimports.pinwire._api.window_arrays import Arrays, read_arrays
 from cython.cimports.pinwire._linux import process
-from cython.cimports.pinwire._memory import layout, selection
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.rows import select
 from cython.cimports.pinwire._protocol import frames, serving, state
 from cython.cimports.pinwire._protocol.serving import Ask, Pools
 from cython.cimports.pinwire._protocol.state import Envelope, Op
@@ -114,9 +115,7 @@ def prepare(
     if exchange.rows.choice.count != count:
         raise ValueError(f"rows names {count} rows, and local_rows {exchange.rows.choice.count}")
     ours = address(exchange.rows.choice)
-    nbytes = selection.select(
-        arrays.pools.pools, arrays.pools.count, ours, address(exchange.pieces)
-    )
+    nbytes = select(arrays.pools.pools, arrays.pools.count, ours, address(exchange.pieces))
     if nbytes < 0:
         raise MemoryError(f"cannot describe {count} rows of {arrays.pools.count} arrays")
     exchange.nbytes, exchange.fence = nbytes, fence

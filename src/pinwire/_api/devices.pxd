@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._devices.engine cimport Event
-from pinwire._memory.ferries cimport Fleet
+from pinwire._memory.device.copiers cimport Fleet
 from pinwire._protocol.state cimport Channel, Op
 
 cdef enum:

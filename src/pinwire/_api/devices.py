@@ -13,16 +13,18 @@ from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import device_arrays, ferries, layout, pinning
-from cython.cimports.pinwire._memory.ferries import Fleet
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.device import copiers, device_arrays
+from cython.cimports.pinwire._memory.device.copiers import Fleet
+from cython.cimports.pinwire._memory.host import pinning
 from cython.cimports.pinwire._protocol import charts, matching, posting, providing, pump, state
 from cython.cimports.pinwire._protocol.charts import Record, Sources
 from cython.cimports.pinwire._protocol.state import Channel, Op
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 from pinwire._devices.names import HOST
-from pinwire._memory import accelerators, allocators, backends, placement
+from pinwire._memory.device import allocators, backends, placement, registry
 from pinwire._util.interrupts import is_interrupt
 
 
@@ -30,7 +32,7 @@ def read_device(device: object) -> cython.int:
     if device is None:
         return AS_SENT
     backend = backends.backend_for(device)
-    return 0 if backend.device == HOST else accelerators.enlist(backend).number
+    return 0 if backend.device == HOST else registry.enlist(backend).number
 
 
 def follow_streams(holders: list, deadline: int64_t) -> Event:
@@ -46,7 +48,7 @@ def fleet_of(channel: Channel, inbound: bint) -> Fleet:
     fleet = channel.inbound if inbound else channel.outbound
     if fleet is not None:
         return fleet
-    fleet = ferries.borrow(channel.gdrcopy)
+    fleet = copiers.borrow(channel.gdrcopy)
     if inbound and channel.inbound is None:
         channel.inbound = fleet
     elif not inbound and channel.outbound is None:
@@ -109,11 +111,11 @@ def stage_on_host(channel: Channel, op: pointer[Op], parcel: Parcel) -> bytes:
         fleet_of(channel, False).prepare_for(op.cursor.first, count)
         op.staging = piece
         return staged
-    fleet = ferries.borrow()
+    fleet = copiers.borrow()
     fleet.prepare_for(op.cursor.first, count)
     with cython.nogil:
         fleet.gather(address(op.cursor), flat, op.nbytes, op.nbytes)
-    ferries.conclude(fleet)
+    copiers.conclude(fleet)
     layout.start(address(op.cursor), piece)
     return staged
 
@@ -135,7 +137,7 @@ def prepare_downloads(channel: Channel, landing: Landing) -> cython.int:
     for home in homing.homes_of(landing):
         backend = placement.in_use(home)
         if backend is not None:
-            fleet_of(channel, True).prepare(accelerators.enlist(backend).number)
+            fleet_of(channel, True).prepare(registry.enlist(backend).number)
     return 0
 
 
@@ -217,7 +219,7 @@ def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
         made, streams = allocators.allocate_in_shortage(requests)
     events: Event = None
     for backend, stream in streams:
-        events = device_arrays.record_event(accelerators.enlist(backend), stream, 0, events)
+        events = device_arrays.record_event(registry.enlist(backend), stream, 0, events)
     return made, events
 
 
@@ -227,10 +229,10 @@ def release(channel: Channel, last: bint) -> cython.int:
     channel.inbound = channel.outbound = None
     for fleet in fleets:
         if fleet is not None:
-            ferries.give_back(fleet)
+            copiers.give_back(fleet)
     if last:
         allocators.recycler.flush()
-        ferries.drop_idle()
+        copiers.drop_idle()
         pinning.expire(True)
         with cython.nogil:
             releasing.settle()

@@ -4,7 +4,7 @@ import errno
 
 from cython import pointer
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._memory import ferries
+from cython.cimports.pinwire._memory.device import copiers
 from cython.cimports.pinwire._protocol import state
 from cython.cimports.pinwire._protocol.state import Op
 
@@ -45,8 +45,8 @@ def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
     if error == state.NO_FILES:
         with explain_descriptors(f"{name}: the next message's shared memory", 1):
             raise OSError(errno.EMFILE, "")
-    if error == state.DEVICE_FAILED and ferries.has_failed(op.failure):
-        return ferries.error_of(op.failure)
+    if error == state.DEVICE_FAILED and copiers.has_failed(op.failure):
+        return copiers.error_of(op.failure)
     if error == state.NO_LOAN:
         return MemoryError(f"{name}: too many views are in use; send it with copy=True")
     if error == state.MOVED:

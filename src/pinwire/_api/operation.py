@@ -23,8 +23,10 @@ from cython.cimports.pinwire._codec import (
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel, Staged
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import arenas, layout, storages
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory import storages
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._protocol import frames, posting, state, waiting
 from cython.cimports.pinwire._protocol.state import Envelope
 from cython.cimports.pinwire._protocol.tags import Selector

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.parcel cimport Parcel
-from pinwire._memory.layout cimport Piece
-from pinwire._memory.ranges cimport Index, Range
+from pinwire._memory.array.layout cimport Piece
+from pinwire._memory.cache.interval_tree cimport Index, Range
 from pinwire._protocol.state cimport Op
 from pinwire._protocol.tags cimport List, Node
 

@@ -14,9 +14,10 @@ from cython.cimports.pinwire._api.pending import Entry, Side, Span
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.staging import arrays_of
 from cython.cimports.pinwire._linux.syscalls import coarse_now, pthread_atfork
-from cython.cimports.pinwire._memory import layout, overlap, ranges
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.ranges import Range
+from cython.cimports.pinwire._memory.array import layout, overlap
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.cache import interval_tree
+from cython.cimports.pinwire._memory.cache.interval_tree import Range
 from cython.cimports.pinwire._protocol import state, tags
 from cython.cimports.pinwire._protocol.state import Op
 
@@ -29,7 +30,7 @@ def add(entry: pointer[Entry], side: pointer[Side]) -> cython.void:
 def remove(entry: pointer[Entry]) -> cython.void:
     if entry.spans != NULL:
         for index in range(entry.span_count if entry.side != NULL else 0):
-            ranges.remove(address(entry.side.spans), address(entry.spans[index].range))
+            interval_tree.remove(address(entry.side.spans), address(entry.spans[index].range))
         free(entry.spans)
     if entry.side != NULL:
         tags.remove(address(entry.side.entries), address(entry.node))
@@ -51,7 +52,9 @@ def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
     low: int64_t = 0
     size = layout.extent_of(piece, address(low))
     start: uint64_t = cast(uint64_t, piece.base) + low
-    found: pointer[Range] = ranges.overlapping(address(side.spans), 0, start, start + size, NULL)
+    found: pointer[Range] = interval_tree.overlapping(
+        address(side.spans), 0, start, start + size, NULL
+    )
     while found != NULL:
         span = cast(pointer[Span], found)
         effort: int64_t = 1 << 20
@@ -59,7 +62,7 @@ def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
             piece, span.piece, address(effort)
         ):
             return span.op
-        found = ranges.overlapping(address(side.spans), 0, start, start + size, found)
+        found = interval_tree.overlapping(address(side.spans), 0, start, start + size, found)
     return NULL
 
 
@@ -86,7 +89,7 @@ def index_new(side: pointer[Side]) -> cython.int:
                 span.op, span.piece = entry.op, piece
                 span.range.start = cast(uint64_t, piece.base) + low
                 span.range.end = span.range.start + size
-                ranges.add(address(side.spans), address(span.range))
+                interval_tree.add(address(side.spans), address(span.range))
                 entry.span_count += 1
         entry = cast(pointer[Entry], entry.node.next)
     return 0

@@ -1,8 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._memory.heap cimport Shelf
-from pinwire._memory.layout cimport MOST_AXES
-from pinwire._memory.shared cimport Holder
+from pinwire._memory.host.heap cimport Shelf
+from pinwire._memory.array.layout cimport MOST_AXES
+from pinwire._memory.host.allocation cimport Holder
 
 cdef struct Shape:
     int ndim

@@ -14,20 +14,21 @@ from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add
 from cython.cimports.pinwire._linux.syscalls import MADV_POPULATE_WRITE, now
-from cython.cimports.pinwire._memory import heap, shared
-from cython.cimports.pinwire._memory.heap import Shelf
-from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
-from cython.cimports.pinwire._memory.ndarrays import array_over
-from cython.cimports.pinwire._memory.shared import Holder
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, overflows
+from cython.cimports.pinwire._memory.array.ndarray import array_over
+from cython.cimports.pinwire._memory.host import allocation, heap
+from cython.cimports.pinwire._memory.host.allocation import Holder
+from cython.cimports.pinwire._memory.host.heap import Shelf
 from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
 from cython.cimports.posix.mman import madvise
 
 from pinwire._protocol.progress import prepare_process
 from pinwire._devices.names import HOST, parse_device
-from pinwire._memory import dtypes, frameworks, placed
-from pinwire._memory.backends import backend_for
-from pinwire._memory.tensor import tensor_of
+from pinwire._memory.array import dtypes, frameworks
+from pinwire._memory.device import strided
+from pinwire._memory.device.backends import backend_for
+from pinwire._memory.device.tensor import tensor_of
 from pinwire._util.deadline import seconds_in
 from pinwire.errors import LimitError
 
@@ -49,9 +50,9 @@ def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> 
     read_shape(address(wanted), shape, cast(cnp.dtype, dtype).itemsize)
     if device is not CPU and parse_device(device) != HOST:
         lengths = tuple([wanted.lengths[axis] for axis in range(wanted.ndim)])
-        return tensor_of(placed.allocate(backend_for(device), lengths, dtype))
+        return tensor_of(strided.allocate(backend_for(device), lengths, dtype))
     look_after_heap()
-    holder = shared.hold(heap.shelf_for(wanted.nbytes), wanted.nbytes)
+    holder = allocation.hold(heap.shelf_for(wanted.nbytes), wanted.nbytes)
     return array_of(holder, address(wanted), dtype)
 
 
@@ -83,13 +84,13 @@ class Pool:
     def open(self) -> cython.int:
         """Takes all the memory now, so that a shortage shows here and not in a later `get`."""
         look_after_heap()
-        shared.check_room(self.count * self.shape.nbytes)
+        allocation.check_room(self.count * self.shape.nbytes)
         size: uint64_t = max(self.shape.nbytes, 1)
         shelf = heap.open_shelf(size, self.count)
         if shelf == NULL:
             raise MemoryError(f"cannot allocate {sizeof(Shelf)} bytes for a pool")
         self.shelf, self.generation = shelf, fork.generation
-        holders = [shared.hold(shelf, size) for _ in range(self.count)]
+        holders = [allocation.hold(shelf, size) for _ in range(self.count)]
         holder: Holder
         for holder in holders if size >= 64 << 10 else ():
             # Or the first write to each array would fault in every page. An old kernel declines.
@@ -105,7 +106,7 @@ class Pool:
         deadline = read_deadline(timeout)
         if self.generation != fork.generation:
             self.open()  # a forked child gets arrays of its own
-        holder = shared.hold(self.shelf, self.shape.nbytes)
+        holder = allocation.hold(self.shelf, self.shape.nbytes)
         if holder is None:
             holder = self.wait(deadline)
         if holder is None:
@@ -119,7 +120,7 @@ class Pool:
         try:
             while True:
                 reap_all()
-                holder = shared.hold(self.shelf, self.shape.nbytes)
+                holder = allocation.hold(self.shelf, self.shape.nbytes)
                 left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
                 if holder is not None or left <= 0:
                     return holder

@@ -1,5 +1,5 @@
 from pinwire._codec.parcel cimport Parcel
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.serving cimport Pools
 from pinwire._protocol.state cimport Channel, Op
 from pinwire._transport.keys cimport Holding, Reach

@@ -4,8 +4,8 @@ import cython
 from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._codec.parcel import Parcel
-from cython.cimports.pinwire._memory import selection
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory import rows
+from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._protocol import reading
 from cython.cimports.pinwire._protocol.serving import Pools
 from cython.cimports.pinwire._protocol.state import Channel, Op
@@ -46,7 +46,7 @@ def for_window(channel: Channel, pools: pointer[Pools], shown: bint) -> Holding:
     try:
         for number in range(pools.count):
             pool: pointer[Piece] = pools.pools + number
-            selection.span_of(pool, spans + number)
+            rows.span_of(pool, spans + number)
             spans[number].device = pool.device
             if shown and spans[number].nbytes > pool.nbytes * pools.rows:
                 return None

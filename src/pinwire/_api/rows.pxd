@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t
-from pinwire._memory.selection cimport Choice
+from pinwire._memory.rows cimport Choice
 
 cdef class Rows:
     cdef Choice choice

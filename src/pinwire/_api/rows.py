@@ -10,9 +10,9 @@ from cython import NULL, bint, cast, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._memory.selection import Choice
+from cython.cimports.pinwire._memory.rows import Choice
 
-from pinwire._memory import frameworks
+from pinwire._memory.array import frameworks
 from pinwire.errors import LimitError
 
 cnp.import_array()

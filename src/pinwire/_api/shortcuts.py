@@ -14,8 +14,8 @@ from cython.cimports.pinwire._api.operation import Status
 from cython.cimports.pinwire._api.shortcuts import MOST_DIMENSIONS, Table
 from cython.cimports.pinwire._codec.table import Form, Leaf, dtype_of, read_form
 from cython.cimports.pinwire._linux.atomics import barrier
-from cython.cimports.pinwire._memory import views
-from cython.cimports.pinwire._memory.ndarrays import new_array
+from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array.ndarray import new_array
 from cython.cimports.pinwire._protocol import express
 from cython.cimports.pinwire._protocol.express import Whole
 from cython.cimports.pinwire._protocol.frames import LARGEST_WHOLE
@@ -24,7 +24,7 @@ from cython.cimports.pinwire._protocol.tags import Selector
 
 cnp.import_array()
 
-BYTE_CODE = cython.declare(cython.int, views.code_of(cnp.PyArray_DescrFromType(cnp.NPY_UINT8)))
+BYTE_CODE = cython.declare(cython.int, inspection.code_of(cnp.PyArray_DescrFromType(cnp.NPY_UINT8)))
 
 
 def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) -> cython.int:
@@ -80,17 +80,17 @@ def describe(value: object, table: pointer[Table], message: pointer[Whole]) -> b
     nbytes: int64_t
     if cnp.PyArray_CheckExact(value):
         array = cast(cnp.ndarray, value)
-        ndim, code = cnp.PyArray_NDIM(array), views.code_of(array.descr)
+        ndim, code = cnp.PyArray_NDIM(array), inspection.code_of(array.descr)
         if not code or ndim > MOST_DIMENSIONS or not cnp.PyArray_IS_C_CONTIGUOUS(array):
             return False
-        table.form = Form(views.NUMPY, ndim, code, 0, 0)
+        table.form = Form(inspection.NUMPY, ndim, code, 0, 0)
         nbytes = cnp.PyArray_ITEMSIZE(array)
         for axis in range(ndim):
             table.shape[axis] = cnp.PyArray_DIMS(array)[axis]
             nbytes *= table.shape[axis]
         message.data = cnp.PyArray_BYTES(array)
     elif type(value) is bytes:
-        table.form = Form(views.BYTES, 1, BYTE_CODE, 0, 0)
+        table.form = Form(inspection.BYTES, 1, BYTE_CODE, 0, 0)
         nbytes = table.shape[0] = len(cast(bytes, value))
         message.data = PyBytes_AS_STRING(value)
     else:
@@ -129,9 +129,9 @@ def build(message: pointer[Whole]) -> object:
         return None
     if not 0 < leaf.nbytes == message.nbytes:
         return None
-    if table.form.kind == views.BYTES:
+    if table.form.kind == inspection.BYTES:
         return PyBytes_FromStringAndSize(message.data, message.nbytes)
-    if table.form.kind != views.NUMPY:
+    if table.form.kind != inspection.NUMPY:
         return None
     array = new_array(dtype_of(address(leaf)), table.form.ndim, table.shape)
     memcpy(cnp.PyArray_BYTES(cast(cnp.ndarray, array)), message.data, message.nbytes)

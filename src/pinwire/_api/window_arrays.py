@@ -14,16 +14,17 @@ from cython.cimports.pinwire._api import devices, registering
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._memory import overlap, selection, storages, views
+from cython.cimports.pinwire._memory import inspection, rows, storages
 from cython.cimports.pinwire._memory.addresses import dtype_in
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.views import View
+from cython.cimports.pinwire._memory.array import overlap
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
 from cython.cimports.pinwire._transport.keys import Holding
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
-from pinwire._memory import frameworks, gaps
+from pinwire._memory.array import frameworks, gaps
 from pinwire._util.interrupts import reraise_interrupt
 
 
@@ -60,7 +61,7 @@ class Arrays:
         piece.axes = NULL
         try:
             try:
-                holder = views.inspect(value, address(view), as_target)
+                holder = inspection.inspect(value, address(view), as_target)
             except (TypeError, ValueError) as noun:
                 reraise_interrupt(noun)
                 kind = TypeError if isinstance(noun, TypeError) else ValueError
@@ -93,7 +94,7 @@ class Arrays:
             self.holders.append(holder)
             self.pools.on_device |= view.piece.device != 0
             pool = cast(pointer[Piece], extend_or_raise(address(self.memory), sizeof(Piece)))
-            return selection.describe_pool(pool, address(view), self.axis)
+            return rows.describe_pool(pool, address(view), self.axis)
         finally:
             free(view.piece.axes)
 
@@ -118,7 +119,7 @@ class Arrays:
                 pointer[Piece], extend_or_raise(address(self.spans), count * sizeof(Piece))
             )
             for number in range(count):
-                selection.span_of(pools + number, spans + number)
+                rows.span_of(pools + number, spans + number)
                 if not is_shared(spans + number, 0):
                     return 0
             self.pools.spans = spans

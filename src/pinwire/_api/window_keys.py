@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from pinwire._api.window_arrays import Arrays
-from pinwire._memory import dtypes
+from pinwire._memory.array import dtypes
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import RevokedError
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pinwire._codec import classes, standard, wording
-from pinwire._memory.frameworks import is_instance
+from pinwire._memory.array.frameworks import is_instance
 from pinwire._util.warn import warn
 
 _PLAIN = type(None), int, float, complex, str, bytes, np.generic

@@ -1,6 +1,6 @@
 from pinwire._codec.landing cimport Landing
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 
 cdef bytes wanted_entries(Landing landing)
 cdef dict requests_in(bytes meta, bytes wanted, int device)

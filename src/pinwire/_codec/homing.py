@@ -7,15 +7,17 @@ from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.table import Leaf, Table, dtype_of, read_table, shape_of
-from cython.cimports.pinwire._memory import ferries, layout
-from cython.cimports.pinwire._memory.borrowing import pieces_of
-from cython.cimports.pinwire._memory.ferries import Home
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.views import CUPY, JAX, TORCH
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.device import copiers
+from cython.cimports.pinwire._memory.device.copiers import Home
+from cython.cimports.pinwire._memory.host.imported import pieces_of
+from cython.cimports.pinwire._memory.inspection import CUPY, JAX, TORCH
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
-from pinwire._memory import accelerators, frameworks, placement
-from pinwire._memory.allocators import Request
+from pinwire._memory.array import frameworks
+from pinwire._memory.device import placement, registry
+from pinwire._memory.device.allocators import Request
 from pinwire._util.interrupts import reraise_interrupt
 
 FRAMEWORKS = {
@@ -47,7 +49,7 @@ def requests_in(meta: bytes, wanted: bytes, device: cython.int) -> dict:
                 continue
             framework = FRAMEWORKS.get(leaf.form.kind, "")
             if device > 0:
-                backend = accelerators.by_index[device].backend
+                backend = registry.by_index[device].backend
             elif framework in ("torch", "jax") and not frameworks.has_gpus(framework):
                 continue
             else:
@@ -72,7 +74,7 @@ def list_pieces(made: dict, count: size_t, buffer: pointer[Buffer]) -> cython.in
         layout.set_flat(
             pieces + number, cast(p_char, cast(uintptr_t, placed.address)), placed.nbytes
         )
-        pieces[number].device = accelerators.enlist(placed.backend).number
+        pieces[number].device = registry.enlist(placed.backend).number
     return 0
 
 
@@ -92,7 +94,7 @@ def finish(landing: Landing, gdrcopy: bint) -> cython.int:
         return 0  # the one array has landed where it belongs
     count: size_t = landing.message.count
     given = cast(pointer[Piece], landing.given.data)
-    fleet = ferries.borrow(gdrcopy)
+    fleet = copiers.borrow(gdrcopy)
     if landing.has_given:
         fleet.prepare_for(given, count)
     if landing.fits:
@@ -107,14 +109,14 @@ def finish(landing: Landing, gdrcopy: bint) -> cython.int:
                 fleet.copy_piece(given + number, landing.pieces + number + 1)
         if landing.fits:
             landing.copy_rest(fleet)
-    return ferries.conclude(fleet)
+    return copiers.conclude(fleet)
 
 
 def download(piece: pointer[Piece], flat: p_char) -> cython.int:
     target = cython.declare(Piece)
     layout.set_flat(address(target), flat, piece.nbytes)
-    fleet = ferries.borrow()
+    fleet = copiers.borrow()
     fleet.prepare(piece.device)
     with cython.nogil:
         fleet.copy_piece(address(target), piece)
-    return ferries.conclude(fleet)
+    return copiers.conclude(fleet)

@@ -2,11 +2,11 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.table cimport Leaf, Table
 from pinwire._devices.engine cimport Event
-from pinwire._memory.blocks cimport Block
-from pinwire._memory.borrowing cimport Bundle
+from pinwire._memory.host.recv_pool cimport Block
+from pinwire._memory.host.imported cimport Bundle
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.ferries cimport Fleet
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.device.copiers cimport Fleet
+from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.state cimport Envelope, Op
 
 cdef enum:

@@ -8,12 +8,13 @@ from cython.cimports.pinwire._codec.landing import SMALL_ARRAY, SMALL_MESSAGE
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.places import same_place
 from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree, read_table
-from cython.cimports.pinwire._memory import blocks, layout
-from cython.cimports.pinwire._memory.blocks import Block
-from cython.cimports.pinwire._memory.borrowing import pieces_of
-from cython.cimports.pinwire._memory.ferries import NEURON, Fleet
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.views import BYTES, NUMPY_SCALAR
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.device.copiers import NEURON, Fleet
+from cython.cimports.pinwire._memory.host import recv_pool
+from cython.cimports.pinwire._memory.host.imported import pieces_of
+from cython.cimports.pinwire._memory.host.recv_pool import Block
+from cython.cimports.pinwire._memory.inspection import BYTES, NUMPY_SCALAR
 from cython.cimports.pinwire._protocol.state import (
     MALFORMED,
     MISMATCH,
@@ -186,7 +187,7 @@ class Landing:
                 layout.set_flat(piece, scratch, leaf.nbytes)
                 scratch += leaf.nbytes
             else:
-                self.blocks[number] = blocks.allocate(leaf.nbytes)
+                self.blocks[number] = recv_pool.allocate(leaf.nbytes)
                 if self.blocks[number] == NULL:
                     return NO_MEMORY
                 layout.set_flat(piece, self.blocks[number].data, leaf.nbytes)
@@ -235,7 +236,7 @@ class Landing:
     def release_blocks(self) -> cython.void:
         for number in range(self.block_count):
             if self.blocks[number] != NULL:
-                blocks.release(self.blocks[number])
+                recv_pool.release(self.blocks[number])
         self.block_count = 0
 
     def clear(self) -> cython.void:

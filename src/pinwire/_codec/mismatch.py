@@ -4,7 +4,7 @@ from cython import bint, pointer
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.packing import name_places
 from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
-from cython.cimports.pinwire._memory.views import BYTES
+from cython.cimports.pinwire._memory.inspection import BYTES
 
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import MismatchError

@@ -22,11 +22,11 @@ from cython.cimports.pinwire._codec.table import (
     Entry,
     Form,
 )
-from cython.cimports.pinwire._memory import views
+from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._codec import classes, extras, pickling, standard, wording
-from pinwire._memory import frameworks
+from pinwire._memory.array import frameworks
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
 
@@ -111,7 +111,7 @@ def is_registered(value: object) -> bint:
 
 
 def is_weak(form: pointer[Form], value: object) -> bint:
-    return form.kind == views.JAX and value.weak_type
+    return form.kind == inspection.JAX and value.weak_type
 
 
 def count_items(

@@ -1,8 +1,8 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._codec.places cimport Place
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.layout cimport Piece
-from pinwire._memory.views cimport View
+from pinwire._memory.array.layout cimport Piece
+from pinwire._memory.inspection cimport View
 
 # An array of a target whose bytes land in a stand-in first; see staging.py.
 cdef struct Staged:

@@ -10,13 +10,14 @@ from cython.cimports.pinwire._codec import table
 from cython.cimports.pinwire._codec.parcel import Staged
 from cython.cimports.pinwire._codec.places import Place, under_text
 from cython.cimports.pinwire._codec.table import Contents, Entry
-from cython.cimports.pinwire._memory import layout, overlap, views
-from cython.cimports.pinwire._memory.layout import Axis, Piece
-from cython.cimports.pinwire._memory.views import View
+from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array import layout, overlap
+from cython.cimports.pinwire._memory.array.layout import Axis, Piece
+from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol.frames import LARGEST_META
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
-from pinwire._memory import gaps
+from pinwire._memory.array import gaps
 from pinwire.errors import LimitError
 
 structures = cython.declare(uint64_t, 0)
@@ -31,7 +32,7 @@ class Parcel:
     def add_bare(self, value: object) -> bint:
         """False if the value is no array."""
         view = cython.declare(View)
-        holder = views.inspect(value, address(view), self.is_target)
+        holder = inspection.inspect(value, address(view), self.is_target)
         if holder is None:
             return False
         self.add_piece()[0] = view.piece
@@ -62,14 +63,14 @@ class Parcel:
         With `may_tie`, it arrives as one object with an earlier entry that is the same view.
         """
         view = cython.declare(View)
-        holder = views.inspect_part(value, address(view), self.is_target, self.structure)
+        holder = inspection.inspect_part(value, address(view), self.is_target, self.structure)
         if holder is None:
             return -1
-        if view.kind == views.NUMPY_SCALAR or view.kind == views.BYTES:
+        if view.kind == inspection.NUMPY_SCALAR or view.kind == inspection.BYTES:
             if self.is_target:
                 return 0  # in a target these are values, and not places to fill
             role = max(role, cast(cython.int, table.OPTIONAL))
-        elif view.kind == views.BYTEARRAY:
+        elif view.kind == inspection.BYTEARRAY:
             role = max(role, cast(cython.int, table.OPTIONAL))
         piece = self.add_piece()
         piece[0] = view.piece
@@ -147,7 +148,7 @@ class Parcel:
         if not view.code and gaps.may_be_foreign(value):
             self.doubt(number)
             self.gapped[number] = value
-        if view.kind == views.TORCH:
+        if view.kind == inspection.TORCH:
             if self.tensors is None:
                 self.tensors = []
             self.tensors.append(value)

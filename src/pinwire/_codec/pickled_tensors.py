@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pinwire._memory import frameworks
+from pinwire._memory.array import frameworks
 
 AddEntry = Callable[[object, bool], int]  # given an array, and whether it may be tied to another
 Member = tuple[Any, list[Any]]  # a tensor, and its recipe

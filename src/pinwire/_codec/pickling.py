@@ -17,7 +17,7 @@ import numpy as np
 
 from pinwire._codec import pickled_tensors
 from pinwire._codec.pickled_tensors import AddEntry
-from pinwire._memory import dtypes, frameworks
+from pinwire._memory.array import dtypes, frameworks
 from pinwire._util.interrupts import reraise_interrupt, suppress
 
 LARGE_BUFFER = 16 << 10

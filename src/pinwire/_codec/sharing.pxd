@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 from pinwire._codec.parcel cimport Parcel
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 
 cdef enum:
     ALWAYS_STAGED = 64 << 10

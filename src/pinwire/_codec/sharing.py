@@ -8,8 +8,9 @@ from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
 from cython.cimports.pinwire._codec.table import LENT, Form, can_be_view
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._memory import arenas, heap, layout, shared
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.host import allocation, arenas, heap
 from cython.cimports.pinwire._util.buffer import extend_or_raise
 
 from pinwire._util.interrupts import reraise_interrupt
@@ -51,7 +52,7 @@ def make_mappable(parcel: Parcel) -> bint:
     if not private:
         return True
     try:
-        holder = shared.hold(heap.shelf_for(private), private)
+        holder = allocation.hold(heap.shelf_for(private), private)
     except (MemoryError, OSError) as error:
         reraise_interrupt(error)
         return False  # any other path will do

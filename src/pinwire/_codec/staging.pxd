@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel, Staged
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 
 cdef struct Extent:
     uint64_t start

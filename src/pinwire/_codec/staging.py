@@ -15,11 +15,12 @@ from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel, Staged
 from cython.cimports.pinwire._codec.staging import Extent, arrays_of
 from cython.cimports.pinwire._codec.table import Entry
-from cython.cimports.pinwire._memory import ferries, layout, overlap
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array import layout, overlap
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.device import copiers
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
-from pinwire._memory import gaps
+from pinwire._memory.array import gaps
 
 
 def doubt_overlaps(target: Parcel) -> cython.int:
@@ -147,11 +148,11 @@ def copy(target: pointer[Piece], source: pointer[Piece]) -> cython.int:
         with cython.nogil:
             layout.copy_piece(target, source)
         return 0
-    fleet = ferries.borrow()
+    fleet = copiers.borrow()
     fleet.prepare(target.device or source.device)
     with cython.nogil:
         fleet.copy_piece(target, source)
-    return ferries.conclude(fleet)
+    return copiers.conclude(fleet)
 
 
 def source_of(parcel: Parcel, number: uint32_t) -> uint32_t:

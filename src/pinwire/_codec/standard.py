@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pinwire._codec.classes import Convert, Registration
-from pinwire._memory import dtypes
+from pinwire._memory.array import dtypes
 
 
 def _clock(value: datetime.time | datetime.datetime) -> list[Any]:

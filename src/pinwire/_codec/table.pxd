@@ -8,8 +8,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._codec.places cimport Place
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.ferries cimport Home
-from pinwire._memory.views cimport NUMPY, RAW, TORCH, View
+from pinwire._memory.device.copiers cimport Home
+from pinwire._memory.inspection cimport NUMPY, RAW, TORCH, View
 
 cdef enum:
     STRUCTURE = 255  # in place of a kind

@@ -17,13 +17,13 @@ from cython.cimports.pinwire._codec.table import (
     Table,
     can_be_view,
 )
-from cython.cimports.pinwire._memory.ferries import CUDA, NEURON, Home
-from cython.cimports.pinwire._memory.layout import MOST_AXES, overflows
-from cython.cimports.pinwire._memory.views import BYTES, KINDS, View
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, overflows
+from cython.cimports.pinwire._memory.device.copiers import CUDA, NEURON, Home
+from cython.cimports.pinwire._memory.inspection import BYTES, KINDS, View
 from cython.cimports.pinwire._protocol.state import MALFORMED, NO_MEMORY, OK
 from cython.cimports.pinwire._util.buffer import Buffer, extend, extend_or_raise
 
-from pinwire._memory import dtypes
+from pinwire._memory.array import dtypes
 
 CODED = cython.declare(tuple, dtypes.CODED)
 itemsizes = cython.declare(cython.char[256])  # by code; 0 for one that does not exist

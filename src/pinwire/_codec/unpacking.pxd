@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._codec.table cimport Leaf
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 
 cdef class Rebuild:
     cdef list values, arrays

@@ -15,13 +15,16 @@ from cython.cimports.pinwire._codec import homing, skeleton
 from cython.cimports.pinwire._codec.landing import Landing
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._codec.table import MOST_DEPTH, Leaf, dtype_of, shape_of
-from cython.cimports.pinwire._memory import blocks, borrowing, layout, views
-from cython.cimports.pinwire._memory.blocks import Owner
-from cython.cimports.pinwire._memory.layout import MOST_AXES, Cursor, Piece
-from cython.cimports.pinwire._memory.ndarrays import array_over, new_array
+from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Cursor, Piece
+from cython.cimports.pinwire._memory.array.ndarray import array_over, new_array
+from cython.cimports.pinwire._memory.host import imported, recv_pool
+from cython.cimports.pinwire._memory.host.recv_pool import Owner
 
 from pinwire._codec import classes, extras, pickling, standard
-from pinwire._memory import frameworks, placement
+from pinwire._memory.array import frameworks
+from pinwire._memory.device import placement
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ProtocolError, UnavailableError
 
@@ -43,7 +46,7 @@ def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> ob
     """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
     message = address(landing.message)
     if not message.is_structure and not landing.fits and not landing.has_given:  # noqa: SIM102
-        if message.leaves.form.kind == views.NUMPY:
+        if message.leaves.form.kind == inspection.NUMPY:
             return build_array(landing, 0, kept)
     arrays = []
     missing = None
@@ -89,19 +92,23 @@ def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> ob
 
 def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
     kind = landing.message.leaves[number].form.kind
-    if kind == views.BYTES or kind == views.BYTEARRAY:
+    if kind == inspection.BYTES or kind == inspection.BYTEARRAY:
         return build_bytes(landing, number, kept)
     placed = landing.made.get(number) if landing.has_given else None
     array = build_array(landing, number, kept) if placed is None else placement.wrap(placed, "")
-    if kind == views.NUMPY_SCALAR:
+    if kind == inspection.NUMPY_SCALAR:
         return array[()]
-    if kind == views.NUMPY or kind == views.RAW or (kind == views.CUPY and placed is None):
+    if (
+        kind == inspection.NUMPY
+        or kind == inspection.RAW
+        or (kind == inspection.CUPY and placed is None)
+    ):
         return array
-    module = "torch" if kind == views.TORCH else "jax" if kind == views.JAX else "cupy"
+    module = "torch" if kind == inspection.TORCH else "jax" if kind == inspection.JAX else "cupy"
     try:
         if placed is not None:
             return placement.wrap(placed, module)
-        return frameworks.to_torch(array) if kind == views.TORCH else frameworks.to_jax(array)
+        return frameworks.to_torch(array) if kind == inspection.TORCH else frameworks.to_jax(array)
     except Exception as error:
         reraise_interrupt(error)
         missing = UnavailableError(
@@ -136,12 +143,12 @@ def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
 
 
 def build_view(landing: Landing, leaf: pointer[Leaf], dtype: object) -> object:
-    piece = borrowing.pieces_of(landing.views) + leaf.view
+    piece = imported.pieces_of(landing.views) + leaf.view
     strides = cython.declare(int64_t[MOST_AXES])
     if not layout.find_strides(piece, leaf.itemsize, leaf.form.ndim, leaf.shape, strides):
         raise MalformedError
-    sight = borrowing.see(landing.views, leaf.view)
-    writable: bint = leaf.form.kind == views.TORCH  # which has no read-only tensors
+    sight = imported.see(landing.views, leaf.view)
+    writable: bint = leaf.form.kind == inspection.TORCH  # which has no read-only tensors
     return array_over(piece.base, sight, dtype, leaf.form.ndim, leaf.shape, strides, writable)
 
 
@@ -150,7 +157,7 @@ def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
     block, size = landing.blocks[number], piece.nbytes
     data: p_char
     try:
-        if landing.message.leaves[number].form.kind == views.BYTES:
+        if landing.message.leaves[number].form.kind == inspection.BYTES:
             result = PyBytes_FromStringAndSize(NULL, size)
             data = PyBytes_AS_STRING(result)
         else:
@@ -168,10 +175,10 @@ def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
     with cython.nogil:
         while size - done > step:
             memcpy(data + done, block.data + done, step)
-            blocks.discard_pages(block, done, done + step)
+            recv_pool.discard_pages(block, done, done + step)
             done += step
         memcpy(data + done, block.data + done, size - done)
-        blocks.release(block)
+        recv_pool.release(block)
     piece.base, landing.blocks[number] = data, NULL
     return result
 

@@ -1,3 +1,3 @@
-from pinwire._memory.views cimport View
+from pinwire._memory.inspection cimport View
 
 cdef object dtype_in(View* view)

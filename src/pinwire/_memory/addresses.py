@@ -4,11 +4,12 @@ import cython
 from cython import NULL, address, cast, pointer
 from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._memory import layout, views
-from cython.cimports.pinwire._memory.layout import MOST_AXES
-from cython.cimports.pinwire._memory.views import BYTES, View
+from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES
+from cython.cimports.pinwire._memory.inspection import BYTES, View
 
-from pinwire._memory import dtypes
+from pinwire._memory.array import dtypes
 
 
 def describe(value: object, as_target: bool) -> object:
@@ -17,7 +18,7 @@ def describe(value: object, as_target: bool) -> object:
     steps = cython.declare(int64_t[MOST_AXES])
     view.piece.axes = NULL
     try:
-        owner = views.inspect(value, address(view), as_target)
+        owner = inspection.inspect(value, address(view), as_target)
         if owner is None:
             return None
         dtype = dtype_in(address(view))

@@ -7,9 +7,9 @@ it. PyTorch can forbid only the first of these, and only for good.
 import cython
 from cython import cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t, uintptr_t
-from cython.cimports.pinwire._memory.device_arrays import DeviceArray
+from cython.cimports.pinwire._memory.device.device_arrays import DeviceArray
+from cython.cimports.pinwire._memory.inspection import storage_type
 from cython.cimports.pinwire._memory.storages import WORDS_SEARCHED, Watch
-from cython.cimports.pinwire._memory.views import storage_type
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise
 
 word_number = cython.declare(cython.int, -1)

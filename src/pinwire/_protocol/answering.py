@@ -4,8 +4,9 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._memory import layout, storages
-from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._memory import storages
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.device.copiers import has_failed
 from cython.cimports.pinwire._protocol import exports, frames, reading, state
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.sending import decide, end_send, stop_streaming

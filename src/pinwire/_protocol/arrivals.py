@@ -6,7 +6,8 @@ from cython.cimports.libc.stdint import INT64_MAX, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
-from cython.cimports.pinwire._memory import borrowing, layout
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.host import imported
 from cython.cimports.pinwire._protocol import fetching, frames, lending, matching, routes, state
 from cython.cimports.pinwire._protocol.arrivals import MOST_READ
 from cython.cimports.pinwire._protocol.frames import Head, Label
@@ -61,7 +62,7 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
     if kind == frames.ABORT:
         if channel.arriving != NULL:
             matching.drop_message(channel, channel.arriving, state.SENDER_WITHDREW)
-        borrowing.free_bundle(channel.bundle)
+        imported.free_bundle(channel.bundle)
         channel.bundle = NULL
         return True
     if channel.arriving != NULL:

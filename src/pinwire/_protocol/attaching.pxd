@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint64_t
-from pinwire._memory.layout cimport Cursor
+from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.state cimport Channel
 
 cdef enum:

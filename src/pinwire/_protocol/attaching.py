@@ -9,8 +9,8 @@ import cython
 from cython import NULL, address, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import frames, state
 from cython.cimports.pinwire._protocol.attaching import (
     LARGEST_SHARE,

@@ -3,10 +3,10 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport MOST_HANDLE_BYTES
-from pinwire._memory.borrowing cimport Bundle
+from pinwire._memory.host.imported cimport Bundle
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.ferries cimport Home
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.device.copiers cimport Home
+from pinwire._memory.array.layout cimport Piece
 
 # Stretch.reach: how the receiver can get at it, besides by streaming.
 cdef enum:

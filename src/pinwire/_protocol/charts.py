@@ -5,9 +5,9 @@ from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.borrowing import Bundle, pieces_of
-from cython.cimports.pinwire._memory.layout import MOST_AXES, Axis, Piece, overflows
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece, overflows
+from cython.cimports.pinwire._memory.host.imported import Bundle, pieces_of
 from cython.cimports.pinwire._protocol.charts import (
     LOANED,
     MAPPABLE,

@@ -10,8 +10,8 @@ from cython import NULL, address, bint, cast, p_void, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.device.copiers import has_failed
 from cython.cimports.pinwire._protocol import frames, matching, state, tags
 from cython.cimports.pinwire._protocol.deferring import LONGEST_NAP, MOST_POLLED, SHORTEST_NAP
 from cython.cimports.pinwire._protocol.state import Channel, Op

@@ -8,9 +8,9 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.ferries import MOST_DEVICES, STAGING_SIZE, Ferry
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.device.copiers import MOST_DEVICES, STAGING_SIZE, Ferry
 from cython.cimports.pinwire._protocol import charts, frames, state
 from cython.cimports.pinwire._protocol.charts import Record
 from cython.cimports.pinwire._protocol.exports import AUDIT_ON_OPEN, MOST_EXPORTS, Export

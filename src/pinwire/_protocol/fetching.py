@@ -7,7 +7,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import malloc
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._protocol import frames, state, tags
 from cython.cimports.pinwire._protocol.state import Channel, Envelope
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t
-from pinwire._memory.arenas cimport Arena
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.host.arenas cimport Arena
+from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.state cimport Channel, Op
 
 cdef bint write_loans(Channel channel, Op* op) noexcept nogil

@@ -10,10 +10,10 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
-from cython.cimports.pinwire._memory import arenas, borrowing, loans
-from cython.cimports.pinwire._memory.arenas import Arena
-from cython.cimports.pinwire._memory.ipc import Key
-from cython.cimports.pinwire._memory.layout import MOST_AXES, Axis, Piece
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece
+from cython.cimports.pinwire._memory.cache.mappings import Key
+from cython.cimports.pinwire._memory.host import arenas, exported, imported
+from cython.cimports.pinwire._memory.host.arenas import Arena
 from cython.cimports.pinwire._protocol import frames, matching, state
 from cython.cimports.pinwire._protocol.frames import Lend, Region
 from cython.cimports.pinwire._protocol.state import Channel, Op
@@ -25,7 +25,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     """False until all are written. It sets the send's error if they never can be."""
     lock(address(arenas.guard))
     if channel.ledger == NULL:
-        channel.ledger = loans.open_ledger()
+        channel.ledger = exported.open_ledger()
     while op.lent_written < op.lent_count and not channel.trouble:
         piece = op.lent + op.lent_written
         if channel.ledger == NULL:
@@ -40,7 +40,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
 
 def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
     cell = arenas.find(piece.base)
-    if not loans.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
+    if not exported.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
         return False
     size: uint32_t = sizeof(Lend) + piece.ndim * sizeof(Axis)
     frame = cast(pointer[Lend], channel.link.reserve(MESSAGES, size))
@@ -48,7 +48,7 @@ def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint
         return False
     word: uint32_t = arenas.NO_WORD
     if op.viewed:
-        loan = loans.lend(channel.ledger, cell)
+        loan = exported.lend(channel.ledger, cell)
         if loan == NULL:
             op.error = state.NO_LOAN
             return False
@@ -67,7 +67,7 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
     if frame == NULL:
         return False
-    fd = loans.marked_descriptor(channel.ledger, arena)
+    fd = exported.marked_descriptor(channel.ledger, arena)
     passed = channel.link.pass_descriptor(fd)
     if fd != arena.fd:
         close(fd)
@@ -76,7 +76,7 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame.kind, frame.generation = frames.ARENA, arena.generation
     frame.base, frame.length = cast(uint64_t, arena.header), arena.length
     channel.link.commit(MESSAGES, sizeof(Region))
-    if not loans.add_reader(channel.ledger, arena):
+    if not exported.add_reader(channel.ledger, arena):
         state.break_off(channel, state.NO_MEMORY, b"the list of an arena's readers")
     return not channel.trouble
 
@@ -87,7 +87,7 @@ def write_freed(channel: Channel) -> cython.void:
         frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
         if frame == NULL:
             break
-        frame.kind, frame.generation = frames.FREED, loans.take_freed(channel.ledger)
+        frame.kind, frame.generation = frames.FREED, exported.take_freed(channel.ledger)
         channel.link.commit(MESSAGES, sizeof(Region))
     unlock(address(arenas.guard))
     channel.link.call_thread()  # an idle peer would keep the mapping
@@ -113,7 +113,7 @@ def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
         return errno.EPROTO
     memcpy(address(region), frame, sizeof(Region))
     barrier()
-    borrowing.remove_source(address(channel.imports), region.generation)
+    imported.remove_source(address(channel.imports), region.generation)
     if region.kind == frames.FREED:
         return 0
     fd = channel.link.next_descriptor()
@@ -122,7 +122,7 @@ def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
     key = cython.declare(Key)
     memset(address(key), 0, sizeof(Key))
     key.base, key.length, key.generation = region.base, region.length, region.generation
-    error = borrowing.add_source(address(channel.imports), address(key), fd)
+    error = imported.add_source(address(channel.imports), address(key), fd)
     if not error:
         channel.link.take_descriptor()
     return error
@@ -145,19 +145,19 @@ def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
         cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0
     )
     imports, bundle = address(channel.imports), address(channel.bundle)
-    return borrowing.borrow(imports, lend.generation, lend.word, address(piece), bundle)
+    return imported.borrow(imports, lend.generation, lend.word, address(piece), bundle)
 
 
 def end(channel: Channel) -> cython.void:
     """Views outlive the channel on both sides."""
-    borrowing.free_bundle(channel.bundle)
+    imported.free_bundle(channel.bundle)
     channel.bundle = NULL
     if channel.imports.cache != NULL:
         channel.ipc_stats = channel.imports.cache.stats
         channel.ipc_stats.entries = channel.ipc_stats.bytes = 0
-    borrowing.close_imports(address(channel.imports))
+    imported.close_imports(address(channel.imports))
     if channel.ledger != NULL:
         lock(address(arenas.guard))
-        loans.end_ledger(channel.ledger)
+        exported.end_ledger(channel.ledger)
         channel.ledger = NULL
         unlock(address(arenas.guard))

@@ -9,8 +9,9 @@ from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._linux.syscalls import coarse_now
-from cython.cimports.pinwire._memory import layout, storages
-from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._memory import storages
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.device.copiers import has_failed
 from cython.cimports.pinwire._protocol import fetching, frames, masks, routes, salvage, state, tags
 from cython.cimports.pinwire._protocol.matching import LARGEST_QUICK_COPY
 from cython.cimports.pinwire._protocol.state import Channel, Envelope, Matcher, Op

@@ -5,7 +5,8 @@ from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import borrowing, layout
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.host import imported
 from cython.cimports.pinwire._protocol import (
     charts,
     frames,
@@ -59,7 +60,7 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
                 routes.begin(channel, downloads)
             return
     elif envelope.flags & frames.LENT:
-        layout.start(address(transfer.remote), borrowing.pieces_of(envelope.bundle))
+        layout.start(address(transfer.remote), imported.pieces_of(envelope.bundle))
         transfers.clear(channel, frames.MAPPED, 0)
         return
     pick_for_private(channel, runs)

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.entries cimport Stats
+from pinwire._memory.cache.lru cimport Stats
 from pinwire._protocol.serving cimport Exposed
 from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._protocol.tags cimport Selector, Tag

@@ -4,8 +4,8 @@ import cython
 from cython import NULL, address, bint, cast, p_const_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import lock_politely, unlock
-from cython.cimports.pinwire._memory import ipc
-from cython.cimports.pinwire._memory.entries import Stats
+from cython.cimports.pinwire._memory.cache import mappings
+from cython.cimports.pinwire._memory.cache.lru import Stats
 from cython.cimports.pinwire._protocol import frames, matching, pump, sending, serving, state, tags
 from cython.cimports.pinwire._protocol.posting import Seen
 from cython.cimports.pinwire._protocol.serving import Exposed
@@ -233,7 +233,7 @@ def unmap_idle(channel: Channel) -> cython.void:
     """Gives up the mappings of the peer's device memory that no transfer is using."""
     lock_politely(address(channel.mutex))
     if channel.device_cache != NULL:
-        ipc.evict_idle(channel.device_cache)
+        mappings.evict_idle(channel.device_cache)
     unlock(address(channel.mutex))
 
 

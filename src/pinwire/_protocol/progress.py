@@ -8,7 +8,7 @@ from cython.cimports.libc.stdint import SIZE_MAX, int64_t
 from cython.cimports.pinwire._linux import fork, liveness, syscalls
 from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, now
-from cython.cimports.pinwire._memory import arenas, blocks, heap, pinning
+from cython.cimports.pinwire._memory.host import arenas, heap, pinning, recv_pool
 from cython.cimports.pinwire._protocol import providing, reaping, roster, waiting
 from cython.cimports.pinwire._protocol.progress import IDLE_BLOCK_SECONDS, LINGER, TICK_MS, TURN
 from cython.cimports.pinwire._protocol.pump import HEAVY, pump
@@ -73,7 +73,7 @@ def run(unused: p_void) -> p_void:
             next_tick = time + TICK_MS * 900_000
             serve_needy(roster.TICKING)
             idle_before = time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000
-            blocks.trim(idle_before, SIZE_MAX)
+            recv_pool.trim(idle_before, SIZE_MAX)
             heap.tick(idle_before)
             pinning.expire(False)
             reaping.tick()

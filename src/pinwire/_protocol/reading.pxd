@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.frames cimport Source
 from pinwire._protocol.state cimport Channel, Op
 from pinwire._transport.keys cimport Reach

@@ -10,8 +10,8 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import frames, state, transfers
 from cython.cimports.pinwire._protocol.frames import Source
 from cython.cimports.pinwire._protocol.reading import LONGEST_READ, MOST_SOURCES

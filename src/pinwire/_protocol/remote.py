@@ -9,7 +9,7 @@ import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._protocol import answering, frames, sending, state
 from cython.cimports.pinwire._protocol.frames import Note
 from cython.cimports.pinwire._protocol.remote import LEAST_POURED, NO_ROOM

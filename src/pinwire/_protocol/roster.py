@@ -8,7 +8,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
-from cython.cimports.pinwire._memory import arenas, blocks
+from cython.cimports.pinwire._memory.host import arenas, recv_pool
 from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.exports import AUDIT_ON_TICK
 from cython.cimports.pinwire._protocol.roster import KICKED, TICKING
@@ -56,7 +56,7 @@ def enrol(channel: Channel) -> cython.int:
     if not error:
         count += 1
         if count == 1:
-            blocks.set_recycling(True)
+            recv_pool.set_recycling(True)
             syscalls.eventfd_write(kicks, 1)  # the thread starts to tick
     unlock(address(guard))
     if error:
@@ -72,7 +72,7 @@ def strike(channel: Channel) -> cython.void:
     syscalls.epoll_remove(epoll, channel.link.descriptor)
     count -= 1
     if count == 0:
-        blocks.set_recycling(False)
+        recv_pool.set_recycling(False)
     unlock(address(guard))
     while load64(address(borrowed)) == cast(uint64_t, cast(p_void, channel)):
         usleep(20)

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._memory.ipc cimport Key
-from pinwire._memory.layout cimport Cursor, Piece
+from pinwire._memory.cache.mappings cimport Key
+from pinwire._memory.array.layout cimport Cursor, Piece
 from pinwire._protocol.charts cimport Record, Stretch
 from pinwire._protocol.frames cimport Note
 from pinwire._protocol.state cimport Channel

@@ -18,10 +18,16 @@ from cython.cimports.pinwire._devices.engine import (
 )
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, barrier, lock, unlock
-from cython.cimports.pinwire._memory import ipc, layout
-from cython.cimports.pinwire._memory.ferries import LEAST_DIRECT, MOST_DEVICES, STAGING_SIZE, Ferry
-from cython.cimports.pinwire._memory.ipc import Key, Mapping, Opener
-from cython.cimports.pinwire._memory.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
+from cython.cimports.pinwire._memory.cache import mappings
+from cython.cimports.pinwire._memory.cache.mappings import Key, Mapping, Opener
+from cython.cimports.pinwire._memory.device.copiers import (
+    LEAST_DIRECT,
+    MOST_DEVICES,
+    STAGING_SIZE,
+    Ferry,
+)
 from cython.cimports.pinwire._protocol import frames, state
 from cython.cimports.pinwire._protocol.charts import (
     MAPPABLE,
@@ -265,7 +271,9 @@ def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char
     engine = cast(p_void, cast(Ferry, channel.inbound.ferries[key.device]).engine)
     opener = Opener(open_allocation, close_allocation, engine)
     if channel.device_cache == NULL:
-        channel.device_cache = ipc.new_cache(MOST_MAPPINGS * channel.keeps_mappings, UINT64_MAX)
+        channel.device_cache = mappings.new_cache(
+            MOST_MAPPINGS * channel.keeps_mappings, UINT64_MAX
+        )
     held = cast(pointer[pointer[Mapping]], extend(address(route.mappings), sizeof(p_void)))
     error: cython.int = errno.ENOMEM
     misses: uint64_t = 0
@@ -273,7 +281,7 @@ def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char
         held[0] = NULL
         if channel.device_cache != NULL:
             misses = channel.device_cache.stats.misses
-            error = ipc.acquire(channel.device_cache, address(key), address(opener), held)
+            error = mappings.acquire(channel.device_cache, address(key), address(opener), held)
     drop_descriptor(channel)
     note = state.new_note(frames.OPENED, record.home.index, 0, 0)
     if not error:
@@ -337,7 +345,7 @@ def on_released(channel: Channel, note: pointer[Note]) -> cython.void:
     if channel.device_cache != NULL:
         for device in range(cast(cython.int, MOST_DEVICES)):
             if channel.inbound.ferries[device] != NULL:
-                ipc.forget(channel.device_cache, device, note.offset, note.value)
+                mappings.forget(channel.device_cache, device, note.offset, note.value)
 
 
 def stop(channel: Channel) -> cython.void:
@@ -346,7 +354,7 @@ def stop(channel: Channel) -> cython.void:
     held = cast(pointer[pointer[Mapping]], route.mappings.data)
     for index in range(route.mappings.size // sizeof(p_void)):
         if held[index] != NULL:
-            ipc.release(held[index])
+            mappings.release(held[index])
     empty_buffer(address(route.mappings))
     drop_descriptor(channel)
     route.taken, route.asked = False, 0
@@ -357,7 +365,7 @@ def end(channel: Channel) -> cython.void:
     if channel.device_cache != NULL:
         channel.device_stats = channel.device_cache.stats
         channel.device_stats.entries = channel.device_stats.bytes = 0
-        ipc.close_cache(channel.device_cache)
+        mappings.close_cache(channel.device_cache)
         channel.device_cache = NULL
 
 
@@ -369,7 +377,7 @@ def open_allocation(engine: p_void, key: pointer[Key], place: pointer[p_char]) -
     if outcome.call == NULL:
         return 0
     if outcome.meaning == IS_MAPPED:
-        return ipc.ALREADY_MAPPED
+        return mappings.ALREADY_MAPPED
     return errno.ENOMEM if outcome.meaning == NO_DEVICE_MEMORY else errno.EIO
 
 

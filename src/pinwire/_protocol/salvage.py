@@ -7,7 +7,7 @@ meanwhile waits its turn, and then copies.
 
 import cython
 from cython import NULL, address, pointer
-from cython.cimports.pinwire._memory import layout
+from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._protocol import fetching, state
 from cython.cimports.pinwire._protocol.state import Channel, Envelope
 

@@ -1,5 +1,5 @@
 from libc.stdint cimport uint64_t
-from pinwire._memory.layout cimport Copy
+from pinwire._memory.array.layout cimport Copy
 from pinwire._protocol.frames cimport Head, Label
 from pinwire._protocol.state cimport Channel, Op
 from pinwire._transport.link cimport Verdict

@@ -6,7 +6,8 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import layout, storages
+from cython.cimports.pinwire._memory import storages
+from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._protocol import frames, lending, reading, routes, state, ways
 from cython.cimports.pinwire._protocol.frames import Head, Label
 from cython.cimports.pinwire._protocol.sending import LEAST_TIMED, MOST_TIMED

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.layout cimport Piece
-from pinwire._memory.selection cimport Choice
+from pinwire._memory.array.layout cimport Piece
+from pinwire._memory.rows cimport Choice
 from pinwire._protocol.charts cimport Record
 from pinwire._protocol.state cimport Channel, Envelope, Op
 from pinwire._transport.keys cimport Reach

@@ -9,9 +9,10 @@ from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._memory import layout, selection, storages
-from cython.cimports.pinwire._memory.layout import Piece
-from cython.cimports.pinwire._memory.selection import Choice
+from cython.cimports.pinwire._memory import rows, storages
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.rows import Choice
 from cython.cimports.pinwire._protocol import (
     charts,
     frames,
@@ -60,7 +61,7 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     nbytes: int64_t = 0
     if status == SERVED:
         arrays = job.window.arrays
-        nbytes = selection.select(arrays.pools, arrays.count, address(choice), address(job.pieces))
+        nbytes = rows.select(arrays.pools, arrays.count, address(choice), address(job.pieces))
         status = NOT_SERVED if nbytes < 0 else SERVED
     ask = cast(pointer[Ask], state.meta_of(envelope))
     writes: bint = status >= 0 and ask.verb == WRITE
@@ -114,7 +115,7 @@ def look_up(
         return NOT_OPEN
     if storages.have_moved(address(window.storages)):
         return NOT_OPEN
-    if (ask.verb == WRITE and not window.writable) or not selection.is_within(
+    if (ask.verb == WRITE and not window.writable) or not rows.is_within(
         choice, window.arrays.rows
     ):
         return -1

@@ -1,13 +1,13 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport Event
 from pinwire._linux.atomics cimport Mutex, load
-from pinwire._memory.arenas cimport Ledger
-from pinwire._memory.borrowing cimport Bundle, Imports
+from pinwire._memory.host.arenas cimport Ledger
+from pinwire._memory.host.imported cimport Bundle, Imports
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.entries cimport Stats
-from pinwire._memory.ferries cimport Failure, Fleet
-from pinwire._memory.ipc cimport IpcCache
-from pinwire._memory.layout cimport Cursor, Piece
+from pinwire._memory.cache.lru cimport Stats
+from pinwire._memory.device.copiers cimport Failure, Fleet
+from pinwire._memory.cache.mappings cimport IpcCache
+from pinwire._memory.array.layout cimport Cursor, Piece
 from pinwire._protocol.charts cimport Chart
 from pinwire._protocol.frames cimport (
     FALLBACKS, GET, LARGEST_INLINE, PUT, SPACES, STAGE, Note, Source, chart_size

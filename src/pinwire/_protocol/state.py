@@ -14,7 +14,7 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
-from cython.cimports.pinwire._memory.borrowing import free_bundle
+from cython.cimports.pinwire._memory.host.imported import free_bundle
 from cython.cimports.pinwire._protocol import reaping
 from cython.cimports.pinwire._protocol.frames import CREDIT, WINDOWS, Note
 from cython.cimports.pinwire._protocol.state import (

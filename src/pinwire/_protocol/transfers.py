@@ -7,8 +7,8 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory import layout
-from cython.cimports.pinwire._memory.ferries import has_failed
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.device.copiers import has_failed
 from cython.cimports.pinwire._protocol import (
     attaching,
     frames,

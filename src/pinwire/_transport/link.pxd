@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 from pinwire._transport.keys cimport Holding, Registered
 from posix.uio cimport iovec
 

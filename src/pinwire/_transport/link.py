@@ -7,7 +7,7 @@ import cython
 from cython import bint, p_char, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.keys import Holding, Registered
 from cython.cimports.pinwire._transport.link import Delivery, Fate, Lane, Verdict
 from cython.cimports.posix.uio import iovec

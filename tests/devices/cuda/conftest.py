@@ -13,7 +13,7 @@ from support.doubles import Double
 from support.peers import PATIENCE
 
 from pinwire._devices import releasing
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 GAUGES = "allocations bytes pins mappings handles reservations streams events"
 

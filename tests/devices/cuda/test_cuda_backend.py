@@ -12,7 +12,7 @@ from support.doubles import Double, isolated
 from support.peers import PATIENCE, in_thread
 
 from pinwire import UnavailableError
-from pinwire._memory.backends import backend_for, runtime_for
+from pinwire._memory.device.backends import backend_for, runtime_for
 from pinwire.memory import open_domain, query
 
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from support.cuda_user import User
 from support.doubles import Double, isolated
 
 from pinwire import PinwireError
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 from pinwire.memory import open_domain
 
 PAGE, PAGES = mmap.PAGESIZE, 32

@@ -14,7 +14,7 @@ from support.peers import PATIENCE, Child
 from pinwire import PinwireError, UnavailableError
 from pinwire._devices.cuda import driver
 from pinwire._devices.cuda.runtime import load
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 from pinwire.memory import open_domain
 
 

@@ -13,7 +13,7 @@ from support.peers import Child
 from support.seccomp import deny
 
 from pinwire import PinwireError, UnavailableError
-from pinwire._memory.backends import backend_for, runtime_for
+from pinwire._memory.device.backends import backend_for, runtime_for
 from pinwire.memory import open_domain, query
 
 BUILDS = ["", "neuron-dmabuf-v1", "neuron-no-dmabuf"]

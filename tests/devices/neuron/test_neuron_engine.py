@@ -9,7 +9,7 @@ from support.doubles import Double, isolated
 from support.neuron_user import User
 
 from pinwire import UnavailableError
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 UPLOAD, DOWNLOAD, WITHIN = range(3)
 DATA = np.random.default_rng(0).integers(256, size=8192, dtype=np.uint8)

@@ -12,7 +12,7 @@ from support.peers import PATIENCE, Child
 
 from pinwire import PinwireError, UnavailableError
 from pinwire._devices.neuron import library
-from pinwire._memory.backends import runtime_for
+from pinwire._memory.device.backends import runtime_for
 from pinwire.memory import open_domain
 
 

@@ -12,8 +12,8 @@ from support.peers import Child
 from support.rocm_user import User
 
 import pinwire
-from pinwire._memory import monitor
-from pinwire._memory.backends import backend_for, runtime_for
+from pinwire._memory.device.backends import backend_for, runtime_for
+from pinwire._memory.rcache import monitor
 from pinwire.memory import open_domain, query
 
 PAGE = mmap.PAGESIZE

@@ -12,7 +12,7 @@ from support.rocm_engine import UPLOAD, Engine
 from support.rocm_user import User
 
 from pinwire import PinwireError
-from pinwire._memory.backends import backend_for, runtime_for
+from pinwire._memory.device.backends import backend_for, runtime_for
 
 
 @contextmanager

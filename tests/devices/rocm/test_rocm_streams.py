@@ -11,7 +11,7 @@ from support.rocm_user import User
 from pinwire import PinwireError, UnavailableError
 from pinwire._devices.rocm.hip import match_devices
 from pinwire._devices.rocm.libraries import loaded_library
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 
 def filled_later(user, stream):

@@ -17,8 +17,8 @@ from support.rogue import BULK, CONTROL, MESSAGES, Rogue, form, note
 from support.stage import MIB, pattern
 
 import pinwire
-from pinwire._memory import accelerators
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device import registry
+from pinwire._memory.device.backends import backend_for
 
 pytestmark = on_doubles
 HANDLE, WANT, OPENED, RELEASED = range(15, 19)
@@ -27,7 +27,7 @@ STAGE, CHARTED, PASSING, SIZE = 6, 128, 1, 4096
 
 
 def record(handle=b"", length=2 * MIB, size=None, base=1 << 40, staging=0):
-    home = accelerators.enlist(backend_for("cuda:0")).home
+    home = registry.enlist(backend_for("cuda:0")).home
     size = len(handle) if size is None else size
     return struct.pack("24sQQQII64s", home, base, length, 1, size, staging, handle)
 

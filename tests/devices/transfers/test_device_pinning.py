@@ -11,7 +11,7 @@ from support.peers import PATIENCE, eventually
 from support.stage import MIB, pattern
 
 import pinwire
-from pinwire._memory.shared import trim
+from pinwire._memory.host.allocation import trim
 
 GPU, SIZE = "cuda:0", 6 * MIB + 5
 

@@ -25,7 +25,7 @@ from support.peers import PATIENCE
 from support.stage import MIB, Flag, pattern
 
 import pinwire
-from pinwire._memory import allocators, recycling
+from pinwire._memory.device import allocators, recv_pool
 
 
 def sends(device, *sizes):
@@ -245,7 +245,7 @@ def test_idle_memory_is_bounded_and_goes_with_the_last_connection(duet, device):
     sizes = [2 * MIB * (1 + turn % 5) + 512 * turn for turn in range(12)]
 
     def receiver(conn):
-        recycling.LEAST_KEPT = 16 * MIB
+        recv_pool.LEAST_KEPT = 16 * MIB
         for _ in sizes:
             conn.recv(device=device)
             assert double(device).count("bytes") <= 26 * MIB

@@ -13,7 +13,7 @@ from support.peers import PATIENCE
 from support.stage import MIB, Flag, pattern, within
 
 import pinwire
-from pinwire._memory.backends import backend_for
+from pinwire._memory.device.backends import backend_for
 
 pytestmark = on_hardware
 GPU = "cuda:0"

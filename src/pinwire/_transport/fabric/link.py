@@ -13,7 +13,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport import outflow
 from cython.cimports.pinwire._transport.fabric.carrier import HEADROOM, Carrier
 from cython.cimports.pinwire._transport.fabric.link import (

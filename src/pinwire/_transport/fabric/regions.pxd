@@ -1,5 +1,5 @@
 from libc.stdint cimport uint64_t
-from pinwire._memory.layout cimport Piece
+from pinwire._memory.array.layout cimport Piece
 from pinwire._transport.fabric.domain cimport Domain
 from pinwire._transport.fabric.ofi cimport MrRequest, fid_mr
 from pinwire._transport.keys cimport Holding, Reach, Registered

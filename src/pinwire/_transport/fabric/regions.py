@@ -11,16 +11,17 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._memory.layout import Piece
+from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import Domain
 from cython.cimports.pinwire._transport.keys import Holding, Registered
 from cython.cimports.pinwire._util.buffer import extend
 
 from pinwire._log import log
-from pinwire._memory import accelerators, monitor
-from pinwire._memory.cache import RegistrationCache
-from pinwire._memory.keys import DmaBuf, Span
+from pinwire._memory.device import registry
+from pinwire._memory.rcache import monitor
+from pinwire._memory.rcache.cache import RegistrationCache
+from pinwire._memory.rcache.keys import DmaBuf, Span
 from pinwire.errors import PinwireError, UnavailableError
 
 INTERFACES = {
@@ -143,7 +144,7 @@ class Registrar:
 
     def cache(self, device: cython.int, shown: bint) -> object:
         if (device, shown) not in self.caches:
-            backend = accelerators.by_index[device].backend if device else None
+            backend = registry.by_index[device].backend if device else None
             # No monitor sees a driver free its memory, so nothing on a device stays registered.
             cache = RegistrationCache(
                 functools.partial(register, self.domain, shown, backend),

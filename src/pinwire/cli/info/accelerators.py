@@ -1,7 +1,7 @@
 """Checks of the accelerators' libraries. None is loaded into the command's own process."""
 
 from pinwire._devices.cuda import gdrcopy
-from pinwire._memory import backends
+from pinwire._memory.device import backends
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding, State
 from pinwire.errors import UnavailableError

@@ -9,7 +9,7 @@ import signal
 
 from pinwire._linux.free_memory import headroom
 from pinwire._linux.huge_pages import setting as huge_page_setting
-from pinwire._memory import monitor
+from pinwire._memory.rcache import monitor
 from pinwire.cli import host, text
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding

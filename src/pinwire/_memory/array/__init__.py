@@ -1,0 +1,1 @@
+"""Array layouts, dtypes, frameworks and DLPack."""

@@ -1,0 +1,159 @@
+"""PyTorch, CuPy and JAX, none of which is imported until one of its arrays is met."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pinwire._devices.backend import Backend
+from pinwire._devices.names import DEFAULT_STREAMS
+from pinwire._memory.array import dtypes
+from pinwire._util.interrupts import reraise_interrupt, suppress
+from pinwire.errors import UnavailableError
+
+_OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a PyTorch-only one
+
+
+def refuse_device(device: object) -> UnavailableError:
+    return UnavailableError(f"pinwire has no back end for {device}")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that may not have been imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+@cache
+def has_gpus(framework: str) -> bool:
+    """Whether "torch" or "jax" could wrap GPU memory: each has builds for the host alone."""
+    try:
+        module = __import__(framework)
+        return bool(module.cuda.is_available() if framework == "torch" else module.devices("gpu"))
+    except (ImportError, RuntimeError) as error:
+        reraise_interrupt(error)
+        return False
+
+
+def current_torch_stream(backend: Backend) -> int:
+    """As DLPack numbers it. `torch.cuda.current_stream` takes as long as a 4 MiB copy."""
+    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(backend.dlpack_number)
+    return stream or DEFAULT_STREAMS[backend.device.kind]
+
+
+def current_cupy_stream(backend: Backend) -> int:
+    """As DLPack numbers it."""
+    stream: int = sys.modules["cupy"].cuda.get_current_stream(backend.dlpack_number).ptr
+    return stream or DEFAULT_STREAMS[backend.device.kind]
+
+
+def empty_caches(backend: Backend) -> None:
+    """Has PyTorch and CuPy give back what they keep idle on the current device."""
+    if backend.device.kind not in DEFAULT_STREAMS:
+        return
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if (cupy := sys.modules.get("cupy")) and backend.device.kind == "cuda":
+        with suppress(RuntimeError):  # a CuPy that cannot use this driver keeps nothing
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def explain_tensor(tensor: Any) -> Exception:
+    """The error for a tensor that is not dense memory of the host or of a GPU."""
+    if tensor.is_meta:
+        return TypeError("a tensor on the meta device, which has no data")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return refuse_device(tensor.device)
+    quantized = numpy_dtype(tensor.dtype) is None
+    kind = "nested" if tensor.is_nested else "quantized" if quantized else tensor.layout
+    return TypeError(f"a {kind} tensor")
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """None for a quantized dtype, whose bytes mean nothing without their scale."""
+    name = str(dtype).removeprefix(_OPAQUE)
+    if name.startswith(("qint", "quint")):
+        return None
+    found = dtypes.named(name)
+    if found is not None and (
+        name.startswith(("bfloat", "float8")) or not dtypes.is_extended(found)
+    ):
+        return found
+    return np.dtype([(_OPAQUE + name, f"V{dtype.itemsize}")])
+
+
+@cache
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    torch = sys.modules["torch"]
+    name = dtype.names[0].removeprefix(_OPAQUE) if dtype.names else dtype.name
+    found = vars(torch).get(name)
+    if not isinstance(found, torch.dtype) or numpy_dtype(found) != dtype:
+        raise ImportError(f"this version has no dtype {name!r}")
+    return found
+
+
+def to_torch(array: np.ndarray[Any, Any]) -> Any:
+    torch = __import__("torch")  # which waits if another thread is importing it
+    dtype = torch_dtype(array.dtype)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def mark_written(tensors: list[Any]) -> None:
+    """So that autograd notices a saved tensor that a receive has overwritten."""
+    increment = sys.modules["torch"].autograd.graph.increment_version
+    try:
+        increment(tensors)
+    except TypeError as error:  # an older PyTorch takes one at a time
+        reraise_interrupt(error)
+        for tensor in tensors:
+            if not tensor.is_inference():
+                increment(tensor)
+
+
+def from_jax(array: Any) -> np.ndarray[Any, Any] | None:
+    """None for an array on one GPU."""
+    if not isinstance(array.dtype, np.dtype):
+        raise TypeError(f"a JAX array of dtype {array.dtype}")
+    if is_instance(array, "jax.core", "Tracer"):
+        raise TypeError("a JAX tracer, which has no data")
+    if array.is_deleted():
+        raise TypeError("a JAX array that has been deleted or donated")
+    devices = array.devices()
+    for device in devices:
+        if device.platform in ("gpu", "cuda", "rocm"):
+            if len(devices) > 1:
+                raise TypeError("a JAX array that is spread over several devices")
+            return None
+        if device.platform != "cpu":
+            raise refuse_device(device)
+    return np.asarray(array)  # a read-only view, made once the array is ready
+
+
+def to_jax(array: np.ndarray[Any, Any]) -> Any:
+    jax = __import__("jax")
+    with wide_jax():
+        return jax.device_put(array, jax.devices("cpu")[0])
+
+
+def wide_jax() -> Any:
+    """A context without which JAX would narrow 64-bit values, and not say so."""
+    jax = sys.modules["jax"]
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
+
+
+def weaken(array: Any) -> Any:
+    """Makes a JAX array weakly typed, as a Python number is. No public function of JAX's does."""
+    if not is_instance(array, "jax", "Array"):
+        return array
+    with wide_jax():
+        return sys.modules["jax._src.lax.lax"]._convert_element_type(array, weak_type=True)

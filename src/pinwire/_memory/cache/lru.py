@@ -1,0 +1,139 @@
+"""The bookkeeping of a cache of address ranges: holders, idle order, limits and counters.
+
+It needs no GIL, takes no lock and calls nothing back. The owner allocates the entries, and closes
+each one that `take_finished` hands over, which happens once and never while it is held.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, pointer
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.pinwire._memory.cache import interval_tree
+from cython.cimports.pinwire._memory.cache.interval_tree import Range
+from cython.cimports.pinwire._memory.cache.lru import (
+    DROPPED,
+    EVICTED,
+    INVALIDATED,
+    MERGED,
+    Cause,
+    Entry,
+    Queue,
+    Table,
+)
+
+
+def add(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+    """Lists an entry whose range is set, with the caller as its one holder."""
+    entry.holders, entry.listed = 1, True
+    interval_tree.add(address(table.index), address(entry.range))
+    table.stats.entries += 1
+    table.stats.bytes += entry.range.end - entry.range.start
+    keep_limits(table)
+
+
+def hold(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+    if not entry.holders:
+        dequeue(address(table.idle), entry)
+    entry.holders += 1
+
+
+def release(table: pointer[Table], entry: pointer[Entry]) -> bint:
+    """True if that was the last holder."""
+    entry.holders -= 1
+    if entry.holders:
+        return False
+    enqueue(address(table.idle) if entry.listed else address(table.finished), entry)
+    keep_limits(table)
+    return True
+
+
+def retire(table: pointer[Table], entry: pointer[Entry], cause: Cause) -> cython.void:
+    """No search finds the entry again. Its holders keep it until the last has released it."""
+    if not entry.listed:
+        return
+    entry.listed, entry.cause = False, cause
+    table.stats.evictions += cause == EVICTED
+    table.stats.invalidations += cause == INVALIDATED
+    table.stats.merges += cause == MERGED
+    interval_tree.remove(address(table.index), address(entry.range))
+    table.stats.entries -= 1
+    table.stats.bytes -= entry.range.end - entry.range.start
+    if not entry.holders:
+        dequeue(address(table.idle), entry)
+        enqueue(address(table.finished), entry)
+
+
+def invalidate(
+    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t
+) -> cython.void:
+    """Retires the entries that overlap a range."""
+    entry = overlapping(table, space, start, end, NULL)
+    while entry != NULL:
+        retire(table, entry, INVALIDATED)
+        entry = overlapping(table, space, start, end, NULL)
+
+
+def evict_idle(table: pointer[Table]) -> uint64_t:
+    count: uint64_t = 0
+    while table.idle.oldest != NULL:
+        retire(table, table.idle.oldest, EVICTED)
+        count += 1
+    return count
+
+
+def retire_all(table: pointer[Table]) -> cython.void:
+    while table.idle.oldest != NULL:
+        retire(table, table.idle.oldest, DROPPED)
+    while table.index.root != NULL:
+        retire(table, cast(pointer[Entry], table.index.root), DROPPED)
+    interval_tree.clear(address(table.index))
+
+
+def take_finished(table: pointer[Table]) -> pointer[Entry]:
+    entry = table.finished.oldest
+    if entry != NULL:
+        dequeue(address(table.finished), entry)
+    return entry
+
+
+def containing(
+    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t
+) -> pointer[Entry]:
+    return cast(pointer[Entry], interval_tree.containing(address(table.index), space, start, end))
+
+
+def overlapping(
+    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t, after: pointer[Entry]
+) -> pointer[Entry]:
+    """In order of address: the first if `after` is NULL, else the next."""
+    found = interval_tree.overlapping(
+        address(table.index), space, start, end, cast(pointer[Range], after)
+    )
+    return cast(pointer[Entry], found)
+
+
+def keep_limits(table: pointer[Table]) -> cython.void:
+    stats = table.stats
+    while table.idle.oldest != NULL and (
+        stats.entries > table.max_entries or stats.bytes > table.max_bytes
+    ):
+        retire(table, table.idle.oldest, EVICTED)
+
+
+def enqueue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:
+    entry.older, entry.newer = queue.newest, NULL
+    if queue.newest == NULL:
+        queue.oldest = entry
+    else:
+        queue.newest.newer = entry
+    queue.newest = entry
+
+
+def dequeue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:
+    if entry.older == NULL:
+        queue.oldest = entry.newer
+    else:
+        entry.older.newer = entry.newer
+    if entry.newer == NULL:
+        queue.newest = entry.older
+    else:
+        entry.newer.older = entry.older

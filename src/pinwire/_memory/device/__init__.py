@@ -1,0 +1,1 @@
+"""Arrays on any device, copies between devices, and `Tensor`."""

@@ -1,0 +1,100 @@
+from libc.stdint cimport uint32_t, uint64_t
+from pinwire._devices.engine cimport BOUNCE_SIZE, Engine, Outcome, Rows
+from pinwire._util.buffer cimport Buffer
+from pinwire._memory.array.layout cimport Cursor, Piece
+
+cdef enum:
+    MOST_DEVICES = 64
+    HALF = <int>BOUNCE_SIZE // 2
+    LEAST_DIRECT = 64 << 10
+    STAGING_SIZE = 32 << 20
+    MOST_IDLE = 4
+
+# Home.kind, in the order of `names.KINDS`.
+cdef enum:
+    CUDA = 1
+    ROCM
+    NEURON
+
+# A device, as processes name it to each other.
+cdef struct Home:
+    uint32_t kind
+    uint32_t index  # in the process that has the array
+    char identity[16]
+
+cdef struct Failure:
+    Outcome outcome  # `call` is NULL if there is none
+    int device
+
+cdef class Ferry:
+    cdef Engine engine
+    cdef int device
+    cdef uint32_t kind
+    cdef bytes identities  # of every device of its kind that this process sees
+    cdef char* names       # their bytes
+    cdef int count
+    cdef object staging_owner
+    cdef char* staging
+    cdef bint busy, downloading
+    cdef Rows held         # the last copy, which the next may continue; none if its run is 0
+    cdef int held_direction
+    cdef int number        # among the devices of its kind
+    cdef uint64_t half, used  # the offset of the half in hand, and how far into it we are
+    # Downloading
+    cdef uint64_t filled, coming, ahead_left
+    cdef Cursor ahead
+    # Uploading: bytes at the end of what is used, which no copy has been started for
+    cdef Piece* pending
+    cdef uint64_t pending_offset, pending_size
+
+    cdef bint sees(self, Home* home) noexcept nogil
+    cdef bint is_on(self, Home* home) noexcept nogil
+    cdef uint64_t read(self, char* flat, uint64_t size) noexcept nogil
+
+cdef class Fleet:
+    cdef void* ferries[<int>MOST_DEVICES]
+    cdef list kept
+    cdef uint64_t touched  # a bit for each device
+    cdef uint32_t generation
+    cdef Failure failure
+    cdef bint stores       # small uploads are tried by `Engine.store` first
+    cdef Buffer pins       # of shared host memory, held until the copies have finished
+
+    cdef Ferry prepare(self, int device)
+    cdef int prepare_for(self, Piece* pieces, size_t count) except -1
+    cdef char* prepare_staging(self, int device) except NULL
+    cdef void gather(self, Cursor* cursor, char* flat, uint64_t size, uint64_t left) noexcept nogil
+    cdef void scatter(self, Cursor* cursor, char* flat, uint64_t size) noexcept nogil
+    cdef void copy(self, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
+    cdef void copy_piece(self, Piece* target, Piece* source) noexcept nogil
+    cdef Failure finish(self) noexcept nogil
+
+    cdef void* enter(self, int device, bint downloading) noexcept nogil
+    cdef uint64_t load(self, Ferry ferry, Cursor* cursor, char* flat, uint64_t size) noexcept nogil
+    cdef void copy_within(self, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
+    cdef uint64_t copy_directly(
+        self, Cursor* device, Cursor* host, uint64_t size, int direction
+    ) noexcept nogil
+    cdef char* pinned(self, Ferry ferry, Cursor* host, uint64_t* size) noexcept nogil
+    cdef void refill(self, Ferry ferry, Cursor* cursor, uint64_t left) noexcept nogil
+    cdef void fetch(self, Ferry ferry) noexcept nogil
+    cdef void start_pending(self, Ferry ferry) noexcept nogil
+    cdef void start(
+        self, Ferry ferry, Cursor* target, Cursor* source, uint64_t size, int direction
+    ) noexcept nogil
+    cdef void queue(self, Ferry ferry, Rows* rows, int direction) noexcept nogil
+    cdef void queue_held(self, Ferry ferry) noexcept nogil
+    cdef void flush(self, Ferry ferry) noexcept nogil
+    cdef void wait(self, Ferry ferry) noexcept nogil
+    cdef void settle(self, Ferry ferry) noexcept nogil
+    cdef void note(self, Ferry ferry, Outcome outcome) noexcept nogil
+
+cdef Fleet borrow(bint stores=*)
+cdef int give_back(Fleet fleet) except -1
+cdef int drop_idle() except -1
+cdef int conclude(Fleet fleet) except -1
+cdef object error_of(Failure failure)
+
+
+cdef inline bint has_failed(Failure failure) noexcept nogil:
+    return failure.outcome.call != NULL

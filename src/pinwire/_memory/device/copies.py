@@ -1,0 +1,54 @@
+"""Lets plain Python copy with a fleet, as the data path does."""
+
+import cython
+from cython import NULL, address, cast, p_char, pointer
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Cursor, Piece
+from cython.cimports.pinwire._memory.device import copiers
+from cython.cimports.pinwire._memory.device.copies import MOST_BYTES, MOST_RUNS
+
+from pinwire._memory.device import registry
+
+
+def copy(target: object, source: object) -> None:
+    """Between two `Placed` of as many bytes, which do not overlap. It waits for no stream."""
+    to = cython.declare(Piece)
+    origin = cython.declare(Piece)
+    to.axes = origin.axes = NULL
+    try:
+        describe(address(to), target)
+        describe(address(origin), source)
+        writer = Cursor(address(to), address(to), 0)
+        reader = Cursor(address(origin), address(origin), 0)
+        step: uint64_t = MOST_RUNS * min(to.run, origin.run, MOST_BYTES // MOST_RUNS)
+        left: uint64_t = origin.nbytes
+        while left:
+            part: uint64_t = min(left, step)
+            fleet = copiers.borrow()
+            fleet.prepare_for(address(to), 1)
+            fleet.prepare_for(address(origin), 1)
+            with cython.nogil:
+                fleet.copy(address(writer), address(reader), part)
+            copiers.conclude(fleet)
+            left -= part
+            PyErr_CheckSignals()
+    finally:
+        free(to.axes)
+        free(origin.axes)
+
+
+def describe(piece: pointer[Piece], placed: object) -> cython.int:
+    shape = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MOST_AXES])
+    ndim: cython.int = len(placed.shape)
+    if ndim > MOST_AXES:
+        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {ndim}")
+    for axis in range(ndim):
+        shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
+    base = cast(p_char, cast(uintptr_t, placed.address))
+    layout.describe(piece, base, placed.dtype.itemsize, ndim, shape, strides)
+    piece.device = 0 if placed.on_host else registry.enlist(placed.backend).number
+    return 0

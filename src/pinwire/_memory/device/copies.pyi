@@ -1,0 +1,3 @@
+from pinwire._memory.device.strided import Placed
+
+def copy(target: Placed, source: Placed) -> None: ...

@@ -1,0 +1,42 @@
+"""Numbers the devices in use, which is how compiled code and peers refer to them."""
+
+import struct
+import threading
+from typing import NamedTuple
+
+from pinwire._devices.backend import Backend
+from pinwire._devices.names import KINDS
+from pinwire._memory.device import backends
+from pinwire.errors import LimitError
+
+MOST_DEVICES = 63  # a fleet has 64 places, and the first stands for the host
+HOME = struct.Struct("II16s")
+
+
+class Accelerator(NamedTuple):
+    backend: Backend
+    number: int  # from 1; 0 stands for the host
+    kind: int
+    home: bytes
+    identities: bytes  # of all the devices of its kind
+
+
+by_index: dict[int, Accelerator] = {}
+_by_backend: dict[Backend, Accelerator] = {}
+_guard = threading.RLock()
+
+
+def enlist(backend: Backend) -> Accelerator:
+    if backend not in _by_backend:
+        runtime = backends.runtime_for(backend.device.kind)
+        identities = [runtime.identity(number) for number in range(runtime.count)]
+        kind = KINDS.index(backend.device.kind)
+        with _guard:
+            if backend not in _by_backend:
+                index = len(by_index) + 1
+                if index > MOST_DEVICES:
+                    raise LimitError(f"one process can use {MOST_DEVICES} devices in its messages")
+                home = HOME.pack(kind, index, identities[backend.device.number])
+                by_index[index] = Accelerator(backend, index, kind, home, b"".join(identities))
+                _by_backend[backend] = by_index[index]
+    return _by_backend[backend]

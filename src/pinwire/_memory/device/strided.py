@@ -1,0 +1,105 @@
+"""Where an array's bytes lie, on any device, and copies from one such place to another."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pinwire._devices.backend import Backend
+from pinwire._devices.names import HOST
+from pinwire._memory.array.ndarray import array_at
+from pinwire._memory.device import copies
+from pinwire._memory.device.backends import backend_for
+
+
+class Placed(NamedTuple):
+    backend: Backend
+    owner: object  # keeps the memory alive
+    address: int  # of the first element, which need not be the lowest
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def on_host(self) -> bool:
+        return self.backend.device == HOST
+
+    @property
+    def contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, c_strides(self.shape, self.dtype), strict=True)
+        return not self.nbytes or all(n == 1 or stride == dense for n, stride, dense in axes)
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address, and the one after the highest."""
+        if not self.nbytes:
+            return self.address, self.address
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low = self.address + sum(step for step in reach if step < 0)
+        return low, low + sum(map(abs, reach)) + self.dtype.itemsize
+
+    def recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Placed":
+        """The same contiguous bytes as another array."""
+        return self._replace(shape=shape, strides=c_strides(shape, dtype), dtype=dtype)
+
+    def host_view(self) -> np.ndarray[Any, Any]:
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        return array_at(self.owner, self.address, self.shape, self.strides, self.dtype)
+
+
+def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Placed:
+    nbytes = math.prod(shape) * dtype.itemsize
+    address, owner = backend.allocate(nbytes) if nbytes else (0, None)
+    return Placed(backend, owner, address, shape, c_strides(shape, dtype), dtype)
+
+
+def host_copy(source: Placed) -> Placed:
+    """In C order, in private memory. Its owner is a NumPy array of the same shape and dtype."""
+    target = _scratch(source)
+    copy(target, source)
+    return target
+
+
+def copy(target: Placed, source: Placed) -> None:
+    """The shapes and item sizes are equal, and the two may overlap. It follows every stream."""
+    if not source.nbytes:
+        return
+    for side in {source.backend, target.backend}:
+        side.check()
+        side.wait_for_stream(None, None)
+    if _may_overlap(target, source):
+        source = host_copy(source)
+    devices = {side.backend for side in (target, source) if not side.on_host}
+    if target.contiguous and source.contiguous and len(devices) < 2:
+        backend = source.backend if target.on_host else target.backend
+        backend.copy(target.address, source.address, source.nbytes)
+    elif devices:
+        copies.copy(target, source)
+    else:
+        np.copyto(_bits(target), _bits(source))
+
+
+def _scratch(like: Placed) -> Placed:
+    array = np.empty(like.shape, like.dtype)
+    strides = c_strides(like.shape, like.dtype)
+    return Placed(backend_for(HOST), array, array.ctypes.data, like.shape, strides, like.dtype)
+
+
+def _may_overlap(first: Placed, second: Placed) -> bool:
+    (low, high), (other_low, other_high) = first.bounds(), second.bounds()
+    return first.backend is second.backend and low < other_high and other_low < high
+
+
+def _bits(placed: Placed) -> np.ndarray[Any, Any]:
+    """A view that NumPy copies bit for bit, padding included."""
+    size = placed.dtype.itemsize
+    dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+    return placed._replace(dtype=dtype).host_view()

@@ -1,3 +1,0 @@
-from pinwire._memory.placed import Placed
-
-def copy(target: Placed, source: Placed) -> None: ...

@@ -1,0 +1,1 @@
+"""The domains and regions of `pinwire.memory`."""

@@ -1,0 +1,1 @@
+"""The shared heap, and host memory for received arrays."""

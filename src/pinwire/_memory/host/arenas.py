@@ -1,0 +1,212 @@
+"""This process's shared memory: arenas, each a memfd of equal cells, found by address.
+
+Pages are taken when a cell is handed out, so that a shortage is an error and never a SIGBUS.
+`guard` covers arenas, cells, loans and shelves. Functions that make system calls run without it.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memmove
+from cython.cimports.pinwire._linux import syscalls
+from cython.cimports.pinwire._linux.atomics import add, store
+from cython.cimports.pinwire._linux.memfd import map_shared
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.host import pinning
+from cython.cimports.pinwire._memory.host.arenas import (
+    HEADER_SIZE,
+    HELD,
+    Arena,
+    Cell,
+    Header,
+    Ledger,
+)
+from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
+from cython.cimports.posix import fcntl, mman
+from cython.cimports.posix.unistd import close, ftruncate
+
+count = 0
+by_address = cython.declare(Buffer)
+last_generation = cython.declare(uint64_t, 0)
+
+
+def create(cell_size: uint64_t, cells: uint64_t, made: pointer[pointer[Arena]]) -> cython.int:
+    """Returns 0 or an errno."""
+    arena = cast(pointer[Arena], calloc(1, sizeof(Arena) + cells * sizeof(Cell)))
+    if arena == NULL:
+        return errno.ENOMEM
+    arena.cells, arena.cell_size, arena.count = cast(pointer[Cell], arena + 1), cell_size, cells
+    arena.length = HEADER_SIZE + cell_size * cells
+    flags = syscalls.MFD_CLOEXEC | syscalls.MFD_ALLOW_SEALING
+    fd = arena.fd = syscalls.memfd_create(b"pinwire-heap", flags)
+    memory: p_char = NULL
+    if not (
+        fd < 0
+        or ftruncate(fd, arena.length)
+        or fcntl.fcntl(fd, syscalls.F_ADD_SEALS, syscalls.F_SEAL_SHRINK | syscalls.F_SEAL_GROW)
+        or take_pages(fd, 0, 1)
+    ):
+        memory = map_shared(fd, arena.length, True)
+    if memory == NULL:
+        error: cython.int = errno.errno
+        if fd >= 0:
+            close(fd)
+        free(arena)
+        return error
+    arena.header, made[0] = cast(pointer[Header], memory), arena
+    arena.header.epoch = 1
+    pinning.enrol(memory, arena.length, address(arena.header.epoch))
+    return 0
+
+
+def destroy(arena: pointer[Arena]) -> cython.void:
+    """What readers still have mapped stays valid: the kernel frees it after the last of them."""
+    pinning.forget(cast(p_char, arena.header), arena.length)
+    mman.munmap(arena.header, arena.length)
+    close(arena.fd)
+    while arena.spare_loans != NULL:
+        loan = arena.spare_loans
+        arena.spare_loans = loan.next
+        free(loan)
+    free_buffer(address(arena.readers))
+    free(arena)
+
+
+def enlist(arena: pointer[Arena]) -> bint:
+    global count, last_generation
+    if extend(address(by_address), sizeof(p_void)) == NULL:
+        return False
+    place = rank(cast(p_char, arena.header))
+    arenas = cast(pointer[pointer[Arena]], by_address.data)
+    memmove(arenas + place + 1, arenas + place, (count - place) * sizeof(p_void))
+    arenas[place] = arena
+    count += 1
+    last_generation += 1
+    arena.generation = last_generation
+    return True
+
+
+def strike(arena: pointer[Arena]) -> cython.void:
+    """Takes the arena off the list, and leaves word for the peers that have it."""
+    global count
+    place = rank(cast(p_char, arena.header))
+    arenas = cast(pointer[pointer[Arena]], by_address.data)
+    memmove(arenas + place - 1, arenas + place, (count - place) * sizeof(p_void))
+    by_address.size -= sizeof(p_void)
+    count -= 1
+    for index in range(arena.readers.size // sizeof(p_void)):
+        ledger = cast(pointer[pointer[Ledger]], arena.readers.data)[index]
+        notice = cast(pointer[uint64_t], extend(address(ledger.freed), 8))
+        if notice != NULL:
+            notice[0] = arena.generation
+            store(address(ledger.has_freed), 1)
+        drop_ledger(ledger)
+
+
+def drop_ledger(ledger: pointer[Ledger]) -> cython.void:
+    ledger.references -= 1
+    if not ledger.references:
+        free_buffer(address(ledger.freed))
+        free(ledger)
+
+
+def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
+    """Gives the cell up to `most` of the bytes that it lacks. Returns 0 or an errno."""
+    offset = cell.data - cast(p_char, cell.arena.header) + cell.committed
+    length: uint64_t = min(cell.size - cell.committed, most)
+    error = take_pages(cell.arena.fd, offset, length)
+    if not error:
+        cell.committed += length
+    return error
+
+
+def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
+    """Comes before `commit`, for the huge pages that it completes. False if the kernel declines.
+
+    Few systems give shared memory huge pages by themselves. Each grows from a small page or more,
+    which move: so this is only for a cell that has just been taken, and starts at a huge page.
+    """
+    step: uint64_t = syscalls.HUGE_PAGE
+    base = cast(p_char, cell.arena.header)
+    first: uint64_t = cell.data - base + cell.committed
+    end: uint64_t = (first + min(cell.size - cell.committed, most)) // step * step
+    first -= first % step
+    for number in range(first // step, end // step):
+        if take_pages(cell.arena.fd, number * step, 1):
+            return False
+    return first >= end or not mman.madvise(base + first, end - first, syscalls.MADV_COLLAPSE)
+
+
+def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:
+    # In steps, since a signal can undo a call, and a long one might then never finish.
+    while length:
+        step: uint64_t = min(length, 4 << 20)
+        if syscalls.fallocate(fd, 0, offset, step) == 0:
+            offset += step
+            length -= step
+        elif errno.errno != errno.EINTR:
+            return errno.errno
+    return 0
+
+
+def punch(cell: pointer[Cell]) -> cython.void:
+    arena = cell.arena
+    mode = syscalls.FALLOC_FL_PUNCH_HOLE | syscalls.FALLOC_FL_KEEP_SIZE
+    syscalls.fallocate(arena.fd, mode, cell.data - cast(p_char, arena.header), arena.cell_size)
+    cell.committed = 0
+    add(address(arena.header.epoch), 1)
+
+
+def rank(place: p_char) -> uint64_t:
+    """How many arenas start at or below the address."""
+    arenas = cast(pointer[pointer[Arena]], by_address.data)
+    low: uint64_t = 0
+    high: uint64_t = count
+    while low < high:
+        middle: uint64_t = (low + high) // 2
+        if cast(p_char, arenas[middle].header) <= place:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def find(place: p_char) -> pointer[Cell]:
+    """The cell in use that the address lies in, or NULL."""
+    below = rank(place)
+    if not below:
+        return NULL
+    arena = cast(pointer[pointer[Arena]], by_address.data)[below - 1]
+    offset: uint64_t = place - cast(p_char, arena.header)
+    if not HEADER_SIZE <= offset < arena.length:
+        return NULL
+    cell = arena.cells + (offset - HEADER_SIZE) // arena.cell_size
+    return cell if cell.state == HELD and place < cell.data + cell.size else NULL
+
+
+def cell_of(piece: pointer[Piece]) -> pointer[Cell]:
+    """The cell that holds every byte of the piece, or NULL."""
+    cell = find(piece.base)
+    return cell if cell != NULL and layout.lies_within(piece, cell.data, cell.size) else NULL
+
+
+def note_fork() -> cython.void:
+    for index in range(count):
+        add(address(cast(pointer[pointer[Arena]], by_address.data)[index].header.forks), 1)
+
+
+def forget_all() -> cython.void:
+    """In a forked child, which keeps only the mappings that its inherited arrays need."""
+    global count
+    for index in range(count):
+        arena = cast(pointer[pointer[Arena]], by_address.data)[index]
+        close(arena.fd)
+        needed: bint = False
+        for number in range(arena.started):
+            needed |= arena.cells[number].state == HELD
+        if not needed:
+            mman.munmap(arena.header, arena.length)
+    by_address.size = count = 0

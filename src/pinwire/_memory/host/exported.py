@@ -1,0 +1,162 @@
+"""Who may still read each cell. The caller holds `arenas.guard`.
+
+The owner counts how often it has lent a cell to a reader, and the reader counts in the arena's
+header how often it has let go. So returning a cell takes no message and no system call.
+
+A reader that dies counts nothing. So each gets a descriptor of its own, marked with a lock, which
+the kernel lifts once no process has that descriptor open or mapped.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdio import SEEK_SET, snprintf
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._linux import syscalls
+from cython.cimports.pinwire._linux.atomics import load, store
+from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
+from cython.cimports.pinwire._memory.host import arenas
+from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Ledger, Loan
+from cython.cimports.pinwire._util.buffer import extend
+from cython.cimports.posix import fcntl
+from cython.cimports.posix.unistd import close
+
+last_mark = cython.declare(int64_t, 0)
+
+
+def open_ledger() -> pointer[Ledger]:
+    global last_mark
+    ledger = cast(pointer[Ledger], calloc(1, sizeof(Ledger)))
+    if ledger != NULL:
+        last_mark += 1
+        ledger.references, ledger.mark = 1, last_mark
+    return ledger
+
+
+def end_ledger(ledger: pointer[Ledger]) -> cython.void:
+    ledger.ended = True
+    arenas.drop_ledger(ledger)
+
+
+def has_arena(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+    readers = cast(pointer[pointer[Ledger]], arena.readers.data)
+    for index in range(arena.readers.size // sizeof(p_void)):  # noqa: SIM110
+        if readers[index] == ledger:
+            return True
+    return False
+
+
+def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+    """False without memory."""
+    readers = cast(pointer[pointer[Ledger]], arena.readers.data)
+    kept: uint64_t = 0
+    for index in range(arena.readers.size // sizeof(p_void)):
+        if readers[index].ended:
+            arenas.drop_ledger(readers[index])
+        else:
+            readers[kept] = readers[index]
+            kept += 1
+    arena.readers.size = kept * sizeof(p_void)
+    place = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
+    if place != NULL:
+        place[0] = ledger
+        ledger.references += 1
+    return place != NULL
+
+
+def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:
+    """A new descriptor for the reader or, where none can be made, the arena's own."""
+    path = cython.declare(cython.char[32])
+    snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
+    fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
+    if fd >= 0 and try_lock(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, ledger.mark) >= 0:
+        return fd
+    if fd >= 0:
+        close(fd)
+    ledger.unmarked = True
+    return arena.fd
+
+
+def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+    """True if the reader is sure never to see the arena again."""
+    if not ledger.ended or ledger.unmarked:
+        return False
+    return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
+
+
+def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
+    """The kind of lock that the call reports, or -1."""
+    request = cython.declare(fcntl.flock)
+    memset(address(request), 0, sizeof(request))
+    request.l_type, request.l_whence, request.l_start, request.l_len = kind, SEEK_SET, byte, 1
+    return -1 if fcntl.fcntl(fd, command, address(request)) else request.l_type
+
+
+def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
+    """NULL without memory."""
+    loan = cell.loans
+    while loan != NULL and loan.ledger != ledger:
+        loan = loan.next
+    if loan == NULL:
+        collect(cell)  # or a cell that lives long would keep a loan for every past reader
+        loan = new_loan(cell.arena)
+        if loan == NULL:
+            return NULL
+        loan.ledger, loan.next, cell.loans = ledger, cell.loans, loan
+        ledger.references += 1
+        cell.arena.loans += 1
+    loan.lent += 1
+    return loan
+
+
+def new_loan(arena: pointer[Arena]) -> pointer[Loan]:
+    loan = arena.spare_loans
+    if loan != NULL:
+        arena.spare_loans = loan.next
+        return loan
+    offset = cast(p_char, arena.header.returned + arena.words) - cast(p_char, arena.header)
+    if arena.words == WORDS or (offset % 4096 == 0 and arenas.take_pages(arena.fd, offset, 1)):
+        return NULL
+    loan = cast(pointer[Loan], calloc(1, sizeof(Loan)))
+    if loan != NULL:
+        loan.word = arena.words
+        arena.words += 1
+    return loan
+
+
+def collect(cell: pointer[Cell]) -> bint:
+    """Ends the loans that are over. True if no reader that is still connected has one."""
+    arena = cell.arena
+    awaited: bint = False
+    link = address(cell.loans)
+    while link[0] != NULL:
+        loan = link[0]
+        returned = arena.header.returned + loan.word
+        if load(returned) != loan.lent:
+            if not has_left(loan.ledger, arena):
+                awaited |= not loan.ledger.ended
+                link = address(loan.next)
+                continue
+            loan.lent = load(returned)
+        link[0] = loan.next
+        arenas.drop_ledger(loan.ledger)
+        loan.next, arena.spare_loans = arena.spare_loans, loan
+        arena.loans -= 1
+    return not awaited
+
+
+def write_off(cell: pointer[Cell]) -> cython.void:
+    """Forgets the loans of a cell that will never be used again."""
+    while cell.loans != NULL:
+        loan = cell.loans
+        cell.loans = loan.next
+        arenas.drop_ledger(loan.ledger)
+        free(loan)
+
+
+def take_freed(ledger: pointer[Ledger]) -> uint64_t:
+    """The generation of an arena that the peer should let go of. There must be one."""
+    ledger.freed.size -= 8
+    store(address(ledger.has_freed), cast(uint32_t, ledger.freed.size != 0))
+    return cast(pointer[uint64_t], ledger.freed.data + ledger.freed.size)[0]

@@ -1,0 +1,352 @@
+"""Hands out cells of shared memory, and takes them back when nobody can see them any more.
+
+Nobody waits for a cell that a forked child or a disconnected reader may see: it is never used
+again. Its arena then drains and is closed, which leaves the freeing to the kernel. If other cells
+keep the arena open, a reader's cell loses its pages when that reader lets go or dies.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._linux.atomics import load, lock, swap, unlock
+from cython.cimports.pinwire._linux.syscalls import (
+    HUGE_PAGE,
+    eventfd_write,
+    futex_wait,
+    now,
+    pthread_atfork,
+)
+from cython.cimports.pinwire._memory.host import arenas, exported
+from cython.cimports.pinwire._memory.host.arenas import Arena, Cell
+from cython.cimports.pinwire._memory.host.heap import (
+    LARGEST_ARENA,
+    MOST_CELLS,
+    MOST_IDLE_BYTES,
+    PAGE,
+    SIZES,
+    SMALLEST_ARENA,
+    SMALLEST_BITS,
+    Shelf,
+)
+
+timer = -1
+by_size = cython.declare(Shelf[SIZES])
+pools = cython.declare(pointer[Shelf], NULL)
+doomed = cython.declare(pointer[Cell], NULL)
+orphans = cython.declare(pointer[Cell], NULL)
+struck = cython.declare(pointer[Arena], NULL)  # linked through `shelf`
+idle_bytes = cython.declare(uint64_t, 0)  # outside pools
+
+
+def shelf_for(size: uint64_t) -> pointer[Shelf]:
+    """Rounding up costs only address space, since a cell gets pages for what is asked of it."""
+    cell_size: uint64_t = 1 << SMALLEST_BITS
+    shelf: pointer[Shelf] = by_size
+    while cell_size < size:
+        cell_size *= 2
+        shelf += 1
+    shelf.cell_size = cell_size
+    return shelf
+
+
+def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[Shelf]:
+    """A pool's own shelf. NULL without memory."""
+    global pools
+    shelf = cast(pointer[Shelf], calloc(1, sizeof(Shelf)))
+    if shelf != NULL:
+        step: uint64_t = PAGE if size >= PAGE else 1 << SMALLEST_BITS
+        if size >= HUGE_PAGE:
+            step = HUGE_PAGE
+        shelf.cell_size, shelf.limit = (size + step - 1) // step * step, limit
+        lock(address(arenas.guard))
+        shelf.next, pools = pools, shelf
+        unlock(address(arenas.guard))
+    return shelf
+
+
+def close_shelf(shelf: pointer[Shelf]) -> cython.void:
+    lock(address(arenas.guard))
+    shelf.closed = True
+    while shelf.idle != NULL:
+        move(shelf.idle, arenas.DOOMED)
+    unlock_and_tidy()
+
+
+def take(shelf: pointer[Shelf], size: uint64_t, taken: pointer[pointer[Cell]]) -> cython.int:
+    """Returns 0, EAGAIN if a pool has none free, or an errno. The cell may lack pages."""
+    lock(address(arenas.guard))
+    error: cython.int = 0
+    cell = find_free(shelf)
+    while cell == NULL and not error:
+        error = errno.EAGAIN if 0 < shelf.limit <= shelf.used else grow(shelf)
+        if not error:
+            cell = find_free(shelf)
+    if cell != NULL:
+        cell.size, cell.forks = size, load(address(cell.arena.header.forks))
+        move(cell, arenas.HELD)
+        shelf.used += 1
+    unlock_and_tidy()
+    taken[0] = cell
+    return error
+
+
+def find_free(shelf: pointer[Shelf]) -> pointer[Cell]:
+    if shelf.idle == NULL and shelf.lent != NULL:
+        collect(shelf, shelf.limit or 4)
+    if 0 < shelf.limit <= shelf.used:
+        return NULL
+    if shelf.idle != NULL:
+        return shelf.idle.prev  # the newest is the likeliest to be in cache
+    cell, arena = shelf.vacant, shelf.newest
+    if cell == NULL and arena != NULL and arena.started < arena.count:
+        cell = arena.cells + arena.started
+        cell.arena = arena
+        cell.data = cast(p_char, arena.header) + arenas.HEADER_SIZE
+        cell.data += arena.started * arena.cell_size
+        arena.started += 1
+    if cell != NULL:
+        cell.arena.busy += 1
+    return cell
+
+
+def grow(shelf: pointer[Shelf]) -> cython.int:
+    """Each arena is twice the last, so that many arrays need few descriptors."""
+    cells: uint64_t = shelf.limit
+    if not cells:
+        cells = max(SMALLEST_ARENA // shelf.cell_size, 4) << min(shelf.arenas, 16)
+        cells = max(min(cells, LARGEST_ARENA // shelf.cell_size, cast(uint64_t, MOST_CELLS)), 1)
+    arena: pointer[Arena] = NULL
+    error = arenas.create(shelf.cell_size, cells, address(arena))
+    if error:
+        return error
+    if not arenas.enlist(arena):
+        arenas.destroy(arena)
+        return errno.ENOMEM
+    arena.shelf, shelf.newest = shelf, arena
+    shelf.arenas += 1
+    if timer >= 0:
+        eventfd_write(timer, 1)
+    return 0
+
+
+def drop(cell: pointer[Cell]) -> cython.void:
+    """The holder has gone."""
+    lock(address(arenas.guard))
+    arenas.wake_pool(cell.arena.header)
+    if exported.collect(cell):
+        settle(cell)
+    else:
+        move(cell, arenas.LENT)
+    unlock_and_tidy()
+
+
+def collect(shelf: pointer[Shelf], most: uint64_t) -> cython.void:
+    """Looks at some lent cells, going on from where the last look ended."""
+    for _ in range(min(most, shelf.used)):
+        cell = shelf.lent
+        if cell == NULL:
+            return
+        shelf.lent = cell.next
+        if exported.collect(cell):
+            settle(cell)
+
+
+def settle(cell: pointer[Cell]) -> cython.void:
+    arena = cell.arena
+    shelf = cast(pointer[Shelf], arena.shelf)
+    shelf.used -= 1
+    if cell.loans != NULL or was_forked(cell):
+        move(cell, arenas.UNUSED if cell.loans == NULL else arenas.ORPHANED)
+        drain(arena)
+        let_go(arena)
+    elif arena.draining or shelf.closed or not cell.size or (timer < 0 and not shelf.limit):
+        move(cell, arenas.DOOMED)
+    else:
+        cell.idle_since = now()
+        move(cell, arenas.IDLE)
+        limit_idle(cell)
+
+
+def free_orphans() -> cython.void:
+    """Each look may cost a system call, so it gives up after a few that are in vain."""
+    global orphans
+    misses: cython.int = 0
+    while orphans != NULL and misses < 32:
+        cell = orphans
+        orphans = cell.next
+        exported.collect(cell)
+        if cell.loans != NULL:
+            misses += 1
+        elif was_forked(cell):
+            move(cell, arenas.UNUSED)
+        else:
+            cell.arena.busy += 1
+            move(cell, arenas.DOOMED)
+
+
+def was_forked(cell: pointer[Cell]) -> bint:
+    return cell.forks != load(address(cell.arena.header.forks))
+
+
+def drain(arena: pointer[Arena]) -> cython.void:
+    if arena.draining:
+        return
+    arena.draining = True
+    shelf = cast(pointer[Shelf], arena.shelf)
+    if shelf.newest == arena:
+        shelf.newest = NULL
+    for index in range(arena.started):
+        cell = arena.cells + index
+        if cell.state == arenas.IDLE or cell.state == arenas.VACANT:
+            move(cell, arenas.DOOMED if cell.state == arenas.IDLE else arenas.UNUSED)
+
+
+def limit_idle(spared: pointer[Cell]) -> cython.void:
+    """One cell of any size may wait, so that a loop over huge arrays finds its memory again."""
+    while idle_bytes > MOST_IDLE_BYTES:
+        oldest: pointer[Cell] = NULL
+        for index in range(cast(cython.int, SIZES)):
+            cell = by_size[index].idle
+            if cell == NULL or cell == spared:  # noqa: SIM109
+                continue
+            if oldest == NULL or cell.idle_since < oldest.idle_since:
+                oldest = cell
+        if oldest == NULL:
+            return
+        move(oldest, arenas.DOOMED)
+
+
+def wait(shelf: pointer[Shelf], ns: int64_t) -> cython.void:
+    """Sleeps until one of a pool's cells may be free, or for at most that long."""
+    lock(address(arenas.guard))
+    arena = shelf.newest if shelf.lent == NULL else shelf.lent.arena
+    if arena == NULL or shelf.arenas > 1:
+        ns = min(ns, 2_000_000)  # the wake-up may come in another arena
+    if arena == NULL:
+        unlock(address(arenas.guard))
+        unused: cython.uint = 0
+        futex_wait(address(unused), 0, ns)
+        return
+    arena.busy += 1
+    swap(address(arena.header.wanted), 1)
+    collect(shelf, shelf.limit)
+    full: bint = shelf.used >= shelf.limit
+    unlock(address(arenas.guard))
+    if full:
+        futex_wait(address(arena.header.wanted), 1, ns)
+    lock(address(arenas.guard))
+    let_go(arena)
+    unlock_and_tidy()
+
+
+def tick(idle_before: int64_t) -> cython.void:
+    """Gives back the memory that was idle before that time."""
+    lock(address(arenas.guard))
+    for index in range(cast(cython.int, SIZES)):
+        shelf: pointer[Shelf] = by_size + index
+        collect(shelf, 4096)
+        while shelf.idle != NULL and shelf.idle.idle_since < idle_before:
+            move(shelf.idle, arenas.DOOMED)
+    link = address(pools)
+    while link[0] != NULL:
+        shelf = link[0]
+        collect(shelf, 4096)
+        if shelf.closed and not shelf.arenas:
+            link[0] = shelf.next
+            free(shelf)
+        else:
+            link = address(shelf.next)
+    free_orphans()
+    unlock_and_tidy()
+
+
+def move(cell: pointer[Cell], state: cython.int) -> cython.void:
+    global idle_bytes
+    head = list_for(cell)
+    if head != NULL:
+        cell.prev.next, cell.next.prev = cell.next, cell.prev
+        if head[0] == cell:
+            head[0] = NULL if cell.next == cell else cell.next
+    if not cast(pointer[Shelf], cell.arena.shelf).limit:
+        idle_bytes -= cell.committed if cell.state == arenas.IDLE else 0
+        idle_bytes += cell.committed if state == arenas.IDLE else 0
+    cell.state = state
+    head = list_for(cell)
+    if head != NULL and head[0] == NULL:
+        head[0] = cell.prev = cell.next = cell
+    elif head != NULL:
+        cell.prev, cell.next = head[0].prev, head[0]
+        cell.prev.next = cell.next.prev = cell
+
+
+def list_for(cell: pointer[Cell]) -> pointer[pointer[Cell]]:
+    shelf = cast(pointer[Shelf], cell.arena.shelf)
+    if cell.state == arenas.IDLE:
+        return address(shelf.idle)
+    if cell.state == arenas.LENT:
+        return address(shelf.lent)
+    if cell.state == arenas.VACANT:
+        return address(shelf.vacant)
+    if cell.state == arenas.ORPHANED:
+        return address(orphans)
+    return address(doomed) if cell.state == arenas.DOOMED else NULL
+
+
+def let_go(arena: pointer[Arena]) -> cython.void:
+    global struck
+    arena.busy -= 1
+    if not arena.busy:
+        drain(arena)
+        for index in range(arena.started):
+            if arena.cells[index].state == arenas.ORPHANED:
+                move(arena.cells + index, arenas.UNUSED)
+                exported.write_off(arena.cells + index)
+        cast(pointer[Shelf], arena.shelf).arenas -= 1
+        arenas.strike(arena)
+        arena.shelf, struck = cast(p_void, struck), arena
+
+
+def unlock_and_tidy() -> cython.void:
+    """Freeing pages takes long, so it is done outside the lock."""
+    global struck
+    while doomed != NULL or struck != NULL:
+        cell, arena = doomed, struck
+        if cell == NULL:
+            struck = cast(pointer[Arena], arena.shelf)
+            unlock(address(arenas.guard))
+            arenas.destroy(arena)
+            lock(address(arenas.guard))
+            continue
+        move(cell, arenas.UNUSED)
+        if cell.arena.cell_size >= PAGE:
+            unlock(address(arenas.guard))
+            arenas.punch(cell)
+            lock(address(arenas.guard))
+        if not cell.arena.draining:
+            move(cell, arenas.VACANT)
+        let_go(cell.arena)
+    unlock(address(arenas.guard))
+
+
+def before_fork() -> cython.void:
+    lock(address(arenas.guard))
+    arenas.note_fork()
+
+
+def in_parent() -> cython.void:
+    unlock(address(arenas.guard))
+
+
+def in_child() -> cython.void:
+    global timer, pools, doomed, orphans, struck, idle_bytes
+    arenas.guard.state = arenas.guard.waiters = 0
+    arenas.forget_all()
+    memset(by_size, 0, sizeof(by_size))
+    pools, doomed, orphans, struck = NULL, NULL, NULL, NULL
+    timer, idle_bytes = -1, 0
+
+
+pthread_atfork(before_fork, in_parent, in_child)

@@ -1,0 +1,278 @@
+"""Arrays that lie in a peer's arenas. They stay valid whatever becomes of the peer."""
+
+from __future__ import annotations
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux import fork
+from cython.cimports.pinwire._linux.atomics import Mutex, add, lock, unlock
+from cython.cimports.pinwire._linux.memfd import map_sealed
+from cython.cimports.pinwire._linux.syscalls import pthread_atfork
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Axis, Piece
+from cython.cimports.pinwire._memory.cache import mappings
+from cython.cimports.pinwire._memory.cache.mappings import Key, Mapping, Opener
+from cython.cimports.pinwire._memory.host import pinning
+from cython.cimports.pinwire._memory.host.arenas import (
+    HEADER_SIZE,
+    NO_WORD,
+    WORDS,
+    Header,
+    wake_pool,
+)
+from cython.cimports.pinwire._memory.host.imported import (
+    MOST_MAPPED,
+    MOST_SOURCES,
+    Borrowed,
+    Bundle,
+    Imports,
+    Source,
+)
+from cython.cimports.pinwire._util.buffer import extend, free_buffer
+from cython.cimports.posix import mman
+from cython.cimports.posix.unistd import pread, pwrite
+
+LARGEST = cython.declare(uint64_t, 2**61)
+
+guard = cython.declare(Mutex)
+in_sight = cython.declare(pointer[Borrowed], NULL)
+
+
+def add_source(imports: pointer[Imports], key: pointer[Key], fd: cython.int) -> cython.int:
+    """Takes over the descriptor if it returns 0. Otherwise: ENOMEM, or EPROTO for nonsense."""
+    if not HEADER_SIZE < key.length < LARGEST or key.base > UINT64_MAX - key.length:
+        return errno.EPROTO
+    if imports.sources.size >= MOST_SOURCES * sizeof(Source):
+        return errno.EPROTO
+    if imports.cache == NULL:
+        imports.cache = mappings.new_cache(MOST_MAPPED, UINT64_MAX)
+    source = cast(pointer[Source], extend(address(imports.sources), sizeof(Source)))
+    if source == NULL:
+        return errno.ENOMEM
+    source.key, source.fd = key[0], fd
+    if imports.cache == NULL:
+        imports.sources.size -= sizeof(Source)
+        return errno.ENOMEM
+    return 0
+
+
+def find_source(imports: pointer[Imports], generation: uint64_t) -> pointer[Source]:
+    sources = cast(pointer[Source], imports.sources.data)
+    for index in range(imports.sources.size // sizeof(Source)):
+        if sources[index].key.generation == generation:
+            return sources + index
+    return NULL
+
+
+def remove_source(imports: pointer[Imports], generation: uint64_t) -> cython.void:
+    source = find_source(imports, generation)
+    if source != NULL:
+        mappings.forget(imports.cache, source.key.device, source.key.base, generation)
+        fork.close_kept(source.fd)
+        imports.sources.size -= sizeof(Source)
+        source[0] = cast(pointer[Source], imports.sources.data + imports.sources.size)[0]
+
+
+def close_imports(imports: pointer[Imports]) -> cython.void:
+    for index in range(imports.sources.size // sizeof(Source)):
+        fork.close_kept(cast(pointer[Source], imports.sources.data)[index].fd)
+    free_buffer(address(imports.sources))
+    if imports.cache != NULL:
+        mappings.close_cache(imports.cache)
+        imports.cache = NULL
+
+
+def borrow(
+    imports: pointer[Imports],
+    generation: uint64_t,
+    word: uint32_t,
+    piece: pointer[Piece],
+    bundle: pointer[pointer[Bundle]],
+) -> cython.int:
+    """Adds a piece, whose base is an offset in the arena. Returns 0, ENOMEM or EPROTO."""
+    source = find_source(imports, generation)
+    if source == NULL or (word >= WORDS and word != NO_WORD):
+        return errno.EPROTO
+    first = cast(p_char, cast(uint64_t, HEADER_SIZE))
+    if not layout.lies_within(piece, first, source.key.length - HEADER_SIZE):
+        return errno.EPROTO
+    if bundle[0] != NULL and bundle[0].nbytes + piece.nbytes >= LARGEST:
+        return errno.EPROTO
+    opener = Opener(open_arena, close_arena, source)
+    mapping: pointer[Mapping] = NULL
+    error = mappings.acquire(imports.cache, address(source.key), address(opener), address(mapping))
+    if error and error != errno.ENOMEM:
+        return errno.EPROTO
+    # Without room for the whole arena, a view is copied and a payload is streamed.
+    low: int64_t = 0
+    copied: uint64_t = 0
+    if error and word != NO_WORD:
+        copied = layout.extent_of(piece, address(low))
+    axes_size = piece.ndim * sizeof(Axis)
+    borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + axes_size + 64 + copied))
+    if borrowed != NULL:
+        borrowed.mapping, borrowed.word = (NULL if error else mapping), word
+        borrowed.references, borrowed.generation, borrowed.seen = 1, fork.generation, False
+        borrowed.piece = piece[0]
+        borrowed.piece.axes = cast(pointer[Axis], borrowed + 1) if piece.ndim else NULL
+        memcpy(borrowed + 1, piece.axes, axes_size)
+        offset = cast(uint64_t, piece.base)
+        copy: p_char = cast(p_char, borrowed + 1) + axes_size
+        copy += (offset + low - cast(uint64_t, copy)) % 64  # aligned as the original is
+        borrowed.piece.base = copy - low if error else mapping.address + offset
+        if read_all(source.fd, copy, copied, offset + low) and add_to(bundle, borrowed):
+            if error and word == NO_WORD:
+                bundle[0].is_unmapped = True
+            if copied:
+                return_unmapped(source.fd, word)
+            return 0
+    free(borrowed)
+    if not error:
+        mappings.release(mapping)
+    return errno.ENOMEM
+
+
+def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) -> bint:
+    done: uint64_t = 0
+    while done < size:
+        part = pread(fd, place + done, size - done, offset + done)
+        if part <= 0:
+            return False
+        done += part
+    return True
+
+
+def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
+    """Only this reader counts in that word, and none of its threads has the arena mapped."""
+    place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
+    count: uint32_t = 0
+    if read_all(fd, cast(p_char, address(count)), 4, place):
+        count += 1
+        pwrite(fd, address(count), 4, place)
+
+
+def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
+    if place[0] == NULL:
+        place[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    bundle = place[0]
+    if bundle == NULL:
+        return False
+    bundle.pieces.size = bundle.count * sizeof(Piece)
+    bundle.items.size = bundle.count * sizeof(p_void)
+    piece = cast(pointer[Piece], extend(address(bundle.pieces), sizeof(Piece)))
+    item = cast(pointer[pointer[Borrowed]], extend(address(bundle.items), sizeof(p_void)))
+    if piece == NULL or item == NULL:
+        return False
+    piece[0], item[0] = borrowed.piece, borrowed
+    bundle.count += 1
+    bundle.nbytes += piece.nbytes
+    return True
+
+
+def free_bundle(bundle: pointer[Bundle]) -> cython.void:
+    if bundle != NULL:
+        for index in range(bundle.count):
+            let_go(cast(pointer[pointer[Borrowed]], bundle.items.data)[index])
+        free_buffer(address(bundle.pieces))
+        free_buffer(address(bundle.items))
+        free(bundle)
+
+
+def let_go(borrowed: pointer[Borrowed]) -> cython.void:
+    if borrowed.generation != fork.generation or add(address(borrowed.references), -1):
+        return
+    if borrowed.seen:
+        global in_sight
+        lock(address(guard))
+        if borrowed.prev == NULL:
+            in_sight = borrowed.next
+        else:
+            borrowed.prev.next = borrowed.next
+        if borrowed.next != NULL:
+            borrowed.next.prev = borrowed.prev
+        unlock(address(guard))
+    if borrowed.mapping == NULL:
+        free(borrowed)
+        return
+    if borrowed.word != NO_WORD:
+        header = cast(pointer[Header], borrowed.mapping.address)
+        add(header.returned + borrowed.word, 1)
+        wake_pool(header)
+    mappings.release(borrowed.mapping)
+    free(borrowed)
+
+
+@cython.final
+@cython.freelist(8)
+@cython.cclass
+class Sight:
+    """Keeps a peer's cell for as long as a view uses it."""
+
+    def __dealloc__(self) -> None:
+        if self.borrowed != NULL:
+            let_go(self.borrowed)
+
+
+def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
+    global in_sight
+    sight: Sight = Sight.__new__(Sight)
+    borrowed = sight.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
+    add(address(borrowed.references), 1)
+    if not borrowed.seen and borrowed.mapping != NULL:
+        lock(address(guard))
+        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, in_sight
+        if in_sight != NULL:
+            in_sight.prev = borrowed
+        in_sight = borrowed
+        unlock(address(guard))
+    return sight
+
+
+def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
+    # Writable, since PyTorch has no read-only tensors and a write would be a segfault.
+    place[0] = map_sealed(cast(pointer[Source], source).fd, key.length, True)
+    if place[0] == NULL:
+        return errno.errno
+    pinning.enrol(place[0], key.length, address(cast(pointer[Header], place[0]).epoch))
+    return 0
+
+
+def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
+    pinning.forget(place, key.length)
+    mman.munmap(place, key.length)
+
+
+def pass_on(inherited: bint) -> cython.void:
+    """A child inherits the views, and their owners learn never to use those cells again."""
+    borrowed = in_sight
+    done: pointer[Mapping] = NULL
+    while borrowed != NULL:
+        if borrowed.mapping != done:
+            done = borrowed.mapping
+            advice = mman.MADV_DOFORK if inherited else mman.MADV_DONTFORK
+            mman.madvise(done.address, done.key.length, advice)
+            add(address(cast(pointer[Header], done.address).forks), inherited)
+        borrowed = borrowed.next
+
+
+def before_fork() -> cython.void:
+    lock(address(guard))
+    pass_on(True)
+
+
+def in_parent() -> cython.void:
+    pass_on(False)  # or a later child would keep the arena without having a view of it
+    unlock(address(guard))
+
+
+def in_child() -> cython.void:
+    global in_sight
+    guard.state = guard.waiters = 0
+    in_sight = NULL
+
+
+pthread_atfork(before_fork, in_parent, in_child)

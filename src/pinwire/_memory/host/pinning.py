@@ -1,0 +1,147 @@
+"""Keeps the pages of shared arrays pinned, so that a device copies them at the bus's full speed.
+
+What is pinned is a second mapping of the pages, which nothing else uses. A pin of the array's own
+addresses would upset the application's copies and pins of them, and would have to end before the
+arena is unmapped, which may mean a wait for the device.
+
+An arena's owner counts up its epoch whenever it gives pages back. An older pin may hold pages that
+are no longer the arena's, and is never used again.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import UINT64_MAX, uint32_t, uint64_t
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memset
+from cython.cimports.pinwire._devices import releasing
+from cython.cimports.pinwire._devices.engine import Engine
+from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, unlock
+from cython.cimports.pinwire._linux.syscalls import pthread_atfork
+from cython.cimports.pinwire._memory.cache import interval_tree, lru
+from cython.cimports.pinwire._memory.cache.interval_tree import Index
+from cython.cimports.pinwire._memory.cache.lru import INVALIDATED, Stats, Table
+from cython.cimports.pinwire._memory.host.pinning import (
+    _SC_PAGESIZE,
+    _SC_PHYS_PAGES,
+    MOST_PINS,
+    MREMAP_MAYMOVE,
+    Mapped,
+    Pin,
+    mremap,
+    sysconf,
+)
+from cython.cimports.posix import mman
+
+guard = cython.declare(Mutex)
+arenas = cython.declare(Index)
+pins = cython.declare(Table)
+stats = cython.declare(Stats)
+page = cython.declare(uint64_t, sysconf(_SC_PAGESIZE))
+most_bytes = cython.declare(uint64_t, sysconf(_SC_PHYS_PAGES) * page // 4)
+
+
+def enrol(base: p_char, length: uint64_t, epoch: pointer[uint32_t]) -> cython.void:
+    """For an arena that has just been mapped. Without memory it is simply never pinned."""
+    mapped = cast(pointer[Mapped], calloc(1, sizeof(Mapped)))
+    if mapped != NULL:
+        mapped.range.start, mapped.epoch = cast(uint64_t, base), epoch
+        mapped.range.end = mapped.range.start + (length + page - 1) // page * page
+        lock(address(guard))
+        interval_tree.add(address(arenas), address(mapped.range))
+        unlock(address(guard))
+
+
+def forget(base: p_char, length: uint64_t) -> cython.void:
+    """For an arena that is about to be unmapped."""
+    start = cast(uint64_t, base)
+    lock(address(guard))
+    mapped = interval_tree.containing(address(arenas), 0, start, start + length)
+    if mapped != NULL:
+        interval_tree.remove(address(arenas), mapped)
+        free(mapped)
+    lru.invalidate(address(pins), 0, start, start + length)
+    unlock_and_unpin()
+
+
+def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
+    """A pin to release, or NULL if the memory is not shared. The caller keeps it mapped.
+
+    A full cache takes no more, and evicts nothing: to unpin costs a wait for the whole device.
+    """
+    low: uint64_t = cast(uint64_t, start) // page * page
+    high: uint64_t = (cast(uint64_t, start) + size + page - 1) // page * page
+    lock(address(guard))
+    pin = cast(pointer[Pin], lru.containing(address(pins), 0, low, high))
+    if pin != NULL and pin.pinned_in == load(pin.epoch):
+        lru.hold(address(pins), address(pin.entry))
+        unlock(address(guard))
+        return pin
+    if pin != NULL:
+        lru.retire(address(pins), address(pin.entry), INVALIDATED)
+    mapped = cast(pointer[Mapped], interval_tree.containing(address(arenas), 0, low, high))
+    has_room: bint = stats.entries < MOST_PINS and stats.bytes + high - low <= most_bytes
+    epoch: pointer[uint32_t] = mapped.epoch if mapped != NULL and has_room else NULL
+    unlock_and_unpin()
+    # The epoch is 0 in the arenas of a version of pinwire that does not count.
+    return NULL if epoch == NULL or not load(epoch) else new_pin(engine, low, high, epoch)
+
+
+def new_pin(
+    engine: Engine, low: uint64_t, high: uint64_t, epoch: pointer[uint32_t]
+) -> pointer[Pin]:
+    """A refusal is listed too, so that the driver is not asked again at each message."""
+    pin = cast(pointer[Pin], calloc(1, sizeof(Pin)))
+    if pin == NULL:
+        return NULL
+    pin.entry.range.start, pin.entry.range.end = low, high
+    pin.epoch, pin.pinned_in = epoch, load(epoch)
+    alias = mremap(cast(p_void, low), 0, high - low, MREMAP_MAYMOVE)  # from size 0, it duplicates
+    if alias != mman.MAP_FAILED:
+        mman.madvise(alias, high - low, mman.MADV_DONTFORK)
+        if engine.pin(cast(p_char, alias), high - low, address(pin.undo)).code:
+            mman.munmap(alias, high - low)
+        else:
+            pin.alias = cast(p_char, alias)
+    lock(address(guard))
+    lru.add(address(pins), address(pin.entry))
+    unlock(address(guard))
+    return pin
+
+
+def release(pin: pointer[Pin]) -> cython.void:
+    lock(address(guard))
+    lru.release(address(pins), address(pin.entry))
+    unlock_and_unpin()
+
+
+def expire(everything: bint) -> cython.void:
+    """Ends the idle pins that are of an earlier epoch, which keep freed pages taken, or all."""
+    lock(address(guard))
+    entry = pins.idle.oldest
+    while entry != NULL:
+        pin, entry = cast(pointer[Pin], entry), entry.newer
+        if everything or pin.pinned_in != load(pin.epoch):
+            lru.retire(address(pins), address(pin.entry), INVALIDATED)
+    unlock_and_unpin()
+
+
+def unlock_and_unpin() -> cython.void:
+    while pins.finished.oldest != NULL:
+        pin = cast(pointer[Pin], lru.take_finished(address(pins)))
+        if pin.alias != NULL:
+            releasing.later(pin.undo, pin.alias, pin.entry.range.end - pin.entry.range.start)
+        free(pin)
+    unlock(address(guard))
+
+
+def reset() -> cython.void:
+    """At the start, and in a forked child, which has none of the pins."""
+    guard.state = guard.waiters = 0
+    memset(address(arenas), 0, sizeof(Index))
+    memset(address(pins), 0, sizeof(Table))
+    memset(address(stats), 0, sizeof(Stats))
+    pins.stats, pins.max_entries, pins.max_bytes = address(stats), UINT64_MAX, UINT64_MAX
+
+
+reset()
+pthread_atfork(NULL, NULL, reset)

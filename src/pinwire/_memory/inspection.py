@@ -1,0 +1,305 @@
+"""Finds where the bytes of any kind of array lie."""
+
+import mmap
+import sys
+
+import cython
+import numpy as np
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.buffer import PyObject_CheckBuffer
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING
+from cython.cimports.cpython.memoryview import PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
+from cython.cimports.pinwire._memory.array import dlpack, layout
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES
+from cython.cimports.pinwire._memory.device import device_arrays
+from cython.cimports.pinwire._memory.device.device_arrays import DeviceArray
+from cython.cimports.pinwire._memory.inspection import (
+    BYTEARRAY,
+    BYTES,
+    CUPY,
+    JAX,
+    NUMPY,
+    NUMPY_SCALAR,
+    RAW,
+    TORCH,
+    View,
+    code_of,
+    codes,
+)
+
+from pinwire._memory.array import dtypes, frameworks, gaps, interfaces
+
+cnp.import_array()
+
+for letter in "?bBhHiIlLqQefdFD":
+    codes[np.dtype(letter).num] = dtypes.CODED.index(np.dtype(letter)) + 1
+BYTE_CODE = cython.declare(cython.int, codes[np.dtype("u1").num])
+
+tensor_types = cython.declare(set, set())
+torch_dtypes = cython.declare(dict, {})
+strided = cython.declare(object, None)
+torch_gpus = cython.declare(str)  # the kind of device that PyTorch calls "cuda"
+cupy_types = cython.declare(set, set())
+cupy_gpus = cython.declare(str)
+own_type = cython.declare(object, None)
+storage_type = None
+torch_stream = cython.declare(object, frameworks.current_torch_stream)
+cupy_stream = cython.declare(object, frameworks.current_cupy_stream)
+
+
+def inspect(value: object, view: pointer[View], as_target: bint) -> object:
+    """Fills in `view`, and returns what keeps its memory in place, or None if it is no array.
+
+    The caller frees `view.piece.axes`. A TypeError's text says what the value is, as a noun.
+    """
+    return inspect_part(value, view, as_target, 0)
+
+
+def inspect_part(
+    value: object, view: pointer[View], as_target: bint, structure: uint64_t
+) -> object:
+    """For a caller that keeps the results for all the arrays of a structure, which it numbers."""
+    view.structure = structure
+    if cnp.PyArray_CheckExact(value):
+        if cnp.PyDataType_HASFIELDS(cast(cnp.ndarray, value).descr):
+            return inspect_records(value, view, as_target)
+        return inspect_numpy(cast(cnp.ndarray, value), view, NUMPY)
+    if type(value) is bytes:
+        view.writable = False
+        return inspect_bytes(value, PyBytes_AS_STRING(value), len(value), view, BYTES)
+    if type(value) in tensor_types:
+        return inspect_torch(value, view, as_target)
+    return inspect_other(value, view, as_target)
+
+
+def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
+    global storage_type, strided, torch_gpus, cupy_gpus, own_type
+    if type(value) is own_type:
+        return inspect_own(value, view)
+    if type(value) in cupy_types:
+        return inspect_cupy(value, view)
+    if isinstance(value, np.generic):
+        if type(value) is not value.dtype.type:
+            return None
+        array = np.array(value)
+        if array.dtype.names is not None:
+            array = gaps.without_gaps(array)
+        holder = inspect_numpy(array, view, NUMPY_SCALAR)
+        view.writable = False
+        return holder
+    if type(value) is np.memmap:
+        return inspect_numpy(value, view, NUMPY)
+    if type(value) is bytearray or isinstance(value, (mmap.mmap, memoryview)):
+        return inspect_buffer(value, view)
+    if isinstance(value, (np.ndarray, bytes, bytearray)):
+        return None  # a subclass would lose its meaning
+    if frameworks.is_instance(value, "torch", "Tensor"):
+        if not frameworks.is_plain_tensor(value):
+            return None
+        torch = sys.modules["torch"]
+        strided, torch_gpus = torch.strided, "rocm" if torch.version.hip else "cuda"
+        storage_type = torch.UntypedStorage
+        tensor_types.add(type(value))
+        return inspect_torch(value, view, as_target)
+    if frameworks.is_instance(value, "jax", "Array"):
+        array = frameworks.from_jax(value)
+        holder = inspect_foreign(dlpack.import_array(value) if array is None else array, view, JAX)
+        view.writable = False
+        return holder
+    if frameworks.is_instance(value, "cupy", "ndarray"):
+        cupy_gpus = "rocm" if sys.modules["cupy"].cuda.runtime.is_hip else "cuda"
+        cupy_types.add(type(value))
+        return inspect_cupy(value, view)
+    if frameworks.is_instance(value, "pinwire", "Tensor"):
+        own_type = type(value)
+        return inspect_own(value, view)
+    has_dlpack: bint = hasattr(type(value), "__dlpack__")
+    # A device array may have the buffer protocol too, for the memory that the host can reach.
+    if PyObject_CheckBuffer(value) and not (has_dlpack and dlpack.is_on_device(value)):
+        return inspect_buffer(value, view)
+    if has_dlpack:
+        return inspect_foreign(dlpack.import_array(value), view, NUMPY)
+    if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
+        return inspect_foreign(interfaces.from_cuda_interface(value), view, NUMPY)
+    return None
+
+
+def inspect_records(array: object, view: pointer[View], as_target: bint) -> object:
+    if not as_target and array.base is not None and gaps.hides_fields(array, False):
+        array = gaps.without_gaps(array)
+    return inspect_numpy(array, view, NUMPY)
+
+
+def inspect_cupy(array: object, view: pointer[View]) -> object:
+    """CuPy's DLPack garbles negative strides, and follows the current device's stream alone."""
+    strides = cython.declare(int64_t[MOST_AXES])
+    memory, dtype = array.data, array.dtype
+    view.kind, view.writable = CUPY, True
+    read_layout(view, strides, array.shape, array.strides, dtype)
+    found = inspect_device(view, cupy_gpus, memory.device_id, memory.ptr, strides, dtype)
+    found.owner, found.stream = array, cupy_stream
+    return found
+
+
+def inspect_own(tensor: object, view: pointer[View]) -> object:
+    """For a `pinwire.Tensor`, which may be in use on any stream."""
+    placed = tensor._placed
+    device = placed.backend.device
+    if device.kind == "cpu":
+        return inspect_numpy(placed.host_view(), view, NUMPY)
+    placed.backend.check()
+    strides = cython.declare(int64_t[MOST_AXES])
+    view.kind, view.writable = NUMPY, True
+    read_layout(view, strides, placed.shape, placed.strides, placed.dtype)
+    found = inspect_device(view, device.kind, device.number, placed.address, strides, placed.dtype)
+    found.owner, found.stream = placed.owner, interfaces.EVERY_STREAM
+    return found
+
+
+def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> object:
+    """For a NumPy array or a `Description`."""
+    if isinstance(array, np.ndarray):
+        return inspect_numpy(array, view, kind)
+    strides = cython.declare(int64_t[MOST_AXES])
+    view.kind, view.writable = kind, array.writable
+    read_layout(view, strides, array.shape, array.strides, array.dtype)
+    start: uint64_t = array.address if 0 < array.address < 2**64 else 0
+    found = inspect_device(view, array.kind, array.number, start, strides, array.dtype)
+    found.owner, found.stream = array.owner, array.stream
+    return found
+
+
+def read_layout(
+    view: pointer[View], strides: pointer[int64_t], shape: object, steps: object, dtype: cnp.dtype
+) -> cython.int:
+    """Without `steps` the array is in C order. An overflow there is refused later, by its size."""
+    if len(shape) > MOST_AXES:
+        raise TypeError(f"an array of more than {MOST_AXES} dimensions")
+    view.ndim, view.itemsize = len(shape), dtype.itemsize
+    dense: int64_t = view.itemsize
+    try:
+        for axis in range(view.ndim - 1, -1, -1):
+            view.shape[axis] = shape[axis]
+            strides[axis] = dense if steps is None else cast(int64_t, steps[axis])
+            dense *= view.shape[axis]
+    except OverflowError:
+        raise ValueError(
+            f"an array with the shape {tuple(shape)} and the strides {steps}, which is too large"
+        ) from None
+    return 0
+
+
+def inspect_device(
+    view: pointer[View],
+    kind: str,
+    number: object,
+    start: uint64_t,
+    strides: pointer[int64_t],
+    dtype: cnp.dtype,
+) -> DeviceArray:
+    """For a view that has its shape. The caller gives the result its owner and its stream."""
+    array = device_arrays.locate(
+        kind, number, start, view.itemsize, view.ndim, view.shape, strides, view.structure
+    )
+    device: cython.int = array.accelerator.number
+    view.home = PyBytes_AS_STRING(array.accelerator.home)
+    set_dtype(view, dtype)
+    data = cast(p_char, 0 if array.first is None else start)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
+    view.piece.device, array.contiguous = device, view.piece.axes == NULL
+    return array
+
+
+def inspect_numpy(array: cnp.ndarray, view: pointer[View], kind: cython.int) -> object:
+    set_dtype(view, array.descr)
+    view.kind, view.writable = kind, cnp.PyArray_ISWRITEABLE(array)
+    view.ndim, view.itemsize = cnp.PyArray_NDIM(array), cnp.PyArray_ITEMSIZE(array)
+    shape = cast(pointer[int64_t], cnp.PyArray_DIMS(array))
+    strides = cast(pointer[int64_t], cnp.PyArray_STRIDES(array))
+    for axis in range(view.ndim):
+        view.shape[axis] = shape[axis]
+    data = cnp.PyArray_BYTES(array)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, shape, strides)
+    return array
+
+
+def inspect_bytes(
+    holder: object, data: p_char, size: int64_t, view: pointer[View], kind: cython.int
+) -> object:
+    view.kind, view.code, view.itemsize, view.ndim = kind, BYTE_CODE, 1, 1
+    view.shape[0] = size
+    layout.set_flat(address(view.piece), data, size)
+    return holder
+
+
+def inspect_buffer(value: object, view: pointer[View]) -> object:
+    # The memoryview stops a bytearray or an mmap from being resized or closed meanwhile.
+    try:
+        memory = PyMemoryView_FromObject(value)
+    except (ValueError, BufferError) as error:
+        raise TypeError(f"a {type(value).__name__} that gives no buffer ({error})") from None
+    if type(value) is bytearray:
+        view.writable = True
+        buffer = PyMemoryView_GET_BUFFER(memory)
+        return inspect_bytes(memory, cast(p_char, buffer.buf), buffer.len, view, BYTEARRAY)
+    plain = isinstance(value, (mmap.mmap, memoryview)) and memory.format[-1:] in "Bbc"
+    try:
+        array = np.asarray(memory)
+    except (ValueError, RuntimeError, NotImplementedError, BufferError):
+        raise TypeError(f"a buffer of format {memory.format!r}") from None
+    return inspect_numpy(array, view, RAW if plain and memory.itemsize == 1 else NUMPY)
+
+
+def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> object:
+    torch_dtype = tensor.dtype
+    dtype = torch_dtypes.get(torch_dtype)
+    if dtype is None:
+        dtype = torch_dtypes[torch_dtype] = frameworks.numpy_dtype(torch_dtype)
+    on_host: bint = tensor.is_cpu
+    reachable: bint = on_host or tensor.is_cuda
+    if dtype is None or not reachable or tensor.layout is not strided or tensor.is_nested:
+        raise frameworks.explain_tensor(tensor)
+    view.writable = True
+    if tensor.is_neg() or (torch_dtype.is_complex and tensor.is_conj()):
+        # Its memory holds other values than it shows.
+        view.writable = False
+        if not as_target:
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+    shape, steps = tensor.shape, tensor.stride()
+    if len(shape) > MOST_AXES:
+        raise TypeError(f"a tensor of more than {MOST_AXES} dimensions")
+    view.kind, view.ndim, view.itemsize = TORCH, len(shape), cast(cnp.dtype, dtype).itemsize
+    strides = cython.declare(int64_t[MOST_AXES])
+    empty: bint = False
+    extent: int64_t = view.itemsize
+    for axis in range(view.ndim):
+        view.shape[axis] = shape[axis]
+        strides[axis] = cast(int64_t, steps[axis]) * view.itemsize
+        empty |= view.shape[axis] == 0
+        extent += (view.shape[axis] - 1) * strides[axis]
+    try:
+        storage = tensor.untyped_storage()  # outlives `tensor.data = ...`
+        data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
+    except RuntimeError:
+        raise TypeError("a tensor without memory of its own, as inside vmap") from None
+    extent += cast(int64_t, tensor.storage_offset()) * view.itemsize
+    if not empty and (data == NULL or extent > cast(int64_t, storage.nbytes())):
+        raise TypeError("a tensor whose storage has been freed or shrunk")
+    if not on_host:
+        number = tensor.device.index if empty else 0
+        array = inspect_device(view, torch_gpus, number, cast(uint64_t, data), strides, dtype)
+        array.owner, array.stream = storage, torch_stream
+        return array
+    set_dtype(view, dtype)
+    layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)
+    return storage
+
+
+def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
+    view.code = code_of(dtype)
+    if not view.code:
+        text: bytes = dtypes.to_text(dtype)  # which its cache keeps alive
+        view.text, view.text_size = PyBytes_AS_STRING(text), len(text)
+    return 0

@@ -1,0 +1,1 @@
+"""The registration cache and its memory monitor."""
