@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 from pinwire._memory.cache.mappings cimport IpcCache, Key
-from pinwire._transport.ring cimport Ring, Tail
+from pinwire._transport.shm.ring cimport Ring, Tail
 
 
 cdef class Lane:

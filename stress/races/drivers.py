@@ -7,7 +7,7 @@ from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._memory.cache import mappings
 from cython.cimports.pinwire._memory.cache.mappings import Key, Mapping, Opener
-from cython.cimports.pinwire._transport import ring
+from cython.cimports.pinwire._transport.shm import ring
 from cython.cimports.posix.unistd import usleep
 
 

@@ -29,7 +29,7 @@ from pinwire._api.reports import warn_of_fallback
 from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.reaping import on_call
-from pinwire._transport.shm import ShmLink
+from pinwire._transport.shm.link import ShmLink
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
 

@@ -30,14 +30,14 @@ def meet(meeting: Meeting) -> Generator[float | None, None, Outcome]:
     choice = yield from _agree(meeting)
     if isinstance(choice, str):
         return choice
-    from pinwire._transport.fabric import regions
+    from pinwire._transport.fabric import mr
     from pinwire._transport.fabric.domain import Domain
     from pinwire._transport.fabric.link import FabricLink
     from pinwire._transport.fabric.packets import Packets
 
     options, card, trouble = meeting.options, b"", ""
     try:
-        regions.check_cache(options.cache)
+        mr.check_cache(options.cache)
         packets = Packets(Domain(choice, "hardware_mr" in options.faults))
         card = packets.card
     except UnavailableError as error:

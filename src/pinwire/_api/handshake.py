@@ -19,8 +19,8 @@ from pinwire._linux import credentials
 from pinwire._options import Options
 from pinwire._protocol.progress import prepare_process
 from pinwire._transport.link import Link
-from pinwire._transport.segment import End, create_end
-from pinwire._transport.shm import ShmLink
+from pinwire._transport.shm.link import ShmLink
+from pinwire._transport.shm.segment import End, create_end
 from pinwire.errors import AuthError, ProtocolError
 
 MAGIC = b"pinwire\n"

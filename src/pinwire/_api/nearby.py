@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from pinwire._api import handshake
 from pinwire._api.meeting import Meeting, Outcome, field
-from pinwire._transport.segment import End, create_end
-from pinwire._transport.shm import ShmLink
+from pinwire._transport.shm.link import ShmLink
+from pinwire._transport.shm.segment import End, create_end
 from pinwire._util.unpatched import Socket
 
 _ELSEWHERE = "the peer is on another host, or in another network namespace"

@@ -13,7 +13,7 @@ from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.progress import prepare_process
 from pinwire._transport.link import Link
-from pinwire._transport.sockets import SocketLink
+from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress
 from pinwire.errors import AuthError, UnavailableError
 

@@ -6,7 +6,7 @@ from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._protocol.state cimport Envelope, Op
 from pinwire._protocol.tags cimport Selector, Tag
-from pinwire._transport.keys cimport Holding
+from pinwire._transport.mr_set cimport Holding
 
 cdef enum:
     MOST_SPARE = 256

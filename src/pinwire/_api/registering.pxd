@@ -2,7 +2,7 @@ from pinwire._codec.parcel cimport Parcel
 from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.serving cimport Pools
 from pinwire._protocol.state cimport Channel, Op
-from pinwire._transport.keys cimport Holding, Reach
+from pinwire._transport.mr_set cimport Holding, Reach
 
 cdef Holding for_send(Channel channel, Op* op, Parcel parcel)
 cdef Holding for_source(Channel channel, Piece* pieces, size_t count)

@@ -9,7 +9,7 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._protocol import reading
 from cython.cimports.pinwire._protocol.serving import Pools
 from cython.cimports.pinwire._protocol.state import Channel, Op
-from cython.cimports.pinwire._transport.keys import Holding
+from cython.cimports.pinwire._transport.mr_set import Holding
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 

@@ -10,7 +10,7 @@ from pinwire._api.endpoint import Endpoint, adopt, call_locked
 from pinwire._options import Options
 from pinwire._protocol import reaping
 from pinwire._protocol.progress import prepare_process
-from pinwire._transport.segment import End, create_pair
+from pinwire._transport.shm.segment import End, create_pair
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import RLock, Socket
 from pinwire.errors import ClosedError

@@ -3,7 +3,7 @@ from pinwire._api.endpoint cimport Endpoint
 from pinwire._devices.engine cimport Event
 from pinwire._util.buffer cimport Buffer
 from pinwire._protocol.serving cimport Exposed, Pools
-from pinwire._transport.keys cimport Holding
+from pinwire._transport.mr_set cimport Holding
 
 cdef class Arrays:
     cdef Pools pools

@@ -21,7 +21,7 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol import posting, state
 from cython.cimports.pinwire._protocol.charts import Record
-from cython.cimports.pinwire._transport.keys import Holding
+from cython.cimports.pinwire._transport.mr_set import Holding
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._memory.array import frameworks, gaps

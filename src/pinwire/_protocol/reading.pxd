@@ -3,7 +3,7 @@ from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.frames cimport Source
 from pinwire._protocol.state cimport Channel, Op
-from pinwire._transport.keys cimport Reach
+from pinwire._transport.mr_set cimport Reach
 
 cdef enum:
     LONGEST_READ = 4 << 20

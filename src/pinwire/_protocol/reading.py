@@ -16,8 +16,8 @@ from cython.cimports.pinwire._protocol import frames, state, transfers
 from cython.cimports.pinwire._protocol.frames import Source
 from cython.cimports.pinwire._protocol.reading import LONGEST_READ, MOST_SOURCES
 from cython.cimports.pinwire._protocol.state import Channel, Op
-from cython.cimports.pinwire._transport import keys
-from cython.cimports.pinwire._transport.keys import Reach
+from cython.cimports.pinwire._transport import mr_set
+from cython.cimports.pinwire._transport.mr_set import Reach
 from cython.cimports.pinwire._util.buffer import Buffer, extend
 from cython.cimports.posix.uio import iovec
 
@@ -47,7 +47,7 @@ def write_chart(
         size: uint64_t = min(nbytes, layout.left_in_piece(address(cursor)))
         size = layout.list_runs(cursor, size, address(run), address(count))
         start = cast(uint64_t, run.iov_base)
-        entry = keys.find(reach, start, size)
+        entry = mr_set.find(reach, start, size)
         source = cast(pointer[Source], extend(meta, sizeof(Source)))
         written = entry != NULL and source != NULL
         if written:
@@ -136,7 +136,7 @@ def post(channel: Channel) -> cython.int:
         size: uint64_t = min(source.size - reading.within, cast(uint64_t, LONGEST_READ))
         size = min(size, layout.left_in_piece(address(op.cursor)))
         size = layout.list_runs(op.cursor, size, address(run), address(count))
-        local = keys.find(op.reach, cast(uint64_t, run.iov_base), size)
+        local = mr_set.find(op.reach, cast(uint64_t, run.iov_base), size)
         if local == NULL and op.cursor.piece.device:
             return -errno.EFAULT
         target, start = cast(p_char, run.iov_base), source.address + reading.within

@@ -4,7 +4,7 @@ from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.rows cimport Choice
 from pinwire._protocol.charts cimport Record
 from pinwire._protocol.state cimport Channel, Envelope, Op
-from pinwire._transport.keys cimport Reach
+from pinwire._transport.mr_set cimport Reach
 
 # Ask.verb
 cdef enum:

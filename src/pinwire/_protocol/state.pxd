@@ -14,7 +14,7 @@ from pinwire._protocol.frames cimport (
 )
 from pinwire._protocol.tags cimport List, Node, Queue, Selector, Tag
 from pinwire._protocol.ways cimport Ways
-from pinwire._transport.keys cimport Reach
+from pinwire._transport.mr_set cimport Reach
 from pinwire._transport.link cimport Link
 from posix.uio cimport iovec
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._memory.array.layout cimport Piece
-from pinwire._transport.keys cimport Holding, Registered
+from pinwire._transport.mr_set cimport Holding, Registered
 from posix.uio cimport iovec
 
 # On a local link frames keep their order within a lane, and a full lane holds up no other. On a

@@ -8,8 +8,8 @@ from cython import bint, p_char, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._transport.keys import Holding, Registered
 from cython.cimports.pinwire._transport.link import Delivery, Fate, Lane, Verdict
+from cython.cimports.pinwire._transport.mr_set import Holding, Registered
 from cython.cimports.posix.uio import iovec
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pinwire._transport.fabric.regions import Request
+from pinwire._transport.fabric.mr import Request
 from pinwire.memory import DmaBuf, Span
 
 HEADERS = Path(__file__).resolve().parents[3] / "build/libfabric/headers/usr/include"

@@ -5,7 +5,7 @@ from pinwire._transport.fabric.library cimport Choice
 from pinwire._transport.fabric.ofi cimport (
     MrRequest, fi_cq_data_entry, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr
 )
-from pinwire._transport.keys cimport Registered
+from pinwire._transport.mr_set cimport Registered
 
 cdef enum:
     LONGEST_NAME = 128

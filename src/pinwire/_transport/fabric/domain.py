@@ -9,11 +9,12 @@ from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._transport.fabric import library, ofi, strays
+from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import LONGEST_NAME, Port, getrandom
 from cython.cimports.pinwire._transport.fabric.library import Choice
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
-from cython.cimports.pinwire._transport.keys import Registered
+from cython.cimports.pinwire._transport.fabric.workarounds import leaked_sockets
+from cython.cimports.pinwire._transport.mr_set import Registered
 from cython.cimports.pinwire._util.buffer import free_buffer
 
 
@@ -67,7 +68,7 @@ class Domain:
         library.leave(address(saved))
         self.domain, self.fabric = NULL, NULL
         free_buffer(address(self.shown))
-        strays.close_all(address(self.suspects))
+        leaked_sockets.close_all(address(self.suspects))
 
     def register(self, request: pointer[MrRequest], region: pointer[pointer[fid_mr]]) -> cython.int:
         """Returns 0 or a negative code. Where the key is ours to choose, it cannot be guessed."""
@@ -151,7 +152,7 @@ class Domain:
         if port.av == NULL:
             return
         if port.name_size and self.choice.by_ip and not port.is_connected:
-            strays.find(address(self.suspects), port.name, port.name_size)
+            leaked_sockets.find(address(self.suspects), port.name, port.name_size)
         library.enter(address(saved))
         if port.ep != NULL:
             ofi.fi_close(address(port.ep.fid))

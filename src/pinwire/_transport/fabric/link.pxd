@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 from pinwire._linux.atomics cimport Mutex
-from pinwire._transport.fabric.carrier cimport Carrier
-from pinwire._transport.fabric.regions cimport Registrar
-from pinwire._transport.streams cimport StreamLink
+from pinwire._transport.fabric.stream cimport Carrier
+from pinwire._transport.fabric.mr cimport Registrar
+from pinwire._transport.stream.base cimport StreamLink
 
 cdef enum:
     # Shorter runs are quicker streamed.

@@ -14,19 +14,19 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._transport import outflow
-from cython.cimports.pinwire._transport.fabric.carrier import HEADROOM, Carrier
 from cython.cimports.pinwire._transport.fabric.link import (
     LEAST_READ_BY_HARDWARE,
     LEAST_READ_BY_SOFTWARE,
 )
+from cython.cimports.pinwire._transport.fabric.mr import Registrar
 from cython.cimports.pinwire._transport.fabric.packets import Packets
-from cython.cimports.pinwire._transport.fabric.regions import Registrar
-from cython.cimports.pinwire._transport.fabric.sentry import Sentry
-from cython.cimports.pinwire._transport.keys import Holding, Registered
+from cython.cimports.pinwire._transport.fabric.stream import HEADROOM, Carrier
+from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
 from cython.cimports.pinwire._transport.link import Fate, Lane
-from cython.cimports.pinwire._transport.streams import StreamLink
-from cython.cimports.pinwire._transport.wire import Prefix
+from cython.cimports.pinwire._transport.mr_set import Holding, Registered
+from cython.cimports.pinwire._transport.stream import send_buffer
+from cython.cimports.pinwire._transport.stream.base import StreamLink
+from cython.cimports.pinwire._transport.stream.framing import Prefix
 
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
@@ -92,15 +92,15 @@ class FabricLink(StreamLink):
         if self.refuses_room():
             return NULL
         outgoing = address(self.outgoing)
-        limit, needed = outflow.limit_of(lane), outflow.room_for(size)
-        if outflow.unsent(outgoing) + needed > min(limit, 64 << 10):
+        limit, needed = send_buffer.limit_of(lane), send_buffer.room_for(size)
+        if send_buffer.unsent(outgoing) + needed > min(limit, 64 << 10):
             lock(self.mutex)
             self.carrier.drain()
             unlock(self.mutex)
-        if outflow.unsent(outgoing) + needed > limit:
+        if send_buffer.unsent(outgoing) + needed > limit:
             self.wants_room = True
             return NULL
-        return outflow.reserve(outgoing, size, limit)
+        return send_buffer.reserve(outgoing, size, limit)
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
         flow = address(self.incoming)
@@ -116,9 +116,9 @@ class FabricLink(StreamLink):
     def send_rest(self) -> cython.void:
         outgoing = address(self.outgoing)
         lock(self.mutex)
-        unsent = outflow.unsent(outgoing)
+        unsent = send_buffer.unsent(outgoing)
         self.carrier.drain()
-        self.retry |= self.wants_room and outflow.unsent(outgoing) < max(unsent, 1)
+        self.retry |= self.wants_room and send_buffer.unsent(outgoing) < max(unsent, 1)
         self.retry &= not outgoing.error
         self.is_unfinished = self.carrier.is_unfinished()
         owes: bint = self.carrier.sends_by_socket and self.is_unfinished

@@ -1,10 +1,10 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._transport.fabric.domain cimport Domain
 from pinwire._transport.fabric.packets cimport Packets
-from pinwire._transport.fabric.reads cimport Reads
-from pinwire._transport.fabric.sentry cimport Sentry
-from pinwire._transport.inflow cimport Inflow
-from pinwire._transport.outflow cimport Outflow
+from pinwire._transport.fabric.rma cimport Reads
+from pinwire._transport.fabric.wait_set cimport Sentry
+from pinwire._transport.stream.recv_buffer cimport Inflow
+from pinwire._transport.stream.send_buffer cimport Outflow
 
 cdef enum:
     HEADROOM = 1 << 20     # before the outflow's buffer, for the packets that are sent again

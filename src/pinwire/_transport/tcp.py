@@ -10,11 +10,11 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork, tcp
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.tcp import POLLOUT
-from cython.cimports.pinwire._transport import inflow, outflow
 from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, Fate, Lane
-from cython.cimports.pinwire._transport.outflow import MOST_UNSENT
-from cython.cimports.pinwire._transport.streams import StreamLink
-from cython.cimports.pinwire._transport.wire import MOST_POURED, Prefix
+from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
+from cython.cimports.pinwire._transport.stream.base import StreamLink
+from cython.cimports.pinwire._transport.stream.framing import MOST_POURED, Prefix
+from cython.cimports.pinwire._transport.stream.send_buffer import MOST_UNSENT
 from cython.cimports.posix.uio import iovec
 
 from pinwire._faults import Fault
@@ -40,7 +40,7 @@ class SocketLink(StreamLink):
     def reserve(self, lane: Lane, size: uint32_t) -> p_char:
         if self.refuses_room():
             return NULL
-        frame = outflow.reserve(address(self.outgoing), size, outflow.limit_of(lane))
+        frame = send_buffer.reserve(address(self.outgoing), size, send_buffer.limit_of(lane))
         self.waker.wants_room |= frame == NULL
         return frame
 
@@ -49,25 +49,25 @@ class SocketLink(StreamLink):
         outgoing = address(self.outgoing)
         place: p_char = NULL
         if tcp.look(self.descriptor, POLLOUT):
-            place = outflow.reserve(outgoing, FRAME_ALIGNMENT + size, MOST_UNSENT + size)
+            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MOST_UNSENT + size)
         if place == NULL:
             self.waker.wants_room = True
             return False
         memcpy(place, frame, FRAME_ALIGNMENT)
-        outflow.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
-        outflow.pour(outgoing, runs, count)
+        send_buffer.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
+        send_buffer.pour(outgoing, runs, count)
         self.wrote = True
         return not outgoing.error
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
-        frame = NULL if self.parted_at else inflow.next_frame(address(self.incoming))
+        frame = NULL if self.parted_at else recv_buffer.next_frame(address(self.incoming))
         if frame == NULL or self.incoming.prefix.kind != lane:
             return NULL
         size[0], self.unpoured = self.incoming.prefix.size, self.incoming.unpoured
         return frame
 
     def take_poured(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
-        return inflow.take_poured(address(self.incoming), runs, count)
+        return recv_buffer.take_poured(address(self.incoming), runs, count)
 
     def flush(self, urgent: bint) -> bint:
         wrote = StreamLink.flush(self, urgent)
@@ -77,8 +77,8 @@ class SocketLink(StreamLink):
 
     def send_rest(self) -> cython.void:
         outgoing = address(self.outgoing)
-        outflow.drain(outgoing)
-        self.waker.owes_bytes = outflow.unsent(outgoing) != 0 and not outgoing.error
+        send_buffer.drain(outgoing)
+        self.waker.owes_bytes = send_buffer.unsent(outgoing) != 0 and not outgoing.error
         self.waker.rearm()
         self.end_sending()
 
@@ -87,7 +87,7 @@ class SocketLink(StreamLink):
     def refresh(self) -> Fate:
         self.retry = self.waker.wants_room = False
         store(address(self.incoming.readable), True)
-        inflow.next_frame(address(self.incoming))
+        recv_buffer.next_frame(address(self.incoming))
         self.noted_fate = self.incoming.fate
         return self.noted_fate
 

@@ -10,7 +10,7 @@ from cython import NULL, address, cast, p_const_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import atoi
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._transport.fabric.strays import (
+from cython.cimports.pinwire._transport.fabric.workarounds.leaked_sockets import (
     Suspect,
     closedir,
     getsockname,

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._linux.liveness cimport Life
 from pinwire._util.fault cimport Dice
-from pinwire._transport.segment cimport Grant
+from pinwire._transport.shm.segment cimport Grant
 from posix.uio cimport iovec
 
 cdef struct Peer:

@@ -7,7 +7,6 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
 from cython.cimports.pinwire._linux import syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import load, store
-from cython.cimports.pinwire._transport.inflow import IN_CAPACITY, LONG_READ, SHORT_READ, Inflow
 from cython.cimports.pinwire._transport.link import (
     BULK,
     CLOSED,
@@ -17,7 +16,13 @@ from cython.cimports.pinwire._transport.link import (
     LANES,
     LOST,
 )
-from cython.cimports.pinwire._transport.wire import FATE, MOST_POURED, Prefix, footprint
+from cython.cimports.pinwire._transport.stream.framing import FATE, MOST_POURED, Prefix, footprint
+from cython.cimports.pinwire._transport.stream.recv_buffer import (
+    IN_CAPACITY,
+    LONG_READ,
+    SHORT_READ,
+    Inflow,
+)
 from cython.cimports.posix.uio import iovec
 
 

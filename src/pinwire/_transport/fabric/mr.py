@@ -14,7 +14,7 @@ from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import Domain
-from cython.cimports.pinwire._transport.keys import Holding, Registered
+from cython.cimports.pinwire._transport.mr_set import Holding, Registered
 from cython.cimports.pinwire._util.buffer import extend
 
 from pinwire._log import log

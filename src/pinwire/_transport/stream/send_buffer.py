@@ -6,14 +6,14 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
 from cython.cimports.pinwire._linux import syscalls, tcp
-from cython.cimports.pinwire._transport.outflow import (
+from cython.cimports.pinwire._transport.stream.framing import Prefix, footprint
+from cython.cimports.pinwire._transport.stream.send_buffer import (
     MOST_PARTS,
     OUT_CAPACITY,
     Outflow,
     room_for,
     unsent,
 )
-from cython.cimports.pinwire._transport.wire import Prefix, footprint
 from cython.cimports.posix.uio import iovec
 
 

@@ -11,10 +11,10 @@ from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._transport.fabric import ofi, pushes
+from cython.cimports.pinwire._transport.fabric import ofi
 from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
 from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Ask, Packets
-from cython.cimports.pinwire._transport.fabric.reads import (
+from cython.cimports.pinwire._transport.fabric.rma import (
     CONNECTING_NS,
     LONGEST_REST_NS,
     MOST_FAILURES,
@@ -22,8 +22,9 @@ from cython.cimports.pinwire._transport.fabric.reads import (
     MOST_READS,
     Read,
 )
-from cython.cimports.pinwire._transport.fabric.sentry import Sentry
-from cython.cimports.pinwire._transport.keys import Registered
+from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
+from cython.cimports.pinwire._transport.fabric.workarounds import read_by_write
+from cython.cimports.pinwire._transport.mr_set import Registered
 from cython.cimports.pinwire._util.fault import fires, load_dice
 
 from pinwire._transport.fabric import providers
@@ -74,7 +75,7 @@ class Reads:
         error: cython.int = 0
         count = complete(address(self.port), entries, MOST_READS, address(error))
         if self.pushes and self.shown and self.told == READY and not error:
-            error = not pushes.serve(self.packets, address(self.port), address(self.port))
+            error = not read_by_write.serve(self.packets, address(self.port), address(self.port))
         if error:
             self.fail()
             return

@@ -10,8 +10,6 @@ from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.pinwire._linux import tcp
 from cython.cimports.pinwire._linux.atomics import load
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._transport import inflow, keepalive, outflow
-from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
 from cython.cimports.pinwire._transport.link import (
     CLOSED,
     DELIVERED,
@@ -22,10 +20,12 @@ from cython.cimports.pinwire._transport.link import (
     Lane,
     Link,
 )
-from cython.cimports.pinwire._transport.outflow import OUT_CAPACITY
-from cython.cimports.pinwire._transport.streams import REPLY_PATIENCE
-from cython.cimports.pinwire._transport.waker import Waker
-from cython.cimports.pinwire._transport.wire import FATE, Prefix
+from cython.cimports.pinwire._transport.stream import keepalive, recv_buffer, send_buffer
+from cython.cimports.pinwire._transport.stream.base import REPLY_PATIENCE
+from cython.cimports.pinwire._transport.stream.framing import FATE, Prefix
+from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
+from cython.cimports.pinwire._transport.stream.send_buffer import OUT_CAPACITY
+from cython.cimports.pinwire._transport.stream.waker import Waker
 from cython.cimports.pinwire._util.fault import fires, load_dice
 from cython.cimports.posix import mman
 
@@ -72,11 +72,11 @@ class StreamLink(Link):
         return refuses
 
     def commit(self, lane: Lane, size: uint32_t) -> cython.void:
-        outflow.commit(address(self.outgoing), Prefix(size, lane, 0))
+        send_buffer.commit(address(self.outgoing), Prefix(size, lane, 0))
         self.wrote = True
 
     def consume(self, lane: Lane, size: uint32_t) -> cython.void:
-        inflow.consume(address(self.incoming))
+        recv_buffer.consume(address(self.incoming))
 
     def flush(self, urgent: bint) -> bint:
         wrote, self.wrote = self.wrote, False
@@ -88,7 +88,11 @@ class StreamLink(Link):
 
     def end_sending(self) -> cython.void:
         """Shuts our half of the socket, if our last word has left."""
-        if self.parted_at and not self.half_closed and not outflow.unsent(address(self.outgoing)):
+        if (
+            self.parted_at
+            and not self.half_closed
+            and not send_buffer.unsent(address(self.outgoing))
+        ):
             self.half_closed = True
             tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # which calls the peer's progress thread
 
@@ -107,7 +111,7 @@ class StreamLink(Link):
     def hear(self) -> cython.void:
         self.send_rest()
         if self.parted_at:
-            inflow.discard(address(self.incoming))
+            recv_buffer.discard(address(self.incoming))
 
     def tick(self) -> cython.void:
         if not self.is_silent and keepalive.has_stopped(address(self.pulse), self.incoming.fd):
@@ -115,8 +119,8 @@ class StreamLink(Link):
             tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
 
     def announce(self, fate: Fate) -> cython.void:
-        if outflow.reserve(address(self.outgoing), 0, OUT_CAPACITY) != NULL:
-            outflow.commit(address(self.outgoing), Prefix(0, FATE + fate, 0))
+        if send_buffer.reserve(address(self.outgoing), 0, OUT_CAPACITY) != NULL:
+            send_buffer.commit(address(self.outgoing), Prefix(0, FATE + fate, 0))
         if fate >= CLOSED:
             self.part()
             self.parted_at = now()
@@ -140,7 +144,7 @@ class StreamLink(Link):
     def is_acknowledged(self) -> bint:
         """Whether the peer's kernel has every byte. The socket's own end counts as one."""
         outgoing = address(self.outgoing)
-        return not outflow.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
+        return not send_buffer.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
 
     # Waiting
 

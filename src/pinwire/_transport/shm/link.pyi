@@ -3,7 +3,7 @@ from typing import final
 
 from pinwire._faults import Fault
 from pinwire._transport.link import Link
-from pinwire._transport.segment import End
+from pinwire._transport.shm.segment import End
 
 @final
 class ShmLink(Link):

@@ -12,7 +12,7 @@ from cython import address, bint, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._linux.tcp import awaits_answer
-from cython.cimports.pinwire._transport.keepalive import Pulse
+from cython.cimports.pinwire._transport.stream.keepalive import Pulse
 
 from pinwire._util.interrupts import suppress
 

@@ -3,8 +3,8 @@ from pinwire._util.fault cimport Dice
 from pinwire._transport.fabric.domain cimport Domain, Port
 from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
 from pinwire._transport.fabric.packets cimport Packets
-from pinwire._transport.fabric.sentry cimport Sentry
-from pinwire._transport.keys cimport Registered
+from pinwire._transport.fabric.wait_set cimport Sentry
+from pinwire._transport.mr_set cimport Registered
 
 cdef enum:
     MOST_READS = 64

@@ -9,9 +9,9 @@ from cython.cimports.pinwire._linux.atomics import fence, load, replace, store
 from cython.cimports.pinwire._linux.liveness import has_ended
 from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
 from cython.cimports.pinwire._linux.syscalls import now, process_vm_readv, process_vm_writev
-from cython.cimports.pinwire._transport.cma import GRANTED, IDLE, PHASE, WRITING, Peer
 from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
-from cython.cimports.pinwire._transport.segment import Grant
+from cython.cimports.pinwire._transport.shm.cma import GRANTED, IDLE, PHASE, WRITING, Peer
+from cython.cimports.pinwire._transport.shm.segment import Grant
 from cython.cimports.pinwire._util.fault import fires
 from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import usleep

@@ -9,7 +9,7 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH
 from cython.cimports.pinwire._transport.fabric.domain import Port
-from cython.cimports.pinwire._transport.fabric.sentry import (
+from cython.cimports.pinwire._transport.fabric.wait_set import (
     EPOLL_CTL_ADD,
     EPOLL_CTL_DEL,
     EPOLL_CTL_MOD,

@@ -14,17 +14,17 @@ from cython.cimports.libc.string import memcpy, memmove
 from cython.cimports.pinwire._linux import fork, syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._transport import inflow, outflow
-from cython.cimports.pinwire._transport.fabric.carrier import (
+from cython.cimports.pinwire._transport.fabric.packets import Packets
+from cython.cimports.pinwire._transport.fabric.rma import Reads
+from cython.cimports.pinwire._transport.fabric.stream import (
     LISTEN_EVERY,
     LONGEST_NAP,
     SHORTEST_NAP,
 )
-from cython.cimports.pinwire._transport.fabric.packets import Packets
-from cython.cimports.pinwire._transport.fabric.reads import Reads
-from cython.cimports.pinwire._transport.fabric.sentry import Sentry
-from cython.cimports.pinwire._transport.inflow import IN_CAPACITY
+from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
 from cython.cimports.pinwire._transport.link import CLOSED, GARBLED
+from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
+from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
 
 
 @cython.final
@@ -59,7 +59,7 @@ class Carrier:
             if self.sentry.wants_room and tcp.look(self.outgoing.fd, tcp.POLLOUT):
                 return True
         elif self.packets.error or (
-            outflow.unsent(self.outgoing)
+            send_buffer.unsent(self.outgoing)
             and self.packets.is_writable()
             and not self.packets.refused
         ):
@@ -80,7 +80,7 @@ class Carrier:
 
     def is_unfinished(self) -> bint:
         """Whether something that was sent still needs a thread here."""
-        if outflow.unsent(self.outgoing) and not self.outgoing.error:
+        if send_buffer.unsent(self.outgoing) and not self.outgoing.error:
             return True
         return not self.sends_by_socket and (self.packets.in_flight or self.packets.refused)
 
@@ -126,7 +126,7 @@ class Carrier:
         if self.receives_by_socket:
             flow.readable |= self.called
             self.called = False
-            inflow.next_frame(flow)
+            recv_buffer.next_frame(flow)
         if flow.unpoured:  # which only a socket link does
             flow.ready = flow.unpoured = 0
             store(address(flow.fate), GARBLED)
@@ -142,7 +142,7 @@ class Carrier:
             room: uint32_t = min(IN_CAPACITY - flow.tail, 32 << 10)
             flow.tail += self.packets.read(flow.data + flow.tail, room)
             self.active_at = now()
-            inflow.parse(flow)
+            recv_buffer.parse(flow)
 
     def listen(self) -> cython.void:
         """Reads the socket up to the first byte that the packets have not brought."""
@@ -177,7 +177,7 @@ class Carrier:
         if self.has_ended or not self.packets.is_readable():
             self.leave_fabric()
             flow.ended = self.receives_by_socket = True
-            inflow.parse(flow)
+            recv_buffer.parse(flow)
 
     # Sending
 
@@ -186,9 +186,9 @@ class Carrier:
         if self.packets.error:
             self.divert()
         if self.sends_by_socket:
-            outflow.drain(flow)
-        elif outflow.unsent(flow) and not self.has_ended:
-            sent = self.packets.write(flow.data + flow.head, outflow.unsent(flow))
+            send_buffer.drain(flow)
+        elif send_buffer.unsent(flow) and not self.has_ended:
+            sent = self.packets.write(flow.data + flow.head, send_buffer.unsent(flow))
             flow.head += sent
             if flow.head == flow.tail:
                 flow.head = flow.tail = 0

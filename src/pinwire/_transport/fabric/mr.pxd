@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 from pinwire._memory.array.layout cimport Piece
 from pinwire._transport.fabric.domain cimport Domain
 from pinwire._transport.fabric.ofi cimport MrRequest, fid_mr
-from pinwire._transport.keys cimport Holding, Reach, Registered
+from pinwire._transport.mr_set cimport Holding, Reach, Registered
 
 cdef class Request:
     cdef MrRequest request

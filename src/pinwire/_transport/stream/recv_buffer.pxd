@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._transport.link cimport FRAME_ALIGNMENT
-from pinwire._transport.wire cimport Prefix
+from pinwire._transport.stream.framing cimport Prefix
 from posix.uio cimport iovec
 
 cdef enum:

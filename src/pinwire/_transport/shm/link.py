@@ -14,7 +14,6 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import fork, liveness, syscalls
 from cython.cimports.pinwire._linux.atomics import fence, load, replace, set_bits, store, swap
-from cython.cimports.pinwire._transport import cma, ring
 from cython.cimports.pinwire._transport.link import (
     BULK,
     CLOSED,
@@ -30,9 +29,16 @@ from cython.cimports.pinwire._transport.link import (
     Link,
     Verdict,
 )
-from cython.cimports.pinwire._transport.ring import Ring
-from cython.cimports.pinwire._transport.segment import End, Side
-from cython.cimports.pinwire._transport.shm import MOST_PASSED, PASSING, SLEEPING, WAITING, WATCHING
+from cython.cimports.pinwire._transport.shm import cma, ring
+from cython.cimports.pinwire._transport.shm.link import (
+    MOST_PASSED,
+    PASSING,
+    SLEEPING,
+    WAITING,
+    WATCHING,
+)
+from cython.cimports.pinwire._transport.shm.ring import Ring
+from cython.cimports.pinwire._transport.shm.segment import End, Side
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
 from cython.cimports.pinwire._util.fault import Dice, fires, load_dice
 from cython.cimports.posix.mman import munmap

@@ -1,10 +1,10 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
-from pinwire._transport.cma cimport Peer
+from pinwire._transport.shm.cma cimport Peer
 from pinwire._util.fault cimport Dice
 from pinwire._transport.link cimport LANES, Link
-from pinwire._transport.ring cimport Ring
-from pinwire._transport.segment cimport Side
+from pinwire._transport.shm.ring cimport Ring
+from pinwire._transport.shm.segment cimport Side
 
 # The low bits of `Side.alert`. The rest counts wake-ups, so that a ticket is never good twice.
 cdef enum:

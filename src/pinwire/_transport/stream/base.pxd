@@ -1,10 +1,10 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._util.fault cimport Dice
-from pinwire._transport.inflow cimport Inflow
-from pinwire._transport.keepalive cimport Pulse
+from pinwire._transport.stream.recv_buffer cimport Inflow
+from pinwire._transport.stream.keepalive cimport Pulse
 from pinwire._transport.link cimport Link
-from pinwire._transport.outflow cimport Outflow
-from pinwire._transport.waker cimport Waker
+from pinwire._transport.stream.send_buffer cimport Outflow
+from pinwire._transport.stream.waker cimport Waker
 
 cdef enum:
     REPLY_PATIENCE = 50000000  # ns; after it the word of the peer's kernel is enough for a close

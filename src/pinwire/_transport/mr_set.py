@@ -4,7 +4,7 @@ import cython
 from cython import NULL, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._transport.keys import Reach, Registered
+from cython.cimports.pinwire._transport.mr_set import Reach, Registered
 
 
 @cython.final

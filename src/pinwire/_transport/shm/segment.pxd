@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t
 from pinwire._transport.link cimport LANES, MOST_GRANTED_RUNS, SLOTS
-from pinwire._transport.ring cimport Tail
+from pinwire._transport.shm.ring cimport Tail
 from posix.uio cimport iovec
 
 cdef enum:

@@ -11,7 +11,7 @@ from cython.cimports.libc import errno as c_errno
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add, load, store, swap
 from cython.cimports.pinwire._linux.memfd import map_sealed
-from cython.cimports.pinwire._transport.segment import Side
+from cython.cimports.pinwire._transport.shm.segment import Side
 from cython.cimports.posix.mman import munmap
 
 from pinwire._linux import memfd

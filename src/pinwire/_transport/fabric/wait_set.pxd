@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._transport.fabric.domain cimport Port
 
-cdef extern from "pinwire/_transport/fabric/sentry.h" nogil:
+cdef extern from "pinwire/_transport/fabric/wait_set.h" nogil:
     enum:
         EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, EPOLLIN, EPOLLOUT, EPOLLRDHUP
     const uint32_t EPOLLET

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._transport.link cimport CONTROL, MOST_POURED_RUNS, Lane
-from pinwire._transport.wire cimport MOST_POURED, Prefix
+from pinwire._transport.stream.framing cimport MOST_POURED, Prefix
 from posix.uio cimport iovec
 
 cdef enum:

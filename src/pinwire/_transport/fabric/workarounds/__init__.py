@@ -1,0 +1,1 @@
+"""Workarounds for defects of libfabric's TCP providers."""

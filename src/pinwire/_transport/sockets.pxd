@@ -1,4 +1,0 @@
-from pinwire._transport.streams cimport StreamLink
-
-cdef class SocketLink(StreamLink):
-    pass

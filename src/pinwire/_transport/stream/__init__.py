@@ -1,0 +1,1 @@
+"""Frames on a byte stream, for the TCP and libfabric transports."""

@@ -1,0 +1,4 @@
+from pinwire._transport.stream.base cimport StreamLink
+
+cdef class SocketLink(StreamLink):
+    pass
