@@ -4,7 +4,7 @@ from pinwire._api.operation cimport Access, Operation
 from pinwire._api.rows cimport Rows
 from pinwire._api.window_arrays cimport Arrays
 from pinwire._util.buffer cimport Buffer
-from pinwire._protocol.state cimport Envelope, Op
+from pinwire._protocol.channel cimport Envelope, Op
 
 cdef class Exchange(Access):
     cdef Arrays local  # None if it only asks whether the window is open

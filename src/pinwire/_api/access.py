@@ -17,10 +17,20 @@ from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.rows import select
-from cython.cimports.pinwire._protocol import frames, serving, state
-from cython.cimports.pinwire._protocol.serving import Ask, Pools
-from cython.cimports.pinwire._protocol.state import Envelope, Op
-from cython.cimports.pinwire._protocol.tags import Tag
+from cython.cimports.pinwire._protocol import rma, wire
+from cython.cimports.pinwire._protocol.channel import (
+    MALFORMED,
+    OK,
+    PEER_FAILED,
+    REVOKED,
+    Envelope,
+    Op,
+    await_events,
+    meta_of,
+    table_size,
+)
+from cython.cimports.pinwire._protocol.match_queue import Tag
+from cython.cimports.pinwire._protocol.rma import Ask, Pools
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire.errors import MismatchError
@@ -126,11 +136,11 @@ def prepare(
     elif endpoint.link.least_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
         arrays.keep(None, registering.for_window(endpoint, address(arrays.pools), False))
     if writes:
-        operation = asking(endpoint, terms, serving.WRITE, theirs, exchange)
+        operation = asking(endpoint, terms, rma.WRITE, theirs, exchange)
         operation.has_target = True
     else:
         operation = reading(endpoint, terms, theirs, exchange)
-    state.await_events(address(operation.op), arrays.events)
+    await_events(address(operation.op), arrays.events)
     return operation
 
 
@@ -155,9 +165,9 @@ def check_match(local: Arrays, terms: object) -> cython.int:
 def reading(endpoint: Endpoint, terms: object, rows: Rows, exchange: Exchange) -> Operation:
     global last_number
     on_device: bint = exchange.nbytes and exchange.local.pools.on_device
-    verb = serving.READ_BY_OFFER if on_device else serving.READ
+    verb = rma.READ_BY_OFFER if on_device else rma.READ
     exchange.request = asking(endpoint, terms, verb, rows, Exchange())
-    operation = new_operation(endpoint, frames.ANSWERS)
+    operation = new_operation(endpoint, wire.ANSWERS)
     operation.is_send, operation.has_target, operation.access = False, True, exchange
     op = address(operation.op)
     op.place, op.context, op.fills = place, cast(p_void, exchange), True
@@ -182,29 +192,29 @@ def asking(
     memcpy(ask.secret, cast(p_char, secret), 16)
     if index_size:
         memcpy(ask + 1, choice.index, index_size)
-    operation = new_operation(endpoint, frames.WINDOWS)
+    operation = new_operation(endpoint, wire.WINDOWS)
     operation.is_send, operation.access = True, exchange
     op = address(operation.op)
-    op.node.tag, op.sync = Tag(0, 0), verb == serving.WRITE
+    op.node.tag, op.sync = Tag(0, 0), verb == rma.WRITE
     pools: pointer[Pools] = NULL
     if exchange.local is not None:
         pools, choice = address(exchange.local.pools), exchange.rows.choice
     pieces = cast(pointer[Piece], exchange.pieces.data)
-    if not serving.load(endpoint, op, meta, pools, address(choice), pieces, exchange.nbytes):
+    if not rma.load(endpoint, op, meta, pools, address(choice), pieces, exchange.nbytes):
         raise MemoryError(f"cannot allocate a chart of {choice.count} rows")
     return operation
 
 
 def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
     """The Placer of a read's answer."""
-    if state.table_size(envelope) != 8:
-        return state.MALFORMED
-    status = cast(pointer[int64_t], state.meta_of(envelope))[0]
-    if status != serving.SERVED:
-        return state.REVOKED if status == serving.NOT_OPEN else state.PEER_FAILED
+    if table_size(envelope) != 8:
+        return MALFORMED
+    status = cast(pointer[int64_t], meta_of(envelope))[0]
+    if status != rma.SERVED:
+        return REVOKED if status == rma.NOT_OPEN else PEER_FAILED
     if envelope.nbytes != cast(Exchange, op.context).nbytes or (
         op.on_device and not envelope.offered
     ):
-        return state.MALFORMED
+        return MALFORMED
     layout.start(address(op.cursor), cast(pointer[Piece], cast(Exchange, op.context).pieces.data))
-    return state.OK
+    return OK

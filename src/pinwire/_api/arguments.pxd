@@ -1,5 +1,5 @@
 from libc.stdint cimport INT64_MAX, int64_t
-from pinwire._protocol.tags cimport Selector, Tag
+from pinwire._protocol.match_queue cimport Selector, Tag
 
 cdef int read_tag(Tag* tag, object value, str name) except -1
 cdef int read_masked(Selector* selector, object tag, object mask) except -1

@@ -7,7 +7,7 @@ from cython import address, pointer
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64_t
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol.tags import Selector, Tag
+from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 
 from pinwire._util.deadline import check_timeout
 

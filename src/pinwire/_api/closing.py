@@ -19,7 +19,7 @@ from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP, Endpoint
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol import waiting
+from cython.cimports.pinwire._protocol.progress import wait
 
 from pinwire.errors import PeerLostError
 
@@ -56,7 +56,7 @@ class Closer:
 
     def wait(self, deadline: int64_t) -> cython.int:
         endpoint = self.endpoint
-        if self.has_joined and waiting.wait(endpoint, NULL, deadline):
+        if self.has_joined and wait.wait(endpoint, NULL, deadline):
             left: int64_t = 0
             while not endpoint.part(min(left, cast(int64_t, LINGER_STEP))):
                 PyErr_CheckSignals()

@@ -17,10 +17,10 @@ from cython.cimports.pinwire._api.operation import Operation, Status, new_operat
 from cython.cimports.pinwire._api.readiness import Waitable, wait_for
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._protocol import frames, posting, state
-from cython.cimports.pinwire._protocol.express import Whole
-from cython.cimports.pinwire._protocol.state import Envelope
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol import post, wire
+from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, Envelope
+from cython.cimports.pinwire._protocol.fast_path import Whole
+from cython.cimports.pinwire._protocol.match_queue import Selector
 
 from pinwire._api import calls, handlers, lifetime, windows
 from pinwire._api.reports import Peer
@@ -171,7 +171,7 @@ class Connection(Waitable):
     def sending(
         self, obj: object, tag: object, copy: bint, sync: bint, deadline: int64_t
     ) -> Operation:
-        operation = new_operation(self.use(), frames.USER)
+        operation = new_operation(self.use(), wire.USER)
         operation.prepare_send(obj, tag, sync, None)
         operation.share(copy, deadline)
         return operation
@@ -187,7 +187,7 @@ class Connection(Waitable):
         return self.receiving(address(selector), device).run(deadline, timeout)
 
     def receiving(self, selector: pointer[Selector], device: object) -> Operation:
-        operation = new_operation(self.use(), frames.USER)
+        operation = new_operation(self.use(), wire.USER)
         operation.prepare_receive(selector, device)
         return operation
 
@@ -207,8 +207,8 @@ class Connection(Waitable):
             if not self.endpoint.link.has_news():
                 return False
         seen = cython.declare(Envelope)
-        outcome = posting.probe(self.endpoint, frames.USER, selector, address(seen), NULL)
-        if outcome == state.CLOSED_HERE:
+        outcome = post.probe(self.endpoint, wire.USER, selector, address(seen), NULL)
+        if outcome == CLOSED_HERE:
             raise self.endpoint.failure(outcome)
         return outcome >= 0
 
@@ -234,7 +234,7 @@ class Connection(Waitable):
 
     def notify(self, name: object, obj: object = None) -> None:
         """Has the peer's handler run, without waiting for its result."""
-        self._isend_named(frames.CALLS, 0, handlers.check_name(name), obj, True)
+        self._isend_named(wire.CALLS, 0, handlers.check_name(name), obj, True)
 
     def _isend_named(
         self,

@@ -8,9 +8,9 @@ from cython.cimports.pinwire._api.arguments import tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.pending import Entry, Side
 from cython.cimports.pinwire._linux.syscalls import coarse_now
-from cython.cimports.pinwire._protocol import frames, posting, state, tags
-from cython.cimports.pinwire._protocol.posting import Seen
-from cython.cimports.pinwire._protocol.state import Op
+from cython.cimports.pinwire._protocol import match_queue, post, wire
+from cython.cimports.pinwire._protocol.channel import POSTED, Op, is_finished
+from cython.cimports.pinwire._protocol.post import Seen
 from cython.cimports.pinwire._util.buffer import Buffer, free_buffer
 
 from pinwire._api.reports import Pending
@@ -18,12 +18,12 @@ from pinwire._api.reports import Pending
 
 def activity(op: pointer[Op], is_send: bint) -> str:
     """As in "while sending tag 5"."""
-    if op.space != frames.USER:
-        return "in a call" if op.space <= frames.REPLIES else "accessing a window"
+    if op.space != wire.USER:
+        return "in a call" if op.space <= wire.REPLIES else "accessing a window"
     if is_send:
         return f"sending tag {tag_to_int(op.node.tag)}"
     tag, mask = tag_to_int(op.selector.tag), tag_to_int(op.selector.mask)
-    if tags.is_exact(address(op.selector)):
+    if match_queue.is_exact(address(op.selector)):
         return f"receiving tag {tag}"
     return f"receiving tag {tag} under the mask {mask:#x}" if mask else "receiving any tag"
 
@@ -49,7 +49,7 @@ def list_pending(endpoint: Endpoint) -> list:
         # A collection in the middle of this walk could end an operation, so it only copies.
         entries = bytearray()
         while entry != NULL:
-            if entry.channel == cast(p_void, endpoint) and not state.is_finished(entry.op):
+            if entry.channel == cast(p_void, endpoint) and not is_finished(entry.op):
                 entries += cast(cython.p_char, entry)[: sizeof(Entry)]
                 entries += cast(cython.p_char, entry.op)[: sizeof(Op)]
             entry = cast(pointer[Entry], entry.node.next)
@@ -58,19 +58,19 @@ def list_pending(endpoint: Endpoint) -> list:
             entry = cast(pointer[Entry], copies + number * (sizeof(Entry) + sizeof(Op)))
             op = cast(pointer[Op], entry + 1)
             age = (time - entry.since) / 1e9
-            if op.space == frames.USER and turn:
+            if op.space == wire.USER and turn:
                 rows.append(("send", tag_to_int(op.node.tag), op.nbytes + op.viewed, age))
-            elif op.space == frames.USER:
+            elif op.space == wire.USER:
                 has_tag: bint = (op.selector.mask.low | op.selector.mask.high) != 0
-                nbytes = None if op.state == state.POSTED else op.nbytes + op.viewed
+                nbytes = None if op.state == POSTED else op.nbytes + op.viewed
                 rows.append(("recv", tag_to_int(op.selector.tag) if has_tag else None, nbytes, age))
-            elif op.space == frames.REPLIES:
+            elif op.space == wire.REPLIES:
                 rows.append(("reply", None, op.nbytes, age) if turn else ("call", None, None, age))
-            elif op.space == frames.CALLS and turn and not op.node.tag.low:
+            elif op.space == wire.CALLS and turn and not op.node.tag.low:
                 rows.append(("notify", None, op.nbytes, age))
-            elif op.space == frames.ANSWERS:
+            elif op.space == wire.ANSWERS:
                 rows.append(("read", None, None, age))
-            elif op.space == frames.WINDOWS and op.sync:
+            elif op.space == wire.WINDOWS and op.sync:
                 rows.append(("write", None, op.nbytes, age))
     return sorted([Pending(*row) for row in rows], key=lambda one: -one.age)
 
@@ -90,7 +90,7 @@ def list_messages(endpoint: Endpoint, after: cython.ulonglong, most: size_t) -> 
     """The tag, size, order and time of arrival of each."""
     memory = Buffer(NULL, 0, 0)
     try:
-        if not posting.list_messages(endpoint, address(memory), after, most):
+        if not post.list_messages(endpoint, address(memory), after, most):
             raise MemoryError("cannot allocate a list of the queued messages")
         seen = cast(pointer[Seen], memory.data)
         return [

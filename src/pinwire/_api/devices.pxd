@@ -3,7 +3,7 @@ from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
 from pinwire._devices.engine cimport Event
 from pinwire._memory.device.copiers cimport Fleet
-from pinwire._protocol.state cimport Channel, Op
+from pinwire._protocol.channel cimport Channel, Op
 
 cdef enum:
     DEFER = -1  # in place of a deadline: the operation is to wait for its streams, and not the caller

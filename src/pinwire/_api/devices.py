@@ -18,9 +18,18 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers, device_arrays
 from cython.cimports.pinwire._memory.device.copiers import Fleet
 from cython.cimports.pinwire._memory.host import pinning
-from cython.cimports.pinwire._protocol import charts, matching, posting, providing, pump, state
-from cython.cimports.pinwire._protocol.charts import Record, Sources
-from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol import match, post
+from cython.cimports.pinwire._protocol.channel import (
+    DEVICE_FAILED,
+    Channel,
+    Op,
+    await_events,
+    meta_of,
+    table_size,
+)
+from cython.cimports.pinwire._protocol.progress import allocator, engine
+from cython.cimports.pinwire._protocol.rndv import source_map
+from cython.cimports.pinwire._protocol.rndv.source_map import Record, Sources
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 from pinwire._devices.names import HOST
@@ -81,7 +90,7 @@ def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: in
     """Returns what the send has to keep alive."""
     holders = holders_of(parcel)
     events = follow_streams(holders, deadline)
-    state.await_events(op, events)
+    await_events(op, events)
     op.bounced = True
     if op.nbytes <= channel.eager_limit:
         return events, stage_on_host(channel, op, parcel)
@@ -92,7 +101,7 @@ def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: in
     if records:
         start = cast(pointer[Record], PyBytes_AS_STRING(records))
         sources = Sources(start, len(records) // sizeof(Record), NULL, False, NULL, 0, 0)
-        if not charts.write(address(parcel.meta), pieces, count, address(sources)):
+        if not source_map.write(address(parcel.meta), pieces, count, address(sources)):
             raise MemoryError(f"cannot allocate a chart of {count} arrays")
         op.chart_size = parcel.meta.size - op.meta_size
         op.meta, op.meta_size = parcel.meta.data, parcel.meta.size
@@ -148,8 +157,8 @@ def provide(channel: Channel) -> cython.int:
     finally:
         lock(address(channel.mutex))
         channel.providing = False
-        pump.publish(channel)
-        pump.hand_over(channel)
+        engine.publish(channel)
+        engine.hand_over(channel)
         unlock(address(channel.mutex))
     return 0
 
@@ -164,7 +173,7 @@ def provide_one(channel: Channel) -> bint:
         owner, landing = cast(object, op.owner), cast(Landing, op.context)
         order, device, count = op.envelope.node.order, landing.device, landing.message.count
         posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
-        table: bytes = state.meta_of(op.envelope)[: state.table_size(op.envelope)]
+        table: bytes = meta_of(op.envelope)[: table_size(op.envelope)]
         wanted = homing.wanted_entries(landing)
         direct: bint = landing.direct
     finally:
@@ -190,11 +199,11 @@ def provide_one(channel: Channel) -> bint:
             landing.made, made = made, landing.made
             landing.given, given, landing.given_for = given, landing.given, order
             landing.events, events = events, landing.events
-            state.await_events(op, landing.events)
-            matching.resume(channel, op)
+            await_events(op, landing.events)
+            match.resume(channel, op)
         else:
             landing.error, failure = failure, landing.error
-            matching.end_receive(channel, op, state.DEVICE_FAILED)
+            match.end_receive(channel, op, DEVICE_FAILED)
     unlock(address(channel.mutex))
     free_buffer(address(given))
     return owner is not None
@@ -210,10 +219,10 @@ def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
     if made is None:  # outside the handler, whose traceback holds what was allocated
         # A mapping keeps its memory taken, even after the peer has freed that.
         other: Channel
-        for other in providing.enrolled():
+        for other in allocator.enrolled():
             if other.generation == fork.generation:
                 with cython.nogil:
-                    posting.unmap_idle(other)
+                    post.unmap_idle(other)
         with cython.nogil:
             releasing.settle()
         made, streams = allocators.allocate_in_shortage(requests)

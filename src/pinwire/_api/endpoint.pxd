@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t
-from pinwire._protocol.state cimport Channel, Tally
+from pinwire._protocol.channel cimport Channel, Tally
 
 cdef enum:
     LEAST_LINGER = 100000000  # ns that a close allows the peer to answer, whatever its timeout

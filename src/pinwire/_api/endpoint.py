@@ -10,17 +10,20 @@ from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol import (
-    closing,
-    frames,
-    posting,
-    providing,
-    roster,
-    spin,
-    state,
+from cython.cimports.pinwire._protocol import close, post, wire
+from cython.cimports.pinwire._protocol.channel import (
+    DEVICE_FAILED,
+    MALFORMED,
+    NO_MEMORY,
+    PEER_CLOSED,
+    PEER_LOST,
+    Channel,
+    Envelope,
+    Op,
+    Tally,
 )
-from cython.cimports.pinwire._protocol.state import Channel, Envelope, Op, Tally
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.progress import allocator, channel_set, spin
 from cython.cimports.pinwire._transport.link import DELIVERED, UNDER_WAY, Delivery, Link
 
 from pinwire import errors
@@ -28,7 +31,7 @@ from pinwire._api import reports
 from pinwire._api.reports import warn_of_fallback
 from pinwire._log import log
 from pinwire._options import Options
-from pinwire._protocol.reaping import on_call
+from pinwire._protocol.progress.reaper import on_call
 from pinwire._transport.shm.link import ShmLink
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
@@ -75,15 +78,15 @@ class Endpoint(Channel):
         spin.set_limit(address(self.spin), limit)
         self.link, self.transport = link, link.name
         if not link.is_local:
-            self.remote, self.cma = reports.PATHS.index(link.name), frames.CMA_OFF
+            self.remote, self.cma = reports.PATHS.index(link.name), wire.CMA_OFF
         self.exposures, self.free_windows = {}, []
         open_endpoints.add(self)
         try:
-            providing.enrol(self)
-            roster.enrol(self)
+            allocator.enrol(self)
+            channel_set.enrol(self)
         except BaseException:
             open_endpoints.discard(self)
-            providing.strike(self)
+            allocator.strike(self)
             self.link.release()
             raise
 
@@ -96,7 +99,7 @@ class Endpoint(Channel):
     def peer_pid(self) -> int | None:
         if self.generation != fork.generation:
             return None
-        return posting.peer_pid(self) or None
+        return post.peer_pid(self) or None
 
     @property
     def given_name(self) -> str:
@@ -126,7 +129,7 @@ class Endpoint(Channel):
         if self.retired == NULL:
             return 0
         owners = []
-        op = posting.take_retired(self)
+        op = post.take_retired(self)
         while op != NULL:
             owners.append(cast(object, op.owner))
             Py_DECREF(cast(object, op.owner))
@@ -150,26 +153,26 @@ class Endpoint(Channel):
             log.debug("%s: first message by the path %s", self.name, reports.PATHS[path])
         if load(address(self.unreported)):
             reasons = swap(address(self.unreported), 0)
-            for reason in range(cast(cython.int, frames.FALLBACKS)):
+            for reason in range(cast(cython.int, wire.FALLBACKS)):
                 if reasons & 1 << reason:
                     warn_of_fallback(reason, self.name)
         return 0
 
     def failure(self, error: cython.int) -> object:
         """The exception for an error of the channel as a whole."""
-        if error == state.PEER_CLOSED:
+        if error == PEER_CLOSED:
             return errors.PeerClosedError(f"{self.name}: the peer has closed the connection")
-        if error == state.PEER_LOST:
+        if error == PEER_LOST:
             self.told_of_loss = True
             if self.link.is_silent:
                 return errors.PeerLostError(f"{self.name}: its host was silent for peer_timeout")
             return errors.PeerLostError(f"{self.name}: the peer died, or gave up on an error")
         detail = "a malformed frame" if self.detail == NULL else self.detail.decode()
-        if error == state.MALFORMED:
+        if error == MALFORMED:
             return errors.ProtocolError(f"{self.name}: the peer sent {detail}")
-        if error == state.NO_MEMORY:
+        if error == NO_MEMORY:
             return MemoryError(f"{self.name} was given up: there was no memory for {detail}")
-        if error == state.DEVICE_FAILED:
+        if error == DEVICE_FAILED:
             return errors.PinwireError(
                 f"{self.name} was given up: a device could not save {detail}"
             )
@@ -190,8 +193,8 @@ class Endpoint(Channel):
     def stats(self) -> dict:
         self.check()
         self.reap()
-        of_host: dict = posting.ipc_stats(self, False)
-        of_devices: dict = posting.ipc_stats(self, True)
+        of_host: dict = post.ipc_stats(self, False)
+        of_devices: dict = post.ipc_stats(self, True)
         return {
             "sent": totals(self.sent),
             "received": totals(self.received),
@@ -216,7 +219,7 @@ class Endpoint(Channel):
     def advance(self) -> None:
         """Does the light work that pending requests wait for."""
         self.check()
-        posting.make_progress(self, NULL)
+        post.make_progress(self, NULL)
         self.reap()
 
     def discard(self, space: cython.int, tag: object) -> None:
@@ -225,15 +228,15 @@ class Endpoint(Channel):
         seen = cython.declare(Envelope)
         claimed: pointer[Envelope] = NULL
         read_selector(address(selector), tag, None)
-        posting.probe(self, space, address(selector), address(seen), address(claimed))
+        post.probe(self, space, address(selector), address(seen), address(claimed))
         if claimed != NULL:
-            posting.unclaim(self, claimed, True)
+            post.unclaim(self, claimed, True)
 
     def stop_receiving(self) -> bint:
         """The first step of closing. False if it had been taken."""
         first: bint
         with cython.nogil:
-            first = closing.stop_receiving(self)
+            first = close.stop_receiving(self)
         return first
 
     def part(self, patience: int64_t) -> bint:
@@ -242,7 +245,7 @@ class Endpoint(Channel):
         self.parted_at = self.parted_at or now()
         if self.remote and not self.shutting:
             with cython.nogil:
-                delivery = closing.part(self, patience)
+                delivery = close.part(self, patience)
         if not self.shutting:
             self.delivered = delivery == DELIVERED
         return delivery != UNDER_WAY
@@ -259,8 +262,8 @@ class Endpoint(Channel):
         elif not self.shutting:
             self.shutting, self.unsent = True, self.pending
             with cython.nogil:
-                closing.stop_receiving(self)
-                closing.shut(self, complete)
+                close.stop_receiving(self)
+                close.shut(self, complete)
             self.release()
             try:
                 self.reap()
@@ -275,13 +278,13 @@ class Endpoint(Channel):
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)
-            providing.strike(self)
+            allocator.strike(self)
             self.exposures.clear()
             devices.release(self, not open_endpoints)
 
     def abandon(self) -> None:
         """Its connection was dropped: it closes now, or by itself once its requests finish."""
-        if self.generation == fork.generation and closing.abandon(self):
+        if self.generation == fork.generation and close.abandon(self):
             abandoned.add(self)
         elif self.generation != fork.generation:
             self.release()

@@ -4,7 +4,7 @@ from typing import Any, TypeVar, final
 from typing_extensions import disjoint_base
 
 from pinwire._options import Options
-from pinwire._protocol.state import Channel
+from pinwire._protocol.channel import Channel
 from pinwire._transport.link import Link
 
 CMA_SETTINGS: tuple[str, ...]

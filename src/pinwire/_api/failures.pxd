@@ -1,4 +1,4 @@
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._protocol.state cimport Op
+from pinwire._protocol.channel cimport Op
 
 cdef object explain(Endpoint endpoint, Op* op)

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from pinwire._api.connection import Connection
     from pinwire._api.endpoint import Endpoint
 
-CALLS, REPLIES = 1, 2  # as in _protocol/frames.pxd
+CALLS, REPLIES = 1, 2  # as in _protocol/wire.pxd
 SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
 PATIENCE = 1.0  # for a handler to end before a close
 RETRY = 0.1  # when a call cannot arrive for lack of memory or descriptors

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pinwire._linux import credentials
 from pinwire._options import Options
-from pinwire._protocol.progress import prepare_process
+from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.shm.link import ShmLink
 from pinwire._transport.shm.segment import End, create_end

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Claim, Operation
-from pinwire._protocol.tags cimport Selector, Tag
+from pinwire._protocol.match_queue cimport Selector, Tag
 
 cdef class Message:
     cdef Endpoint endpoint

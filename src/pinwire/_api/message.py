@@ -12,9 +12,9 @@ from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._protocol import frames, posting
-from cython.cimports.pinwire._protocol.state import Envelope
-from cython.cimports.pinwire._protocol.tags import Selector, Tag
+from cython.cimports.pinwire._protocol import post, wire
+from cython.cimports.pinwire._protocol.channel import Envelope
+from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 
 
 def probe(
@@ -28,7 +28,7 @@ def probe(
     if claim:
         message.endpoint, message.connection, message.claim = endpoint, connection, Claim()
         claimed = address(message.claim.envelope)
-    error = posting.probe(endpoint, frames.USER, selector, address(seen), claimed)
+    error = post.probe(endpoint, wire.USER, selector, address(seen), claimed)
     if error > 0:
         raise endpoint.failure(error)
     if error:
@@ -65,7 +65,7 @@ class Message:
         """Throws this claimed message away. Its sender succeeds."""
         self.check()
         envelope, self.claim.envelope = self.claim.envelope, NULL
-        posting.unclaim(self.endpoint, envelope, True)
+        post.unclaim(self.endpoint, envelope, True)
 
     def _irecv(self, device: object) -> Request:
         return request.start(self.receiving(device))
@@ -85,7 +85,7 @@ class Message:
 
     def receiving(self, device: object) -> Operation:
         self.check()
-        operation = new_operation(self.endpoint, frames.USER)
+        operation = new_operation(self.endpoint, wire.USER)
         anything = Selector(Tag(0, 0), Tag(0, 0))
         operation.prepare_receive(address(anything), device)
         self.check()  # again: loading a back end may have let another thread in
@@ -106,4 +106,4 @@ class Message:
         if claim is None or claim.envelope == NULL or claim.busy:
             return
         if self.endpoint.generation == fork.generation:
-            posting.unclaim(self.endpoint, claim.envelope, False)
+            post.unclaim(self.endpoint, claim.envelope, False)

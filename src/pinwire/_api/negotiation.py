@@ -11,7 +11,7 @@ from pinwire._api.meeting import Meeting, Outcome, field
 from pinwire._linux import fork
 from pinwire._log import log
 from pinwire._options import Options
-from pinwire._protocol.progress import prepare_process
+from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress

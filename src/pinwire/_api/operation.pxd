@@ -4,8 +4,8 @@ from pinwire._api.pending cimport Entry
 from pinwire._util.buffer cimport Buffer
 from pinwire._codec.landing cimport Landing
 from pinwire._codec.parcel cimport Parcel
-from pinwire._protocol.state cimport Envelope, Op
-from pinwire._protocol.tags cimport Selector, Tag
+from pinwire._protocol.channel cimport Envelope, Op
+from pinwire._protocol.match_queue cimport Selector, Tag
 from pinwire._transport.mr_set cimport Holding
 
 cdef enum:

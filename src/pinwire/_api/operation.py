@@ -27,9 +27,29 @@ from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.host import arenas
-from cython.cimports.pinwire._protocol import frames, posting, state, waiting
-from cython.cimports.pinwire._protocol.state import Envelope
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol import post, wire
+from cython.cimports.pinwire._protocol.channel import (
+    ANSWERED,
+    CLOSED_HERE,
+    DEFERRED,
+    DEVICE_FAILED,
+    LANDING,
+    MALFORMED,
+    MISMATCH,
+    MOVED,
+    OFFERED,
+    PEER_CLOSED,
+    PEER_LOST,
+    POSTED,
+    VIA_BOUNCE,
+    Envelope,
+    await_events,
+    free_data,
+    free_envelope,
+    is_finished,
+)
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.progress import wait
 from cython.cimports.pinwire._util.buffer import MOST_RETAINED, free_buffer
 from cython.cimports.posix.unistd import usleep
 
@@ -82,7 +102,7 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
     global spare_count
     endpoint.check()
     if endpoint.closing:
-        raise endpoint.failure(state.CLOSED_HERE)
+        raise endpoint.failure(CLOSED_HERE)
     operation: Operation
     if spare_count:
         spare_count -= 1
@@ -173,7 +193,7 @@ class Operation(Held):
             staging.stage(self.parcel)
         if self.parcel.on_device:
             self.landing.events = devices.prepare_target(self.endpoint, self.parcel, deadline)
-            state.await_events(address(self.op), self.landing.events)
+            await_events(address(self.op), self.landing.events)
         if self.endpoint.link.least_read:
             pieces = cast(pointer[Piece], self.parcel.pieces.data)
             count = self.parcel.pieces.size // sizeof(Piece)
@@ -183,15 +203,15 @@ class Operation(Held):
 
     def post(self, attended: bint) -> cython.void:
         if self.is_send:
-            posting.post_send(self.endpoint, address(self.op), attended)
+            post.post_send(self.endpoint, address(self.op), attended)
         else:
             claimed: pointer[Envelope] = NULL
             if self.claim is not None:
                 claimed, self.claim.busy = self.claim.envelope, True
-            posting.post_receive(self.endpoint, address(self.op), claimed, attended)
+            post.post_receive(self.endpoint, address(self.op), claimed, attended)
         if self.op.held:
             Py_INCREF(self)  # until the endpoint reaps it
-        if not state.is_finished(address(self.op)):
+        if not is_finished(address(self.op)):
             entry = address(self.entry)
             entry.channel, entry.count = cast(p_void, self.endpoint), self.parcel.count
             entry.pieces = staging.arrays_of(self.parcel)
@@ -203,21 +223,21 @@ class Operation(Held):
             asking.post(False)
             # A peer that is closing refuses the request, and may stay for a long time yet.
             if not asking.op.held and asking.op.error:  # noqa: SIM102
-                if posting.withdraw(self.endpoint, address(self.op)):
+                if post.withdraw(self.endpoint, address(self.op)):
                     self.op.error = asking.op.error
 
     def run(self, deadline: int64_t, timeout: object) -> object:
         """A whole blocking call."""
         try:
             if deadline == 0 and self.is_send and self.access is None:  # noqa: SIM102
-                if posting.has_no_room(self.endpoint, address(self.op)):
+                if post.has_no_room(self.endpoint, address(self.op)):
                     raise TimeoutError(
                         f"{self.endpoint.name}: the peer's queue is full, {self.circumstances()}"
                     )
             self.post(True)
             try:
-                finished = state.is_finished(address(self.op))
-                finished = finished or waiting.wait(self.endpoint, address(self.op), deadline)
+                finished = is_finished(address(self.op))
+                finished = finished or wait.wait(self.endpoint, address(self.op), deadline)
                 if not finished and not (deadline == 0 and self.wait_briefly()) and self.withdraw():
                     raise self.timed_out(timeout)
                 self.endpoint.reap()
@@ -237,47 +257,47 @@ class Operation(Held):
         """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
         op, start = address(self.op), now()
         allowed: int64_t = self.grace()
-        while not state.is_finished(op) and now() < start + allowed:
-            waiting.wait(self.endpoint, op, now() + 200_000)
+        while not is_finished(op) and now() < start + allowed:
+            wait.wait(self.endpoint, op, now() + 200_000)
             allowed = max(allowed, self.grace())
-        return state.is_finished(op)
+        return is_finished(op)
 
     def grace(self) -> int64_t:
         """How long that may take in all, by how far it has come."""
         op = address(self.op)
         one_sided: bint = self.access is not None
-        if op.state == state.DEFERRED:  # a stream that is about to finish is given a moment
+        if op.state == DEFERRED:  # a stream that is about to finish is given a moment
             return 2_000_000
-        if op.state == (state.POSTED if one_sided and not self.is_send else state.OFFERED):
+        if op.state == (POSTED if one_sided and not self.is_send else OFFERED):
             # Someone who had to be woken takes longer to answer than someone who spins.
             return 20_000_000 if self.endpoint.woke_peer or one_sided else 200_000
-        if op.state == state.ANSWERED or op.state >= state.LANDING:
+        if op.state == ANSWERED or op.state >= LANDING:
             return 100_000_000 + 5 * min(op.nbytes, 1 << 40)
         return 0
 
     def withdraw(self) -> bint:
         withdrawn: bint
         access = self.access  # which a thread that waits for the same request may clear
-        if self.op.state >= state.LANDING or self.op.on_device:
+        if self.op.state >= LANDING or self.op.on_device:
             with cython.nogil:
-                withdrawn = posting.withdraw(self.endpoint, address(self.op))
+                withdrawn = post.withdraw(self.endpoint, address(self.op))
         else:
-            withdrawn = posting.withdraw(self.endpoint, address(self.op))
+            withdrawn = post.withdraw(self.endpoint, address(self.op))
         if withdrawn and access is not None:
             if access.request is not None:  # or closing would wait for it
-                posting.withdraw(self.endpoint, address(access.request.op))
+                post.withdraw(self.endpoint, address(access.request.op))
             if access.fence is not None:
                 access.fence()
         return withdrawn
 
     def abandon(self) -> cython.int:
         """Nobody will take the result. A message that was already received goes back."""
-        if not state.is_finished(address(self.op)):
+        if not is_finished(address(self.op)):
             self.withdraw()
         self.endpoint.reap()
         if self.op.envelope != NULL and not (self.op.error or self.spoiled or self.access):
             with cython.nogil:
-                posting.give_back(self.endpoint, address(self.op))
+                post.give_back(self.endpoint, address(self.op))
         return 0
 
     def result(self) -> object:
@@ -302,8 +322,8 @@ class Operation(Held):
             value = unpacking.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
         except MalformedError:
             self.spoiled = True
-            posting.reject(endpoint, b"a structure that makes no sense")
-            raise endpoint.failure(state.MALFORMED) from None
+            post.reject(endpoint, b"a structure that makes no sense")
+            raise endpoint.failure(MALFORMED) from None
         except Exception as error:
             reraise_interrupt(error)
             # Another try would fail in the same way, and block the messages behind this one.
@@ -329,7 +349,7 @@ class Operation(Held):
         if self.op.bounced:
             try:
                 homing.finish(self.landing, self.endpoint.gdrcopy)
-                if self.op.path == state.VIA_BOUNCE and self.landing.direct:
+                if self.op.path == VIA_BOUNCE and self.landing.direct:
                     devices.prepare_downloads(self.endpoint, self.landing)
             except Exception as error:
                 self.faulted = not is_interrupt(error)
@@ -349,7 +369,7 @@ class Operation(Held):
                 send = pending.find_overlap(address(staged[index].array), address(pending.sends))
                 if send == NULL:
                     break
-                if now() > end and send.state != state.ANSWERED:
+                if now() > end and send.state != ANSWERED:
                     self.faulted = True
                     raise ValueError(
                         f"{self.endpoint.name}: the target overlaps the source of a send that has "
@@ -371,14 +391,14 @@ class Operation(Held):
         return 0
 
     def failure(self) -> object:
-        if self.op.error == state.MISMATCH and not self.is_send:
+        if self.op.error == MISMATCH and not self.is_send:
             return mismatch.error_for(self.landing, self.target, None, False)
-        if self.op.error == state.DEVICE_FAILED and self.landing.error is not None:
+        if self.op.error == DEVICE_FAILED and self.landing.error is not None:
             return self.landing.error
         error = failures.explain(self.endpoint, address(self.op))
-        if self.op.error in (state.PEER_LOST, state.PEER_CLOSED, state.MOVED):
+        if self.op.error in (PEER_LOST, PEER_CLOSED, MOVED):
             error.args = (f"{error}, {self.circumstances()}",)
-        elif self.op.error != state.MISMATCH and self.parcel.is_target and self.parcel.holders:
+        elif self.op.error != MISMATCH and self.parcel.is_target and self.parcel.holders:
             error.add_note(f"This came {self.circumstances()}.")
         return error
 
@@ -391,7 +411,7 @@ class Operation(Held):
 
     def circumstances(self) -> str:
         text = f"while {describing.activity(address(self.op), self.is_send)}"
-        if self.is_send or self.op.space != frames.USER:
+        if self.is_send or self.op.space != wire.USER:
             return text
         if not self.endpoint.error:
             text += f"; {describing.queued_tags(self.endpoint)}"
@@ -443,10 +463,10 @@ class Operation(Held):
         if envelope != NULL:
             self.op.envelope = NULL
             if self.op.spare == NULL and envelope.capacity <= MOST_RETAINED:
-                state.free_data(envelope)
+                free_data(envelope)
                 self.op.spare = envelope
             else:
-                state.free_envelope(envelope)
+                free_envelope(envelope)
         if not self.is_send:
             self.landing.clear()
             self.landing.made = self.landing.events = self.landing.error = None
@@ -465,5 +485,5 @@ class Operation(Held):
     def __dealloc__(self) -> None:
         pending.remove(address(self.entry))
         free_buffer(address(self.storages))
-        state.free_envelope(self.op.envelope)
-        state.free_envelope(self.op.spare)
+        free_envelope(self.op.envelope)
+        free_envelope(self.op.spare)

@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.parcel cimport Parcel
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.cache.interval_tree cimport Index, Range
-from pinwire._protocol.state cimport Op
-from pinwire._protocol.tags cimport List, Node
+from pinwire._protocol.channel cimport Op
+from pinwire._protocol.match_queue cimport List, Node
 
 cdef struct Span:
     Range range

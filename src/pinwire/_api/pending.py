@@ -18,13 +18,13 @@ from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.cache import interval_tree
 from cython.cimports.pinwire._memory.cache.interval_tree import Range
-from cython.cimports.pinwire._protocol import state, tags
-from cython.cimports.pinwire._protocol.state import Op
+from cython.cimports.pinwire._protocol import match_queue
+from cython.cimports.pinwire._protocol.channel import Op, is_finished
 
 
 def add(entry: pointer[Entry], side: pointer[Side]) -> cython.void:
     entry.side, entry.since = side, coarse_now()
-    tags.append(address(side.entries), address(entry.node))
+    match_queue.append(address(side.entries), address(entry.node))
 
 
 def remove(entry: pointer[Entry]) -> cython.void:
@@ -33,7 +33,7 @@ def remove(entry: pointer[Entry]) -> cython.void:
             interval_tree.remove(address(entry.side.spans), address(entry.spans[index].range))
         free(entry.spans)
     if entry.side != NULL:
-        tags.remove(address(entry.side.entries), address(entry.node))
+        match_queue.remove(address(entry.side.entries), address(entry.node))
     entry.side, entry.spans = NULL, NULL
 
 
@@ -58,9 +58,7 @@ def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
     while found != NULL:
         span = cast(pointer[Span], found)
         effort: int64_t = 1 << 20
-        if not state.is_finished(span.op) and overlap.may_overlap(
-            piece, span.piece, address(effort)
-        ):
+        if not is_finished(span.op) and overlap.may_overlap(piece, span.piece, address(effort)):
             return span.op
         found = interval_tree.overlapping(address(side.spans), 0, start, start + size, found)
     return NULL

@@ -19,11 +19,11 @@ from cython.cimports.pinwire._memory.array.ndarray import array_over
 from cython.cimports.pinwire._memory.host import allocation, heap
 from cython.cimports.pinwire._memory.host.allocation import Holder
 from cython.cimports.pinwire._memory.host.heap import Shelf
-from cython.cimports.pinwire._protocol import reaping
-from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
+from cython.cimports.pinwire._protocol.progress import reaper
+from cython.cimports.pinwire._protocol.progress.wait import LONGEST_SLEEP
 from cython.cimports.posix.mman import madvise
 
-from pinwire._protocol.progress import prepare_process
+from pinwire._protocol.progress.thread import prepare_process
 from pinwire._devices.names import HOST, parse_device
 from pinwire._memory.array import dtypes, frameworks
 from pinwire._memory.device import strided
@@ -116,7 +116,7 @@ class Pool:
 
     def wait(self, deadline: int64_t) -> Holder:
         """An array may be held by a send that has finished, and that nobody has reaped."""
-        add(address(reaping.waiters), 1)
+        add(address(reaper.waiters), 1)
         try:
             while True:
                 reap_all()
@@ -128,7 +128,7 @@ class Pool:
                     heap.wait(self.shelf, left)
                 PyErr_CheckSignals()
         finally:
-            add(address(reaping.waiters), -1)
+            add(address(reaper.waiters), -1)
 
     def __reduce__(self) -> tuple:
         """Like a forked child, another process gets a pool of its own."""

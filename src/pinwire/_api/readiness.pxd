@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._protocol.tags cimport Selector
+from pinwire._protocol.match_queue cimport Selector
 
 cdef enum:
     LONG_LIST = 16

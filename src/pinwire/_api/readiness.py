@@ -14,10 +14,10 @@ from cython.cimports.pinwire._api.readiness import LONG_LIST, MISSES_TO_PARK
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import pause
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, epoll_wait, now
-from cython.cimports.pinwire._protocol import spin
-from cython.cimports.pinwire._protocol.state import Spin
-from cython.cimports.pinwire._protocol.tags import Selector
-from cython.cimports.pinwire._protocol.waiting import LONGEST_SLEEP
+from cython.cimports.pinwire._protocol.channel import Spin
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.progress import spin
+from cython.cimports.pinwire._protocol.progress.wait import LONGEST_SLEEP
 
 from pinwire._linux.poller import Watcher
 

@@ -1,7 +1,7 @@
 from pinwire._codec.parcel cimport Parcel
 from pinwire._memory.array.layout cimport Piece
-from pinwire._protocol.serving cimport Pools
-from pinwire._protocol.state cimport Channel, Op
+from pinwire._protocol.rma cimport Pools
+from pinwire._protocol.channel cimport Channel, Op
 from pinwire._transport.mr_set cimport Holding, Reach
 
 cdef Holding for_send(Channel channel, Op* op, Parcel parcel)

@@ -6,9 +6,9 @@ from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._codec.parcel import Parcel
 from cython.cimports.pinwire._memory import rows
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._protocol import reading
-from cython.cimports.pinwire._protocol.serving import Pools
-from cython.cimports.pinwire._protocol.state import Channel, Op
+from cython.cimports.pinwire._protocol.channel import Channel, Op
+from cython.cimports.pinwire._protocol.rma import Pools
+from cython.cimports.pinwire._protocol.rndv import rdma_read
 from cython.cimports.pinwire._transport.mr_set import Holding
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
@@ -20,7 +20,7 @@ def for_send(channel: Channel, op: pointer[Op], parcel: Parcel) -> Holding:
     pieces = op.cursor.first
     holding = for_source(channel, pieces, parcel.pieces.size // sizeof(Piece))
     if holding is not None:
-        reading.write_chart(address(parcel.meta), pieces, op.nbytes, address(holding.reach))
+        rdma_read.write_chart(address(parcel.meta), pieces, op.nbytes, address(holding.reach))
         op.chart_size = parcel.meta.size - op.meta_size
         op.meta, op.meta_size = parcel.meta.data, parcel.meta.size
     return holding
@@ -61,4 +61,4 @@ def is_large(channel: Channel, pieces: pointer[Piece], count: cython.size_t) -> 
     nbytes: uint64_t = 0
     for index in range(count):
         nbytes += pieces[index].nbytes
-    return nbytes > channel.eager_limit and reading.pays(channel, pieces, nbytes)
+    return nbytes > channel.eager_limit and rdma_read.pays(channel, pieces, nbytes)

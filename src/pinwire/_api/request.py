@@ -13,8 +13,19 @@ from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.operation import Operation, Status
 from cython.cimports.pinwire._api.readiness import Waitable
-from cython.cimports.pinwire._protocol import posting, reaping, state, waiting
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol import post
+from cython.cimports.pinwire._protocol.channel import (
+    CANCELLED,
+    NEEDY,
+    NO_FILES,
+    NO_MAPPING,
+    NO_ROOM,
+    PEER_CLOSED,
+    PEER_LOST,
+    is_finished,
+)
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.progress import reaper, wait
 
 from pinwire._api import awaiting
 from pinwire._util.deadline import seconds_in
@@ -101,27 +112,27 @@ class Request(Waitable):
         if self.settled:
             return True
         self.endpoint.check()
-        if self.operation.op.state == state.NEEDY:
+        if self.operation.op.state == NEEDY:
             self.endpoint.provide()
-        return waiting.wait(self.endpoint, address(self.operation.op), deadline)
+        return wait.wait(self.endpoint, address(self.operation.op), deadline)
 
     def finished(self) -> bint:
         if self.settled:
             return True
         self.endpoint.check()
         op = address(self.operation.op)
-        if not state.is_finished(op):
-            posting.make_progress(self.endpoint, op)
-        if op.state == state.NEEDY:  # sooner than the thread that would be started for it
+        if not is_finished(op):
+            post.make_progress(self.endpoint, op)
+        if op.state == NEEDY:  # sooner than the thread that would be started for it
             self.endpoint.provide()
-        return state.is_finished(op)
+        return is_finished(op)
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
         if self.settled:
             return True
         op, endpoint = address(self.operation.op), self.endpoint
         endpoint.check()
-        look: bint = state.is_finished(op) or certain or endpoint.shut or endpoint.link.has_news()
+        look: bint = is_finished(op) or certain or endpoint.shut or endpoint.link.has_news()
         if not (look and self.finished()):
             return False
         if self.operation.has_target:
@@ -164,7 +175,7 @@ class Request(Waitable):
         if not self.settled and not self.settler:
             self.endpoint.check()
             self.operation.abandon()
-            self.operation.op.error = self.operation.op.error or state.CANCELLED
+            self.operation.op.error = self.operation.op.error or CANCELLED
             self.settle()
 
     def _finish_by(self, timeout: object) -> bool:
@@ -193,15 +204,13 @@ class Request(Waitable):
     @property
     def _has_no_message(self) -> bool:
         """Whether it failed because something that this side lacks holds up the connection."""
-        return self.operation.op.error in (state.NO_ROOM, state.NO_MAPPING, state.NO_FILES)
+        return self.operation.op.error in (NO_ROOM, NO_MAPPING, NO_FILES)
 
     @property
     def _is_last(self) -> bool:
         """Whether it failed because no more messages can come."""
         error: cython.int = self.operation.op.error
-        return error != 0 and (
-            error in (state.PEER_CLOSED, state.PEER_LOST) or self.endpoint.closed
-        )
+        return error != 0 and (error in (PEER_CLOSED, PEER_LOST) or self.endpoint.closed)
 
     @property
     def _tag(self) -> int:
@@ -213,8 +222,8 @@ class Request(Waitable):
             return
         if operation.op.held:
             operation.op.orphaned = True
-            if state.is_finished(address(operation.op)) and not self.settled:
-                reaping.call()
+            if is_finished(address(operation.op)) and not self.settled:
+                reaper.call()
             return
         if not self.settled:
             operation.op.orphaned = True

@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.operation cimport Status
 from pinwire._codec.table cimport Form
-from pinwire._protocol.express cimport Whole
-from pinwire._protocol.tags cimport Selector
+from pinwire._protocol.fast_path cimport Whole
+from pinwire._protocol.match_queue cimport Selector
 
 cdef enum:
     MOST_DIMENSIONS = 8

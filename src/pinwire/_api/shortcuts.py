@@ -16,11 +16,11 @@ from cython.cimports.pinwire._codec.table import Form, Leaf, dtype_of, read_form
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array.ndarray import new_array
-from cython.cimports.pinwire._protocol import express
-from cython.cimports.pinwire._protocol.express import Whole
-from cython.cimports.pinwire._protocol.frames import LARGEST_WHOLE
-from cython.cimports.pinwire._protocol.state import path_of_eager
-from cython.cimports.pinwire._protocol.tags import Selector
+from cython.cimports.pinwire._protocol import fast_path
+from cython.cimports.pinwire._protocol.channel import path_of_eager
+from cython.cimports.pinwire._protocol.fast_path import Whole
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.wire import LARGEST_WHOLE
 
 cnp.import_array()
 
@@ -35,7 +35,7 @@ def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) 
         return -1
     if not has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
         return -1
-    return express.send(endpoint, message)
+    return fast_path.send(endpoint, message)
 
 
 def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_spin: bint) -> Status:
@@ -53,10 +53,10 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         return None
     same_size: bint = message.meta_size == wanted.meta_size and message.nbytes == wanted.nbytes
     if not same_size or memcmp(message.meta, wanted.meta, wanted.meta_size):
-        express.leave(endpoint)
+        fast_path.leave(endpoint)
         return None
     memcpy(wanted.data, message.data, wanted.nbytes)
-    status.raw_tag, status.raw_path = message.tag, express.take(endpoint, address(message))
+    status.raw_tag, status.raw_path = message.tag, fast_path.take(endpoint, address(message))
     return status
 
 
@@ -70,9 +70,9 @@ def receive(endpoint: Endpoint, selector: pointer[Selector], may_spin: bint) -> 
             value = build(address(message))  # neither type can start a garbage collection
     finally:
         if value is None:
-            express.leave(endpoint)
+            fast_path.leave(endpoint)
     if value is not None:
-        express.take(endpoint, address(message))
+        fast_path.take(endpoint, address(message))
     return value
 
 
@@ -103,17 +103,17 @@ def describe(value: object, table: pointer[Table], message: pointer[Whole]) -> b
 def look(
     endpoint: Endpoint, selector: pointer[Selector], message: pointer[Whole], may_spin: bint
 ) -> bint:
-    if not express.is_clear(endpoint):
+    if not fast_path.is_clear(endpoint):
         return False
     if may_spin:
-        if not express.await_frame(endpoint):
+        if not fast_path.await_frame(endpoint):
             return False
         PyErr_CheckSignals()  # one that is still pending would raise after the message was taken
-    if not express.look(endpoint, selector, message):
+    if not fast_path.look(endpoint, selector, message):
         return False
     if has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
         return True
-    express.leave(endpoint)
+    fast_path.leave(endpoint)
     return False
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pinwire._api.endpoint import Endpoint, adopt, call_locked
 from pinwire._options import Options
-from pinwire._protocol import reaping
-from pinwire._protocol.progress import prepare_process
+from pinwire._protocol.progress import reaper
+from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.shm.segment import End, create_pair
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import RLock, Socket
@@ -55,7 +55,7 @@ class Unused:
             other = self._other()
             if other is not None and not other.closed and self._creator == _parent:
                 _inherited[other] = self.endpoint
-                reaping.watch_parent(_parent)
+                reaper.watch_parent(_parent)
             self.close(False)
             self.endpoint.announce()
         return self.endpoint
@@ -109,7 +109,7 @@ def _drop_ends_of_a_dead_parent() -> None:
             elif endpoint.is_awaited or not endpoint.idle:
                 other.close(False)
         if not _inherited:
-            reaping.watch_parent(0)
+            reaper.watch_parent(0)
 
 
 def _rebuild(copies: list[Any], side: int, options: Options) -> Unused:
@@ -133,7 +133,7 @@ def _in_child() -> None:
     _inherited.clear()
 
 
-reaping.on_call(_drop_ends_of_a_dead_parent)
+reaper.on_call(_drop_ends_of_a_dead_parent)
 os.register_at_fork(
     before=_before_fork, after_in_parent=lambda: _guard.release(), after_in_child=_in_child
 )

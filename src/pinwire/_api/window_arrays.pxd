@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._devices.engine cimport Event
 from pinwire._util.buffer cimport Buffer
-from pinwire._protocol.serving cimport Exposed, Pools
+from pinwire._protocol.rma cimport Exposed, Pools
 from pinwire._transport.mr_set cimport Holding
 
 cdef class Arrays:

@@ -19,8 +19,9 @@ from cython.cimports.pinwire._memory.addresses import dtype_in
 from cython.cimports.pinwire._memory.array import overlap
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.inspection import View
-from cython.cimports.pinwire._protocol import posting, state
-from cython.cimports.pinwire._protocol.charts import Record
+from cython.cimports.pinwire._protocol import post
+from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, NO_MEMORY
+from cython.cimports.pinwire._protocol.rndv.source_map import Record
 from cython.cimports.pinwire._transport.mr_set import Holding
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
@@ -104,7 +105,7 @@ class Arrays:
         """Finds out how the peer can reach the arrays, and has any device ready to copy."""
         pools, count = self.pools.pools, self.pools.count
         if endpoint.closing:  # nothing would release what a device sets up for it
-            raise endpoint.failure(state.CLOSED_HERE)
+            raise endpoint.failure(CLOSED_HERE)
         if self.pools.on_device:
             self.events = devices.follow_streams(self.holders, deadline)
             if receives:
@@ -176,8 +177,8 @@ class Exposure:
         try:
             key: bytes = seal(self.slot)
             memcpy(self.exposed.secret, cast(p_char, key) + len(key) - 16, 16)
-            error = posting.expose(endpoint, self.slot, address(self.exposed))
-            if error == state.NO_MEMORY:
+            error = post.expose(endpoint, self.slot, address(self.exposed))
+            if error == NO_MEMORY:
                 raise MemoryError(f"cannot allocate a table of {self.slot + 1} windows")
             if error:
                 raise endpoint.failure(error)
@@ -193,7 +194,7 @@ class Exposure:
         if endpoint.generation == fork.generation:
             self.closers += 1
             with cython.nogil:
-                posting.revoke(endpoint, slot)
+                post.revoke(endpoint, slot)
             self.closers -= 1
         # The last thread frees the slot, or a slower one would revoke its next window.
         if not self.closers and endpoint.exposures.get(slot) is self:

@@ -7,7 +7,7 @@ from pinwire._memory.host.imported cimport Bundle
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.device.copiers cimport Fleet
 from pinwire._memory.array.layout cimport Piece
-from pinwire._protocol.state cimport Envelope, Op
+from pinwire._protocol.channel cimport Envelope, Op
 
 cdef enum:
     SMALL_MESSAGE = 4096  # these, and small arrays in any message, are copied out of the scratch

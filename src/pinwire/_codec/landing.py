@@ -15,7 +15,7 @@ from cython.cimports.pinwire._memory.host import recv_pool
 from cython.cimports.pinwire._memory.host.imported import pieces_of
 from cython.cimports.pinwire._memory.host.recv_pool import Block
 from cython.cimports.pinwire._memory.inspection import BYTES, NUMPY_SCALAR
-from cython.cimports.pinwire._protocol.state import (
+from cython.cimports.pinwire._protocol.channel import (
     MALFORMED,
     MISMATCH,
     NO_MEMORY,

@@ -14,7 +14,7 @@ from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Axis, Piece
 from cython.cimports.pinwire._memory.inspection import View
-from cython.cimports.pinwire._protocol.frames import LARGEST_META
+from cython.cimports.pinwire._protocol.wire import LARGEST_META
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
 from pinwire._memory.array import gaps

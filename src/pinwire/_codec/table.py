@@ -20,7 +20,7 @@ from cython.cimports.pinwire._codec.table import (
 from cython.cimports.pinwire._memory.array.layout import MOST_AXES, overflows
 from cython.cimports.pinwire._memory.device.copiers import CUDA, NEURON, Home
 from cython.cimports.pinwire._memory.inspection import BYTES, KINDS, View
-from cython.cimports.pinwire._protocol.state import MALFORMED, NO_MEMORY, OK
+from cython.cimports.pinwire._protocol.channel import MALFORMED, NO_MEMORY, OK
 from cython.cimports.pinwire._util.buffer import Buffer, extend, extend_or_raise
 
 from pinwire._memory.array import dtypes

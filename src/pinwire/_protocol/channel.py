@@ -1,0 +1,159 @@
+"""A channel's state, and the steps that both directions share.
+
+One mutex guards a channel. Its holder never takes the GIL, so a thread that holds the GIL may wait
+for it. The holder may wait for a driver, or for a copy that the peer's kernel has begun, so such a
+thread lets the GIL go after a while. Unless they say otherwise, the functions of this
+package expect the mutex to be held.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_const_char, p_void, pointer, sizeof
+from cython.cimports.libc.stdint import uint32_t
+from cython.cimports.libc.stdlib import free
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux.syscalls import now
+from cython.cimports.pinwire._memory import storages
+from cython.cimports.pinwire._memory.host.imported import free_bundle
+from cython.cimports.pinwire._protocol.channel import (
+    FINISHED,
+    MOVED,
+    NO_MEMORY,
+    OK,
+    VIA_BOUNCE,
+    VIA_IPC,
+    VIA_MAPPING,
+    VIA_VIEW,
+    Envelope,
+    Op,
+    Tally,
+    deferred_list,
+)
+from cython.cimports.pinwire._protocol.match_queue import Node, append, remove
+from cython.cimports.pinwire._protocol.progress import reaper
+from cython.cimports.pinwire._protocol.wire import CREDIT, WINDOWS, Note
+from cython.cimports.pinwire._transport.link import CONTROL
+from cython.cimports.pinwire._util.buffer import Buffer, empty_buffer, extend
+
+
+@cython.cclass
+class Channel:
+    """One end of a connection, as the protocol sees it."""
+
+    def provide(self) -> cython.int:
+        """Allocates for the needy receives, and ends `providing`. With the GIL and no lock."""
+        return 0
+
+
+def begin(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
+    channel.pending += 1
+    channel.order += 1
+    op.node.order = channel.order
+    op.state = state
+
+
+def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
+    """The operation must be in no list. Its owner may use it again the moment this returns."""
+    op.error = error
+    channel.pending -= 1
+    channel.news = True
+    unattended: bint = op.held and (op.orphaned or reaper.is_wanted())
+    if op.held:
+        op.node.next = cast(pointer[Node], channel.retired)
+        channel.retired = op
+    store(address(op.state), FINISHED)
+    if unattended:
+        reaper.call()
+
+
+def defer(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
+    """Sets an operation aside until its events have completed."""
+    op.state = state
+    append(deferred_list(channel, op), address(op.node))
+    channel.deferred += 1
+    channel.deferred_at, channel.behind = now(), True
+
+
+def undefer(channel: Channel, op: pointer[Op]) -> cython.void:
+    remove(deferred_list(channel, op), address(op.node))
+    channel.deferred -= 1
+
+
+def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:
+    if channel.remote:
+        op.path = channel.remote
+    elif op.viewed > op.nbytes:
+        op.path = VIA_MAPPING if op.fills or op.bounced else VIA_VIEW
+    elif op.bounced and op.path != VIA_IPC and op.path != VIA_MAPPING:
+        op.path = VIA_BOUNCE
+    tallies[op.path].messages += op.space < WINDOWS or op.nbytes != 0
+    tallies[op.path].nbytes += op.nbytes + op.viewed
+    finish(channel, op, MOVED if storages.have_moved(op.storages) else OK)
+
+
+def break_off(channel: Channel, error: cython.int, detail: p_const_char) -> cython.void:
+    """Has the pump end the channel, once the step in hand is over."""
+    if not channel.trouble:
+        channel.trouble, channel.detail = error, detail
+        channel.behind = True
+
+
+def count_fallback(channel: Channel, reason: cython.int, report: bint) -> cython.void:
+    if report and not channel.fallbacks[reason]:
+        channel.unreported |= 1 << reason
+    channel.fallbacks[reason] += 1
+
+
+def add_note(channel: Channel, note: pointer[Note]) -> cython.void:
+    """Notes are queued, never waited for: two sides that waited for room would deadlock."""
+    place = extend(address(channel.notes), sizeof(Note))
+    if place == NULL:
+        break_off(channel, NO_MEMORY, b"a control frame of 32 bytes")
+    else:
+        memcpy(place, note, sizeof(Note))
+
+
+def write_notes(channel: Channel) -> cython.void:
+    while channel.notes_sent < channel.notes.size:
+        frame = channel.link.reserve(CONTROL, sizeof(Note))
+        if frame == NULL:
+            return
+        note = cast(pointer[Note], channel.notes.data + channel.notes_sent)
+        memcpy(frame, note, sizeof(Note))
+        channel.link.commit(CONTROL, sizeof(Note))
+        channel.urgent |= note.kind != CREDIT
+        channel.notes_sent += sizeof(Note)
+    channel.notes_sent = 0
+    empty_buffer(address(channel.notes))
+
+
+def slot_holder(table: pointer[Buffer], slot: uint32_t) -> p_void:
+    if slot >= table.size // sizeof(p_void):
+        return NULL
+    return cast(pointer[p_void], table.data)[slot]
+
+
+def hold_slot(table: pointer[Buffer], slot: uint32_t, holder: p_void) -> bint:
+    """False if there is no memory for the table to reach that slot."""
+    if slot >= table.size // sizeof(p_void):
+        missing = (slot + 1) * sizeof(p_void) - table.size
+        added = extend(table, missing)
+        if added == NULL:
+            return False
+        memset(added, 0, missing)
+    cast(pointer[p_void], table.data)[slot] = holder
+    return True
+
+
+def free_envelope(envelope: pointer[Envelope]) -> cython.void:
+    if envelope != NULL:
+        free_data(envelope)
+        free(envelope)
+
+
+def free_data(envelope: pointer[Envelope]) -> cython.void:
+    if envelope.owns_data:
+        free(envelope.data)
+    if envelope.bundle != NULL:
+        free_bundle(envelope.bundle)
+    envelope.data, envelope.bundle, envelope.owns_data = NULL, NULL, False

@@ -1,6 +1,0 @@
-from pinwire._protocol.state cimport Channel, Envelope
-
-cdef void hold(Channel channel, Envelope* envelope) noexcept nogil
-cdef void unhold(Channel channel, Envelope* envelope) noexcept nogil
-cdef bint is_due(Channel channel) noexcept nogil
-cdef void start(Channel channel) noexcept nogil

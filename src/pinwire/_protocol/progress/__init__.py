@@ -1,0 +1,1 @@
+"""Who does a channel's work, and how they wait for more."""

@@ -1,0 +1,164 @@
+"""The channels that the progress thread looks after, by descriptor. It has its own lock."""
+
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_int, p_void, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._linux import fork, syscalls
+from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
+from cython.cimports.pinwire._memory.host import arenas, recv_pool
+from cython.cimports.pinwire._protocol.channel import Channel, hold_slot, slot_holder
+from cython.cimports.pinwire._protocol.progress import reaper
+from cython.cimports.pinwire._protocol.progress.channel_set import KICKED, TICKING
+from cython.cimports.pinwire._protocol.rndv.device_export import AUDIT_ON_TICK
+from cython.cimports.pinwire._transport.link import CLOSED
+from cython.cimports.pinwire._util.buffer import Buffer
+from cython.cimports.posix.unistd import usleep
+
+epoll = -1
+kicks = -1
+guard = cython.declare(Mutex)
+poll_guard = cython.declare(Mutex)
+channels = cython.declare(Buffer)
+count = cython.declare(cython.int, 0)
+borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in hand
+
+
+def reset() -> cython.int:
+    """Starts an empty roster, in place of one that came from a parent."""
+    global epoll, kicks, count, borrowed, poll_at
+    fork.close_kept(epoll)
+    fork.close_kept(kicks)
+    epoll = kicks = -1
+    guard.state = guard.waiters = channels.size = count = borrowed = poll_at = 0
+    poll_guard.state = poll_guard.waiters = 0
+    kicks = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+    epoll = syscalls.epoll_create1(syscalls.EPOLL_CLOEXEC)
+    if epoll < 0 or syscalls.epoll_add(epoll, kicks):
+        raise OSError(errno.errno, os.strerror(errno.errno))
+    fork.keep_from_children(epoll)
+    return 0
+
+
+def enrol(channel: Channel) -> cython.int:
+    """The caller keeps the channel alive until it is struck off."""
+    global count
+    lock(address(guard))
+    error = errno.ENOMEM
+    if hold_slot(address(channels), channel.link.descriptor, cast(p_void, channel)):
+        channel.delegated = channel.neglected = channel.remote != 0
+        channel.link.enrol(epoll)
+        error = errno.errno if syscalls.epoll_add(epoll, channel.link.descriptor) else 0
+        if error:
+            hold_slot(address(channels), channel.link.descriptor, NULL)
+    if not error:
+        count += 1
+        if count == 1:
+            recv_pool.set_recycling(True)
+            syscalls.eventfd_write(kicks, 1)  # the thread starts to tick
+    unlock(address(guard))
+    if error:
+        raise OSError(error, f"cannot watch a connection: {os.strerror(error)}")
+    return 0
+
+
+def strike(channel: Channel) -> cython.void:
+    """When this returns the thread has let go of the channel. The channel's lock is not held."""
+    global count
+    lock(address(guard))
+    hold_slot(address(channels), channel.link.descriptor, NULL)
+    syscalls.epoll_remove(epoll, channel.link.descriptor)
+    count -= 1
+    if count == 0:
+        recv_pool.set_recycling(False)
+    unlock(address(guard))
+    while load64(address(borrowed)) == cast(uint64_t, cast(p_void, channel)):
+        usleep(20)
+
+
+def kick(channel: Channel) -> cython.void:
+    """Asks this process's own thread to serve the channel."""
+    if not swap(address(channel.kicked), 1):
+        syscalls.eventfd_write(kicks, 1)
+
+
+def kick_later(channel: Channel, ns: int64_t) -> cython.void:
+    """Asks the thread to serve the channel within that time."""
+    due: uint64_t = syscalls.now() + ns
+    swap(address(channel.polled), 1)
+    lock(address(poll_guard))
+    sooner: bint = not poll_at or due < poll_at
+    if sooner:
+        store64(address(poll_at), due)
+    unlock(address(poll_guard))
+    if sooner:
+        syscalls.eventfd_write(kicks, 1)
+
+
+def take_poll(time: int64_t) -> bint:
+    """True, once, when the time that `kick_later` set has come."""
+    lock(address(poll_guard))
+    due: bint = 0 < poll_at <= cast(uint64_t, time)
+    if due:
+        store64(address(poll_at), 0)
+    unlock(address(poll_guard))
+    return due
+
+
+def is_empty() -> bint:
+    return count == 0
+
+
+def borrow(descriptor: cython.int) -> p_void:
+    """The channel, if it is still there. It stays alive until `put_down`."""
+    lock(address(guard))
+    channel = slot_holder(address(channels), descriptor)
+    store64(address(borrowed), cast(uint64_t, channel))
+    unlock(address(guard))
+    return channel
+
+
+def borrow_needy(descriptor: p_int, which: cython.int) -> p_void:
+    """Borrows the next channel, from `descriptor` on, that was kicked or whose peer has gone."""
+    found: p_void = NULL
+    lock(address(guard))
+    while found == NULL and descriptor[0] * sizeof(p_void) < channels.size:
+        channel = slot_holder(address(channels), descriptor[0])
+        descriptor[0] += 1
+        if channel != NULL and is_needy(cast(Channel, channel), which):
+            found = channel
+    store64(address(borrowed), cast(uint64_t, found))
+    unlock(address(guard))
+    return found
+
+
+def is_needy(channel: Channel, which: cython.int) -> bint:
+    if load(address(channel.kicked)):
+        return True
+    if which != KICKED and load(address(channel.polled)):
+        swap(address(channel.polled), 0)
+        return True
+    if which == TICKING and channel.retired != NULL:
+        reaper.call()
+    if which != TICKING or channel.error:
+        return False
+    if channel.link.fate() >= CLOSED:
+        return True
+    if channel.remote:
+        channel.link.tick()
+        return not channel.delegated and not load(address(channel.attending))
+    if channel.exported.size:
+        channel.audit_due = AUDIT_ON_TICK
+        return True
+    if channel.ledger == NULL:
+        return False
+    lock(address(arenas.guard))
+    has_freed: bint = channel.ledger != NULL and channel.ledger.has_freed
+    unlock(address(arenas.guard))
+    return has_freed
+
+
+def put_down() -> cython.void:
+    store64(address(borrowed), 0)

@@ -1,0 +1,101 @@
+"""Starts the operations that were posted while a stream still had work queued for their arrays.
+
+Each has a chain of events. No driver signals a descriptor when one completes, so they are polled.
+Sends of one space start in the order of their posting. A receive is matched as usual, and is set
+aside only once it has its message.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_void, pointer
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._devices.engine import Event
+from cython.cimports.pinwire._linux.syscalls import now
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.device.copiers import has_failed
+from cython.cimports.pinwire._protocol import match, match_queue, wire
+from cython.cimports.pinwire._protocol.channel import (
+    DEVICE_FAILED,
+    WAITING,
+    Channel,
+    Op,
+    finish,
+    undefer,
+)
+from cython.cimports.pinwire._protocol.progress.deferred import (
+    LONGEST_NAP,
+    MOST_POLLED,
+    SHORTEST_NAP,
+)
+
+
+def poll(channel: Channel) -> cython.void:
+    space: cython.int
+    for space in range(wire.SPACES):
+        poll_sends(channel, space)
+    poll_receives(channel)
+
+
+def nap(channel: Channel) -> int64_t:
+    """How long the next poll may wait: an eighth of the wait so far, within limits."""
+    eighth: int64_t = (now() - channel.deferred_at) // 8
+    return min(max(eighth, cast(int64_t, SHORTEST_NAP)), cast(int64_t, LONGEST_NAP))
+
+
+def poll_sends(channel: Channel, space: cython.int) -> cython.void:
+    for _ in range(cast(cython.int, MOST_POLLED)):
+        op = cast(pointer[Op], channel.deferred_sends[space].first)
+        if op == NULL or not is_due(op):
+            return
+        undefer(channel, op)
+        if op.staging != NULL and not has_failed(op.failure):
+            stage(channel, op)
+        if has_failed(op.failure):
+            finish(channel, op, DEVICE_FAILED)
+        else:
+            op.state = WAITING
+            match_queue.append(address(channel.outbox), address(op.node))
+        channel.behind = True
+
+
+def poll_receives(channel: Channel) -> cython.void:
+    """They may wait for different streams, so each gets its turn."""
+    receives = address(channel.deferred_receives)
+    last = receives.last
+    for _ in range(cast(cython.int, MOST_POLLED)):
+        op = cast(pointer[Op], receives.first)
+        if op == NULL:
+            return
+        if not is_due(op):
+            match_queue.remove(receives, address(op.node))
+            match_queue.append(receives, address(op.node))
+        elif has_failed(op.failure):
+            match.end_receive(channel, op, DEVICE_FAILED)
+        else:
+            match.resume(channel, op)
+            channel.behind = True
+        if address(op.node) == last:
+            return
+
+
+def is_due(op: pointer[Op]) -> bint:
+    """Whether the operation's events have all completed, or one has failed."""
+    complete: bint = False
+    while op.event != NULL:
+        op.failure.outcome = cast(Event, op.event).query(address(complete))
+        op.failure.device = cast(Event, op.event).device
+        if has_failed(op.failure):
+            return True
+        if not complete:
+            return False
+        is_last: bint = cast(Event, op.event).next is None
+        op.event = NULL if is_last else cast(p_void, cast(Event, op.event).next)
+    return True
+
+
+def stage(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Copies a small message to the host, so that its send need not wait for the receiver."""
+    earlier = channel.outbound.finish()  # that belongs to the send that is being streamed
+    channel.outbound.gather(address(op.cursor), op.staging.base, op.nbytes, op.nbytes)
+    op.failure = channel.outbound.finish()
+    channel.outbound.failure = earlier
+    layout.start(address(op.cursor), op.staging)

@@ -1,0 +1,42 @@
+"""How long to spin before sleeping: for as long as spinning has lately paid.
+
+These are only statistics, so threads share them without a lock.
+"""
+
+import cython
+from cython import bint, cast, pointer
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.pinwire._linux.syscalls import now, sched_yield
+from cython.cimports.pinwire._protocol.channel import Spin
+from cython.cimports.pinwire._protocol.progress.spin import LEAST_PATIENCE, MOST_PATIENCE, SHORTEST
+
+
+def set_limit(spin: pointer[Spin], limit: int64_t) -> cython.void:
+    spin.limit = spin.budget = limit
+    spin.misses, spin.patience = 0, LEAST_PATIENCE
+
+
+def budget(spin: pointer[Spin]) -> int64_t:
+    # Two sides that both sleep at once would never learn that spinning pays again.
+    return spin.limit if spin.misses >= spin.patience else spin.budget
+
+
+def paid(spin: pointer[Spin]) -> cython.void:
+    spin.budget = min(2 * budget(spin), spin.limit)
+    spin.misses = 0
+    spin.patience = max(spin.patience - 1, cast(cython.int, LEAST_PATIENCE))
+
+
+def wasted(spin: pointer[Spin]) -> cython.void:
+    if spin.misses >= spin.patience:
+        spin.misses = 0
+        spin.patience = min(2 * spin.patience, cast(cython.int, MOST_PATIENCE))
+    spin.misses += 1
+    spin.budget = min(max(spin.budget // 2, cast(int64_t, SHORTEST)), spin.limit)
+
+
+def give_way() -> bint:
+    """Lets other threads have the core. True if one took it, so that spinning has a price."""
+    before = now()
+    sched_yield()
+    return now() - before > 2 * SHORTEST

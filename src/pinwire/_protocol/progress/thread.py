@@ -1,0 +1,126 @@
+"""The progress thread. It moves bytes for channels that nobody attends, and never takes the GIL."""
+
+import os
+
+import cython
+from cython import NULL, address, bint, cast, p_void
+from cython.cimports.libc.stdint import SIZE_MAX, int64_t
+from cython.cimports.pinwire._linux import fork, liveness, syscalls
+from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
+from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, now
+from cython.cimports.pinwire._memory.host import arenas, heap, pinning, recv_pool
+from cython.cimports.pinwire._protocol.channel import Channel
+from cython.cimports.pinwire._protocol.progress import allocator, channel_set, reaper, wait
+from cython.cimports.pinwire._protocol.progress.engine import HEAVY, pump
+from cython.cimports.pinwire._protocol.progress.thread import (
+    IDLE_BLOCK_SECONDS,
+    LINGER,
+    TICK_MS,
+    TURN,
+)
+from cython.cimports.posix.unistd import usleep
+
+from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.unpatched import RLock
+
+starting = cython.declare(dict, {})  # a lock for each fork generation
+started_in = cython.declare(int64_t, -1)  # the fork generation
+
+
+def prepare_process() -> None:
+    """Starts the progress thread, which also holds the life page that peers watch."""
+    with (
+        starting.setdefault(fork.generation, RLock()),
+        explain_descriptors("the first connection of a process", 4),
+    ):
+        ensure_started()
+
+
+def ensure_started() -> cython.int:
+    """The caller keeps other threads out."""
+    global started_in
+    if started_in == fork.generation:
+        return 0
+    channel_set.reset()
+    liveness.prepare()
+    error = syscalls.start_thread(run, NULL, b"pinwire-io")
+    if error:
+        raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
+    while not load(address(liveness.own.held)):
+        usleep(10)
+    started_in, heap.timer = fork.generation, channel_set.kicks
+    return 0
+
+
+def run(unused: p_void) -> p_void:
+    liveness.hold()
+    ready = cython.declare(cython.int[EPOLL_BATCH])
+    next_tick: int64_t = 0
+    while True:
+        unused_now: bint = channel_set.is_empty() and not arenas.count
+        ms: cython.int = -1 if unused_now else TICK_MS
+        poll_at: int64_t = load64(address(channel_set.poll_at))
+        if poll_at:
+            syscalls.await_readable(channel_set.epoll, max(poll_at - now(), 0))
+            ms = 0
+        count = syscalls.epoll_wait(channel_set.epoll, ready, ms)
+        for index in range(count):
+            if ready[index] == channel_set.kicks:
+                serve_needy(channel_set.KICKED)
+                continue
+            channel = channel_set.borrow(ready[index])
+            if channel != NULL:
+                serve(cast(Channel, channel), True)
+        time = now()
+        if poll_at and channel_set.take_poll(time):
+            serve_needy(channel_set.POLLED)
+        if time >= next_tick:
+            next_tick = time + TICK_MS * 900_000
+            serve_needy(channel_set.TICKING)
+            idle_before = time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000
+            recv_pool.trim(idle_before, SIZE_MAX)
+            heap.tick(idle_before)
+            pinning.expire(False)
+            reaper.tick()
+
+
+def serve_needy(which: cython.int) -> cython.void:
+    descriptor: cython.int = 0
+    channel = channel_set.borrow_needy(address(descriptor), which)
+    while channel != NULL:
+        serve(cast(Channel, channel), False)
+        channel = channel_set.borrow_needy(address(descriptor), which)
+
+
+def serve(channel: Channel, called: bint) -> cython.void:
+    swap(address(channel.kicked), 0)
+    lock_last(address(channel.mutex))
+    if called and not channel.shut:
+        channel.link.hear()
+        channel.summoned = True
+    if channel.attending:
+        if not channel.shut:
+            channel.link.wake_own()  # the caller does the work, but `hear` may have found news
+    else:
+        wait.start_attending(channel)
+        channel.neglected = True
+        end = now() + TURN
+        while True:
+            pump(channel, NULL, HEAVY)
+            moving: bint = channel.transfer.op != NULL or channel.streaming != NULL
+            if channel.shut or channel.attending > 1 or now() > end:
+                break
+            if not channel.behind and (not moving or channel.link.shares_core()):
+                break
+            unlock(address(channel.mutex))
+            linger: int64_t = min(channel.spin.limit, cast(int64_t, LINGER))
+            more = wait.spin_for_news(channel, NULL, now() + linger)
+            lock_last(address(channel.mutex))
+            if not more:
+                break
+        if channel.needy.first != NULL and not channel.providing:
+            allocator.send_for(channel)
+        channel.summoned &= channel.behind  # what could not be read now waits for a receive
+        wait.stop_attending(channel)
+    unlock(address(channel.mutex))
+    channel_set.put_down()

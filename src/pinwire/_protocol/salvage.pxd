@@ -1,4 +1,0 @@
-from pinwire._protocol.state cimport Channel, Envelope
-
-cdef void start(Channel channel, Envelope* envelope) noexcept nogil
-cdef void end(Channel channel) noexcept nogil

@@ -1,0 +1,172 @@
+"""Arrays that stay in the sender's shared memory: a frame for each goes before their message.
+
+The receiver keeps them as views, or copies from them while the message is on offer. Only a view
+is a loan: the sender holds an offer's arrays itself, and a copy made after it gave up is discarded.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
+from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece
+from cython.cimports.pinwire._memory.cache.mappings import Key
+from cython.cimports.pinwire._memory.host import arenas, exported, imported
+from cython.cimports.pinwire._memory.host.arenas import Arena
+from cython.cimports.pinwire._protocol import match, wire
+from cython.cimports.pinwire._protocol.channel import (
+    MALFORMED,
+    NO_FILES,
+    NO_LOAN,
+    NO_MAPPING,
+    NO_MEMORY,
+    Channel,
+    Op,
+    break_off,
+)
+from cython.cimports.pinwire._protocol.wire import Lend, Region
+from cython.cimports.pinwire._transport.link import MESSAGES
+from cython.cimports.posix.unistd import close
+
+
+def write_loans(channel: Channel, op: pointer[Op]) -> bint:
+    """False until all are written. It sets the send's error if they never can be."""
+    lock(address(arenas.guard))
+    if channel.ledger == NULL:
+        channel.ledger = exported.open_ledger()
+    while op.lent_written < op.lent_count and not channel.trouble:
+        piece = op.lent + op.lent_written
+        if channel.ledger == NULL:
+            break_off(channel, NO_MEMORY, b"the list of a reader's loans")
+        elif piece.nbytes and not write_loan(channel, op, piece):
+            break
+        else:
+            op.lent_written += 1
+    unlock(address(arenas.guard))
+    return op.lent_written == op.lent_count and not channel.trouble
+
+
+def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
+    cell = arenas.find(piece.base)
+    if not exported.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
+        return False
+    size: uint32_t = sizeof(Lend) + piece.ndim * sizeof(Axis)
+    frame = cast(pointer[Lend], channel.link.reserve(MESSAGES, size))
+    if frame == NULL:
+        return False
+    word: uint32_t = arenas.NO_WORD
+    if op.viewed:
+        loan = exported.lend(channel.ledger, cell)
+        if loan == NULL:
+            op.error = NO_LOAN
+            return False
+        word = loan.word
+    offset: uint64_t = piece.base - cast(p_char, cell.arena.header)
+    if piece.ndim:
+        memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
+    frame.kind, frame.ndim, frame.word = wire.LEND, piece.ndim, word
+    frame.generation, frame.offset = cell.arena.generation, offset
+    frame.run, frame.nbytes = piece.run, piece.nbytes
+    channel.link.commit(MESSAGES, size)
+    return True
+
+
+def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
+    frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+    if frame == NULL:
+        return False
+    fd = exported.marked_descriptor(channel.ledger, arena)
+    passed = channel.link.pass_descriptor(fd)
+    if fd != arena.fd:
+        close(fd)
+    if not passed:
+        return False
+    frame.kind, frame.generation = wire.ARENA, arena.generation
+    frame.base, frame.length = cast(uint64_t, arena.header), arena.length
+    channel.link.commit(MESSAGES, sizeof(Region))
+    if not exported.add_reader(channel.ledger, arena):
+        break_off(channel, NO_MEMORY, b"the list of an arena's readers")
+    return not channel.trouble
+
+
+def write_freed(channel: Channel) -> cython.void:
+    lock(address(arenas.guard))
+    while channel.ledger.has_freed:
+        frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+        if frame == NULL:
+            break
+        frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.ledger)
+        channel.link.commit(MESSAGES, sizeof(Region))
+    unlock(address(arenas.guard))
+    channel.link.call_thread()  # an idle peer would keep the mapping
+
+
+def on_frame(channel: Channel, kind: cython.int, frame: p_char, size: uint32_t) -> bint:
+    """False if the frame must stay in the lane."""
+    error: cython.int = errno.EPROTO
+    if kind != wire.LEND:
+        error = on_arena(channel, frame, size)
+    elif channel.arriving == NULL:
+        error = on_loan(channel, frame, size)
+    if error == errno.EPROTO:
+        break_off(channel, MALFORMED, b"shared memory that it does not have")
+    elif error:
+        match.end_posted(channel, NO_FILES if error == errno.EMFILE else NO_MAPPING)
+    return not error
+
+
+def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
+    region = cython.declare(Region)
+    if size != sizeof(Region):
+        return errno.EPROTO
+    memcpy(address(region), frame, sizeof(Region))
+    barrier()
+    imported.remove_source(address(channel.imports), region.generation)
+    if region.kind == wire.FREED:
+        return 0
+    fd = channel.link.next_descriptor()
+    if fd < 0:
+        return -fd
+    key = cython.declare(Key)
+    memset(address(key), 0, sizeof(Key))
+    key.base, key.length, key.generation = region.base, region.length, region.generation
+    error = imported.add_source(address(channel.imports), address(key), fd)
+    if not error:
+        channel.link.take_descriptor()
+    return error
+
+
+def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
+    lend = cython.declare(Lend)
+    axes = cython.declare(Axis[MOST_AXES])
+    if size < sizeof(Lend):
+        return errno.EPROTO
+    memcpy(address(lend), frame, sizeof(Lend))
+    barrier()
+    if lend.ndim > MOST_AXES or size != sizeof(Lend) + lend.ndim * sizeof(Axis):
+        return errno.EPROTO
+    memcpy(axes, frame + sizeof(Lend), lend.ndim * sizeof(Axis))
+    barrier()
+    if channel.bundle != NULL and channel.bundle.count > wire.MOST_LOANS:
+        return errno.EPROTO
+    piece = Piece(
+        cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0
+    )
+    imports, bundle = address(channel.imports), address(channel.bundle)
+    return imported.borrow(imports, lend.generation, lend.word, address(piece), bundle)
+
+
+def end(channel: Channel) -> cython.void:
+    """Views outlive the channel on both sides."""
+    imported.free_bundle(channel.bundle)
+    channel.bundle = NULL
+    if channel.imports.cache != NULL:
+        channel.ipc_stats = channel.imports.cache.stats
+        channel.ipc_stats.entries = channel.ipc_stats.bytes = 0
+    imported.close_imports(address(channel.imports))
+    if channel.ledger != NULL:
+        lock(address(arenas.guard))
+        exported.end_ledger(channel.ledger)
+        channel.ledger = NULL
+        unlock(address(arenas.guard))
