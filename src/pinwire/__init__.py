@@ -9,7 +9,7 @@ from pinwire._api.pool import Pool, empty
 from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
 from pinwire._api.windows import RemoteWindow, Window
-from pinwire._codec.classes import register
+from pinwire._codec.values.classes import register
 from pinwire._memory.device.tensor import Tensor
 from pinwire.errors import (
     AlreadyRegisteredError,

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from support.values import carry, exactly, fill, run_script
 
 import pinwire
-from pinwire._codec import classes, standard
+from pinwire._codec.values import classes, standard
 
 STANDARD = [
     set(),

@@ -158,7 +158,7 @@ def test_connections_and_sockets_arrive_as_working_ones():
 
 
 def test_tables_frames_and_large_bytes_travel_outside_the_stream(ends, monkeypatch):
-    from pinwire._codec import pickling
+    from pinwire._codec.values import pickling
 
     streams, load = [], pickling.load
     monkeypatch.setattr(pickling, "load", lambda *args: streams.append(args[0]) or load(*args))

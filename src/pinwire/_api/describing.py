@@ -3,10 +3,10 @@
 import cython
 from cython import NULL, address, bint, cast, p_void, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import SIZE_MAX
-from cython.cimports.pinwire._api import pending
 from cython.cimports.pinwire._api.arguments import tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.pending import Entry, Side
+from cython.cimports.pinwire._codec import in_flight
+from cython.cimports.pinwire._codec.in_flight import Entry, Side
 from cython.cimports.pinwire._linux.syscalls import coarse_now
 from cython.cimports.pinwire._protocol import match_queue, post, wire
 from cython.cimports.pinwire._protocol.channel import POSTED, Op, is_finished
@@ -44,7 +44,7 @@ def list_pending(endpoint: Endpoint) -> list:
     time = coarse_now()
     rows = [("message", tag, nbytes, (time - at) / 1e9) for tag, nbytes, _, at in messages]
     for turn in range(2):
-        side: pointer[Side] = address(pending.sends) if turn else address(pending.receives)
+        side: pointer[Side] = address(in_flight.sends) if turn else address(in_flight.receives)
         entry = cast(pointer[Entry], side.entries.first)
         # A collection in the middle of this walk could end an operation, so it only copies.
         entries = bytearray()

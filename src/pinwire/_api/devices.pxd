@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
-from pinwire._codec.landing cimport Landing
-from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.scatter_plan cimport Landing
+from pinwire._codec.packed cimport Parcel
 from pinwire._devices.engine cimport Event
 from pinwire._memory.device.copiers cimport Fleet
 from pinwire._protocol.channel cimport Channel, Op

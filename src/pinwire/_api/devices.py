@@ -5,9 +5,9 @@ from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
 from cython.cimports.pinwire._api.devices import DEFER
-from cython.cimports.pinwire._codec import homing
-from cython.cimports.pinwire._codec.landing import AS_SENT, Landing
-from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec import device_alloc
+from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, Landing
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
@@ -143,7 +143,7 @@ def prepare_downloads(channel: Channel, landing: Landing) -> cython.int:
     """
     if channel.closing:  # nothing would release the engine
         return 0
-    for home in homing.homes_of(landing):
+    for home in device_alloc.homes_of(landing):
         backend = placement.in_use(home)
         if backend is not None:
             fleet_of(channel, True).prepare(registry.enlist(backend).number)
@@ -174,7 +174,7 @@ def provide_one(channel: Channel) -> bint:
         order, device, count = op.envelope.node.order, landing.device, landing.message.count
         posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
         table: bytes = meta_of(op.envelope)[: table_size(op.envelope)]
-        wanted = homing.wanted_entries(landing)
+        wanted = device_alloc.wanted_entries(landing)
         direct: bint = landing.direct
     finally:
         unlock(address(channel.mutex))
@@ -184,7 +184,7 @@ def provide_one(channel: Channel) -> bint:
     failure = None
     try:
         made, events = allocate(table, wanted, device)
-        homing.list_pieces(made, count, address(given))
+        device_alloc.list_pieces(made, count, address(given))
         if direct:
             fleet_of(channel, True).prepare_for(cast(pointer[Piece], given.data), count)
     except BaseException as error:
@@ -211,7 +211,7 @@ def provide_one(channel: Channel) -> bint:
 
 def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
     """The new arrays, and the events that come before their use."""
-    requests = homing.requests_in(table, wanted, device)
+    requests = device_alloc.requests_in(table, wanted, device)
     try:
         made, streams = allocators.allocate(requests)
     except MemoryError:

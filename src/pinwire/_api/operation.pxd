@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint, Held
-from pinwire._api.pending cimport Entry
+from pinwire._codec.in_flight cimport Entry
 from pinwire._util.buffer cimport Buffer
-from pinwire._codec.landing cimport Landing
-from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.scatter_plan cimport Landing
+from pinwire._codec.packed cimport Parcel
 from pinwire._protocol.channel cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
 from pinwire._transport.mr_set cimport Holding

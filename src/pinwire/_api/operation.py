@@ -7,21 +7,22 @@ from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api import describing, devices, failures, pending, registering
+from cython.cimports.pinwire._api import describing, devices, failures, registering
 from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.operation import MOST_SPARE, PATIENCE
 from cython.cimports.pinwire._codec import (
-    homing,
-    landing,
+    device_alloc,
+    in_flight,
     mismatch,
-    packing,
+    pack,
+    scatter_plan,
     sharing,
     staging,
-    unpacking,
+    unpack,
 )
-from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.parcel import Parcel, Staged
+from cython.cimports.pinwire._codec.packed import Parcel, Staged
+from cython.cimports.pinwire._codec.scatter_plan import Landing
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
@@ -55,8 +56,8 @@ from cython.cimports.posix.unistd import usleep
 
 from pinwire import errors
 from pinwire._api import reports
-from pinwire._codec import extras
-from pinwire._codec.unpacking import MalformedError
+from pinwire._codec.unpack import MalformedError
+from pinwire._codec.values import objects
 from pinwire._log import log
 from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt, reraise_interrupt
@@ -112,7 +113,7 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation.parcel, operation.landing = Parcel.__new__(Parcel), Landing.__new__(Landing)
         operation.kept = []
         operation.op.owner, operation.entry.op = cast(p_void, operation), address(operation.op)
-    operation.op.place, operation.op.context = landing.place, cast(p_void, operation.landing)
+    operation.op.place, operation.op.context = scatter_plan.place, cast(p_void, operation.landing)
     operation.op.on_device = operation.op.bounced = operation.op.orphaned = False
     operation.op.failure.outcome.call = NULL
     operation.op.event, operation.op.staging = NULL, NULL
@@ -129,7 +130,7 @@ class Operation(Held):
         op = address(self.op)
         self.is_send = True
         read_tag(address(op.node.tag), tag, "tag")
-        packing.pack(self.parcel, obj, self.endpoint.may_pickle, name)
+        pack.pack(self.parcel, obj, self.endpoint.may_pickle, name)
         op.sync, op.is_offer, op.written = sync, False, 0
         op.meta, op.meta_size = self.parcel.meta.data, self.parcel.meta.size
         op.nbytes = self.parcel.nbytes
@@ -144,8 +145,8 @@ class Operation(Held):
         if may_map and not copy:
             sharing.take_views(parcel)
             op.nbytes, op.viewed = parcel.nbytes, parcel.viewed
-        if pending.receives.entries.first != NULL:  # one of them may be about to overwrite it
-            pending.doubt_overlaps(parcel, address(pending.receives))
+        if in_flight.receives.entries.first != NULL:  # one of them may be about to overwrite it
+            in_flight.doubt_overlaps(parcel, address(in_flight.receives))
         if parcel.doubtful is not None:
             staging.snapshot(parcel)
         if op.viewed:
@@ -179,16 +180,18 @@ class Operation(Held):
     def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
         self.is_send, self.op.selector = False, selector[0]
         self.landing.most_allocated = self.endpoint.max_message_bytes
-        self.landing.device = landing.AS_SENT if device is None else devices.read_device(device)
+        self.landing.device = (
+            scatter_plan.AS_SENT if device is None else devices.read_device(device)
+        )
         return 0
 
     def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
-        packing.aim(self.parcel, target, self.endpoint.may_pickle)
+        pack.aim(self.parcel, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.fills = True, target, True
         if self.parcel.count > 1:
             staging.doubt_overlaps(self.parcel)
-        if pending.sends.entries.first != NULL:
-            pending.doubt_overlaps(self.parcel, address(pending.sends))
+        if in_flight.sends.entries.first != NULL:
+            in_flight.doubt_overlaps(self.parcel, address(in_flight.sends))
         if self.parcel.doubtful is not None:
             staging.stage(self.parcel)
         if self.parcel.on_device:
@@ -215,8 +218,8 @@ class Operation(Held):
             entry = address(self.entry)
             entry.channel, entry.count = cast(p_void, self.endpoint), self.parcel.count
             entry.pieces = staging.arrays_of(self.parcel)
-            pending.add(
-                entry, address(pending.sends) if self.is_send else address(pending.receives)
+            in_flight.add(
+                entry, address(in_flight.sends) if self.is_send else address(in_flight.receives)
             )
         if self.access is not None and self.access.request is not None:
             asking = self.access.request
@@ -319,7 +322,7 @@ class Operation(Held):
         ):
             return self.target
         try:
-            value = unpacking.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
+            value = unpack.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
         except MalformedError:
             self.spoiled = True
             post.reject(endpoint, b"a structure that makes no sense")
@@ -339,7 +342,7 @@ class Operation(Held):
             raise error
         if self.parcel.has_objects and self.landing.message.count > self.parcel.count:
             try:
-                extras.warn_of_unfilled(self.target, value)
+                objects.warn_of_unfilled(self.target, value)
             except Warning:  # which a filter has made an error
                 self.spoiled = True
                 raise
@@ -348,7 +351,7 @@ class Operation(Held):
     def copy_rest(self) -> cython.int:
         if self.op.bounced:
             try:
-                homing.finish(self.landing, self.endpoint.gdrcopy)
+                device_alloc.finish(self.landing, self.endpoint.gdrcopy)
                 if self.op.path == VIA_BOUNCE and self.landing.direct:
                     devices.prepare_downloads(self.endpoint, self.landing)
             except Exception as error:
@@ -366,7 +369,9 @@ class Operation(Held):
         end: int64_t = now() + PATIENCE
         for index in range(self.parcel.staged.size // sizeof(Staged)):
             while True:
-                send = pending.find_overlap(address(staged[index].array), address(pending.sends))
+                send = in_flight.find_overlap(
+                    address(staged[index].array), address(in_flight.sends)
+                )
                 if send == NULL:
                     break
                 if now() > end and send.state != ANSWERED:
@@ -381,7 +386,7 @@ class Operation(Held):
         lost = staging.finish(self.parcel, self.landing)
         if lost:
             place = self.landing.target.leaves[lost - 1].entry.place.low
-            name = packing.name_places(self.target, "target").get(place, "an array of the target")
+            name = pack.name_places(self.target, "target").get(place, "an array of the target")
             self.faulted = True
             raise ValueError(
                 f"{self.endpoint.name}: {name} overlaps itself or another array of the target, and "
@@ -444,7 +449,7 @@ class Operation(Held):
 
     def let_go(self) -> cython.void:
         if self.entry.side != NULL or self.entry.spans != NULL:
-            pending.remove(address(self.entry))
+            in_flight.remove(address(self.entry))
         self.op.storages, self.storages.size, self.holding = NULL, 0, None
         self.parcel.clear()
         if self.kept:
@@ -483,7 +488,7 @@ class Operation(Held):
             spare_count += 1
 
     def __dealloc__(self) -> None:
-        pending.remove(address(self.entry))
+        in_flight.remove(address(self.entry))
         free_buffer(address(self.storages))
         free_envelope(self.op.envelope)
         free_envelope(self.op.spare)

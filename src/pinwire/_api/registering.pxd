@@ -1,4 +1,4 @@
-from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.packed cimport Parcel
 from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.rma cimport Pools
 from pinwire._protocol.channel cimport Channel, Op

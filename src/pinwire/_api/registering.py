@@ -3,7 +3,7 @@
 import cython
 from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.packed import Parcel
 from cython.cimports.pinwire._memory import rows
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._protocol.channel import Channel, Op

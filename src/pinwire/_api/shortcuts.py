@@ -7,12 +7,12 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringA
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
-from cython.cimports.pinwire._api import pending
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
 from cython.cimports.pinwire._api.operation import Status
 from cython.cimports.pinwire._api.shortcuts import MOST_DIMENSIONS, Table
-from cython.cimports.pinwire._codec.table import Form, Leaf, dtype_of, read_form
+from cython.cimports.pinwire._codec import in_flight
+from cython.cimports.pinwire._codec.header import Form, Leaf, dtype_of, read_form
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array.ndarray import new_array
@@ -46,7 +46,7 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         return None
     if not describe(target, address(table), address(wanted)):
         return None
-    if pending.sends.entries.first != NULL:  # the target may be the source of one
+    if in_flight.sends.entries.first != NULL:  # the target may be the source of one
         return None
     status = new_status(target, wanted.nbytes)  # while the message may still be on its way
     if not look(endpoint, selector, address(message), may_spin):

@@ -1,5 +1,5 @@
-from pinwire._codec.landing cimport Landing
-from pinwire._codec.table cimport Leaf
+from pinwire._codec.scatter_plan cimport Landing
+from pinwire._codec.header cimport Leaf
 
 cdef object error_for(Landing landing, object target, object value, bint kept)
 

@@ -1,9 +1,9 @@
 """Says how a message differs from the target that it did not fit."""
 
 from cython import bint, pointer
-from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.packing import name_places
-from cython.cimports.pinwire._codec.table import REQUIRED, Leaf, agree, dtype_of, shape_of
+from cython.cimports.pinwire._codec.header import REQUIRED, Leaf, agree, dtype_of, shape_of
+from cython.cimports.pinwire._codec.pack import name_places
+from cython.cimports.pinwire._codec.scatter_plan import Landing
 from cython.cimports.pinwire._memory.inspection import BYTES
 
 from pinwire._util.interrupts import reraise_interrupt

@@ -1,5 +1,5 @@
 from libc.stdint cimport uint64_t
-from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.packed cimport Parcel
 from pinwire._memory.array.layout cimport Piece
 
 cdef enum:

@@ -4,9 +4,9 @@ import cython
 from cython import NULL, address, bint, cast, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.header import LENT, Form, can_be_view
+from cython.cimports.pinwire._codec.packed import Parcel
 from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
-from cython.cimports.pinwire._codec.table import LENT, Form, can_be_view
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._codec.landing cimport Landing
-from pinwire._codec.parcel cimport Parcel, Staged
+from pinwire._codec.scatter_plan cimport Landing
+from pinwire._codec.packed cimport Parcel, Staged
 from pinwire._memory.array.layout cimport Piece
 
 cdef struct Extent:

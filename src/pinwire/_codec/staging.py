@@ -11,10 +11,10 @@ from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, qsort
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.parcel import Parcel, Staged
+from cython.cimports.pinwire._codec.header import Entry
+from cython.cimports.pinwire._codec.packed import Parcel, Staged
+from cython.cimports.pinwire._codec.scatter_plan import Landing
 from cython.cimports.pinwire._codec.staging import Extent, arrays_of
-from cython.cimports.pinwire._codec.table import Entry
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers

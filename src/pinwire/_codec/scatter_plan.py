@@ -4,10 +4,10 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._codec.landing import SMALL_ARRAY, SMALL_MESSAGE
-from cython.cimports.pinwire._codec.parcel import Parcel
-from cython.cimports.pinwire._codec.places import same_place
-from cython.cimports.pinwire._codec.table import REQUIRED, UNPLACED, Leaf, agree, read_table
+from cython.cimports.pinwire._codec.header import REQUIRED, UNPLACED, Leaf, agree, read_table
+from cython.cimports.pinwire._codec.key_hash import same_place
+from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.scatter_plan import SMALL_ARRAY, SMALL_MESSAGE
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device.copiers import NEURON, Fleet

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pinwire._codec.classes import Convert, Registration
+from pinwire._codec.values.classes import Convert, Registration
 from pinwire._memory.array import dtypes
 
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
-from pinwire._codec.parcel cimport Parcel
-from pinwire._codec.table cimport Leaf, Table
+from pinwire._codec.packed cimport Parcel
+from pinwire._codec.header cimport Leaf, Table
 from pinwire._devices.engine cimport Event
 from pinwire._memory.host.recv_pool cimport Block
 from pinwire._memory.host.imported cimport Bundle

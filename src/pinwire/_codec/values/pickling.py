@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pinwire._codec import pickled_tensors
-from pinwire._codec.pickled_tensors import AddEntry
+from pinwire._codec.values import pickled_tensors
+from pinwire._codec.values.pickled_tensors import AddEntry
 from pinwire._memory.array import dtypes, frameworks
 from pinwire._util.interrupts import reraise_interrupt, suppress
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pinwire._codec import classes, standard, wording
+from pinwire._codec import key_path
+from pinwire._codec.values import classes, standard
 from pinwire._memory.array.frameworks import is_instance
 from pinwire._util.warn import warn
 
@@ -17,7 +18,7 @@ _PLAIN = type(None), int, float, complex, str, bytes, np.generic
 def warn_of_unfilled(target: object, message: object) -> None:
     for keys, ours in _unfilled(target, message, []):
         warn(
-            f"{wording.spell('target', keys)} is not filled: the message has its arrays inside a "
+            f"{key_path.spell('target', keys)} is not filled: the message has its arrays inside a "
             f"pickled value, which is in the status's value. Use {classes.line_for(type(ours))} on "
             "both ends, or send and receive a dict of its arrays, such as a state_dict()"
         )
@@ -29,7 +30,7 @@ def _unfilled(ours: Any, theirs: Any, keys: list[object]) -> Iterator[tuple[list
     if registration := classes.by_class.get(type(ours)):
         if type(theirs) is type(ours):
             yield from _unfilled(registration.flatten(ours), registration.flatten(theirs), keys)
-    elif type(ours) in wording.CONTAINERS and type(theirs) in wording.CONTAINERS:
+    elif type(ours) in key_path.CONTAINERS and type(theirs) in key_path.CONTAINERS:
         items = theirs if isinstance(theirs, dict) else dict(enumerate(theirs))
         for key, item in ours.items() if isinstance(ours, dict) else enumerate(ours):
             if key in items:

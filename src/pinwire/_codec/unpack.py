@@ -11,10 +11,10 @@ from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._codec import homing, skeleton
-from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.parcel import Parcel
-from cython.cimports.pinwire._codec.table import MOST_DEPTH, Leaf, dtype_of, shape_of
+from cython.cimports.pinwire._codec import device_alloc, skeleton
+from cython.cimports.pinwire._codec.header import MOST_DEPTH, Leaf, dtype_of, shape_of
+from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.scatter_plan import Landing
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Cursor, Piece
@@ -22,7 +22,7 @@ from cython.cimports.pinwire._memory.array.ndarray import array_over, new_array
 from cython.cimports.pinwire._memory.host import imported, recv_pool
 from cython.cimports.pinwire._memory.host.recv_pool import Owner
 
-from pinwire._codec import classes, extras, pickling, standard
+from pinwire._codec.values import classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
 from pinwire._memory.device import placement
 from pinwire._util.interrupts import reraise_interrupt
@@ -185,7 +185,7 @@ def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
 
 def read_piece(piece: pointer[Piece], flat: p_char) -> cython.int:
     if piece.device:
-        return homing.download(piece, flat)
+        return device_alloc.download(piece, flat)
     cursor = cython.declare(Cursor)
     layout.start(address(cursor), piece)
     if piece.nbytes <= 128 << 10:
@@ -315,7 +315,7 @@ class Rebuild:
             if step == skeleton.RAW_STR:
                 return self.take(bytes).decode("utf-8", "surrogatepass")
             if step == skeleton.STRINGS:
-                return extras.join_strings(*self.node(depth))
+                return objects.join_strings(*self.node(depth))
         except MALFORMED as error:
             reraise_interrupt(error)
             pass

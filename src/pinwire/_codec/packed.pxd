@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._codec.places cimport Place
+from pinwire._codec.key_hash cimport Place
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.inspection cimport View

@@ -6,10 +6,10 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcmp, memset
-from cython.cimports.pinwire._codec import table
-from cython.cimports.pinwire._codec.parcel import Staged
-from cython.cimports.pinwire._codec.places import Place, under_text
-from cython.cimports.pinwire._codec.table import Contents, Entry
+from cython.cimports.pinwire._codec import header
+from cython.cimports.pinwire._codec.header import Contents, Entry
+from cython.cimports.pinwire._codec.key_hash import Place, under_text
+from cython.cimports.pinwire._codec.packed import Staged
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Axis, Piece
@@ -36,7 +36,7 @@ class Parcel:
         if holder is None:
             return False
         self.add_piece()[0] = view.piece
-        table.write_form(address(self.meta), address(view))
+        header.write_form(address(self.meta), address(view))
         self.first, self.nbytes, self.count = holder, view.piece.nbytes, 1
         self.on_device = view.piece.device != 0
         if self.is_target:
@@ -69,15 +69,15 @@ class Parcel:
         if view.kind == inspection.NUMPY_SCALAR or view.kind == inspection.BYTES:
             if self.is_target:
                 return 0  # in a target these are values, and not places to fill
-            role = max(role, cast(cython.int, table.OPTIONAL))
+            role = max(role, cast(cython.int, header.OPTIONAL))
         elif view.kind == inspection.BYTEARRAY:
-            role = max(role, cast(cython.int, table.OPTIONAL))
+            role = max(role, cast(cython.int, header.OPTIONAL))
         piece = self.add_piece()
         piece[0] = view.piece
         self.on_device |= piece.device != 0
         entry_at = self.meta.size
         extend_or_raise(address(self.meta), sizeof(Entry))
-        table.write_form(address(self.meta), address(view))
+        header.write_form(address(self.meta), address(view))
         if self.meta.size > LARGEST_META:
             raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
         self.holders.append(holder)
@@ -127,7 +127,7 @@ class Parcel:
 
     def end_structure(self, skeleton: bytes) -> cython.int:
         contents = cast(pointer[Contents], self.meta.data)
-        contents.kind, contents.count = table.STRUCTURE, self.count
+        contents.kind, contents.count = header.STRUCTURE, self.count
         contents.skeleton_size = len(skeleton)
         piece = cast(pointer[Piece], self.pieces.data)
         layout.set_flat(piece, PyBytes_AS_STRING(skeleton), len(skeleton))

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
-from pinwire._codec.landing cimport Landing
-from pinwire._codec.parcel cimport Parcel
-from pinwire._codec.table cimport Leaf
+from pinwire._codec.scatter_plan cimport Landing
+from pinwire._codec.packed cimport Parcel
+from pinwire._codec.header cimport Leaf
 from pinwire._memory.array.layout cimport Piece
 
 cdef class Rebuild:

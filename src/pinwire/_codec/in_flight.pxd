@@ -1,5 +1,5 @@
 from libc.stdint cimport int64_t, uint64_t
-from pinwire._codec.parcel cimport Parcel
+from pinwire._codec.packed cimport Parcel
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.cache.interval_tree cimport Index, Range
 from pinwire._protocol.channel cimport Op

@@ -1,4 +1,4 @@
-from pinwire._codec.landing cimport Landing
+from pinwire._codec.scatter_plan cimport Landing
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 

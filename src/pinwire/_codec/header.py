@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memchr, memcmp, memcpy, memset, strcpy, strlen
-from cython.cimports.pinwire._codec.table import (
+from cython.cimports.pinwire._codec.header import (
     LENT,
     ON_DEVICE,
     REQUIRED,

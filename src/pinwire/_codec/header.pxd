@@ -6,7 +6,7 @@
 # a device array comes last.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from pinwire._codec.places cimport Place
+from pinwire._codec.key_hash cimport Place
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.device.copiers cimport Home
 from pinwire._memory.inspection cimport NUMPY, RAW, TORCH, View

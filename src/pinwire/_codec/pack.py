@@ -10,11 +10,7 @@ import msgspec
 from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.pinwire._codec import skeleton
-from cython.cimports.pinwire._codec.packing import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
-from cython.cimports.pinwire._codec.parcel import Parcel
-from cython.cimports.pinwire._codec.places import Place, under_number, under_text
-from cython.cimports.pinwire._codec.skeleton import has_exactly
-from cython.cimports.pinwire._codec.table import (
+from cython.cimports.pinwire._codec.header import (
     MOST_DEPTH,
     MOST_ITEMS,
     REQUIRED,
@@ -22,10 +18,15 @@ from cython.cimports.pinwire._codec.table import (
     Entry,
     Form,
 )
+from cython.cimports.pinwire._codec.key_hash import Place, under_number, under_text
+from cython.cimports.pinwire._codec.pack import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
+from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.skeleton import has_exactly
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
-from pinwire._codec import classes, extras, pickling, standard, wording
+from pinwire._codec import key_path
+from pinwire._codec.values import classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
@@ -78,12 +79,12 @@ def aim(parcel: Parcel, target: object, may_pickle: bint) -> cython.int:
             found = parcel.add_bare(target)
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
-            raise wording.locate(error, "target", []) from None
+            raise key_path.locate(error, "target", []) from None
         if not found:
             cure = f". To fill one, call {classes.line_for(type(target))} on both ends"
             raise TypeError(
                 f"target must be a writable array or buffer, or a list, tuple or dict of them; "
-                f"got {wording.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
+                f"got {key_path.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
             )
     if parcel.tensors is not None:
         frameworks.mark_written(parcel.tensors)
@@ -98,7 +99,7 @@ def name_places(value: object, root: str) -> dict:
     walk.parcel.begin_structure()
     with suppress(Exception):  # names are a courtesy
         walk.visit(value, Place(0, 0), REQUIRED)
-    return {0: root} | {low: wording.spell(root, keys) for low, keys in walk.names.items()}
+    return {0: root} | {low: key_path.spell(root, keys) for low, keys in walk.names.items()}
 
 
 def is_container(value: object) -> bint:
@@ -164,7 +165,7 @@ def walk_over(
     except Exception as error:
         reraise_interrupt(error)
         root = "target" if parcel.is_target else "obj"
-        raise wording.locate(error, root, (walk.keys or [])[::-1]) from error.__cause__
+        raise key_path.locate(error, root, (walk.keys or [])[::-1]) from error.__cause__
     return walk
 
 
@@ -175,14 +176,14 @@ def place_under(parent: Place, key: object) -> Place:
         text = PyUnicode_AsUTF8AndSize(key, address(size))
         return under_text(parent, 1, text, size)
     if type(key) is not int:
-        key = wording.plain_key(key)
+        key = key_path.plain_key(key)
         if type(key) is str and PyUnicode_IS_ASCII(key):
             return place_under(parent, key)
     if type(key) is int:
         number = PyLong_AsLongLongAndOverflow(key, address(overflow))
         if not overflow:
             return under_number(parent, number)
-    spelled: bytes = wording.key_text(key).encode()
+    spelled: bytes = key_path.key_text(key).encode()
     return under_text(parent, 2, spelled, len(spelled))
 
 
@@ -265,8 +266,8 @@ class Walk:
                 flat = flatten(value)
         except Exception as error:
             reraise_interrupt(error)
-            text = f"a {wording.type_name(value)} that could not be flattened ({error!r})"
-            raise wording.UnsendableError(text) from error
+            text = f"a {key_path.type_name(value)} that could not be flattened ({error!r})"
+            raise key_path.UnsendableError(text) from error
         self.record(step, name)
         if not self.visit_plain(flat):
             self.visit(flat, place, role)
@@ -331,7 +332,7 @@ class Walk:
         try:
             return self.visit(key, parent, UNPLACED)
         except Exception:
-            self.keys = [wording.IN_KEY]
+            self.keys = [key_path.IN_KEY]
             raise
 
     def visit_child(
@@ -364,15 +365,15 @@ class Walk:
             reraise_interrupt(error)
             if self.parcel.is_target:
                 raise
-            if extras.is_strings(value):
+            if objects.is_strings(value):
                 self.step(skeleton.STRINGS)
-                return self.visit(extras.split_strings(value), place, UNPLACED)
+                return self.visit(objects.split_strings(value), place, UNPLACED)
             if not self.may_pickle:
                 raise
             return self.pickle(value)
         if self.parcel.is_target:
-            if entry < 0 and extras.looks_fillable(value, self.may_pickle):
-                raise wording.UnknownClassError(value)
+            if entry < 0 and objects.looks_fillable(value, self.may_pickle):
+                raise key_path.UnknownClassError(value)
             self.parcel.has_objects |= entry < 0
             return 0
         if entry < 0:
@@ -392,13 +393,13 @@ class Walk:
             return self.pickle(value)
         registration = standard.find(value)
         if registration is None:
-            raise wording.UnknownClassError(value)
+            raise key_path.UnknownClassError(value)
         return self.visit_class(skeleton.STANDARD, registration, value, place, UNPLACED)
 
     def pickle(self, value: object) -> cython.int:
         if self.failure is not None and value is self.failure[0]:
-            text = f"a {wording.type_name(value)} that cannot be pickled ({self.failure[1]})"
-            raise wording.UnsendableError(text) from self.failure[1]
+            text = f"a {key_path.type_name(value)} that cannot be pickled ({self.failure[1]})"
+            raise key_path.UnsendableError(text) from self.failure[1]
         if self.pickled is None:
             self.pickled = []
         self.pickled.append(value)

@@ -5,8 +5,8 @@ from cython import address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import uintptr_t
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._codec.landing import Landing
-from cython.cimports.pinwire._codec.table import Leaf, Table, dtype_of, read_table, shape_of
+from cython.cimports.pinwire._codec.header import Leaf, Table, dtype_of, read_table, shape_of
+from cython.cimports.pinwire._codec.scatter_plan import Landing
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers

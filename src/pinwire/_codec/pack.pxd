@@ -1,6 +1,6 @@
-from pinwire._codec.parcel cimport Parcel
-from pinwire._codec.places cimport Place
-from pinwire._codec.table cimport MOST_DEPTH, Form
+from pinwire._codec.packed cimport Parcel
+from pinwire._codec.key_hash cimport Place
+from pinwire._codec.header cimport MOST_DEPTH, Form
 from pinwire._util.buffer cimport Buffer
 
 cdef extern from "Python.h":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pinwire._codec import classes
+from pinwire._codec.values import classes
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError, UnavailableError
 

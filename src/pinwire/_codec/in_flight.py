@@ -10,8 +10,8 @@ from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._api.pending import Entry, Side, Span
-from cython.cimports.pinwire._codec.parcel import Parcel
+from cython.cimports.pinwire._codec.in_flight import Entry, Side, Span
+from cython.cimports.pinwire._codec.packed import Parcel
 from cython.cimports.pinwire._codec.staging import arrays_of
 from cython.cimports.pinwire._linux.syscalls import coarse_now, pthread_atfork
 from cython.cimports.pinwire._memory.array import layout, overlap

@@ -1,0 +1,1 @@
+"""Values that are neither arrays nor plain containers."""
