@@ -40,9 +40,9 @@ def pytest_addoption(parser):
 
 
 def holdings():
-    from pinwire._api import readiness
+    from pinwire._api import wait
 
-    readiness.idle.clear()  # a bounded pool of epoll descriptors
+    wait.idle.clear()  # a bounded pool of epoll descriptors
     allocation.trim()  # only what the heap's timer would give back, which has a test of its own
     threads = Counter(thread.name for thread in threading.enumerate()) | leaks.native_threads()
     for name in leaks.LIBRARY_THREADS:

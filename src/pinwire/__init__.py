@@ -1,14 +1,14 @@
 """Moves arrays and tensors between processes: the right bytes, fast, or an exception."""
 
-from pinwire._api.connecting import connect, pair
+from pinwire._api.connect import connect, pair
 from pinwire._api.connection import Connection
 from pinwire._api.listener import Listener, listen
 from pinwire._api.message import Message
-from pinwire._api.operation import Status
+from pinwire._api.ops.operation import Status
 from pinwire._api.pool import Pool, empty
-from pinwire._api.readiness import wait
 from pinwire._api.request import Request, wait_all
-from pinwire._api.windows import RemoteWindow, Window
+from pinwire._api.rma.windows import RemoteWindow, Window
+from pinwire._api.wait import wait
 from pinwire._codec.values.classes import register
 from pinwire._memory.device.tensor import Tensor
 from pinwire.errors import (

@@ -1,5 +1,5 @@
 """The same calls, awaited, on asyncio or uvloop. Cancelling a receive loses no message."""
 
-from pinwire._api.coroutines import Connection, Listener, Message, connect, listen, pair
+from pinwire._api.aio.connection import Connection, Listener, Message, connect, listen, pair
 
 __all__ = ["Connection", "Listener", "Message", "connect", "listen", "pair"]

@@ -9,9 +9,9 @@ from functools import partial
 from support import rogue as r
 
 import pinwire
-from pinwire._api import handshake
 from pinwire._api.connection import from_link
 from pinwire._options import resolve
+from pinwire._wireup import handshake
 
 AS_CLIENT, WITH_KEY, SHORT_MEMORY, UNSEALED = 1, 2, 4, 8
 DESCRIPTORS = 16  # times their number, for a client

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import pinwire
-from pinwire._api import window_keys
+from pinwire._api.rma.rkey import _digest
 from pinwire._memory.domain import rkey
 from pinwire.memory import open_domain
 from stress.fuzz.victims import outcome
@@ -32,7 +32,7 @@ def feed(data):
     domain, conn, *_ = scene()
     kind, key = data[0] % 3 if data else UNSEALED, data[1:]
     if kind != UNSEALED:
-        key += rkey._checksum(key) if kind == PACKED else window_keys._digest(key)
+        key += rkey._checksum(key) if kind == PACKED else _digest(key)
     unpacked, opened = outcome(domain.unpack_key, key), outcome(conn.open_window, key)
     assert {unpacked, opened} <= {"accepted", "RevokedError"} and not conn.closed
     assert (opened == "accepted") == (key in _WINDOW_KEYS)

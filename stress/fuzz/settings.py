@@ -1,7 +1,7 @@
 """Options and addresses, which are only parsed: nothing listens or connects."""
 
-from pinwire._api.address import parse
 from pinwire._options import FIELDS, resolve
+from pinwire._wireup.unix_address import parse
 
 NAMES = ["address", *FIELDS]
 _TEXTS = {

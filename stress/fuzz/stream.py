@@ -14,9 +14,9 @@ from functools import partial
 from support import rogue as r
 
 import pinwire
-from pinwire._api import handshake, negotiation
 from pinwire._api.connection import from_link
 from pinwire._options import resolve
+from pinwire._wireup import handshake, negotiation
 from stress.fuzz import frames
 from stress.fuzz.frames import ACT, BULK, CONTROL, MESSAGES, act, steps
 

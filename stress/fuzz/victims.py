@@ -8,9 +8,9 @@ from functools import partial
 from support import rogue as r
 
 import pinwire
-from pinwire._api import handshake
 from pinwire._api.connection import from_link
 from pinwire._options import resolve
+from pinwire._wireup import handshake
 
 # Without CMA, as the addresses that the peer makes up would be this process's own.
 OPTIONS = resolve({"cma": "off", "spin": 0, "max_message_bytes": "16M", "max_queued_bytes": "4M"})

@@ -73,7 +73,7 @@ def test_one_of_several_listeners_replaces_a_dead_file(tmp_path):
 def test_a_lock_that_someone_keeps_on_the_folder_does_not_stall_listen(
     tmp_path, cleanup, monkeypatch
 ):
-    monkeypatch.setattr("pinwire._api.address._LOCK_TIMEOUT", 0.02)
+    monkeypatch.setattr("pinwire._wireup.unix_address._LOCK_TIMEOUT", 0.02)
     folder = os.open(tmp_path, os.O_RDONLY)
     cleanup.callback(os.close, folder)
     fcntl.flock(folder, fcntl.LOCK_SH)

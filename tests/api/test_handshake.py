@@ -9,8 +9,8 @@ import pytest
 from support.peers import PATIENCE, eventually, in_thread, unique_address
 
 import pinwire
-from pinwire._api import greeter, handshake
-from pinwire._api.address import Address
+from pinwire._wireup import acceptor, handshake
+from pinwire._wireup.unix_address import Address
 
 NEWER = handshake.MAGIC + struct.pack("<I", handshake.VERSION + 1)
 PRESENT = handshake.MAGIC + struct.pack("<I", handshake.VERSION)
@@ -142,13 +142,13 @@ def test_handshakes_that_stop_at_any_point_stall_nobody(wire, visit, hang_up):
 
 
 def test_a_silent_visitor_is_dropped_in_the_end(wire, visit, monkeypatch):
-    monkeypatch.setattr(greeter, "HANDSHAKE_TIMEOUT", 0.01)
+    monkeypatch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 0.01)
     assert read_until_dropped(visit(wire.listen())).startswith(PRESENT)
 
 
 def test_too_many_silent_visitors_push_out_the_oldest(wire, visit, monkeypatch):
-    monkeypatch.setattr(greeter, "MOST_PENDING", 4)
-    monkeypatch.setattr(greeter, "HANDSHAKE_TIMEOUT", 10 * PATIENCE)
+    monkeypatch.setattr(acceptor, "MOST_PENDING", 4)
+    monkeypatch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 10 * PATIENCE)
     listener = wire.listen()
     oldest, *_ = [visit(listener) for _ in range(5)]
     assert read_until_dropped(oldest).startswith(PRESENT)

@@ -12,7 +12,7 @@ from support.peers import PATIENCE, eventually, in_thread, unique_address
 from support.seccomp import deny
 
 import pinwire
-from pinwire._api import handshake
+from pinwire._wireup import handshake
 
 
 @pytest.mark.parametrize("in_folder", [False, True])

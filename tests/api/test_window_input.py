@@ -11,7 +11,7 @@ from support.stage import same
 from support.windows import blocks, every_verb, opened
 
 import pinwire
-from pinwire._api.window_keys import unseal
+from pinwire._api.rma.rkey import unseal
 
 BAD_ROWS = [
     ([0, -1], "is -1"),

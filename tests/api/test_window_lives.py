@@ -36,7 +36,8 @@ from support.windows import (
 )
 
 import pinwire
-from pinwire._api import coroutines, windows
+from pinwire._api.aio import connection
+from pinwire._api.rma import windows
 
 WRITEV, READV = "process_vm_writev", "process_vm_readv"
 
@@ -352,7 +353,7 @@ async def test_awaited_reads_and_writes():
 async def test_an_awaited_transfer_that_ends_early_moves_nothing(wire, verb):
     array, local = visible(100), blocks(100)
     _, blocking, child = spawn_owner(wire, array)
-    move = getattr(coroutines.RemoteWindow(blocking), verb)
+    move = getattr(connection.RemoteWindow(blocking), verb)
     child.stop()
     with pytest.raises(TimeoutError, match="owner did not finish"):
         await move(local, timeout=0.005)

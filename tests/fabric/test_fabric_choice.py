@@ -11,8 +11,8 @@ from support.payloads import LARGE, noise, same
 from support.peers import ANY_PORT, KEY, PATIENCE, Wire
 
 import pinwire
-from pinwire._api import negotiation
 from pinwire._transport.fabric import providers
+from pinwire._wireup import negotiation
 from pinwire.cli.info import fabric as info
 
 SIGNALS = """

@@ -11,7 +11,7 @@ from support.rogue import greeting, read
 from support.stage import MIB, within
 
 import pinwire
-from pinwire._api import greeter
+from pinwire._wireup import acceptor
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_visitors_that_stop_at_any_point_stall_nobody(visit):
 
 def test_a_slow_visitor_is_dropped_at_the_same_deadline_as_a_silent_one(visit, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(greeter, "HANDSHAKE_TIMEOUT", 0.02)
+        patch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 0.02)
         slow, silent = visit(), visit()
         with pytest.raises(ConnectionError):
             for byte in t.GREETING:
@@ -102,7 +102,7 @@ def test_a_slow_visitor_is_dropped_at_the_same_deadline_as_a_silent_one(visit, m
 
 
 def test_strangers_cost_little_memory_however_much_they_send(visit, monkeypatch):
-    monkeypatch.setattr(greeter, "MOST_PENDING", 20)
+    monkeypatch.setattr(acceptor, "MOST_PENDING", 20)
     flood = t.GREETING + bytes(4 * MIB)
     tracemalloc.start()
     try:

@@ -18,7 +18,7 @@ from support.rogue import BULK, CONTROL, MESSAGES, Rogue, form, note, start, who
 from support.stage import MIB, pattern, same, status_bytes
 
 import pinwire
-from pinwire._api.address import Address
+from pinwire._wireup.unix_address import Address
 
 VALUE, ARRAY, LIST, TUPLE, DICT, ORDERED, COMPLEX, LONG_INT, RAW_STR, STRINGS, PICKLE = range(11)
 GOOD = whole(form(3), b"abc")

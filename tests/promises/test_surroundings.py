@@ -12,7 +12,7 @@ from support.values import run_script
 
 import pinwire
 from pinwire import aio
-from pinwire._api import negotiation
+from pinwire._wireup import negotiation
 
 
 @pytest.mark.parametrize("first", ["gevent", "pinwire"])

@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 
-from pinwire._api.address import Address
+from pinwire._wireup.unix_address import Address
 from support.peers import PATIENCE
 
 WHOLE, START, MORE, ABORT, CLEAR, STOP, DONE, CANCEL, PUSHED, CREDIT, DATA = range(1, 12)

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.operation cimport Operation
-from pinwire._api.readiness cimport Waitable
+from pinwire._api.ops.operation cimport Operation
+from pinwire._api.wait cimport Waitable
 from pinwire._protocol.match_queue cimport Selector
 
 cdef class Connection(Waitable):

@@ -8,22 +8,25 @@ from collections.abc import Callable
 import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api import describing, message, request, shortcuts
+from cython.cimports.pinwire._api import message, request
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
-from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
-from cython.cimports.pinwire._api.operation import Operation, Status, new_operation
-from cython.cimports.pinwire._api.readiness import Waitable, wait_for
+from cython.cimports.pinwire._api.ops import describe, fast_path
+from cython.cimports.pinwire._api.ops.operation import Operation, Status, new_operation
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.request import Request
+from cython.cimports.pinwire._api.wait import Waitable, wait_for
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, Envelope
 from cython.cimports.pinwire._protocol.fast_path import Whole
 from cython.cimports.pinwire._protocol.match_queue import Selector
 
-from pinwire._api import calls, handlers, lifetime, windows
+from pinwire._api import shutdown
 from pinwire._api.reports import Peer
+from pinwire._api.rma import windows
+from pinwire._api.rpc import client, server
 from pinwire.errors import PeerClosedError
 
 
@@ -71,7 +74,7 @@ class Connection(Waitable):
         """
         whole = cython.declare(Whole)
         deadline = read_deadline(timeout)
-        if sync or not copy or shortcuts.send(self.use(), obj, tag, address(whole)) < 0:
+        if sync or not copy or fast_path.send(self.use(), obj, tag, address(whole)) < 0:
             self.sending(obj, tag, copy, sync, deadline).run(deadline, timeout)
 
     def recv(
@@ -98,7 +101,7 @@ class Connection(Waitable):
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
         deadline = read_deadline(timeout)
-        status = shortcuts.fill(self.use(), target, address(selector), deadline != 0)
+        status = fast_path.fill(self.use(), target, address(selector), deadline != 0)
         if status is not None:
             return status
         return self.filling(target, address(selector), partial, deadline).run(deadline, timeout)
@@ -108,10 +111,10 @@ class Connection(Waitable):
     ) -> Request:
         """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
         whole = cython.declare(Whole)
-        path = -1 if sync or not copy else shortcuts.send(self.use(), obj, tag, address(whole))
+        path = -1 if sync or not copy else fast_path.send(self.use(), obj, tag, address(whole))
         if path < 0:
             return request.start(self.sending(obj, tag, copy, sync, DEFER))
-        status = shortcuts.new_status(None, whole.nbytes)
+        status = fast_path.new_status(None, whole.nbytes)
         status.raw_tag, status.raw_path = whole.tag, path
         return request.finished_with(self.endpoint, status, False)
 
@@ -127,7 +130,7 @@ class Connection(Waitable):
         """Starts a `recv_into`. Leave the target alone until the request has finished."""
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
-        status = shortcuts.fill(self.use(), target, address(selector), False)
+        status = fast_path.fill(self.use(), target, address(selector), False)
         if status is not None:
             return request.finished_with(self.endpoint, status, True)
         return request.start(self.filling(target, address(selector), partial, DEFER))
@@ -181,7 +184,7 @@ class Connection(Waitable):
         read_selector(address(selector), tag, mask)
         deadline = read_deadline(timeout)
         if device is None:
-            value = shortcuts.receive(self.use(), address(selector), deadline != 0)
+            value = fast_path.receive(self.use(), address(selector), deadline != 0)
             if value is not None:
                 return value
         return self.receiving(address(selector), device).run(deadline, timeout)
@@ -226,15 +229,15 @@ class Connection(Waitable):
 
     def on(self, name: object, handler: Callable) -> None:
         """Has `handler(obj)` serve the peer's calls of `name`, on a library thread, in order."""
-        handlers.register(self, name, handler, None)
+        server.register(self, name, handler, None)
 
     def call(self, name: object, obj: object = None, *, timeout: object = None) -> object:
         """Returns the result of the peer's handler, or raises RemoteError."""
-        return calls.call(self, name, obj, timeout)
+        return client.call(self, name, obj, timeout)
 
     def notify(self, name: object, obj: object = None) -> None:
         """Has the peer's handler run, without waiting for its result."""
-        self._isend_named(wire.CALLS, 0, handlers.check_name(name), obj, True)
+        self._isend_named(wire.CALLS, 0, server.check_name(name), obj, True)
 
     def _isend_named(
         self,
@@ -304,7 +307,7 @@ class Connection(Waitable):
 
         Each has `kind`, `tag`, `nbytes`, and `age` in seconds.
         """
-        return describing.list_pending(self.use())
+        return describe.list_pending(self.use())
 
     def stats(self) -> dict:
         """Counts of messages and bytes by direction and path, queued messages and fallbacks."""
@@ -316,7 +319,7 @@ class Connection(Waitable):
         if self.unused is not None:
             self.unused.close(True)
         if self._in_use() is not None:
-            lifetime.close(self._in_use(), timeout)
+            shutdown.close(self._in_use(), timeout)
 
     def _abort(self) -> None:
         if self.unused is not None:
@@ -328,15 +331,15 @@ class Connection(Waitable):
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if lifetime.is_failure(error):
+        if shutdown.is_failure(error):
             self._abort()
         else:
             self.close()
 
     def __del__(self) -> None:
-        if lifetime is None or lifetime.drop is None:
+        if shutdown is None or shutdown.drop is None:
             return  # the interpreter is being torn down, and everything is closed
-        lifetime.drop(self.unused, self._in_use())
+        shutdown.drop(self.unused, self._in_use())
 
     def __reduce__(self) -> tuple:
         if self._in_use() is not None:

@@ -3,17 +3,17 @@ from types import TracebackType
 from typing import Any, Self, final
 
 from pinwire._api.endpoint import Endpoint
-from pinwire._api.handshake import Terms
 from pinwire._api.message import Message
-from pinwire._api.operation import Status
-from pinwire._api.readiness import Waitable
+from pinwire._api.ops.operation import Status
+from pinwire._api.pair_end import Unused
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
-from pinwire._api.unused import Unused
-from pinwire._api.windows import RemoteWindow, Window
+from pinwire._api.rma.windows import RemoteWindow, Window
+from pinwire._api.wait import Waitable
 from pinwire._options import Options
 from pinwire._transport.link import Link
 from pinwire._util.deadline import Timeout
+from pinwire._wireup.handshake import Terms
 
 def from_link(
     options: Options,

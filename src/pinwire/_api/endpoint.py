@@ -4,9 +4,9 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.ref import Py_DECREF
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._api import devices
 from cython.cimports.pinwire._api.arguments import read_selector
 from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
+from cython.cimports.pinwire._api.ops import prepare_device
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
 from cython.cimports.pinwire._linux.syscalls import now
@@ -145,7 +145,7 @@ class Endpoint(Channel):
         return 0
 
     def provide(self) -> cython.int:
-        return devices.provide(self)
+        return prepare_device.provide(self)
 
     def report(self, path: cython.int) -> cython.int:
         if not self.logged_paths & 1 << path:
@@ -280,7 +280,7 @@ class Endpoint(Channel):
             abandoned.discard(self)
             allocator.strike(self)
             self.exposures.clear()
-            devices.release(self, not open_endpoints)
+            prepare_device.release(self, not open_endpoints)
 
     def abandon(self) -> None:
         """Its connection was dropped: it closes now, or by itself once its requests finish."""

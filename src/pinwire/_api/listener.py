@@ -10,12 +10,9 @@ from functools import partial
 from types import TracebackType
 from typing import Self, Unpack
 
-from pinwire._api import handshake, lifetime, negotiation
-from pinwire._api.address import Address, Where, parse
+from pinwire._api import shutdown
 from pinwire._api.connection import Connection, from_link
-from pinwire._api.greeter import Steps, greeter
-from pinwire._api.hosts import HostAddress
-from pinwire._api.readiness import Waitable, wait
+from pinwire._api.wait import Waitable, wait
 from pinwire._linux import fork
 from pinwire._linux.poller import Bell
 from pinwire._options import Keywords, Options, resolve
@@ -23,6 +20,10 @@ from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.interrupts import suppress
 from pinwire._util.unpatched import Socket
+from pinwire._wireup import handshake, negotiation
+from pinwire._wireup.acceptor import Steps, greeter
+from pinwire._wireup.tcp_address import HostAddress
+from pinwire._wireup.unix_address import Address, Where, parse
 from pinwire.errors import ClosedError
 
 _open_backlogs: set["Backlog"] = set()
@@ -213,4 +214,4 @@ def _close_all() -> None:
         backlog.close()
 
 
-lifetime.exit_hooks.append(_close_all)
+shutdown.exit_hooks.append(_close_all)

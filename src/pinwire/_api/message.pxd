@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.operation cimport Claim, Operation
+from pinwire._api.ops.operation cimport Claim, Operation
 from pinwire._protocol.match_queue cimport Selector, Tag
 
 cdef class Message:

@@ -7,9 +7,9 @@ from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
-from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.operation import Claim, Operation, Status, new_operation
+from cython.cimports.pinwire._api.ops.operation import Claim, Operation, Status, new_operation
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire

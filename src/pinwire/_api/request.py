@@ -11,8 +11,8 @@ from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.operation import Operation, Status
-from cython.cimports.pinwire._api.readiness import Waitable
+from cython.cimports.pinwire._api.ops.operation import Operation, Status
+from cython.cimports.pinwire._api.wait import Waitable
 from cython.cimports.pinwire._protocol import post
 from cython.cimports.pinwire._protocol.channel import (
     CANCELLED,
@@ -27,7 +27,7 @@ from cython.cimports.pinwire._protocol.channel import (
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import reaper, wait
 
-from pinwire._api import awaiting
+from pinwire._api.aio import reactor
 from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt
 from pinwire.errors import PinwireError
@@ -87,7 +87,7 @@ class Request(Waitable):
         return self.outcome
 
     def __await__(self) -> Generator:
-        return awaiting.result_of(self).__await__()
+        return reactor.result_of(self).__await__()
 
     def __init__(self) -> None:
         raise TypeError("requests come from isend, irecv and irecv_into")

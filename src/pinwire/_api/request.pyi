@@ -2,8 +2,8 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, final
 
 from pinwire._api.endpoint import Endpoint
-from pinwire._api.operation import Status
-from pinwire._api.readiness import Waitable
+from pinwire._api.ops.operation import Status
+from pinwire._api.wait import Waitable
 from pinwire._util.deadline import Timeout
 
 @final

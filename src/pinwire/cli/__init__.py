@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from pinwire._api.hosts import FORM, HostAddress
 from pinwire._devices.names import parse_device
 from pinwire._options import resolve
+from pinwire._wireup.tcp_address import FORM, HostAddress
 from pinwire.cli import parameters
 from pinwire.cli.bench import measure, plot, remote
 from pinwire.cli.bench import report as bench_report

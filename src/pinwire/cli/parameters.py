@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from pinwire._api import address
-from pinwire._api.hosts import FORM, HostAddress
 from pinwire._options import SECONDS, SIZE, warn_if_ambiguous
 from pinwire._util.warn import warn
+from pinwire._wireup import unix_address
+from pinwire._wireup.tcp_address import FORM, HostAddress
 from pinwire.cli.bench.plot import FORMATS
 
 
@@ -49,7 +49,7 @@ def host(_context: click.Context, option: click.Parameter, text: str | None) -> 
     if not text.strip().lower().startswith("tcp://"):
         raise click.BadParameter(f"must be {FORM}; got {text!r}")
     try:
-        where = address.parse(text)
+        where = unix_address.parse(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
     assert isinstance(where, HostAddress)

@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection as PipeEnd
 from time import monotonic
 
 import pinwire
-from pinwire._api.hosts import HostAddress
 from pinwire._options import resolve
+from pinwire._wireup.tcp_address import HostAddress
 from pinwire.cli.bench import measure
 from pinwire.cli.bench.measure import BenchError
 from pinwire.cli.bench.results import Results

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pinwire._api import access, window_keys
-from pinwire._api.window_arrays import Exposure
-from pinwire._api.window_keys import Terms
+from pinwire._api.rma import access, rkey
+from pinwire._api.rma.arrays import Exposure
+from pinwire._api.rma.rkey import Terms
 from pinwire._util.deadline import Timeout
 from pinwire._util.interrupts import suppress
 from pinwire.errors import PinwireError
 
 if TYPE_CHECKING:
     from pinwire._api.connection import Connection
-    from pinwire._api.operation import Status
+    from pinwire._api.ops.operation import Status
     from pinwire._api.request import Request
 
 OPENING_PATIENCE = 1.0  # for a stopped owner; every read and write is checked again
@@ -121,12 +121,12 @@ class RemoteWindow:
 
 def expose(connection: Connection, arrays: object, axis: int, writable: bool) -> Window:
     exposure = Exposure(connection._source(), arrays, axis, writable)
-    key = exposure.open(partial(window_keys.seal, exposure.arrays, writable))
+    key = exposure.open(partial(rkey.seal, exposure.arrays, writable))
     return Window(connection, exposure, key)
 
 
 def open_window(connection: Connection, key: object) -> RemoteWindow:
-    terms = window_keys.unseal(key)
+    terms = rkey.unseal(key)
     with suppress(TimeoutError):
         access.ask_if_open(connection._source(), terms, OPENING_PATIENCE)
     return RemoteWindow(connection, terms)

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinwire._api.hosts import FORM, HostAddress, join
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire._util.unpatched import Socket
 from pinwire._util.warn import warn
+from pinwire._wireup.tcp_address import FORM, HostAddress, join
 
 _PREFIX = b"\0pinwire/"
 _LONGEST_PATH = 107

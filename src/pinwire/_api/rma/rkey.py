@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from pinwire._api.window_arrays import Arrays
+from pinwire._api.rma.arrays import Arrays
 from pinwire._memory.array import dtypes
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import RevokedError

@@ -9,8 +9,8 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
-from cython.cimports.pinwire._api.operation import Status
-from cython.cimports.pinwire._api.shortcuts import MOST_DIMENSIONS, Table
+from cython.cimports.pinwire._api.ops.fast_path import MOST_DIMENSIONS, Table
+from cython.cimports.pinwire._api.ops.operation import Status
 from cython.cimports.pinwire._codec import in_flight
 from cython.cimports.pinwire._codec.header import Form, Leaf, dtype_of, read_form
 from cython.cimports.pinwire._linux.atomics import barrier

@@ -10,26 +10,20 @@ from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 
-from pinwire._api import (
-    awaiting,
-    calls,
-    connection,
-    handlers,
-    lifetime,
-    listener,
-    message,
-    windows,
-)
-from pinwire._api.address import Where
+from pinwire._api import connection, listener, message, shutdown
+from pinwire._api.aio import reactor
 from pinwire._api.closing import Closer
-from pinwire._api.connecting import attempts
-from pinwire._api.connecting import pair as blocking_pair
-from pinwire._api.operation import Status
+from pinwire._api.connect import attempts
+from pinwire._api.connect import pair as blocking_pair
+from pinwire._api.ops.operation import Status
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
+from pinwire._api.rma import windows
+from pinwire._api.rpc import client, server
 from pinwire._options import Keywords, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.interrupts import suppress
+from pinwire._wireup.unix_address import Where
 from pinwire.errors import PeerClosedError
 
 _Class = TypeVar("_Class", bound=type)
@@ -49,7 +43,7 @@ async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
         # Stored by C code, as a signal handler could run between a call and an assignment.
         started += map(operator.call, [start])
         request = started[0]
-        if not request._finished() and not await awaiting.finished(request, timeout):
+        if not request._finished() and not await reactor.finished(request, timeout):
             request._time_out(timeout)
         return request.wait()  # the last step, after which nothing can cancel the task
     except BaseException:
@@ -230,7 +224,7 @@ class Connection:
             if deadline.left() == 0:
                 return None
             key = None if tag is None else operator.index(tag)
-            await awaiting.until(
+            await reactor.until(
                 inner._source(),
                 key if mask is None else (key, operator.index(mask)),
                 lambda: inner.probe(tag, mask=mask),
@@ -254,26 +248,26 @@ class Connection:
         loop = None
         with suppress(RuntimeError):
             loop = asyncio.get_running_loop()
-        handlers.register(self._inner, name, handler, loop)
+        server.register(self._inner, name, handler, loop)
 
     async def call(self, name: str, obj: object = None, *, timeout: Timeout = None) -> Any:
         deadline = Deadline(timeout)
-        sent, reply = calls.start_call(self._inner, name, obj)
+        sent, reply = client.start_call(self._inner, name, obj)
         try:
-            if not await awaiting.finished(sent, deadline.left()):
-                raise calls.no_reply(name, reply, timeout)
+            if not await reactor.finished(sent, deadline.left()):
+                raise client.no_reply(name, reply, timeout)
             sent.wait()
-            if not await awaiting.finished(reply, deadline.left()):
-                raise calls.no_reply(name, reply, timeout)
+            if not await reactor.finished(reply, deadline.left()):
+                raise client.no_reply(name, reply, timeout)
         except BaseException:
-            calls.give_up_call(sent, reply)
+            client.give_up_call(sent, reply)
             raise
-        return calls.read_reply(name, reply)
+        return client.read_reply(name, reply)
 
     async def notify(self, name: str, obj: object = None) -> None:
-        name = handlers.check_name(name)
+        name = server.check_name(name)
         await _complete(
-            functools.partial(self._inner._isend_named, handlers.CALLS, 0, name, obj), None
+            functools.partial(self._inner._isend_named, server.CALLS, 0, name, obj), None
         )
 
     @property
@@ -304,7 +298,7 @@ class Connection:
             self._inner.close()
             return
         try:
-            patience = Deadline(deadline.at_most(handlers.PATIENCE))
+            patience = Deadline(deadline.at_most(server.PATIENCE))
             service = None if endpoint.closed else endpoint.service
             while service and service.is_busy_elsewhere() and patience.left():
                 await asyncio.sleep(0.001)
@@ -313,7 +307,7 @@ class Connection:
             raise
         with Closer(endpoint) as closer:
             while not closer.is_over() and not endpoint.idle and deadline.left() != 0:
-                await awaiting.until(endpoint, "idle", lambda: endpoint.idle, deadline.left())
+                await reactor.until(endpoint, "idle", lambda: endpoint.idle, deadline.left())
             patience, pause = Deadline(0.1), 0.0002  # as a blocking close allows, at the least
             while endpoint.idle and not closer.is_over():
                 if deadline.left() == patience.left() == 0:
@@ -330,7 +324,7 @@ class Connection:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if lifetime.is_failure(error):
+        if shutdown.is_failure(error):
             self._inner._abort()
         else:
             await self.close()
@@ -366,7 +360,7 @@ class Listener:
             while not backlog.take(taken):
                 if deadline.left() == 0:
                     raise backlog.timed_out(timeout)
-                await awaiting.until(backlog, "ready", backlog.is_ready, deadline.left())
+                await reactor.until(backlog, "ready", backlog.is_ready, deadline.left())
             return Connection(taken[0])
         except BaseException:
             backlog.put_back(taken)

@@ -7,10 +7,10 @@ from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api import describing, devices, failures, registering
 from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
-from cython.cimports.pinwire._api.operation import MOST_SPARE, PATIENCE
+from cython.cimports.pinwire._api.ops import describe, error_map, prepare_device, prepare_rdma
+from cython.cimports.pinwire._api.ops.operation import MOST_SPARE, PATIENCE
 from cython.cimports.pinwire._codec import (
     device_alloc,
     in_flight,
@@ -153,18 +153,18 @@ class Operation(Held):
             op.lent = cast(pointer[Piece], parcel.lent.data)
             op.lent_count = parcel.lent.size // sizeof(Piece)
         if parcel.on_device:
-            self.kept.append(devices.prepare_send(self.endpoint, op, parcel, deadline))
+            self.kept.append(prepare_device.prepare_send(self.endpoint, op, parcel, deadline))
         elif may_map and not op.viewed and op.nbytes > self.endpoint.eager_limit:  # noqa: SIM102
             if sharing.make_mappable(parcel):
                 op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
         if self.endpoint.link.least_read:
-            self.holding = registering.for_send(self.endpoint, op, parcel)
+            self.holding = prepare_rdma.for_send(self.endpoint, op, parcel)
         return 0
 
     def snapshot(self) -> cython.int:
         """Has a prepared send go from copies of its arrays."""
         if self.parcel.on_device:
-            devices.follow_streams(devices.holders_of(self.parcel), INT64_MAX)
+            prepare_device.follow_streams(prepare_device.holders_of(self.parcel), INT64_MAX)
         for number in range(self.parcel.count):
             self.parcel.doubt(number)
         self.parcel.on_device = False
@@ -181,7 +181,7 @@ class Operation(Held):
         self.is_send, self.op.selector = False, selector[0]
         self.landing.most_allocated = self.endpoint.max_message_bytes
         self.landing.device = (
-            scatter_plan.AS_SENT if device is None else devices.read_device(device)
+            scatter_plan.AS_SENT if device is None else prepare_device.read_device(device)
         )
         return 0
 
@@ -195,13 +195,15 @@ class Operation(Held):
         if self.parcel.doubtful is not None:
             staging.stage(self.parcel)
         if self.parcel.on_device:
-            self.landing.events = devices.prepare_target(self.endpoint, self.parcel, deadline)
+            self.landing.events = prepare_device.prepare_target(
+                self.endpoint, self.parcel, deadline
+            )
             await_events(address(self.op), self.landing.events)
         if self.endpoint.link.least_read:
             pieces = cast(pointer[Piece], self.parcel.pieces.data)
             count = self.parcel.pieces.size // sizeof(Piece)
-            self.holding = registering.for_target(self.endpoint, pieces, count)
-            self.op.reach = registering.reach_of(self.holding)
+            self.holding = prepare_rdma.for_target(self.endpoint, pieces, count)
+            self.op.reach = prepare_rdma.reach_of(self.holding)
         return self.landing.aim_at(self.parcel, partial)
 
     def post(self, attended: bint) -> cython.void:
@@ -353,7 +355,7 @@ class Operation(Held):
             try:
                 device_alloc.finish(self.landing, self.endpoint.gdrcopy)
                 if self.op.path == VIA_BOUNCE and self.landing.direct:
-                    devices.prepare_downloads(self.endpoint, self.landing)
+                    prepare_device.prepare_downloads(self.endpoint, self.landing)
             except Exception as error:
                 self.faulted = not is_interrupt(error)
                 raise
@@ -400,7 +402,7 @@ class Operation(Held):
             return mismatch.error_for(self.landing, self.target, None, False)
         if self.op.error == DEVICE_FAILED and self.landing.error is not None:
             return self.landing.error
-        error = failures.explain(self.endpoint, address(self.op))
+        error = error_map.explain(self.endpoint, address(self.op))
         if self.op.error in (PEER_LOST, PEER_CLOSED, MOVED):
             error.args = (f"{error}, {self.circumstances()}",)
         elif self.op.error != MISMATCH and self.parcel.is_target and self.parcel.holders:
@@ -415,11 +417,11 @@ class Operation(Held):
         return TimeoutError(f"{self.endpoint.name}: {text}")
 
     def circumstances(self) -> str:
-        text = f"while {describing.activity(address(self.op), self.is_send)}"
+        text = f"while {describe.activity(address(self.op), self.is_send)}"
         if self.is_send or self.op.space != wire.USER:
             return text
         if not self.endpoint.error:
-            text += f"; {describing.queued_tags(self.endpoint)}"
+            text += f"; {describe.queued_tags(self.endpoint)}"
         if self.has_target:
             touched: bint = self.landing.touched
             text += "; the target may be partly filled" if touched else "; the target is untouched"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pinwire._api import describing
+from pinwire._api.ops import describe
 from pinwire._linux import poller
 from pinwire._util.deadline import Deadline
 from pinwire._util.interrupts import suppress
@@ -59,7 +59,7 @@ class _Waiters:
         self.source.advance()
         tags = None
         if len(self.probes) > _FEW_TAGS:
-            self._mark, tags = describing.arrivals(self.source, self._mark)
+            self._mark, tags = describe.arrivals(self.source, self._mark)
         for waiting, keys in (self.tests, None), (self.probes, tags):
             for key in list(waiting) if keys is None else waiting.keys() & set(keys):
                 test, futures = waiting[key]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from pinwire._api.handlers import CALLS, REPLIES, check_may_call, check_name, split_name
 from pinwire._api.request import Request
+from pinwire._api.rpc.server import CALLS, REPLIES, check_may_call, check_name, split_name
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError, RemoteError

@@ -8,17 +8,17 @@ from contextlib import closing
 from functools import partial
 from typing import Unpack
 
-from pinwire._api import handshake, negotiation
-from pinwire._api.address import Address, Where, parse
 from pinwire._api.connection import Connection, from_link, from_unused
-from pinwire._api.hosts import HostAddress, Pause
-from pinwire._api.unused import new_pair
+from pinwire._api.pair_end import new_pair
 from pinwire._linux import fork
 from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import Socket, select
+from pinwire._wireup import handshake, negotiation
+from pinwire._wireup.tcp_address import HostAddress, Pause
+from pinwire._wireup.unix_address import Address, Where, parse
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
 _LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up

@@ -6,13 +6,14 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.pinwire._api import registering, request
+from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline
-from cython.cimports.pinwire._api.devices import DEFER
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.operation import Access, Operation, new_operation
-from cython.cimports.pinwire._api.rows import Rows, first_rows, read_rows
-from cython.cimports.pinwire._api.window_arrays import Arrays, read_arrays
+from cython.cimports.pinwire._api.ops import prepare_rdma
+from cython.cimports.pinwire._api.ops.operation import Access, Operation, new_operation
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER
+from cython.cimports.pinwire._api.rma.arrays import Arrays, read_arrays
+from cython.cimports.pinwire._api.rma.indices import Rows, first_rows, read_rows
 from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
@@ -132,9 +133,9 @@ def prepare(
     arrays.prepare(endpoint, writes, not writes, deadline)
     if endpoint.link.least_read and writes:  # the owner gets keys to the chosen rows alone
         pieces = cast(pointer[Piece], exchange.pieces.data)
-        arrays.keep(registering.for_source(endpoint, pieces, arrays.pools.count), None)
+        arrays.keep(prepare_rdma.for_source(endpoint, pieces, arrays.pools.count), None)
     elif endpoint.link.least_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
-        arrays.keep(None, registering.for_window(endpoint, address(arrays.pools), False))
+        arrays.keep(None, prepare_rdma.for_window(endpoint, address(arrays.pools), False))
     if writes:
         operation = asking(endpoint, terms, rma.WRITE, theirs, exchange)
         operation.has_target = True

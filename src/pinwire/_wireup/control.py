@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pinwire._api import handshake
 from pinwire._linux import fork
 from pinwire._options import Options
 from pinwire._transport.link import Link
 from pinwire._util.interrupts import reraise_interrupt
+from pinwire._wireup import handshake
 from pinwire.errors import ProtocolError
 
 LONGEST_REMARK = 8192

@@ -5,9 +5,6 @@ import socket
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 
-from pinwire._api import fabrics, handshake, hosts, nearby
-from pinwire._api.address import Address
-from pinwire._api.meeting import Meeting, Outcome, field
 from pinwire._linux import fork
 from pinwire._log import log
 from pinwire._options import Options
@@ -15,6 +12,9 @@ from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress
+from pinwire._wireup import handshake, over_fabric, over_shm, tcp_address
+from pinwire._wireup.control import Meeting, Outcome, field
+from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
 
 _tokens: dict[int, str] = {}  # names this process, by fork generation
@@ -28,16 +28,16 @@ def _meet_by_socket(meeting: Meeting) -> Generator[None, None, Outcome]:
 
 # Best first. Both sides take the steps of each in turn, until one gives a link.
 TRANSPORTS: dict[str, Callable[[Meeting], Generator[float | None, None, Outcome]]] = {
-    "shm": nearby.meet,
-    "fabric": fabrics.meet,
+    "shm": over_shm.meet,
+    "fabric": over_fabric.meet,
     "socket": _meet_by_socket,
 }
 
 
-def check(options: Options, address: Address | hosts.HostAddress | None) -> None:
+def check(options: Options, address: Address | tcp_address.HostAddress | None) -> None:
     """Refuses options that cannot work at the address or, for None, in a pair."""
     forced = options.transport
-    if not isinstance(address, hosts.HostAddress):
+    if not isinstance(address, tcp_address.HostAddress):
         if forced not in ("auto", "shm"):
             raise UnavailableError(
                 f"there is no {forced} transport without a tcp:// address; those present: shm"
@@ -45,7 +45,7 @@ def check(options: Options, address: Address | hosts.HostAddress | None) -> None
     elif options.authkey is None:
         raise AuthError(f"{address} needs an authkey: pass authkey= or set PINWIRE_AUTHKEY")
     elif forced == "fabric" or (forced == "auto" and options.provider is not None):
-        fabrics.check(options)
+        over_fabric.check(options)
 
 
 def connect(
@@ -108,5 +108,5 @@ def _choose(meeting: Meeting) -> Generator[float | None, None, Callable[[], Link
 
 def _peer_of(sock: socket.socket) -> str | None:
     with suppress(OSError):
-        return f"tcp://{hosts.join(*sock.getpeername()[:2])}"
+        return f"tcp://{tcp_address.join(*sock.getpeername()[:2])}"
     return None

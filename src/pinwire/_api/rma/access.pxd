@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.operation cimport Access, Operation
-from pinwire._api.rows cimport Rows
-from pinwire._api.window_arrays cimport Arrays
+from pinwire._api.ops.operation cimport Access, Operation
+from pinwire._api.rma.indices cimport Rows
+from pinwire._api.rma.arrays cimport Arrays
 from pinwire._util.buffer cimport Buffer
 from pinwire._protocol.channel cimport Envelope, Op
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
-from pinwire._api.meeting import Meeting, Outcome, field
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
 from pinwire._util.interrupts import reraise_interrupt
+from pinwire._wireup.control import Meeting, Outcome, field
 from pinwire.errors import ProtocolError, UnavailableError
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
 from collections.abc import Callable
 
 from pinwire._api.endpoint import Endpoint
-from pinwire._api.operation import Status
+from pinwire._api.ops.operation import Status
 from pinwire._api.request import Request
-from pinwire._api.window_keys import Terms
+from pinwire._api.rma.rkey import Terms
 from pinwire._util.deadline import Timeout
 
 def run(

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 
 from pinwire._api import closing
 from pinwire._api.endpoint import Endpoint, open_endpoints
-from pinwire._api.unused import Unused, unused_ends
+from pinwire._api.pair_end import Unused, unused_ends
 from pinwire._log import log
 from pinwire._util.deadline import Deadline, Timeout
 from pinwire.errors import ClosedError, PeerClosedError, PeerLostError

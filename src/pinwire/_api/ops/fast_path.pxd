@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.operation cimport Status
+from pinwire._api.ops.operation cimport Status
 from pinwire._codec.header cimport Form
 from pinwire._protocol.fast_path cimport Whole
 from pinwire._protocol.match_queue cimport Selector

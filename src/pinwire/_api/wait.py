@@ -10,7 +10,7 @@ from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
-from cython.cimports.pinwire._api.readiness import LONG_LIST, MISSES_TO_PARK
+from cython.cimports.pinwire._api.wait import LONG_LIST, MISSES_TO_PARK
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import pause
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, epoll_wait, now

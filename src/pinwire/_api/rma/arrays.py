@@ -10,8 +10,8 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._api import devices, registering
 from cython.cimports.pinwire._api.endpoint import Endpoint
+from cython.cimports.pinwire._api.ops import prepare_device, prepare_rdma
 from cython.cimports.pinwire._codec.sharing import is_shared
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory import inspection, rows, storages
@@ -107,12 +107,12 @@ class Arrays:
         if endpoint.closing:  # nothing would release what a device sets up for it
             raise endpoint.failure(CLOSED_HERE)
         if self.pools.on_device:
-            self.events = devices.follow_streams(self.holders, deadline)
+            self.events = prepare_device.follow_streams(self.holders, deadline)
             if receives:
-                devices.fleet_of(endpoint, True).prepare_for(pools, count)
+                prepare_device.fleet_of(endpoint, True).prepare_for(pools, count)
             if sends:
-                devices.fleet_of(endpoint, False).prepare_for(pools, count)
-                self.records = devices.records_for(endpoint, self.holders, True)
+                prepare_device.fleet_of(endpoint, False).prepare_for(pools, count)
+                self.records = prepare_device.records_for(endpoint, self.holders, True)
                 self.pools.records = cast(pointer[Record], PyBytes_AS_STRING(self.records))
                 self.pools.record_count = len(self.records) // sizeof(Record)
         elif sends and pools.nbytes:
@@ -127,8 +127,8 @@ class Arrays:
         return 0
 
     def keep(self, shown: Holding | None, target: Holding | None) -> cython.void:
-        self.shown, self.pools.shown = shown, registering.reach_of(shown)
-        self.target, self.pools.target = target, registering.reach_of(target)
+        self.shown, self.pools.shown = shown, prepare_rdma.reach_of(shown)
+        self.target, self.pools.target = target, prepare_rdma.reach_of(target)
 
     def __len__(self) -> int:
         return self.pools.count
@@ -158,8 +158,8 @@ class Exposure:
         self.arrays.prepare(endpoint, True, writable, INT64_MAX)
         if endpoint.link.least_read:
             pools = address(self.arrays.pools)
-            target = registering.for_window(endpoint, pools, False) if writable else None
-            self.arrays.keep(registering.for_window(endpoint, pools, True), target)
+            target = prepare_rdma.for_window(endpoint, pools, False) if writable else None
+            self.arrays.keep(prepare_rdma.for_window(endpoint, pools, True), target)
         self.endpoint, self.exposed.writable = endpoint, writable
         self.exposed.arrays = address(self.arrays.pools)
         storages.watch(self.arrays.holders, None, address(self.exposed.storages))

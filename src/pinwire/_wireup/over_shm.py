@@ -10,11 +10,11 @@ import socket
 from collections.abc import Generator
 from contextlib import suppress
 
-from pinwire._api import handshake
-from pinwire._api.meeting import Meeting, Outcome, field
 from pinwire._transport.shm.link import ShmLink
 from pinwire._transport.shm.segment import End, create_end
 from pinwire._util.unpatched import Socket
+from pinwire._wireup import handshake
+from pinwire._wireup.control import Meeting, Outcome, field
 
 _ELSEWHERE = "the peer is on another host, or in another network namespace"
 _MOST_CALLERS = 16

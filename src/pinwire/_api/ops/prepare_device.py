@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
-from cython.cimports.pinwire._api.devices import DEFER
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._codec import device_alloc
 from cython.cimports.pinwire._codec.packed import Parcel
 from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, Landing

@@ -18,9 +18,9 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pinwire._api.access import peer_is_stopped
-from pinwire._api.readiness import Waitable, wait
 from pinwire._api.request import Request
+from pinwire._api.rma.access import peer_is_stopped
+from pinwire._api.wait import Waitable, wait
 from pinwire._linux import fork
 from pinwire._linux.poller import Bell
 from pinwire._log import log

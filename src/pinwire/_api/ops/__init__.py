@@ -1,0 +1,1 @@
+"""One send or receive, from its arguments to its result."""

@@ -1,0 +1,1 @@
+"""Windows: remote memory access."""

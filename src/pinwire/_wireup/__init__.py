@@ -1,0 +1,1 @@
+"""Connection set-up: addresses, the handshake and the choice of transport. It gives a Link."""
