@@ -40,7 +40,7 @@ build: .venv/build.stamp
 	$(PIP) install --group test
 	touch $@
 
-include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/fabric/fabric.mk \
+include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \
 	tests/devices/gpu.mk
 
 clean:

@@ -5,7 +5,7 @@ FABRIC_ROOT := $(CURDIR)/build/libfabric
 FABRIC_STAMP := $(FABRIC_ROOT)/debian/stamp
 WITH_FABRIC = PATH="$$PATH:$(FABRIC_ROOT)/debian/programs" \
 	LD_LIBRARY_PATH="$(1)$(FABRIC_ROOT)/debian/libraries$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
-FABRIC_TESTS := --all-fabrics -k fabric tests/fabric tests/conformance tests/network
+FABRIC_TESTS := --all-fabrics -k fabric tests/transport tests/conformance tests/wireup
 
 # The build finds the headers only if they are there first.
 ifneq ($(filter test test-fabric check bench bench-release stress stress-%,$(MAKECMDGOALS)),)
@@ -18,12 +18,12 @@ test-fabric: build .venv/test.stamp doubles $(FABRIC_STAMP) $(FABRIC_ROOT)/conda
 	$(call WITH_FABRIC) $(BIN)/pytest $(FABRIC_TESTS)
 	$(call WITH_FABRIC,$(FABRIC_ROOT)/conda/lib:) $(BIN)/pytest $(FABRIC_TESTS)
 
-$(FABRIC_STAMP): tests/fabric/fetch.sh
+$(FABRIC_STAMP): tests/transport/fabric/fetch.sh
 	sh $< $(@D)
 	touch $@
 
 # conda-forge's package has no headers, so those of 2.x come from Debian 13.
-$(FABRIC_ROOT)/headers/stamp: tests/fabric/fetch.sh
+$(FABRIC_ROOT)/headers/stamp: tests/transport/fabric/fetch.sh
 	sh $< $(@D) trixie
 	touch $@
 

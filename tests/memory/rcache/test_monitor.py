@@ -328,7 +328,7 @@ def test_the_thread_starts_on_first_need_and_does_not_hold_up_the_exit():
         lease = kept.acquire(memory), kept.acquire(bytearray(1))
         assert native_threads() == {"pinwire-monitor": 1}
     """
-    tests = Path(__file__).parents[1]
+    tests = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", program], cwd=tests, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
 

@@ -9,7 +9,7 @@ import pytest
 from pinwire._transport.fabric.mr import Request
 from pinwire.memory import DmaBuf, Span
 
-HEADERS = Path(__file__).resolve().parents[3] / "build/libfabric/headers/usr/include"
+HEADERS = Path(__file__).resolve().parents[4] / "build/libfabric/headers/usr/include"
 
 
 @pytest.fixture(scope="module")
