@@ -9,7 +9,7 @@ SITES = {
     "hardware_mr": "a software provider demands the registrations that verbs and EFA do",
     "ring_full": "a ring has no room, for one attempt",
 }
-_LARGEST = 2**32 - 1
+_MAX_BLOCK = 2**32 - 1
 
 
 class Fault(NamedTuple):
@@ -32,7 +32,7 @@ def parse_faults(value: object) -> dict[str, Fault]:
         if site not in SITES or len(numbers) not in (2, 3):
             raise ValueError
         fault = Fault(*numbers)
-        if not all(0 <= number <= _LARGEST for number in fault):
+        if not all(0 <= number <= _MAX_BLOCK for number in fault):
             raise ValueError
         if fault.denominator == 0 or fault.numerator > fault.denominator:
             raise ValueError

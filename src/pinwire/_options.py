@@ -19,7 +19,7 @@ PREFIX = "PINWIRE_"
 _YES = ("yes", "on", "true", "1")
 _NO = ("no", "off", "false", "0")
 _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*(?:([kmgt])(i?))?(b?)")
-_LARGEST_SIZE = 2**60
+_MAX_SIZE = 2**60
 _TIME = re.compile(r"(.*?)(us|µs|ms|s|sec|min|h|)", re.DOTALL)
 _TIME_UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "min": 60, "h": 3600}
 _GROUPED = re.compile(r"\s*([1-9]\d{0,2})\.(\d{3})(?!\d)(.*)")  # a thousand, in many countries
@@ -68,7 +68,7 @@ def _size(value: object) -> int:
         size *= (1000 if byte and not binary else 1024) ** ("kmgt".index(prefix) + 1)
     elif size.denominator != 1:
         raise ValueError
-    if size > _LARGEST_SIZE:
+    if size > _MAX_SIZE:
         raise ValueError
     return int(size)
 

@@ -120,7 +120,7 @@ def test_one_wrong_byte_fails_the_run(cli, monkeypatch, name, spoil, reply, titl
 
     monkeypatch.setattr(measure, "serve", serve_badly)
     if spoil is leave_stale:
-        monkeypatch.setattr(measure, "_LONGEST_TURN", 0)  # each reply has a turn to itself
+        monkeypatch.setattr(measure, "_MAX_TURN", 0)  # each reply has a turn to itself
     line = cli("bench", "--sizes=1k", "--seconds=20").error(1)
     assert f"{title} returned wrong bytes: byte 700 of a 1 KiB message" in line
 

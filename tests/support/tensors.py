@@ -14,7 +14,7 @@ def tensor_like(array, device="cpu"):
         block = np.empty(array.nbytes + 64, np.uint8)
         start = block.ctypes.data + -block.ctypes.data % 64
         strides = strided.c_strides(array.shape, array.dtype)
-        target = strided.Placed(
+        target = strided.Strided(
             backend_for(device), block, start, array.shape, strides, array.dtype
         )
     else:

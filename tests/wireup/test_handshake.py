@@ -147,7 +147,7 @@ def test_a_silent_visitor_is_dropped_in_the_end(wire, visit, monkeypatch):
 
 
 def test_too_many_silent_visitors_push_out_the_oldest(wire, visit, monkeypatch):
-    monkeypatch.setattr(acceptor, "MOST_PENDING", 4)
+    monkeypatch.setattr(acceptor, "MAX_PENDING", 4)
     monkeypatch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 10 * PATIENCE)
     listener = wire.listen()
     oldest, *_ = [visit(listener) for _ in range(5)]

@@ -102,7 +102,7 @@ def test_a_slow_visitor_is_dropped_at_the_same_deadline_as_a_silent_one(visit, m
 
 
 def test_strangers_cost_little_memory_however_much_they_send(visit, monkeypatch):
-    monkeypatch.setattr(acceptor, "MOST_PENDING", 20)
+    monkeypatch.setattr(acceptor, "MAX_PENDING", 20)
     flood = t.GREETING + bytes(4 * MIB)
     tracemalloc.start()
     try:

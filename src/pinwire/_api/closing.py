@@ -16,7 +16,7 @@ from cython import NULL, cast
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline
-from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP, Endpoint
+from cython.cimports.pinwire._api.endpoint import LINGER_STEP, MIN_LINGER, Endpoint
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol.progress import wait
@@ -60,7 +60,7 @@ class Closer:
             left: int64_t = 0
             while not endpoint.part(min(left, cast(int64_t, LINGER_STEP))):
                 PyErr_CheckSignals()
-                left = max(deadline, endpoint.parted_at + LEAST_LINGER) - now()
+                left = max(deadline, endpoint.parted_at + MIN_LINGER) - now()
                 if left <= 0:
                     break
         return 0

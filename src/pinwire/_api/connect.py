@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import Unpack
 
-from pinwire._api.connection import Connection, from_link, from_unused
+from pinwire._api.connection import Connection, from_link, from_pair_end
 from pinwire._api.pair_end import new_pair
 from pinwire._linux import fork
 from pinwire._options import Keywords, Options, resolve
@@ -21,7 +21,7 @@ from pinwire._wireup.tcp_address import HostAddress, Pause
 from pinwire._wireup.unix_address import Address, Where, parse
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
-_LEAST_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
+_MIN_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
 
 
 def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
@@ -33,7 +33,7 @@ def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Conne
     negotiation.check(settings, None)
     with explain_descriptors("a pair", 8):
         first, second = new_pair(settings)
-    return from_unused(first), from_unused(second)
+    return from_pair_end(first), from_pair_end(second)
 
 
 def connect(
@@ -95,7 +95,7 @@ def _attempt(
     where: Address | HostAddress, options: Options, deadline: Deadline
 ) -> Generator[Pause, None, Connection]:
     if deadline.left() == 0:
-        deadline = Deadline(_LEAST_FOR_HANDSHAKE)
+        deadline = Deadline(_MIN_FOR_HANDSHAKE)
     adopt = partial(from_link, options, str(where))
     if isinstance(where, HostAddress):
         sock = yield from where.dial(deadline)
@@ -121,7 +121,7 @@ def _attempt(
 def _shake_hands(
     sock: socket.socket, where: Address, options: Options, adopt: handshake.Adopt[Connection]
 ) -> Generator[None, None, Connection]:
-    fork.keep_from_children(sock.fileno())
+    fork.close_on_fork(sock.fileno())
     sock.setblocking(False)
     try:
         where.connect(sock)

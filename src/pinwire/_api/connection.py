@@ -41,7 +41,7 @@ def from_link(
     return connection
 
 
-def from_unused(unused: object) -> Connection:
+def from_pair_end(unused: object) -> Connection:
     connection: Connection = Connection.__new__(Connection)
     connection.unused = unused
     return connection
@@ -207,7 +207,7 @@ class Connection(Waitable):
         self.endpoint.check()
         self.endpoint.is_awaited = True
         if not (certain or self.endpoint.queued or self.endpoint.error or self.endpoint.closing):  # noqa: SIM102
-            if not self.endpoint.link.has_news():
+            if not self.endpoint.link.poll():
                 return False
         seen = cython.declare(Envelope)
         outcome = post.probe(self.endpoint, wire.USER, selector, address(seen), NULL)
@@ -344,7 +344,7 @@ class Connection(Waitable):
     def __reduce__(self) -> tuple:
         if self._in_use() is not None:
             raise TypeError("only an unused end of pair() can go to another process")
-        return from_unused, (self.unused,)
+        return from_pair_end, (self.unused,)
 
     def __repr__(self) -> str:
         name = "an unused end of a pair" if self.endpoint is None else self.endpoint.name

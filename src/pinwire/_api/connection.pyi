@@ -5,7 +5,7 @@ from typing import Any, Self, final
 from pinwire._api.endpoint import Endpoint
 from pinwire._api.message import Message
 from pinwire._api.ops.operation import Status
-from pinwire._api.pair_end import Unused
+from pinwire._api.pair_end import PairEnd
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma.windows import RemoteWindow, Window
@@ -22,7 +22,7 @@ def from_link(
     terms: Terms,
     peer_address: str | None,
 ) -> Connection: ...
-def from_unused(unused: Unused) -> Connection: ...
+def from_pair_end(unused: PairEnd) -> Connection: ...
 
 @final
 class Connection(Waitable):

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
-from pinwire._protocol.channel cimport Channel, Tally
+from pinwire._protocol.channel cimport Channel
 
 cdef enum:
-    LEAST_LINGER = 100000000  # ns that a close allows the peer to answer, whatever its timeout
+    MIN_LINGER = 100000000  # ns that a close allows the peer to answer, whatever its timeout
     LINGER_STEP = 5000000     # nothing wakes a sleeper when the other kernel acknowledges
 
 cdef class Endpoint(Channel):
@@ -26,7 +26,7 @@ cdef class Endpoint(Channel):
 
     cdef int check(self) except -1
     cdef int reap(self) except -1
-    cdef int provide(self) except -1
+    cdef int allocate_device(self) except -1
     cdef int report(self, int path) except -1
     cdef object failure(self, int error)
     cdef bint part(self, int64_t patience) noexcept
@@ -38,7 +38,6 @@ cdef class Held:
     cdef int retire(self) except -1
 
 cdef int reap_all() except -1
-cdef dict totals(Tally* tallies)
 
 
 cdef inline bint has_logged(Endpoint endpoint, int path) noexcept:

@@ -5,7 +5,7 @@ from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.ref import Py_DECREF
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.arguments import read_selector
-from cython.cimports.pinwire._api.endpoint import LEAST_LINGER, LINGER_STEP
+from cython.cimports.pinwire._api.endpoint import LINGER_STEP, MIN_LINGER
 from cython.cimports.pinwire._api.ops import prepare_device
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
@@ -82,11 +82,11 @@ class Endpoint(Channel):
         self.exposures, self.free_windows = {}, []
         open_endpoints.add(self)
         try:
-            allocator.enrol(self)
-            channel_set.enrol(self)
+            allocator.register(self)
+            channel_set.register(self)
         except BaseException:
             open_endpoints.discard(self)
-            allocator.strike(self)
+            allocator.unregister(self)
             self.link.release()
             raise
 
@@ -144,8 +144,8 @@ class Endpoint(Channel):
             raise interrupt
         return 0
 
-    def provide(self) -> cython.int:
-        return prepare_device.provide(self)
+    def allocate_device(self) -> cython.int:
+        return prepare_device.allocate_device(self)
 
     def report(self, path: cython.int) -> cython.int:
         if not self.logged_paths & 1 << path:
@@ -180,7 +180,7 @@ class Endpoint(Channel):
 
     @property
     def closed(self) -> bool:
-        return self.closing or self.trouble != 0 or self.generation != fork.generation
+        return self.closing or self.pending_error != 0 or self.generation != fork.generation
 
     @property
     def peer_is_here(self) -> bool:
@@ -214,7 +214,7 @@ class Endpoint(Channel):
         if self.shut or self.generation != fork.generation:
             return -1
         self.link.watch()
-        return self.link.bell
+        return self.link.event_fd
 
     def advance(self) -> None:
         """Does the light work that pending requests wait for."""
@@ -278,7 +278,7 @@ class Endpoint(Channel):
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)
-            allocator.strike(self)
+            allocator.unregister(self)
             self.exposures.clear()
             prepare_device.release(self, not open_endpoints)
 
@@ -289,7 +289,7 @@ class Endpoint(Channel):
         elif self.generation != fork.generation:
             self.release()
         elif self.stop_receiving():
-            end = now() + LEAST_LINGER
+            end = now() + MIN_LINGER
             while not self.part(LINGER_STEP) and now() < end:
                 pass
             abandoned.add(self)
@@ -332,6 +332,7 @@ def call_locked(lock: object, function: object, *arguments: object) -> object:
         return function(*arguments)
 
 
+@cython.cfunc
 def totals(tallies: pointer[Tally]) -> dict:
     paths = {
         name: {"messages": tallies[index].messages, "bytes": tallies[index].nbytes}

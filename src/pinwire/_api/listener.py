@@ -14,14 +14,14 @@ from pinwire._api import shutdown
 from pinwire._api.connection import Connection, from_link
 from pinwire._api.wait import Waitable, wait
 from pinwire._linux import fork
-from pinwire._linux.poller import Bell
+from pinwire._linux.poller import EventFd
 from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.interrupts import suppress
 from pinwire._util.unpatched import Socket
 from pinwire._wireup import handshake, negotiation
-from pinwire._wireup.acceptor import Steps, greeter
+from pinwire._wireup.acceptor import Steps, shared_acceptor
 from pinwire._wireup.tcp_address import HostAddress
 from pinwire._wireup.unix_address import Address, Where, parse
 from pinwire.errors import ClosedError
@@ -39,8 +39,8 @@ class Backlog:
         self._is_welcoming = False
         self._generation = fork.current_generation()
         self._file: os.stat_result | None = None
-        self._greeter = greeter()
-        self._bell = Bell()
+        self._acceptor = shared_acceptor()
+        self._event_fd = EventFd()
         self._sock: socket.socket | None = None
 
     def open(self) -> None:
@@ -51,11 +51,11 @@ class Backlog:
                 self._sock, self.address = address.listen()
             else:
                 self._sock = Socket(socket.AF_UNIX)
-            fork.keep_from_children(self._sock.fileno())
+            fork.close_on_fork(self._sock.fileno())
             self._sock.setblocking(False)
             if isinstance(address, Address):
                 self._file = address.listen(self._sock, open_to_all=options.authkey is not None)
-            self._greeter.open(self._sock, str(self.address), self._greet)
+            self._acceptor.open(self._sock, str(self.address), self._greet)
         except BaseException:
             self.close()
             raise
@@ -79,7 +79,7 @@ class Backlog:
                     begin_welcome()
                     new = handshake.welcome(end, options, name, terms, adopt)
             self._connections.append(new)
-        self._bell.ring()
+        self._event_fd.ring()
         if self not in _open_backlogs:  # the collector has closed it, on this thread
             self._turn_away()
 
@@ -107,7 +107,7 @@ class Backlog:
     def put_back(self, taken: list[Connection]) -> None:
         self._connections.extendleft(taken)
         if taken:
-            self._bell.ring()
+            self._event_fd.ring()
 
     def timed_out(self, timeout: Timeout) -> TimeoutError:
         label = f"{self._options.name!r} at " if self._options.name else ""
@@ -116,7 +116,7 @@ class Backlog:
         )
 
     def watch(self) -> int:
-        return self._bell.watch()
+        return self._event_fd.watch()
 
     def advance(self) -> None:
         """The handshake thread does all the work."""
@@ -130,12 +130,12 @@ class Backlog:
             if self._file is not None and isinstance(self.address, Address):
                 self.address.remove(self._file)
             if self._sock is not None:
-                self._greeter.close(self._sock)
-            self._bell.ring()
+                self._acceptor.close(self._sock)
+            self._event_fd.ring()
         if self._sock is not None:
             fork.forget(self._sock.fileno())
             self._sock.close()
-        self._bell.close()
+        self._event_fd.close()
         self._turn_away()
         for hook in self.hooks[:]:
             hook()

@@ -15,19 +15,19 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import RLock, Socket
 from pinwire.errors import ClosedError
 
-unused_ends: set["Unused"] = set()
+unused_ends: set["PairEnd"] = set()
 _guard = RLock()
 _forker = _parent = -1  # the process that is forking, and the one that this was forked from
-_inherited: dict["Unused", Endpoint] = {}  # ends of the parent's, whose other ends are in use here
+_inherited: dict["PairEnd", Endpoint] = {}  # ends of the parent's, whose other ends are in use here
 
 
-class Unused:
+class PairEnd:
     def __init__(self, end: End, options: Options) -> None:
         self._end, self._options = end, options
         self.endpoint: Endpoint | None = None
         self.closed = False
         self._creator = 0  # a pid, unless this end came by a pickle
-        self._other: Callable[[], Unused | None] = lambda: None
+        self._other: Callable[[], PairEnd | None] = lambda: None
         unused_ends.add(self)
 
     def open(self) -> Endpoint:
@@ -91,8 +91,8 @@ class Unused:
         return _rebuild, (copies, self._end.side, self._options)
 
 
-def new_pair(options: Options) -> tuple[Unused, Unused]:
-    first, second = (Unused(end, options) for end in create_pair())
+def new_pair(options: Options) -> tuple[PairEnd, PairEnd]:
+    first, second = (PairEnd(end, options) for end in create_pair())
     first._other, second._other = weakref.ref(second), weakref.ref(first)
     first._creator = second._creator = os.getpid()
     return first, second
@@ -112,11 +112,11 @@ def _drop_ends_of_a_dead_parent() -> None:
             reaper.watch_parent(0)
 
 
-def _rebuild(copies: list[Any], side: int, options: Options) -> Unused:
+def _rebuild(copies: list[Any], side: int, options: Options) -> PairEnd:
     fds = [copy.detach() for copy in copies]
     for fd in fds:
         os.set_inheritable(fd, False)
-    return Unused(End(Socket(fileno=fds[0]), fds[1], fds[2], fds[3], side), options)
+    return PairEnd(End(Socket(fileno=fds[0]), fds[1], fds[2], fds[3], side), options)
 
 
 def _before_fork() -> None:

@@ -14,27 +14,27 @@ from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add
 from cython.cimports.pinwire._linux.syscalls import MADV_POPULATE_WRITE, now
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, overflows
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, overflows
 from cython.cimports.pinwire._memory.array.ndarray import array_over
 from cython.cimports.pinwire._memory.host import allocation, heap
 from cython.cimports.pinwire._memory.host.allocation import Holder
-from cython.cimports.pinwire._memory.host.heap import Shelf
+from cython.cimports.pinwire._memory.host.heap import SizeClass
 from cython.cimports.pinwire._protocol.progress import reaper
-from cython.cimports.pinwire._protocol.progress.wait import LONGEST_SLEEP
+from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 from cython.cimports.posix.mman import madvise
 
-from pinwire._protocol.progress.thread import prepare_process
 from pinwire._devices.names import HOST, parse_device
 from pinwire._memory.array import dtypes, frameworks
 from pinwire._memory.device import strided
 from pinwire._memory.device.backends import backend_for
 from pinwire._memory.device.tensor import tensor_of
+from pinwire._protocol.progress.thread import prepare_process
 from pinwire._util.deadline import seconds_in
 from pinwire.errors import LimitError
 
 cnp.import_array()
 
-MOST_IN_POOL = 2**20
+MAX_IN_POOL = 2**20
 LARGEST = cython.declare(int64_t, 2**60)
 CPU = cython.declare(str, "cpu")
 named_dtypes = cython.declare(dict, {})
@@ -74,8 +74,8 @@ class Pool:
             raise TypeError(f"count must be an integer; got {type(count).__name__}") from None
         if count < 1:
             raise ValueError(f"count must be 1 or more; got {count}")
-        if count > MOST_IN_POOL:
-            raise LimitError(f"a pool may hold {MOST_IN_POOL:,} arrays; got {count:,}")
+        if count > MAX_IN_POOL:
+            raise LimitError(f"a pool may hold {MAX_IN_POOL:,} arrays; got {count:,}")
         if count * self.shape.nbytes > LARGEST:
             raise MemoryError(f"cannot allocate {count} arrays of {self.shape.nbytes} bytes")
         self.count = count
@@ -88,7 +88,7 @@ class Pool:
         size: uint64_t = max(self.shape.nbytes, 1)
         shelf = heap.open_shelf(size, self.count)
         if shelf == NULL:
-            raise MemoryError(f"cannot allocate {sizeof(Shelf)} bytes for a pool")
+            raise MemoryError(f"cannot allocate {sizeof(SizeClass)} bytes for a pool")
         self.shelf, self.generation = shelf, fork.generation
         holders = [allocation.hold(shelf, size) for _ in range(self.count)]
         holder: Holder
@@ -121,7 +121,7 @@ class Pool:
             while True:
                 reap_all()
                 holder = allocation.hold(self.shelf, self.shape.nbytes)
-                left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
+                left: int64_t = min(deadline - now(), cast(int64_t, MAX_SLEEP))
                 if holder is not None or left <= 0:
                     return holder
                 with cython.nogil:
@@ -140,11 +140,13 @@ class Pool:
             heap.close_shelf(self.shelf)
 
 
+@cython.cfunc
 def own_copy(dtype: cnp.dtype) -> object:
     """The names of a structured dtype can be changed, which must not reach other arrays."""
     return dtype.newbyteorder("|") if cnp.PyDataType_HASFIELDS(dtype) else dtype
 
 
+@cython.cfunc
 def read_dtype(dtype: object) -> object:
     is_name: cython.bint = type(dtype) is str or type(dtype) is type
     found = named_dtypes.get(dtype) if is_name else None
@@ -164,6 +166,8 @@ def read_dtype(dtype: object) -> object:
     return found
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def read_shape(shape: pointer[Shape], value: object, itemsize: int64_t) -> cython.int:
     try:
         if type(value) is int:
@@ -172,8 +176,8 @@ def read_shape(shape: pointer[Shape], value: object, itemsize: int64_t) -> cytho
             lengths = tuple(value)
         else:
             lengths = (value,)
-        if len(lengths) > MOST_AXES:
-            raise ValueError(f"a shape may have {MOST_AXES} dimensions; got {len(lengths)}")
+        if len(lengths) > MAX_AXES:
+            raise ValueError(f"a shape may have {MAX_AXES} dimensions; got {len(lengths)}")
         shape.ndim = len(lengths)
         for axis in range(shape.ndim):
             length = lengths[axis]
@@ -194,10 +198,13 @@ def read_shape(shape: pointer[Shape], value: object, itemsize: int64_t) -> cytho
     return 0
 
 
+@cython.cfunc
 def array_of(holder: Holder, shape: pointer[Shape], dtype: object) -> object:
     return array_over(holder.cell.data, holder, dtype, shape.ndim, shape.lengths, NULL, True)
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def look_after_heap() -> cython.int:
     """The progress thread gives idle memory back."""
     if heap.timer < 0:

@@ -5,7 +5,7 @@ import numpy as np
 
 from pinwire._util.deadline import Timeout
 
-MOST_IN_POOL: int
+MAX_IN_POOL: int
 
 def empty(
     shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32", *, device: Any = "cpu"

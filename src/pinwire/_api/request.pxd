@@ -5,17 +5,16 @@ from pinwire._api.wait cimport Waitable
 
 cdef class Request(Waitable):
     cdef Operation operation
-    cdef bint settled, filled
-    cdef unsigned long settler  # the thread that is making the result, or 0
+    cdef bint has_result, filled
+    cdef unsigned long result_maker  # the thread that is making the result, or 0
     cdef object value, error
     cdef Status outcome
     cdef object __weakref__
 
     cdef bint finished(self) except -1
     cdef bint finish_by(self, int64_t deadline) except -1
-    cdef int settle(self) except -1
+    cdef int make_result(self) except -1
     cdef object wait_until(self, int64_t deadline, object timeout)
 
-cdef object copy_of(object error)
 cdef Request start(Operation operation)
 cdef Request finished_with(Endpoint endpoint, Status status, bint filled)

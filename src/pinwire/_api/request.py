@@ -16,7 +16,7 @@ from cython.cimports.pinwire._api.wait import Waitable
 from cython.cimports.pinwire._protocol import post
 from cython.cimports.pinwire._protocol.channel import (
     CANCELLED,
-    NEEDY,
+    NEEDS_DEVICE_MEMORY,
     NO_FILES,
     NO_MAPPING,
     NO_ROOM,
@@ -37,10 +37,10 @@ def start(operation: Operation) -> Request:
     request: Request = Request.__new__(Request)
     request.operation, request.endpoint = operation, operation.endpoint
     if operation.access is None:
-        operation.watch_storages(operation.parcel.holders, operation.parcel.first)
+        operation.watch_storages(operation.packed.holders, operation.packed.first)
     operation.post(False)
     if operation.is_send and not operation.op.held:
-        request.settle()  # so that the source is free at once
+        request.make_result()  # so that the source is free at once
     request.endpoint.reap()
     return request
 
@@ -49,7 +49,7 @@ def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
     """A request that needed no operation."""
     request: Request = Request.__new__(Request)
     request.endpoint, request.outcome = endpoint, status
-    request.settled, request.filled = True, filled
+    request.has_result, request.filled = True, filled
     return request
 
 
@@ -67,16 +67,16 @@ class Request(Waitable):
         """Whether `wait` would return or raise at once."""
         if not self.finished():
             return False
-        self.settle()
-        return self.settled
+        self.make_result()
+        return self.has_result
 
     def cancel(self) -> bool:
         """True if this withdrew the request. A receive's message goes back to the queue."""
-        if self.settled or self.settler == cast(cython.ulong, PyThread_get_thread_ident()):
+        if self.has_result or self.result_maker == cast(cython.ulong, PyThread_get_thread_ident()):
             return False
         self.endpoint.check()
         withdrawn = self.operation.withdraw()
-        self.settle()
+        self.make_result()
         return withdrawn
 
     @property
@@ -93,14 +93,14 @@ class Request(Waitable):
         raise TypeError("requests come from isend, irecv and irecv_into")
 
     def wait_until(self, deadline: int64_t, timeout: object) -> object:
-        if not self.settled:
+        if not self.has_result:
             if not self.finish_by(deadline):
                 raise TimeoutError(
                     f"{self.endpoint.name}: a request did not end in {seconds_in(timeout)} s, "
                     f"{self.operation.circumstances()}"
                 )
-            self.settle()
-            if not self.settled:
+            self.make_result()
+            if not self.has_result:
                 raise PinwireError(
                     "a signal handler cannot wait for the request that it interrupts"
                 )
@@ -109,45 +109,45 @@ class Request(Waitable):
         return self.outcome if self.filled else self.value
 
     def finish_by(self, deadline: int64_t) -> bint:
-        if self.settled:
+        if self.has_result:
             return True
         self.endpoint.check()
-        if self.operation.op.state == NEEDY:
-            self.endpoint.provide()
+        if self.operation.op.state == NEEDS_DEVICE_MEMORY:
+            self.endpoint.allocate_device()
         return wait.wait(self.endpoint, address(self.operation.op), deadline)
 
     def finished(self) -> bint:
-        if self.settled:
+        if self.has_result:
             return True
         self.endpoint.check()
         op = address(self.operation.op)
         if not is_finished(op):
             post.make_progress(self.endpoint, op)
-        if op.state == NEEDY:  # sooner than the thread that would be started for it
-            self.endpoint.provide()
+        if op.state == NEEDS_DEVICE_MEMORY:  # sooner than the thread that would be started for it
+            self.endpoint.allocate_device()
         return is_finished(op)
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
-        if self.settled:
+        if self.has_result:
             return True
         op, endpoint = address(self.operation.op), self.endpoint
         endpoint.check()
-        look: bint = is_finished(op) or certain or endpoint.shut or endpoint.link.has_news()
+        look: bint = is_finished(op) or certain or endpoint.shut or endpoint.link.poll()
         if not (look and self.finished()):
             return False
         if self.operation.has_target:
-            self.settle()  # which fills the rest of the target
+            self.make_result()  # which fills the rest of the target
         return True
 
-    def settle(self) -> cython.int:
+    def make_result(self) -> cython.int:
         """Makes the result, once. After an interrupt the next call makes it again."""
         thread: cython.ulong = PyThread_get_thread_ident()
-        while self.settler and self.settler != thread:
+        while self.result_maker and self.result_maker != thread:
             time.sleep(0.0002)
-        if self.settled or self.settler:  # which a signal handler has then interrupted
+        if self.has_result or self.result_maker:  # which a signal handler has then interrupted
             return 0
         operation = self.operation
-        self.settler = thread
+        self.result_maker = thread
         try:
             self.endpoint.reap()
             self.value = operation.result()
@@ -162,8 +162,8 @@ class Request(Waitable):
             self.error = error
             operation.abandon()
         finally:
-            self.settler = 0
-        self.settled = True
+            self.result_maker = 0
+        self.has_result = True
         operation.clear()
         return 0
 
@@ -172,22 +172,22 @@ class Request(Waitable):
         return self.finished()
 
     def _abandon(self) -> None:
-        if not self.settled and not self.settler:
+        if not self.has_result and not self.result_maker:
             self.endpoint.check()
             self.operation.abandon()
             self.operation.op.error = self.operation.op.error or CANCELLED
-            self.settle()
+            self.make_result()
 
     def _finish_by(self, timeout: object) -> bool:
         return self.finish_by(read_deadline(timeout))
 
     def _grace(self) -> float:
         """The seconds that a timeout of 0 would now allow a blocking call."""
-        return 0.0 if self.settled else self.operation.grace() / 1e9
+        return 0.0 if self.has_result else self.operation.grace() / 1e9
 
     def _time_out(self, timeout: object) -> None:
         """Withdraws the request and raises TimeoutError, unless it has finished."""
-        if not self.settled and self.operation.withdraw():
+        if not self.has_result and self.operation.withdraw():
             raise self.operation.timed_out(timeout)
 
     def _when_finished(self, callback: Callable) -> None:
@@ -222,15 +222,16 @@ class Request(Waitable):
             return
         if operation.op.held:
             operation.op.orphaned = True
-            if is_finished(address(operation.op)) and not self.settled:
+            if is_finished(address(operation.op)) and not self.has_result:
                 reaper.call()
             return
-        if not self.settled:
+        if not self.has_result:
             operation.op.orphaned = True
             operation.retire()
         operation.recycle()
 
 
+@cython.cfunc
 def copy_of(error: object) -> object:
     """Once raised, a stored error would hold its caller's frames, and they the request."""
     kind = type(error)

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 
 from pinwire._api import closing
 from pinwire._api.endpoint import Endpoint, open_endpoints
-from pinwire._api.pair_end import Unused, unused_ends
+from pinwire._api.pair_end import PairEnd, unused_ends
 from pinwire._log import log
 from pinwire._util.deadline import Deadline, Timeout
 from pinwire.errors import ClosedError, PeerClosedError, PeerLostError
@@ -35,7 +35,7 @@ def close(endpoint: Endpoint, timeout: Timeout) -> None:
     closing.close(endpoint, deadline.left())
 
 
-def drop(unused: Unused | None, endpoint: Endpoint | None) -> None:
+def drop(unused: PairEnd | None, endpoint: Endpoint | None) -> None:
     """For a connection that nothing refers to any more."""
     if endpoint is None:
         if unused is not None and not unused.closed:

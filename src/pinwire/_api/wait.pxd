@@ -14,7 +14,7 @@ cdef class Waitable:
     cdef bint is_ready(self, Selector* selector, bint certain) except -1
     cdef bint may_park(self) noexcept
 
-cdef class Lookout:
+cdef class WaitSet:
     cdef object watcher
     cdef int epoll
     cdef uint64_t token
@@ -25,7 +25,3 @@ cdef class Lookout:
     cdef int hear(self, int ms) except -1
 
 cdef list wait_for(list items, Selector* selector, int64_t deadline)
-
-cdef Lookout borrow()
-cdef list scan(list items, Selector* selector, Lookout lookout)
-cdef list spin_for(list items, Selector* selector, int64_t deadline, Lookout lookout)

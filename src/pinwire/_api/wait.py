@@ -17,9 +17,9 @@ from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, epoll_wait, now
 from cython.cimports.pinwire._protocol.channel import Spin
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import spin
-from cython.cimports.pinwire._protocol.progress.wait import LONGEST_SLEEP
+from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 
-from pinwire._linux.poller import Watcher
+from pinwire._linux.poller import Poller
 
 idle = []
 last_token = cython.declare(uint64_t, 0)
@@ -72,30 +72,31 @@ def wait(
 
 
 def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> list:
-    lookout: Lookout = borrow() if len(items) >= LONG_LIST else None
+    wait_set: WaitSet = borrow() if len(items) >= LONG_LIST else None
     try:
-        ready = scan(items, selector, lookout)
+        ready = scan(items, selector, wait_set)
         if ready is None and deadline:
-            ready = spin_for(items, selector, deadline, lookout)
+            ready = spin_for(items, selector, deadline, wait_set)
         while ready is None and deadline and now() < deadline:
-            lookout = borrow() if lookout is None else lookout
-            ready = lookout.scan(items, selector, True)
+            wait_set = borrow() if wait_set is None else wait_set
+            ready = wait_set.scan(items, selector, True)
             if ready is None:
-                left: int64_t = min(deadline - now(), cast(int64_t, LONGEST_SLEEP))
-                lookout.hear((max(left, 0) + 999_999) // 1_000_000)
+                left: int64_t = min(deadline - now(), cast(int64_t, MAX_SLEEP))
+                wait_set.hear((max(left, 0) + 999_999) // 1_000_000)
                 PyErr_CheckSignals()
-                ready = lookout.scan(items, selector, False)
+                ready = wait_set.scan(items, selector, False)
         return ready or []
     finally:
-        if lookout is not None and len(idle) < 8:
-            idle.append(lookout)
+        if wait_set is not None and len(idle) < 8:
+            idle.append(wait_set)
 
 
-def scan(items: list, selector: pointer[Selector], lookout: Lookout) -> list:
+@cython.cfunc
+def scan(items: list, selector: pointer[Selector], wait_set: WaitSet | None) -> list:
     """None if no item is ready."""
-    if lookout is not None:
-        lookout.hear(0)
-        return lookout.scan(items, selector, False)
+    if wait_set is not None:
+        wait_set.hear(0)
+        return wait_set.scan(items, selector, False)
     ready: list = None
     for item in items:
         if cast(Waitable, item).is_ready(selector, False):
@@ -107,7 +108,7 @@ def scan(items: list, selector: pointer[Selector], lookout: Lookout) -> list:
 
 @cython.final
 @cython.cclass
-class Lookout:
+class WaitSet:
     """Sleeps for one waiter at a time, and spares it the connections that have been quiet.
 
     Looking at a ring costs several cache misses. A parked connection has been asked to ring its
@@ -118,7 +119,7 @@ class Lookout:
         global last_token
         last_token += 1
         self.token = last_token
-        self.watcher, self.parked, self.generation = Watcher(), {}, fork.generation
+        self.watcher, self.parked, self.generation = Poller(), {}, fork.generation
         self.epoll = self.watcher.epoll.fileno()
 
     def scan(self, items: list, selector: pointer[Selector], to_sleep: bint) -> list:
@@ -157,15 +158,19 @@ class Lookout:
         return 0
 
 
-def borrow() -> Lookout:
+@cython.cfunc
+def borrow() -> WaitSet:
     while idle:
-        lookout: Lookout = idle.pop()
-        if lookout.generation == fork.generation:
-            return lookout
-    return Lookout()
+        wait_set: WaitSet = idle.pop()
+        if wait_set.generation == fork.generation:
+            return wait_set
+    return WaitSet()
 
 
-def spin_for(items: list, selector: pointer[Selector], deadline: int64_t, lookout: Lookout) -> list:
+@cython.cfunc
+def spin_for(
+    items: list, selector: pointer[Selector], deadline: int64_t, wait_set: WaitSet | None
+) -> list:
     """Looks with the GIL held, since that keeps the items open, and lets it go in between."""
     record: pointer[Spin] = NULL
     for item in items:
@@ -179,11 +184,11 @@ def spin_for(items: list, selector: pointer[Selector], deadline: int64_t, lookou
         return None
     time = now()
     end: int64_t = min(time + spin.budget(record), deadline)
-    polite_from: int64_t = time + spin.SHORTEST
+    polite_from: int64_t = time + spin.MIN_SPIN
     displaced: bint = False
     while time < end and not displaced:
         pause()
-        ready = scan(items, selector, lookout)
+        ready = scan(items, selector, wait_set)
         if ready is not None:
             spin.paid(record)
             return ready
@@ -191,7 +196,7 @@ def spin_for(items: list, selector: pointer[Selector], deadline: int64_t, lookou
         if polite_from <= time < end:
             with cython.nogil:
                 spin.give_way()
-            displaced = now() - time > 2 * spin.SHORTEST
-            polite_from = time + spin.SHORTEST
+            displaced = now() - time > 2 * spin.MIN_SPIN
+            polite_from = time + spin.MIN_SPIN
     spin.wasted(record)
     return None

@@ -6,15 +6,15 @@
 # a device array comes last.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from pinwire._codec.key_hash cimport Place
+from pinwire._codec.key_hash cimport KeyHash
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.device.copiers cimport Home
+from pinwire._memory.device.copiers cimport DeviceId
 from pinwire._memory.inspection cimport NUMPY, RAW, TORCH, View
 
 cdef enum:
     STRUCTURE = 255  # in place of a kind
-    MOST_ITEMS = 16000000
-    MOST_DEPTH = 200
+    MAX_ITEMS = 16000000
+    MAX_DEPTH = 200
 
 # Whether a target must have an array for an entry.
 cdef enum:
@@ -27,7 +27,7 @@ cdef enum:
     LENT = 1  # its bytes are the next of the message's views, and not in the payload
     ON_DEVICE = 2
 
-cdef struct Form:
+cdef struct ArrayHeader:
     uint8_t kind
     uint8_t ndim
     uint8_t code
@@ -40,27 +40,27 @@ cdef struct Contents:
     uint32_t count
     uint64_t skeleton_size
 
-cdef struct Entry:
-    Place place
+cdef struct ArrayEntry:
+    KeyHash place
     uint32_t source  # the entry that carries the bytes: itself, or an earlier one
     uint32_t role
 
 # One array of a table that has been read and checked.
-cdef struct Leaf:
-    Entry entry
-    Form* form
+cdef struct ArrayInfo:
+    ArrayEntry entry
+    ArrayHeader* array_header
     int64_t* shape
     char* text
-    Home* home  # NULL for a host array
+    DeviceId* home  # NULL for a host array
     int64_t itemsize
     uint64_t nbytes
     int64_t partner  # its match in the other table, or -1
     int64_t filled_from
     int64_t view     # its number among the views, or -1
 
-cdef struct Table:
+cdef struct ArrayTable:
     Buffer memory
-    Leaf* leaves
+    ArrayInfo* leaves
     uint32_t count
     uint32_t views
     bint has_homes
@@ -68,14 +68,12 @@ cdef struct Table:
     uint64_t skeleton_size
     uint64_t nbytes
 
-cdef int write_form(Buffer* meta, View* view) except -1
-cdef int read_table(Table* table, char* meta, uint64_t size) noexcept nogil
-cdef bint agree(Leaf* message, Leaf* target, bint partial) noexcept nogil
-cdef bint have_equal_dtypes(Leaf* one, Leaf* other) noexcept nogil
-cdef char* first_line(Leaf* leaf, uint64_t* size) noexcept nogil
-cdef object dtype_of(Leaf* leaf)
-cdef tuple shape_of(Leaf* leaf)
-cdef char* read_form(Leaf* leaf, char* position, char* end) noexcept nogil
+cdef int write_form(Buffer* header, View* view) except -1
+cdef int read_table(ArrayTable* table, char* header, uint64_t size) noexcept nogil
+cdef bint agree(ArrayInfo* message, ArrayInfo* target, bint partial) noexcept nogil
+cdef object dtype_of(ArrayInfo* leaf)
+cdef tuple shape_of(ArrayInfo* leaf)
+cdef char* read_array_header(ArrayInfo* leaf, char* position, char* end) noexcept nogil
 
 
 cdef inline bint can_be_view(int kind) noexcept nogil:

@@ -10,8 +10,8 @@ from cython import NULL, address, cast, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._codec.in_flight import Entry, Side, Span
-from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.in_flight import InFlight, InFlightSet, InFlightSpan
+from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.staging import arrays_of
 from cython.cimports.pinwire._linux.syscalls import coarse_now, pthread_atfork
 from cython.cimports.pinwire._memory.array import layout, overlap
@@ -22,12 +22,12 @@ from cython.cimports.pinwire._protocol import match_queue
 from cython.cimports.pinwire._protocol.channel import Op, is_finished
 
 
-def add(entry: pointer[Entry], side: pointer[Side]) -> cython.void:
+def add(entry: pointer[InFlight], side: pointer[InFlightSet]) -> cython.void:
     entry.side, entry.since = side, coarse_now()
     match_queue.append(address(side.entries), address(entry.node))
 
 
-def remove(entry: pointer[Entry]) -> cython.void:
+def remove(entry: pointer[InFlight]) -> cython.void:
     if entry.spans != NULL:
         for index in range(entry.span_count if entry.side != NULL else 0):
             interval_tree.remove(address(entry.side.spans), address(entry.spans[index].range))
@@ -37,14 +37,14 @@ def remove(entry: pointer[Entry]) -> cython.void:
     entry.side, entry.spans = NULL, NULL
 
 
-def doubt_overlaps(parcel: Parcel, side: pointer[Side]) -> cython.int:
-    for number in range(parcel.count):
-        if find_overlap(arrays_of(parcel) + number, side) != NULL:
-            parcel.doubt(number)
+def doubt_overlaps(packed: Packed, side: pointer[InFlightSet]) -> cython.int:
+    for number in range(packed.count):
+        if find_overlap(arrays_of(packed) + number, side) != NULL:
+            packed.doubt(number)
     return 0
 
 
-def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
+def find_overlap(piece: pointer[Piece], side: pointer[InFlightSet]) -> pointer[Op]:
     """An unfinished operation that shares host memory with the piece, or NULL."""
     if piece.device or not piece.nbytes:
         return NULL
@@ -56,7 +56,7 @@ def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
         address(side.spans), 0, start, start + size, NULL
     )
     while found != NULL:
-        span = cast(pointer[Span], found)
+        span = cast(pointer[InFlightSpan], found)
         effort: int64_t = 1 << 20
         if not is_finished(span.op) and overlap.may_overlap(piece, span.piece, address(effort)):
             return span.op
@@ -64,17 +64,19 @@ def find_overlap(piece: pointer[Piece], side: pointer[Side]) -> pointer[Op]:
     return NULL
 
 
-def index_new(side: pointer[Side]) -> cython.int:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def index_new(side: pointer[InFlightSet]) -> cython.int:
     """The entries that are in the index all come before those that are not."""
     low: int64_t = 0
-    entry = cast(pointer[Entry], side.entries.last)
+    entry = cast(pointer[InFlight], side.entries.last)
     if entry == NULL or entry.spans != NULL:
         return 0
-    while entry.node.prev != NULL and cast(pointer[Entry], entry.node.prev).spans == NULL:
-        entry = cast(pointer[Entry], entry.node.prev)
+    while entry.node.prev != NULL and cast(pointer[InFlight], entry.node.prev).spans == NULL:
+        entry = cast(pointer[InFlight], entry.node.prev)
     while entry != NULL:
         entry.spans, entry.span_count = (
-            cast(pointer[Span], calloc(entry.count + 1, sizeof(Span))),
+            cast(pointer[InFlightSpan], calloc(entry.count + 1, sizeof(InFlightSpan))),
             0,
         )
         if entry.spans == NULL:
@@ -82,25 +84,28 @@ def index_new(side: pointer[Side]) -> cython.int:
         for number in range(entry.count):
             piece: pointer[Piece] = entry.pieces + number
             if piece.nbytes and not piece.device:
-                span: pointer[Span] = entry.spans + entry.span_count
+                span: pointer[InFlightSpan] = entry.spans + entry.span_count
                 size = layout.extent_of(piece, address(low))
                 span.op, span.piece = entry.op, piece
                 span.range.start = cast(uint64_t, piece.base) + low
                 span.range.end = span.range.start + size
                 interval_tree.add(address(side.spans), address(span.range))
                 entry.span_count += 1
-        entry = cast(pointer[Entry], entry.node.next)
+        entry = cast(pointer[InFlight], entry.node.next)
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     """The parent's operations never finish here."""
     for turn in range(2):
-        side: pointer[Side] = address(sends) if turn else address(receives)
-        entry = cast(pointer[Entry], side.entries.first)
+        side: pointer[InFlightSet] = address(sends) if turn else address(receives)
+        entry = cast(pointer[InFlight], side.entries.first)
         while entry != NULL:
-            entry.side, entry = NULL, cast(pointer[Entry], entry.node.next)
-        memset(side, 0, sizeof(Side))
+            entry.side, entry = NULL, cast(pointer[InFlight], entry.node.next)
+        memset(side, 0, sizeof(InFlightSet))
 
 
 pthread_atfork(NULL, NULL, in_child)

@@ -4,7 +4,7 @@
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-cdef struct Place:
+cdef struct KeyHash:
     uint64_t low
     uint64_t high
 
@@ -15,17 +15,17 @@ cdef inline uint64_t scramble(uint64_t bits) noexcept nogil:
     return bits ^ bits >> 31
 
 
-cdef inline Place absorb(Place place, uint64_t word) noexcept nogil:
+cdef inline KeyHash absorb(KeyHash place, uint64_t word) noexcept nogil:
     place.high ^= scramble(place.low + word + 0x9E3779B97F4A7C15ULL)
     place.low += word + scramble(place.high)
     return place
 
 
-cdef inline Place under_number(Place place, uint64_t number) noexcept nogil:
+cdef inline KeyHash under_number(KeyHash place, uint64_t number) noexcept nogil:
     return absorb(absorb(place, 0), number)
 
 
-cdef inline Place under_text(Place place, int sort, const char* text, size_t size) noexcept nogil:
+cdef inline KeyHash under_text(KeyHash place, int sort, const char* text, size_t size) noexcept nogil:
     # `sort`, 1 or 2, keeps a str apart from another key that is spelled the same.
     cdef uint64_t word
     cdef size_t done = 0
@@ -38,5 +38,5 @@ cdef inline Place under_text(Place place, int sort, const char* text, size_t siz
     return place
 
 
-cdef inline bint same_place(Place one, Place other) noexcept nogil:
+cdef inline bint same_place(KeyHash one, KeyHash other) noexcept nogil:
     return one.low == other.low and one.high == other.high

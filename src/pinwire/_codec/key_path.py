@@ -12,7 +12,7 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError, UnavailableError
 
 CONTAINERS = dict, list, tuple, OrderedDict
-_MOST_KEYS = 12
+_MAX_KEYS = 12
 IN_KEY = object()  # ends a row of keys, for what lies in one of that dict's own keys
 
 
@@ -64,8 +64,8 @@ def spell(root: str, keys: Sequence[object]) -> str:
     """As in `obj["batch"][3]`."""
     if keys and keys[-1] is IN_KEY:
         return f"a key of {spell(root, keys[:-1])}"
-    steps = "".join(f"[{_show(key)}]" for key in keys[:_MOST_KEYS])
-    return root + steps + "..." * (len(keys) > _MOST_KEYS)
+    steps = "".join(f"[{_show(key)}]" for key in keys[:_MAX_KEYS])
+    return root + steps + "..." * (len(keys) > _MAX_KEYS)
 
 
 def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:

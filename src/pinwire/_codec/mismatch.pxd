@@ -1,8 +1,3 @@
-from pinwire._codec.scatter_plan cimport Landing
-from pinwire._codec.header cimport Leaf
+from pinwire._codec.scatter_plan cimport ScatterPlan
 
-cdef object error_for(Landing landing, object target, object value, bint kept)
-
-cdef str explain(Landing landing, object target, object value)
-
-cdef str describe(Leaf* leaf)
+cdef object error_for(ScatterPlan plan, object target, object value, bint kept)

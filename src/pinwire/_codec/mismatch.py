@@ -1,19 +1,20 @@
 """Says how a message differs from the target that it did not fit."""
 
+import cython
 from cython import bint, pointer
-from cython.cimports.pinwire._codec.header import REQUIRED, Leaf, agree, dtype_of, shape_of
+from cython.cimports.pinwire._codec.header import REQUIRED, ArrayInfo, agree, dtype_of, shape_of
 from cython.cimports.pinwire._codec.pack import name_places
-from cython.cimports.pinwire._codec.scatter_plan import Landing
+from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._memory.inspection import BYTES
 
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import MismatchError
 
-MOST_SHOWN = 5
+MAX_SHOWN = 5
 
 
-def error_for(landing: Landing, target: object, value: object, kept: bint) -> object:
-    text = explain(landing, target, value)
+def error_for(plan: ScatterPlan, target: object, value: object, kept: bint) -> object:
+    text = explain(plan, target, value)
     if kept:
         text += ". The target is untouched, and this error's value is the message"
     else:
@@ -23,36 +24,38 @@ def error_for(landing: Landing, target: object, value: object, kept: bint) -> ob
     return error
 
 
-def explain(landing: Landing, target: object, value: object) -> str:
+@cython.cfunc
+def explain(plan: ScatterPlan, target: object, value: object) -> str:
     """`value` is the message, if it was kept. Only it knows the keys that the target lacks."""
     ours, theirs = name_places(target, "target"), name_places(value, "obj")
     differences = []
-    for number in range(landing.target.count):
-        wanted: pointer[Leaf] = landing.target.leaves + number
+    for number in range(plan.target.count):
+        wanted: pointer[ArrayInfo] = plan.target.leaves + number
         name = ours.get(wanted.entry.place.low, "an array of the target")
         if wanted.partner < 0:
             differences.append(f"{name} is {describe(wanted)}, but the message has no array there")
             continue
-        sent: pointer[Leaf] = landing.message.leaves + wanted.partner
-        shared: pointer[Leaf] = landing.target.leaves + wanted.entry.source
-        if not agree(sent, wanted, landing.partial):
+        sent: pointer[ArrayInfo] = plan.message.leaves + wanted.partner
+        shared: pointer[ArrayInfo] = plan.target.leaves + wanted.entry.source
+        if not agree(sent, wanted, plan.partial):
             differences.append(f"{name} is {describe(wanted)}, but {describe(sent)} was sent")
         elif shared.filled_from != sent.entry.source:
             differences.append(
                 f"{name} is the same memory as another array of the target, "
                 "but the message has two different arrays for them"
             )
-    for number in range(landing.message.count):
-        sent = landing.message.leaves + number
+    for number in range(plan.message.count):
+        sent = plan.message.leaves + number
         if sent.partner < 0 and sent.entry.role == REQUIRED:
             name = theirs.get(sent.entry.place.low, "an array of the message")
             differences.append(f"{name} is {describe(sent)}, but the target has no array there")
-    more = len(differences) - MOST_SHOWN
-    return "; ".join(differences[:MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    more = len(differences) - MAX_SHOWN
+    return "; ".join(differences[:MAX_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
-def describe(leaf: pointer[Leaf]) -> str:
-    if leaf.form.kind >= BYTES:
+@cython.cfunc
+def describe(leaf: pointer[ArrayInfo]) -> str:
+    if leaf.array_header.kind >= BYTES:
         return f"{leaf.nbytes} plain bytes"
     try:
         dtype = dtype_of(leaf)

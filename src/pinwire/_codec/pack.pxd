@@ -1,6 +1,6 @@
-from pinwire._codec.packed cimport Parcel
-from pinwire._codec.key_hash cimport Place
-from pinwire._codec.header cimport MOST_DEPTH, Form
+from pinwire._codec.packed cimport Packed
+from pinwire._codec.key_hash cimport KeyHash
+from pinwire._codec.header cimport MAX_DEPTH
 from pinwire._util.buffer cimport Buffer
 
 cdef extern from "Python.h":
@@ -8,14 +8,14 @@ cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
 
 cdef class Walk:
-    cdef Parcel parcel
+    cdef Packed packed
     cdef bint may_pickle
     cdef object root  # until its items have been counted
     cdef list values
     cdef Buffer steps
     cdef Py_ssize_t items
     cdef int depth
-    cdef void* parents[<int>MOST_DEPTH]
+    cdef void* parents[<int>MAX_DEPTH]
     cdef list keys    # filled in, innermost first, as an error unwinds
     cdef list trail   # the keys so far, kept only if `names` is
     cdef dict names
@@ -27,29 +27,20 @@ cdef class Walk:
     cdef int step(self, int step) except -1
     cdef int record(self, int step, object value) except -1
     cdef bint visit_plain(self, object value) except -1
-    cdef int visit(self, object value, Place place, int role) except -1
+    cdef int visit(self, object value, KeyHash place, int role) except -1
     cdef int enter(self, object value) except -1
     cdef int visit_class(
-        self, int step, object registration, object value, Place place, int role
+        self, int step, object registration, object value, KeyHash place, int role
     ) except -1
     cdef bint pickle_whole(self, object items, Py_ssize_t count_at) except -1
     cdef bint is_object(self, object value) except -1
-    cdef int visit_object(self, object value, Place place) except -1
+    cdef int visit_object(self, object value, KeyHash place) except -1
     cdef int pickle(self, object value) except -1
-    cdef int visit_key(self, object key, Place parent) except -1
-    cdef int visit_child(self, object key, object value, Place parent, int role) except -1
-    cdef int visit_container(self, object value, Place place, int role) except -1
-    cdef int visit_leaf(self, object value, Place place, int role) except -1
+    cdef int visit_key(self, object key, KeyHash parent) except -1
+    cdef int visit_child(self, object key, object value, KeyHash parent, int role) except -1
+    cdef int visit_container(self, object value, KeyHash place, int role) except -1
+    cdef int visit_leaf(self, object value, KeyHash place, int role) except -1
 
-cdef int pack(Parcel parcel, object value, bint may_pickle, str name) except -1
-cdef int aim(Parcel parcel, object target, bint may_pickle) except -1
+cdef int pack(Packed packed, object value, bint may_pickle, str name) except -1
+cdef int aim(Packed packed, object target, bint may_pickle) except -1
 cdef dict name_places(object value, str root)
-
-cdef int add_stream(Walk walk, object root) except -1
-cdef bint is_registered(object value) except -1
-cdef bint is_weak(Form* form, object value) except -1
-cdef bint is_container(object value) noexcept
-cdef Py_ssize_t count_items(object container, int depth, Py_ssize_t count) except -2
-cdef bint take_bare(Parcel parcel, object value) except -1
-cdef Walk walk_over(Parcel parcel, object value, bint may_pickle, str name, tuple failure)
-cdef Place place_under(Place parent, object key) except *

@@ -11,16 +11,16 @@ from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.pinwire._codec import skeleton
 from cython.cimports.pinwire._codec.header import (
-    MOST_DEPTH,
-    MOST_ITEMS,
+    MAX_DEPTH,
+    MAX_ITEMS,
     REQUIRED,
     UNPLACED,
-    Entry,
-    Form,
+    ArrayEntry,
+    ArrayHeader,
 )
-from cython.cimports.pinwire._codec.key_hash import Place, under_number, under_text
+from cython.cimports.pinwire._codec.key_hash import KeyHash, under_number, under_text
 from cython.cimports.pinwire._codec.pack import PyUnicode_AsUTF8AndSize, PyUnicode_IS_ASCII
-from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.skeleton import has_exactly
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
@@ -39,21 +39,23 @@ MANY_ITEMS = cython.declare(cython.Py_ssize_t, 100_000)
 encode = cython.declare(object, msgspec.msgpack.Encoder().encode)
 
 
-def pack(parcel: Parcel, value: object, may_pickle: bint, name: str | None) -> cython.int:
+def pack(packed: Packed, value: object, may_pickle: bint, name: str | None) -> cython.int:
     """An active message has a `name`, which travels beside the value."""
-    parcel.is_target = False
-    if name is None and take_bare(parcel, value):
+    packed.is_target = False
+    if name is None and take_bare(packed, value):
         return 0
-    walk = walk_over(parcel, value, may_pickle, name, None)
+    walk = walk_over(packed, value, may_pickle, name, None)
     if walk.pickled is not None:
         add_stream(walk, value)
     walk.values.append(walk.steps.data[: walk.steps.size])
     try:
-        return parcel.end_structure(encode(walk.values))
+        return packed.end_structure(encode(walk.values))
     except msgspec.EncodeError as error:
         raise LimitError(f"a value is too large: {error}") from None
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def add_stream(walk: Walk, root: object) -> cython.int:
     try:
         stream = pickling.dump(walk.pickled, walk.add_unplaced, walk.arrays or ())
@@ -64,19 +66,19 @@ def add_stream(walk: Walk, root: object) -> cython.int:
         # Only now is it worth finding out which value it was, and where that lies.
         culprit = pickling.find_culprit(walk.pickled)
         if culprit is not None:
-            walk_over(Parcel(), root, True, None, (culprit, error))
+            walk_over(Packed(), root, True, None, (culprit, error))
         raise TypeError(f"cannot send obj: it cannot be pickled ({error})") from error
     return walk.record(skeleton.STREAM, stream)
 
 
-def aim(parcel: Parcel, target: object, may_pickle: bint) -> cython.int:
-    parcel.is_target = True
+def aim(packed: Packed, target: object, may_pickle: bint) -> cython.int:
+    packed.is_target = True
     if is_container(target) or is_registered(target):
-        walk_over(parcel, target, may_pickle, None, None)
-        parcel.end_structure(b"")
+        walk_over(packed, target, may_pickle, None, None)
+        packed.end_structure(b"")
     else:
         try:
-            found = parcel.add_bare(target)
+            found = packed.add_bare(target)
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
             raise key_path.locate(error, "target", []) from None
@@ -86,90 +88,102 @@ def aim(parcel: Parcel, target: object, may_pickle: bint) -> cython.int:
                 f"target must be a writable array or buffer, or a list, tuple or dict of them; "
                 f"got {key_path.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
             )
-    if parcel.tensors is not None:
-        frameworks.mark_written(parcel.tensors)
+    if packed.tensors is not None:
+        frameworks.mark_written(packed.tensors)
     return 0
 
 
 def name_places(value: object, root: str) -> dict:
     """What the user would write for each place of `value`, by the place's low word."""
     walk = Walk()
-    walk.parcel, walk.values, walk.trail, walk.names = Parcel(), [], [], {}
+    walk.packed, walk.values, walk.trail, walk.names = Packed(), [], [], {}
     walk.may_pickle = True
-    walk.parcel.begin_structure()
+    walk.packed.begin_structure()
     with suppress(Exception):  # names are a courtesy
-        walk.visit(value, Place(0, 0), REQUIRED)
+        walk.visit(value, KeyHash(0, 0), REQUIRED)
     return {0: root} | {low: key_path.spell(root, keys) for low, keys in walk.names.items()}
 
 
+@cython.cfunc
+@cython.exceptval(check=False)
 def is_container(value: object) -> bint:
     kind = type(value)
     return kind is dict or kind is list or kind is tuple or kind is ORDERED_DICT
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def is_registered(value: object) -> bint:
     return len(REGISTERED) and type(value) in REGISTERED
 
 
-def is_weak(form: pointer[Form], value: object) -> bint:
-    return form.kind == inspection.JAX and value.weak_type
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def is_weak(array_header: pointer[ArrayHeader], value: object) -> bint:
+    return array_header.kind == inspection.JAX and value.weak_type
 
 
+@cython.cfunc
+@cython.exceptval(-2, check=False)
 def count_items(
     container: object, depth: cython.int, count: cython.Py_ssize_t
 ) -> cython.Py_ssize_t:
     """Adds to `count`, and stops once that is past the limit. -1 if it nests too deep."""
-    if depth == MOST_DEPTH:
+    if depth == MAX_DEPTH:
         return -1
     count += len(container)
     for item in container.values() if isinstance(container, dict) else container:
-        if not 0 <= count <= MOST_ITEMS:
+        if not 0 <= count <= MAX_ITEMS:
             break
         if is_container(item):
             count = count_items(item, depth + 1, count)
     return count
 
 
-def take_bare(parcel: Parcel, value: object) -> bint:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def take_bare(packed: Packed, value: object) -> bint:
     kind = type(value)
     if is_container(value) or value is None or kind is int or kind is str or kind is float:
         return False
     if is_registered(value):
         return False
     try:
-        if not parcel.add_bare(value):
+        if not packed.add_bare(value):
             return False
-        if not is_weak(cast(pointer[Form], parcel.meta.data), value):
+        if not is_weak(cast(pointer[ArrayHeader], packed.header.data), value):
             return True
-        parcel.clear()  # only a skeleton can say so
+        packed.clear()  # only a skeleton can say so
         return False
     except (TypeError, ValueError) as error:
         reraise_interrupt(error)
         return False  # the walk pickles it, or says what is wrong
 
 
+@cython.cfunc
 def walk_over(
-    parcel: Parcel, value: object, may_pickle: bint, name: str | None, failure: tuple | None
+    packed: Packed, value: object, may_pickle: bint, name: str | None, failure: tuple | None
 ) -> Walk:
     """`failure` is a value that could not be pickled and its error, to be raised at its place."""
     walk: Walk = Walk.__new__(Walk)
     walk.failure = failure
-    walk.parcel, walk.may_pickle, walk.values, walk.root = parcel, may_pickle, [], value
-    parcel.begin_structure()
+    walk.packed, walk.may_pickle, walk.values, walk.root = packed, may_pickle, [], value
+    packed.begin_structure()
     try:
         if name is not None:
             walk.step(skeleton.NAMED)
             walk.visit_plain(name)
         if not walk.visit_plain(value):
-            walk.visit(value, Place(0, 0), REQUIRED)
+            walk.visit(value, KeyHash(0, 0), REQUIRED)
     except Exception as error:
         reraise_interrupt(error)
-        root = "target" if parcel.is_target else "obj"
+        root = "target" if packed.is_target else "obj"
         raise key_path.locate(error, root, (walk.keys or [])[::-1]) from error.__cause__
     return walk
 
 
-def place_under(parent: Place, key: object) -> Place:
+@cython.cfunc
+def place_under(parent: KeyHash, key: object) -> KeyHash:
     size: cython.Py_ssize_t = 0
     overflow: cython.int = 0
     if type(key) is str and PyUnicode_IS_ASCII(key):
@@ -226,7 +240,7 @@ class Walk:
         self.record(skeleton.VALUE, value)
         return True
 
-    def visit(self, value: object, place: Place, role: cython.int) -> cython.int:
+    def visit(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
         if not is_container(value):
             if is_registered(value):
                 return self.visit_class(
@@ -236,18 +250,18 @@ class Walk:
         self.items += len(value)
         if self.items > MANY_ITEMS and self.root is not None:
             root, self.root = self.root, None
-            if is_container(root) and count_items(root, 0, 0) > MOST_ITEMS:
-                self.items = MOST_ITEMS + 1
-        if self.items > MOST_ITEMS:
-            raise LimitError(f"a structure may hold {cast(cython.int, MOST_ITEMS):,} items")
+            if is_container(root) and count_items(root, 0, 0) > MAX_ITEMS:
+                self.items = MAX_ITEMS + 1
+        if self.items > MAX_ITEMS:
+            raise LimitError(f"a structure may hold {cast(cython.int, MAX_ITEMS):,} items")
         self.enter(value)
         self.visit_container(value, place, role)
         self.depth -= 1
         return 0
 
     def enter(self, value: object) -> cython.int:
-        if self.depth == MOST_DEPTH:
-            raise LimitError(f"a structure may nest {MOST_DEPTH} deep")
+        if self.depth == MAX_DEPTH:
+            raise LimitError(f"a structure may nest {MAX_DEPTH} deep")
         for level in range(self.depth):
             if self.parents[level] == cast(cython.p_void, value):
                 raise LimitError("a structure may not contain itself (a cycle)")
@@ -256,7 +270,12 @@ class Walk:
         return 0
 
     def visit_class(
-        self, step: cython.int, registration: object, value: object, place: Place, role: cython.int
+        self,
+        step: cython.int,
+        registration: object,
+        value: object,
+        place: KeyHash,
+        role: cython.int,
     ) -> cython.int:
         self.enter(value)
         name, flatten, _, plain = cast(tuple, registration)
@@ -274,7 +293,7 @@ class Walk:
         self.depth -= 1
         return 0
 
-    def visit_container(self, value: object, place: Place, role: cython.int) -> cython.int:
+    def visit_container(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
         kind = type(value)
         count: cython.Py_ssize_t = 0
         count_at = len(self.values)  # written last: another thread may change a list meanwhile
@@ -289,12 +308,12 @@ class Walk:
         else:
             self.record(skeleton.DICT if kind is dict else skeleton.ORDERED, None)
             for key, item in value.items():
-                if not self.parcel.is_target and not self.visit_plain(key):
+                if not self.packed.is_target and not self.visit_plain(key):
                     self.visit_key(key, place)
                 if not self.visit_plain(item):
                     self.visit_child(key, item, place, role)
                 count += 1
-            if kind is not dict and not self.parcel.is_target:
+            if kind is not dict and not self.packed.is_target:
                 # PyTorch keeps a state dict's layer versions there.
                 metadata = getattr(value, "_metadata", None)
                 if not self.visit_plain(metadata):
@@ -328,7 +347,7 @@ class Walk:
             return False
         return not hasattr(value, "__cuda_array_interface__")
 
-    def visit_key(self, key: object, parent: Place) -> cython.int:
+    def visit_key(self, key: object, parent: KeyHash) -> cython.int:
         try:
             return self.visit(key, parent, UNPLACED)
         except Exception:
@@ -336,7 +355,7 @@ class Walk:
             raise
 
     def visit_child(
-        self, key: object, value: object, parent: Place, role: cython.int
+        self, key: object, value: object, parent: KeyHash, role: cython.int
     ) -> cython.int:
         try:
             place = place_under(parent, key)
@@ -353,17 +372,17 @@ class Walk:
             raise
         return 0
 
-    def visit_leaf(self, value: object, place: Place, role: cython.int) -> cython.int:
+    def visit_leaf(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
         if self.names is not None:
             return 0
         if self.is_object(value):
             return self.pickle(value)
-        form_at = self.parcel.meta.size + sizeof(Entry)
+        form_at = self.packed.header.size + sizeof(ArrayEntry)
         try:
-            entry = self.parcel.add_entry(value, place, role, True)
+            entry = self.packed.add_entry(value, place, role, True)
         except TypeError as error:
             reraise_interrupt(error)
-            if self.parcel.is_target:
+            if self.packed.is_target:
                 raise
             if objects.is_strings(value):
                 self.step(skeleton.STRINGS)
@@ -371,10 +390,10 @@ class Walk:
             if not self.may_pickle:
                 raise
             return self.pickle(value)
-        if self.parcel.is_target:
+        if self.packed.is_target:
             if entry < 0 and objects.looks_fillable(value, self.may_pickle):
                 raise key_path.UnknownClassError(value)
-            self.parcel.has_objects |= entry < 0
+            self.packed.has_objects |= entry < 0
             return 0
         if entry < 0:
             return self.visit_object(value, place)
@@ -382,10 +401,10 @@ class Walk:
             if self.arrays is None:
                 self.arrays = []
             self.arrays.append(value)
-        weak = is_weak(cast(pointer[Form], self.parcel.meta.data + form_at), value)
+        weak = is_weak(cast(pointer[ArrayHeader], self.packed.header.data + form_at), value)
         return self.record(skeleton.WEAK if weak else skeleton.ARRAY, entry)
 
-    def visit_object(self, value: object, place: Place) -> cython.int:
+    def visit_object(self, value: object, place: KeyHash) -> cython.int:
         if self.may_pickle:
             if self.objects is None:
                 self.objects = set()
@@ -406,7 +425,7 @@ class Walk:
         return self.step(skeleton.PICKLE)
 
     def add_unplaced(self, array: object, may_tie: bint) -> int:
-        return self.parcel.add_entry(array, Place(0, 0), UNPLACED, may_tie)
+        return self.packed.add_entry(array, KeyHash(0, 0), UNPLACED, may_tie)
 
     def __dealloc__(self) -> None:
         free_buffer(address(self.steps))

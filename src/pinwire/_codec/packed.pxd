@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._codec.key_hash cimport Place
+from pinwire._codec.key_hash cimport KeyHash
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.inspection cimport View
@@ -10,12 +10,12 @@ cdef struct Staged:
     char* stand_in
     uint32_t number
 
-cdef class Parcel:
+cdef class Packed:
     cdef set doubtful      # the entries that are to be staged, or None
     cdef dict gapped       # those of them whose dtype has gaps, with their arrays
     cdef Buffer staged
     cdef list stand_ins
-    cdef Buffer meta
+    cdef Buffer header
     cdef Buffer pieces
     cdef Buffer lent       # the pieces that go as views
     cdef uint32_t count
@@ -31,7 +31,7 @@ cdef class Parcel:
 
     cdef bint add_bare(self, object value) except -1
     cdef int begin_structure(self) except -1
-    cdef long add_entry(self, object value, Place place, int role, bint may_tie) except -2
+    cdef long add_entry(self, object value, KeyHash place, int role, bint may_tie) except -2
     cdef int end_structure(self, bytes skeleton) except -1
     cdef void clear(self) noexcept
 

@@ -7,14 +7,14 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcmp, memset
 from cython.cimports.pinwire._codec import header
-from cython.cimports.pinwire._codec.header import Contents, Entry
-from cython.cimports.pinwire._codec.key_hash import Place, under_text
+from cython.cimports.pinwire._codec.header import ArrayEntry, Contents
+from cython.cimports.pinwire._codec.key_hash import KeyHash, under_text
 from cython.cimports.pinwire._codec.packed import Staged
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Axis, Piece
 from cython.cimports.pinwire._memory.inspection import View
-from cython.cimports.pinwire._protocol.wire import LARGEST_META
+from cython.cimports.pinwire._protocol.wire import MAX_HEADER
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
 from pinwire._memory.array import gaps
@@ -26,7 +26,7 @@ structures = cython.declare(uint64_t, 0)
 @cython.final
 @cython.no_gc
 @cython.cclass
-class Parcel:
+class Packed:
     """A structure's first piece is its skeleton, and each entry has one more."""
 
     def add_bare(self, value: object) -> bint:
@@ -36,7 +36,7 @@ class Parcel:
         if holder is None:
             return False
         self.add_piece()[0] = view.piece
-        header.write_form(address(self.meta), address(view))
+        header.write_form(address(self.header), address(view))
         self.first, self.nbytes, self.count = holder, view.piece.nbytes, 1
         self.on_device = view.piece.device != 0
         if self.is_target:
@@ -48,7 +48,7 @@ class Parcel:
         global structures
         structures += 1
         self.structure = structures
-        memset(extend_or_raise(address(self.meta), sizeof(Contents)), 0, sizeof(Contents))
+        memset(extend_or_raise(address(self.header), sizeof(Contents)), 0, sizeof(Contents))
         self.add_piece()
         self.holders = []
         if self.is_target:
@@ -56,7 +56,7 @@ class Parcel:
         return 0
 
     def add_entry(
-        self, value: object, place: Place, role: cython.int, may_tie: bint
+        self, value: object, place: KeyHash, role: cython.int, may_tie: bint
     ) -> cython.long:
         """Returns the entry's number, or -1 if the value is no array.
 
@@ -75,16 +75,16 @@ class Parcel:
         piece = self.add_piece()
         piece[0] = view.piece
         self.on_device |= piece.device != 0
-        entry_at = self.meta.size
-        extend_or_raise(address(self.meta), sizeof(Entry))
-        header.write_form(address(self.meta), address(view))
-        if self.meta.size > LARGEST_META:
+        entry_at = self.header.size
+        extend_or_raise(address(self.header), sizeof(ArrayEntry))
+        header.write_form(address(self.header), address(view))
+        if self.header.size > MAX_HEADER:
             raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
         self.holders.append(holder)
-        source = self.find_source(piece, entry_at + sizeof(Entry))
+        source = self.find_source(piece, entry_at + sizeof(ArrayEntry))
         if not may_tie:
             source = self.count
-        cast(pointer[Entry], self.meta.data + entry_at)[0] = Entry(place, source, role)
+        cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(place, source, role)
         if self.is_target:
             self.arrays.append(value)
             self.check_target(value, address(view), self.count)
@@ -101,14 +101,14 @@ class Parcel:
             return self.count
         pieces = cast(pointer[Piece], self.pieces.data) + 1
         offsets = cast(pointer[size_t], self.offsets.data)
-        form, form_size = self.meta.data + form_at, self.meta.size - form_at
+        array_header, form_size = self.header.data + form_at, self.header.size - form_at
         axes_size: size_t = piece.ndim * sizeof(Axis)
         first: uint32_t = 0
         last: uint32_t = self.count
         if self.count >= 16:  # the first few are simply compared
             if self.seen is None:
                 self.seen = {}
-            key = under_text(Place(cast(uint64_t, piece.base), 0), 1, form, form_size)
+            key = under_text(KeyHash(cast(uint64_t, piece.base), 0), 1, array_header, form_size)
             key = under_text(key, 1, cast(p_char, piece.axes), axes_size)
             first, last = self.seen.setdefault(key.low, self.count), 16
         for turn in range(last + 1):
@@ -119,14 +119,14 @@ class Parcel:
                 and other.nbytes == piece.nbytes
                 and other.run == piece.run
                 and other.ndim == piece.ndim
-                and not memcmp(self.meta.data + offsets[index], form, form_size)
+                and not memcmp(self.header.data + offsets[index], array_header, form_size)
                 and not (axes_size and memcmp(other.axes, piece.axes, axes_size))
             ):
                 return index
         return self.count
 
     def end_structure(self, skeleton: bytes) -> cython.int:
-        contents = cast(pointer[Contents], self.meta.data)
+        contents = cast(pointer[Contents], self.header.data)
         contents.kind, contents.count = header.STRUCTURE, self.count
         contents.skeleton_size = len(skeleton)
         piece = cast(pointer[Piece], self.pieces.data)
@@ -179,7 +179,7 @@ class Parcel:
                 free(cast(pointer[Staged], self.staged.data)[index].array.axes)
             free_buffer(address(self.staged))
             self.doubtful = self.gapped = self.stand_ins = None
-        empty_buffer(address(self.meta))
+        empty_buffer(address(self.header))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))
         self.count = self.nbytes = self.viewed = self.on_device = self.has_objects = 0
@@ -187,7 +187,7 @@ class Parcel:
 
     def __dealloc__(self) -> None:
         self.clear()
-        free_buffer(address(self.meta))
+        free_buffer(address(self.header))
         free_buffer(address(self.lent))
         free_buffer(address(self.pieces))
         free_buffer(address(self.offsets))

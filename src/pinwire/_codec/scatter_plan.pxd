@@ -1,11 +1,11 @@
 from libc.stdint cimport int64_t, uint64_t
-from pinwire._codec.packed cimport Parcel
-from pinwire._codec.header cimport Leaf, Table
+from pinwire._codec.packed cimport Packed
+from pinwire._codec.header cimport ArrayInfo, ArrayTable
 from pinwire._devices.engine cimport Event
 from pinwire._memory.host.recv_pool cimport Block
 from pinwire._memory.host.imported cimport Bundle
 from pinwire._util.buffer cimport Buffer
-from pinwire._memory.device.copiers cimport Fleet
+from pinwire._memory.device.copiers cimport Copier
 from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.channel cimport Envelope, Op
 
@@ -14,13 +14,13 @@ cdef enum:
     SMALL_ARRAY = 128
     AS_SENT = -1
 
-cdef class Landing:
-    cdef Table message, target
+cdef class ScatterPlan:
+    cdef ArrayTable message, target
     cdef Piece* target_pieces  # by entry; NULL if the receive allocates
     cdef Bundle* views
     cdef bint partial, fits
     cdef bint touched          # some message has begun to land in the target
-    cdef uint64_t most_allocated
+    cdef uint64_t max_allocated
     cdef Buffer memory, scratch, index
     cdef Piece* pieces         # the skeleton, and then one for each entry of the message
     cdef Block** blocks        # by entry
@@ -35,10 +35,10 @@ cdef class Landing:
     cdef object error          # why there are none
     cdef Event events          # which complete before the target or the new arrays are written
 
-    cdef int aim_at(self, Parcel target, bint partial) except -1
-    cdef int place(self, Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
+    cdef int aim_at(self, Packed target, bint partial) except -1
+    cdef int place(self, Op* op, Envelope* envelope, uint64_t max_kept) noexcept nogil
     cdef bint wants_device(self, uint64_t number) noexcept nogil
-    cdef void copy_rest(self, Fleet fleet) noexcept nogil
+    cdef void copy_rest(self, Copier copier) noexcept nogil
     cdef void clear(self) noexcept nogil
 
     cdef bint has_its_views(self) noexcept nogil
@@ -46,9 +46,9 @@ cdef class Landing:
     cdef int64_t find_target(self, uint64_t number) noexcept nogil
     cdef int lay_out(self, uint64_t most, bint may_want_devices) noexcept nogil
     cdef bint needs_memory(self, uint64_t number) noexcept nogil
-    cdef bint goes_to_target(self, Leaf* leaf) noexcept nogil
+    cdef bint goes_to_target(self, ArrayInfo* leaf) noexcept nogil
     cdef bint is_given(self, uint64_t number) noexcept nogil
-    cdef bint in_scratch(self, Leaf* leaf) noexcept nogil
+    cdef bint in_scratch(self, ArrayInfo* leaf) noexcept nogil
     cdef void release_blocks(self) noexcept nogil
 
-cdef int place(Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
+cdef int place(Op* op, Envelope* envelope, uint64_t max_kept) noexcept nogil

@@ -4,13 +4,13 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._codec.header import REQUIRED, UNPLACED, Leaf, agree, read_table
+from cython.cimports.pinwire._codec.header import REQUIRED, UNPLACED, ArrayInfo, agree, read_table
 from cython.cimports.pinwire._codec.key_hash import same_place
-from cython.cimports.pinwire._codec.packed import Parcel
+from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.scatter_plan import SMALL_ARRAY, SMALL_MESSAGE
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._memory.device.copiers import NEURON, Fleet
+from cython.cimports.pinwire._memory.device.copiers import NEURON, Copier
 from cython.cimports.pinwire._memory.host import recv_pool
 from cython.cimports.pinwire._memory.host.imported import pieces_of
 from cython.cimports.pinwire._memory.host.recv_pool import Block
@@ -18,14 +18,14 @@ from cython.cimports.pinwire._memory.inspection import BYTES, NUMPY_SCALAR
 from cython.cimports.pinwire._protocol.channel import (
     MALFORMED,
     MISMATCH,
+    NO_DEVICE_TARGET,
     NO_MEMORY,
     OK,
     TOO_LARGE,
-    UNPROVIDED,
     Envelope,
     Op,
-    meta_of,
-    table_size,
+    arrays_size,
+    header_of,
 )
 from cython.cimports.pinwire._util.buffer import (
     empty_buffer,
@@ -35,16 +35,16 @@ from cython.cimports.pinwire._util.buffer import (
 )
 
 
-def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
+def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
     """The protocol's Placer."""
-    return cast(Landing, op.context).place(op, envelope, most_kept)
+    return cast(ScatterPlan, op.context).place(op, envelope, max_kept)
 
 
 @cython.final
 @cython.cclass
-class Landing:
-    def aim_at(self, target: Parcel, partial: bint) -> cython.int:
-        if read_table(address(self.target), target.meta.data, target.meta.size):
+class ScatterPlan:
+    def aim_at(self, target: Packed, partial: bint) -> cython.int:
+        if read_table(address(self.target), target.header.data, target.header.size):
             raise MemoryError(f"cannot allocate a table for {target.count} arrays")
         self.target_pieces = cast(pointer[Piece], target.pieces.data) + self.target.is_structure
         self.partial, self.target_on_device = partial, target.on_device
@@ -61,28 +61,26 @@ class Landing:
             slots[slot] = number
         return 0
 
-    def place(
-        self, op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t
-    ) -> cython.int:
+    def place(self, op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
         self.release_blocks()
         nbytes = envelope.nbytes
-        self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.offered
+        self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.at_sender
         self.has_given = self.given_for and self.given_for == envelope.node.order
         op.on_device = False
-        error = read_table(address(self.message), meta_of(envelope), table_size(envelope))
+        error = read_table(address(self.message), header_of(envelope), arrays_size(envelope))
         if error or self.message.nbytes != nbytes:
             return error or MALFORMED
         if (self.message.views or self.views != NULL) and not self.has_its_views():
             return MALFORMED
         self.fits = self.target_pieces != NULL and self.match()
         mismatch: bint = self.target_pieces != NULL and not self.fits
-        if mismatch and nbytes > most_kept:
+        if mismatch and nbytes > max_kept:
             return MISMATCH
         op.bounced = self.message.has_homes or self.target_on_device
         for number in range(self.message.count if self.device > 0 else 0):
             op.bounced |= self.wants_device(number)
         passing: bint = self.target_on_device and not self.direct  # it is in memory already
-        error = self.lay_out(nbytes if mismatch or passing else self.most_allocated, op.bounced)
+        error = self.lay_out(nbytes if mismatch or passing else self.max_allocated, op.bounced)
         if error:
             self.release_blocks()
             return error
@@ -94,10 +92,10 @@ class Landing:
 
     def wants_device(self, number: uint64_t) -> bint:
         """Whether the entry is a new array that may belong on a device."""
-        leaf: pointer[Leaf] = self.message.leaves + number
+        leaf: pointer[ArrayInfo] = self.message.leaves + number
         if not self.device or leaf.entry.source != number or (self.fits and leaf.partner >= 0):
             return False
-        if leaf.form.kind >= BYTES or leaf.form.kind == NUMPY_SCALAR:
+        if leaf.array_header.kind >= BYTES or leaf.array_header.kind == NUMPY_SCALAR:
             return False
         if leaf.home == NULL:
             return self.device > 0 and leaf.entry.role != UNPLACED
@@ -107,7 +105,7 @@ class Landing:
         if self.views == NULL or self.views.count != self.message.views or self.views.is_unmapped:
             return False
         for number in range(self.message.count):
-            leaf: pointer[Leaf] = self.message.leaves + number
+            leaf: pointer[ArrayInfo] = self.message.leaves + number
             if leaf.view >= 0 and pieces_of(self.views)[leaf.view].nbytes != leaf.nbytes:
                 return False
         return True
@@ -120,7 +118,7 @@ class Landing:
         fits: bint = True
         paired: uint64_t = 0
         for number in range(self.message.count):
-            leaf: pointer[Leaf] = self.message.leaves + number
+            leaf: pointer[ArrayInfo] = self.message.leaves + number
             partner = -1 if leaf.entry.role == UNPLACED else self.find_target(number)
             if partner < 0 or targets[partner].partner >= 0:
                 fits &= leaf.entry.role != REQUIRED
@@ -128,7 +126,7 @@ class Landing:
             leaf.partner, targets[partner].partner = partner, number
             paired += 1
             # Memory that the target shows twice cannot take two different arrays.
-            shared: pointer[Leaf] = targets + targets[partner].entry.source
+            shared: pointer[ArrayInfo] = targets + targets[partner].entry.source
             if shared.filled_from < 0:
                 shared.filled_from = leaf.entry.source
             fits &= shared.filled_from == leaf.entry.source
@@ -162,7 +160,7 @@ class Landing:
         if allocated > most:
             return TOO_LARGE
         if needy:
-            return UNPROVIDED
+            return NO_DEVICE_TARGET
         self.memory.size = self.scratch.size = 0
         size = (count + 1) * (sizeof(Piece) + sizeof(p_void))
         self.pieces = cast(pointer[Piece], extend(address(self.memory), size))
@@ -173,7 +171,7 @@ class Landing:
         layout.set_flat(self.pieces, scratch, self.message.skeleton_size)
         scratch += self.message.skeleton_size
         for number in range(count):
-            leaf: pointer[Leaf] = leaves + number
+            leaf: pointer[ArrayInfo] = leaves + number
             piece: pointer[Piece] = self.pieces + number + 1
             self.blocks[number], self.block_count = NULL, number + 1
             if leaf.entry.source != number or leaf.view >= 0:
@@ -194,11 +192,11 @@ class Landing:
         return OK
 
     def needs_memory(self, number: uint64_t) -> bint:
-        leaf: pointer[Leaf] = self.message.leaves + number
+        leaf: pointer[ArrayInfo] = self.message.leaves + number
         in_payload: bint = leaf.entry.source == number and leaf.view < 0
         return in_payload and not self.goes_to_target(leaf)
 
-    def goes_to_target(self, leaf: pointer[Leaf]) -> bint:
+    def goes_to_target(self, leaf: pointer[ArrayInfo]) -> bint:
         if not self.fits or leaf.partner < 0:
             return False
         return self.direct or not self.target_pieces[leaf.partner].device
@@ -206,17 +204,17 @@ class Landing:
     def is_given(self, number: uint64_t) -> bint:
         return self.has_given and cast(pointer[Piece], self.given.data)[number].device != 0
 
-    def in_scratch(self, leaf: pointer[Leaf]) -> bint:
+    def in_scratch(self, leaf: pointer[ArrayInfo]) -> bint:
         return self.message.nbytes <= SMALL_MESSAGE or leaf.nbytes <= SMALL_ARRAY
 
-    def copy_rest(self, fleet: Fleet) -> cython.void:
+    def copy_rest(self, copier: Copier) -> cython.void:
         """Fills the rest of the target: from views, the host, and arrays that travelled once.
 
-        `fleet` is None where all is on the host.
+        `copier` is None where all is on the host.
         """
         for number in range(self.message.count):
-            leaf: pointer[Leaf] = self.message.leaves + number
-            original: pointer[Leaf] = self.message.leaves + leaf.entry.source
+            leaf: pointer[ArrayInfo] = self.message.leaves + number
+            original: pointer[ArrayInfo] = self.message.leaves + leaf.entry.source
             if leaf.partner < 0 or (
                 leaf == original and leaf.view < 0 and self.goes_to_target(leaf)
             ):
@@ -228,10 +226,10 @@ class Landing:
             source = self.pieces + leaf.entry.source + 1
             if original.view >= 0:
                 source = pieces_of(self.views) + original.view
-            if fleet is None:
+            if copier is None:
                 layout.copy_piece(self.target_pieces + leaf.partner, source)
             else:
-                fleet.copy_piece(self.target_pieces + leaf.partner, source)
+                copier.copy_piece(self.target_pieces + leaf.partner, source)
 
     def release_blocks(self) -> cython.void:
         for number in range(self.block_count):

@@ -1,12 +1,12 @@
 from libc.stdint cimport uint64_t
-from pinwire._codec.packed cimport Parcel
+from pinwire._codec.packed cimport Packed
 from pinwire._memory.array.layout cimport Piece
 
 cdef enum:
     ALWAYS_STAGED = 64 << 10
-    MOST_STAGED = 32 << 20
+    MAX_STAGED = 32 << 20
 
-cdef int take_views(Parcel parcel) except -1
-cdef bint make_mappable(Parcel parcel) except -1
+cdef int take_views(Packed packed) except -1
+cdef bint make_mappable(Packed packed) except -1
 
 cdef bint is_shared(Piece* piece, uint64_t loans) noexcept

@@ -4,9 +4,9 @@ import cython
 from cython import NULL, address, bint, cast, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._codec.header import LENT, Form, can_be_view
-from cython.cimports.pinwire._codec.packed import Parcel
-from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MOST_STAGED
+from cython.cimports.pinwire._codec.header import LENT, ArrayHeader, can_be_view
+from cython.cimports.pinwire._codec.packed import Packed
+from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MAX_STAGED
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
@@ -16,38 +16,38 @@ from cython.cimports.pinwire._util.buffer import extend_or_raise
 from pinwire._util.interrupts import reraise_interrupt
 
 
-def take_views(parcel: Parcel) -> cython.int:
+def take_views(packed: Packed) -> cython.int:
     """Moves the shared arrays out of the payload, and marks them in the table."""
-    is_structure: bint = parcel.holders is not None
-    pieces = cast(pointer[Piece], parcel.pieces.data) + is_structure
-    for number in range(parcel.count):
-        offset: size_t = cast(pointer[size_t], parcel.offsets.data)[number] if is_structure else 0
-        form = cast(pointer[Form], parcel.meta.data + offset)
+    is_structure: bint = packed.holders is not None
+    pieces = cast(pointer[Piece], packed.pieces.data) + is_structure
+    for number in range(packed.count):
+        offset: size_t = cast(pointer[size_t], packed.offsets.data)[number] if is_structure else 0
+        array_header = cast(pointer[ArrayHeader], packed.header.data + offset)
         piece = pieces + number
         if (
-            can_be_view(form.kind)
+            can_be_view(array_header.kind)
             and piece.nbytes
             and not piece.device
-            and is_shared(piece, parcel.count)
+            and is_shared(piece, packed.count)
         ):
-            cast(pointer[Piece], extend_or_raise(address(parcel.lent), sizeof(Piece)))[0] = piece[0]
-            form.flags |= LENT
-            parcel.nbytes -= piece.nbytes
-            parcel.viewed += piece.nbytes
+            cast(pointer[Piece], extend_or_raise(address(packed.lent), sizeof(Piece)))[0] = piece[0]
+            array_header.flags |= LENT
+            packed.nbytes -= piece.nbytes
+            packed.viewed += piece.nbytes
             layout.set_flat(piece, NULL, 0)
     return 0
 
 
-def make_mappable(parcel: Parcel) -> bint:
+def make_mappable(packed: Packed) -> bint:
     """True if the whole payload is now shared. A small rest, like a skeleton, is copied there."""
-    pieces = cast(pointer[Piece], parcel.pieces.data)
-    count: size_t = parcel.pieces.size // sizeof(Piece)
-    most: uint64_t = min(max(parcel.nbytes // 8, cast(uint64_t, ALWAYS_STAGED)), parcel.nbytes // 2)
+    pieces = cast(pointer[Piece], packed.pieces.data)
+    count: size_t = packed.pieces.size // sizeof(Piece)
+    most: uint64_t = min(max(packed.nbytes // 8, cast(uint64_t, ALWAYS_STAGED)), packed.nbytes // 2)
     private: uint64_t = 0
     for number in range(count):
         if pieces[number].nbytes and not is_shared(pieces + number, 0):
             private += pieces[number].nbytes
-            if private > most or private > MOST_STAGED:
+            if private > most or private > MAX_STAGED:
                 return False
     if not private:
         return True
@@ -56,7 +56,7 @@ def make_mappable(parcel: Parcel) -> bint:
     except (MemoryError, OSError) as error:
         reraise_interrupt(error)
         return False  # any other path will do
-    parcel.holders.append(holder)
+    packed.holders.append(holder)
     place = holder.cell.data
     staged = cython.declare(Piece)
     for number in range(count):

@@ -11,10 +11,10 @@ from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, qsort
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._codec.header import Entry
-from cython.cimports.pinwire._codec.packed import Parcel, Staged
-from cython.cimports.pinwire._codec.scatter_plan import Landing
-from cython.cimports.pinwire._codec.staging import Extent, arrays_of
+from cython.cimports.pinwire._codec.header import ArrayEntry
+from cython.cimports.pinwire._codec.packed import Packed, Staged
+from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
+from cython.cimports.pinwire._codec.staging import ByteRange, arrays_of
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers
@@ -23,11 +23,13 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_b
 from pinwire._memory.array import gaps
 
 
-def doubt_overlaps(target: Parcel) -> cython.int:
+def doubt_overlaps(target: Packed) -> cython.int:
     """Finds the arrays of a structure that may overlap each other, without being the same view."""
     pieces = arrays_of(target)
     memory = Buffer(NULL, 0, 0)
-    extents = cast(pointer[Extent], extend_or_raise(address(memory), target.count * sizeof(Extent)))
+    extents = cast(
+        pointer[ByteRange], extend_or_raise(address(memory), target.count * sizeof(ByteRange))
+    )
     count: uint32_t = 0
     low: int64_t = 0
     in_order: bint = True
@@ -36,28 +38,33 @@ def doubt_overlaps(target: Parcel) -> cython.int:
             size = layout.extent_of(pieces + number, address(low))
             start: uint64_t = cast(uint64_t, pieces[number].base) + low
             in_order &= not count or extents[count - 1].start <= start
-            extents[count] = Extent(start, start + size, number)
+            extents[count] = ByteRange(start, start + size, number)
             count += 1
     try:
         if not in_order:
-            qsort(extents, count, sizeof(Extent), by_start)
+            qsort(extents, count, sizeof(ByteRange), by_start)
         return doubt_sorted(target, extents, count)
     finally:
         free_buffer(address(memory))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def by_start(first: cython.p_const_void, second: cython.p_const_void) -> cython.int:
-    one, other = cast(pointer[Extent], first).start, cast(pointer[Extent], second).start
+    one, other = cast(pointer[ByteRange], first).start, cast(pointer[ByteRange], second).start
     return (one > other) - (one < other)
 
 
-def doubt_sorted(target: Parcel, extents: pointer[Extent], count: uint32_t) -> cython.int:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def doubt_sorted(target: Packed, extents: pointer[ByteRange], count: uint32_t) -> cython.int:
     pieces = arrays_of(target)
     effort: int64_t = 256 * cast(int64_t, count) + (1 << 16)
     reached: uint64_t = 0
     for index in range(count):
-        one: pointer[Extent] = extents + index
-        other: pointer[Extent] = one + 1
+        one: pointer[ByteRange] = extents + index
+        other: pointer[ByteRange] = one + 1
         has_next: bint = index + 1 < count and other.start < one.end
         while effort > 0 and other < extents + count and other.start < one.end:
             if overlap.may_overlap(pieces + one.number, pieces + other.number, address(effort)):
@@ -70,7 +77,7 @@ def doubt_sorted(target: Parcel, extents: pointer[Extent], count: uint32_t) -> c
     return 0
 
 
-def stage(target: Parcel) -> cython.int:
+def stage(target: Packed) -> cython.int:
     """Puts a stand-in in place of each doubtful array. A second view of one shares its stand-in."""
     pieces = arrays_of(target)
     for number in range(target.count):
@@ -89,22 +96,24 @@ def stage(target: Parcel) -> cython.int:
     return 0
 
 
-def finish(target: Parcel, landing: Landing) -> cython.int:
+def finish(target: Packed, plan: ScatterPlan) -> cython.int:
     """Fills the staged arrays. Returns 1 + the number of one that has lost its values, or 0."""
     staged = cast(pointer[Staged], target.staged.data)
     count: size_t = target.staged.size // sizeof(Staged)
     for index in range(count):
-        fill(target, landing, staged + index, False)
+        fill(target, plan, staged + index, False)
     for index in range(count):
-        if not fill(target, landing, staged + index, True):
+        if not fill(target, plan, staged + index, True):
             return staged[index].number + 1
     return 0
 
 
-def fill(target: Parcel, landing: Landing, staged: pointer[Staged], check: bint) -> bint:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def fill(target: Packed, plan: ScatterPlan, staged: pointer[Staged], check: bint) -> bint:
     """To `check` is only to find out whether the array has kept what it was filled with."""
     array: Piece = staged.array
-    array.nbytes = landing.message.leaves[landing.target.leaves[staged.number].partner].nbytes
+    array.nbytes = plan.message.leaves[plan.target.leaves[staged.number].partner].nbytes
     gapped = target.gapped.get(staged.number)
     if gapped is not None:
         return gaps.assign(gapped, staged.stand_in[: array.nbytes], check)
@@ -119,7 +128,7 @@ def fill(target: Parcel, landing: Landing, staged: pointer[Staged], check: bint)
     return not memcmp(flat.base, staged.stand_in, array.nbytes)
 
 
-def snapshot(source: Parcel) -> cython.int:
+def snapshot(source: Packed) -> cython.int:
     """Puts a copy in place of each doubtful array of a message."""
     flat = cython.declare(Piece)
     for number in source.doubtful:
@@ -132,32 +141,38 @@ def snapshot(source: Parcel) -> cython.int:
     return 0
 
 
-def stand_in_for(parcel: Parcel, nbytes: uint64_t) -> p_char:
+@cython.cfunc
+@cython.exceptval(check=True)
+def stand_in_for(packed: Packed, nbytes: uint64_t) -> p_char:
     try:
         memory = PyByteArray_FromStringAndSize(NULL, nbytes)
     except MemoryError:
         raise MemoryError(f"cannot allocate a temporary copy of {nbytes} bytes") from None
-    if parcel.stand_ins is None:
-        parcel.stand_ins = []
-    parcel.stand_ins.append(memory)
+    if packed.stand_ins is None:
+        packed.stand_ins = []
+    packed.stand_ins.append(memory)
     return PyByteArray_AS_STRING(memory)
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def copy(target: pointer[Piece], source: pointer[Piece]) -> cython.int:
     if not (target.device or source.device):
         with cython.nogil:
             layout.copy_piece(target, source)
         return 0
-    fleet = copiers.borrow()
-    fleet.prepare(target.device or source.device)
+    copier = copiers.borrow()
+    copier.prepare(target.device or source.device)
     with cython.nogil:
-        fleet.copy_piece(target, source)
-    return copiers.conclude(fleet)
+        copier.copy_piece(target, source)
+    return copiers.conclude(copier)
 
 
-def source_of(parcel: Parcel, number: uint32_t) -> uint32_t:
+@cython.cfunc
+@cython.exceptval(check=False)
+def source_of(packed: Packed, number: uint32_t) -> uint32_t:
     """The first entry that is the same view."""
-    if parcel.holders is None:
+    if packed.holders is None:
         return 0
-    form_at = cast(pointer[size_t], parcel.offsets.data)[number]
-    return (cast(pointer[Entry], parcel.meta.data + form_at) - 1).source
+    form_at = cast(pointer[size_t], packed.offsets.data)[number]
+    return (cast(pointer[ArrayEntry], packed.header.data + form_at) - 1).source

@@ -1,8 +1,5 @@
-from libc.stdint cimport uint64_t
-from pinwire._codec.scatter_plan cimport Landing
-from pinwire._codec.packed cimport Parcel
-from pinwire._codec.header cimport Leaf
-from pinwire._memory.array.layout cimport Piece
+from pinwire._codec.scatter_plan cimport ScatterPlan
+from pinwire._codec.packed cimport Packed
 
 cdef class Rebuild:
     cdef list values, arrays
@@ -12,7 +9,7 @@ cdef class Rebuild:
     cdef object missing  # the error for the first part that could not be made
     cdef bint has_instances
 
-    cdef int unpickle(self, Landing landing) except -1
+    cdef int unpickle(self, ScatterPlan plan) except -1
     cdef object instance(self, dict known, int depth)
     cdef int fail(self, object name, str problem, object cause) except -1
     cdef object node(self, int depth)
@@ -20,10 +17,4 @@ cdef class Rebuild:
     cdef object rare(self, int step, int depth)
     cdef object take(self, object kind)
 
-cdef object unpack(Landing landing, Parcel target, bint may_pickle, list kept)
-
-cdef object build_leaf(Landing landing, uint64_t number, list kept)
-cdef object build_array(Landing landing, uint64_t number, list kept)
-cdef object build_view(Landing landing, Leaf* leaf, object dtype)
-cdef object build_bytes(Landing landing, uint64_t number, list kept)
-cdef int read_piece(Piece* piece, char* flat) except -1
+cdef object unpack(ScatterPlan plan, Packed target, bint may_pickle, list kept)

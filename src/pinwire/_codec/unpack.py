@@ -12,12 +12,12 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringA
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._codec import device_alloc, skeleton
-from cython.cimports.pinwire._codec.header import MOST_DEPTH, Leaf, dtype_of, shape_of
-from cython.cimports.pinwire._codec.packed import Parcel
-from cython.cimports.pinwire._codec.scatter_plan import Landing
+from cython.cimports.pinwire._codec.header import MAX_DEPTH, ArrayInfo, dtype_of, shape_of
+from cython.cimports.pinwire._codec.packed import Packed
+from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Cursor, Piece
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.array.ndarray import array_over, new_array
 from cython.cimports.pinwire._memory.host import imported, recv_pool
 from cython.cimports.pinwire._memory.host.recv_pool import Owner
@@ -42,24 +42,24 @@ class MalformedError(ProtocolError):
     """From this connection's peer, unlike a ProtocolError that unpickling may raise."""
 
 
-def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> object:
+def unpack(plan: ScatterPlan, target: Packed, may_pickle: bint, kept: list) -> object:
     """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
-    message = address(landing.message)
-    if not message.is_structure and not landing.fits and not landing.has_given:  # noqa: SIM102
-        if message.leaves.form.kind == inspection.NUMPY:
-            return build_array(landing, 0, kept)
+    message = address(plan.message)
+    if not message.is_structure and not plan.fits and not plan.has_given:  # noqa: SIM102
+        if message.leaves.array_header.kind == inspection.NUMPY:
+            return build_array(plan, 0, kept)
     arrays = []
     missing = None
     for number in range(message.count):
-        leaf: pointer[Leaf] = message.leaves + number
-        source: pointer[Leaf] = message.leaves + leaf.entry.source
-        if landing.fits and leaf.partner >= 0:
+        leaf: pointer[ArrayInfo] = message.leaves + number
+        source: pointer[ArrayInfo] = message.leaves + leaf.entry.source
+        if plan.fits and leaf.partner >= 0:
             arrays.append(target.root if target.arrays is None else target.arrays[leaf.partner])
-        elif source != leaf and not (landing.fits and source.partner >= 0):
+        elif source != leaf and not (plan.fits and source.partner >= 0):
             arrays.append(arrays[leaf.entry.source])
         else:
             try:
-                arrays.append(build_leaf(landing, leaf.entry.source, kept))
+                arrays.append(build_leaf(plan, leaf.entry.source, kept))
             except UnavailableError as error:
                 missing = error
                 arrays.append(error.value)
@@ -67,14 +67,14 @@ def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> ob
         rebuild: Rebuild = Rebuild.__new__(Rebuild)
         rebuild.arrays, rebuild.missing = arrays, missing
         try:
-            rebuild.values = decode(landing.pieces.base[: message.skeleton_size])
+            rebuild.values = decode(plan.pieces.base[: message.skeleton_size])
             rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
             rebuild.step_count = len(rebuild.steps)
         except MALFORMED as error:
             reraise_interrupt(error)
             raise MalformedError from None
         if may_pickle and rebuild.step_count > 1 and rebuild.steps[-1] == skeleton.STREAM:
-            rebuild.unpickle(landing)
+            rebuild.unpickle(plan)
         value = rebuild.node(0)
         missing, rebuild.missing = rebuild.missing, None
         if rebuild.next_step != rebuild.step_count or rebuild.next_value != len(rebuild.values):
@@ -90,12 +90,13 @@ def unpack(landing: Landing, target: Parcel, may_pickle: bint, kept: list) -> ob
     return value
 
 
-def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
-    kind = landing.message.leaves[number].form.kind
+@cython.cfunc
+def build_leaf(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
+    kind = plan.message.leaves[number].array_header.kind
     if kind == inspection.BYTES or kind == inspection.BYTEARRAY:
-        return build_bytes(landing, number, kept)
-    placed = landing.made.get(number) if landing.has_given else None
-    array = build_array(landing, number, kept) if placed is None else placement.wrap(placed, "")
+        return build_bytes(plan, number, kept)
+    placed = plan.made.get(number) if plan.has_given else None
+    array = build_array(plan, number, kept) if placed is None else placement.wrap(placed, "")
     if kind == inspection.NUMPY_SCALAR:
         return array[()]
     if (
@@ -120,44 +121,49 @@ def build_leaf(landing: Landing, number: uint64_t, kept: list) -> object:
         raise missing from error
 
 
-def build_array(landing: Landing, number: uint64_t, kept: list) -> object:
-    leaf: pointer[Leaf] = landing.message.leaves + number
-    block = landing.blocks[number]
+@cython.cfunc
+def build_array(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
+    leaf: pointer[ArrayInfo] = plan.message.leaves + number
+    block = plan.blocks[number]
     try:
         dtype = dtype_of(leaf)
         if leaf.nbytes == 0:
             return np.ndarray(shape_of(leaf), dtype)
         if leaf.view >= 0:
-            return build_view(landing, leaf, dtype)
+            return build_view(plan, leaf, dtype)
         if block == NULL:
-            array = new_array(dtype, leaf.form.ndim, leaf.shape)
-            read_piece(landing.pieces + number + 1, cnp.PyArray_BYTES(cast(cnp.ndarray, array)))
+            array = new_array(dtype, leaf.array_header.ndim, leaf.shape)
+            read_piece(plan.pieces + number + 1, cnp.PyArray_BYTES(cast(cnp.ndarray, array)))
             return array
         owner: Owner = Owner.__new__(Owner)
         kept.append(owner)
-        owner.block, owner.size, landing.blocks[number] = block, leaf.nbytes, NULL
-        return array_over(block.data, owner, dtype, leaf.form.ndim, leaf.shape, NULL, True)
+        owner.block, owner.size, plan.blocks[number] = block, leaf.nbytes, NULL
+        return array_over(block.data, owner, dtype, leaf.array_header.ndim, leaf.shape, NULL, True)
     except MALFORMED as error:
         reraise_interrupt(error)
         raise MalformedError from None
 
 
-def build_view(landing: Landing, leaf: pointer[Leaf], dtype: object) -> object:
-    piece = imported.pieces_of(landing.views) + leaf.view
-    strides = cython.declare(int64_t[MOST_AXES])
-    if not layout.find_strides(piece, leaf.itemsize, leaf.form.ndim, leaf.shape, strides):
+@cython.cfunc
+def build_view(plan: ScatterPlan, leaf: pointer[ArrayInfo], dtype: object) -> object:
+    piece = imported.pieces_of(plan.views) + leaf.view
+    strides = cython.declare(int64_t[MAX_AXES])
+    if not layout.find_strides(piece, leaf.itemsize, leaf.array_header.ndim, leaf.shape, strides):
         raise MalformedError
-    sight = imported.see(landing.views, leaf.view)
-    writable: bint = leaf.form.kind == inspection.TORCH  # which has no read-only tensors
-    return array_over(piece.base, sight, dtype, leaf.form.ndim, leaf.shape, strides, writable)
+    sight = imported.see(plan.views, leaf.view)
+    writable: bint = leaf.array_header.kind == inspection.TORCH  # which has no read-only tensors
+    return array_over(
+        piece.base, sight, dtype, leaf.array_header.ndim, leaf.shape, strides, writable
+    )
 
 
-def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
-    piece: pointer[Piece] = landing.pieces + number + 1
-    block, size = landing.blocks[number], piece.nbytes
+@cython.cfunc
+def build_bytes(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
+    piece: pointer[Piece] = plan.pieces + number + 1
+    block, size = plan.blocks[number], piece.nbytes
     data: p_char
     try:
-        if landing.message.leaves[number].form.kind == inspection.BYTES:
+        if plan.message.leaves[number].array_header.kind == inspection.BYTES:
             result = PyBytes_FromStringAndSize(NULL, size)
             data = PyBytes_AS_STRING(result)
         else:
@@ -179,10 +185,12 @@ def build_bytes(landing: Landing, number: uint64_t, kept: list) -> object:
             done += step
         memcpy(data + done, block.data + done, size - done)
         recv_pool.release(block)
-    piece.base, landing.blocks[number] = data, NULL
+    piece.base, plan.blocks[number] = data, NULL
     return result
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def read_piece(piece: pointer[Piece], flat: p_char) -> cython.int:
     if piece.device:
         return device_alloc.download(piece, flat)
@@ -216,10 +224,10 @@ class Rebuild:
             return value
         raise MalformedError
 
-    def unpickle(self, landing: Landing) -> cython.int:
+    def unpickle(self, plan: ScatterPlan) -> cython.int:
         if not self.values:
             raise MalformedError
-        leaves, count = landing.message.leaves, landing.message.count if landing.fits else 0
+        leaves, count = plan.message.leaves, plan.message.count if plan.fits else 0
         filled = {number for number in range(count) if leaves[number].partner >= 0}
         self.pickled = iter(pickling.load(self.values.pop(), self.arrays, filled))
         self.step_count -= 1
@@ -257,7 +265,7 @@ class Rebuild:
         return 0
 
     def node(self, depth: cython.int) -> object:
-        if self.next_step == self.step_count or depth > MOST_DEPTH + 2:
+        if self.next_step == self.step_count or depth > MAX_DEPTH + 2:
             raise MalformedError
         step: cython.int = PyBytes_AS_STRING(self.steps)[self.next_step]
         self.next_step += 1

@@ -7,7 +7,7 @@ cdef enum:
 
 cdef enum:
     BOUNCE_SIZE = 4 << 20
-    MOST_HANDLE_BYTES = 64
+    MAX_HANDLE_BYTES = 64
 
 # `count` runs of `run` bytes. A step may be negative, and the source's may be 0.
 cdef struct Rows:

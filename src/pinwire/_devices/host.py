@@ -56,4 +56,4 @@ class Host(Backend):
         return Pin(address, length, address, ledger)
 
     def unpin(self, pin: Pin) -> None:
-        cast(mlock.Ledger, pin.token).unlock(pin.address, pin.address + pin.length)
+        cast(mlock.LockCounts, pin.token).unlock(pin.address, pin.address + pin.length)

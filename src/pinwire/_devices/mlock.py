@@ -25,7 +25,7 @@ _libc.mlock.argtypes = _libc.munlock.argtypes = (ctypes.c_void_p, ctypes.c_size_
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
 
-class Ledger:
+class LockCounts:
     """The locks of one process. All bounds are multiples of the page size."""
 
     def __init__(self) -> None:
@@ -90,13 +90,13 @@ class _Refused(Exception):
     """Carries the errno of `mlock`."""
 
 
-_ledgers: dict[int, Ledger] = {}
+_ledgers: dict[int, LockCounts] = {}
 
 
-def ledger() -> Ledger:
+def ledger() -> LockCounts:
     """The one ledger of this process."""
     generation = current_generation()
-    return _ledgers.get(generation) or _ledgers.setdefault(generation, Ledger())
+    return _ledgers.get(generation) or _ledgers.setdefault(generation, LockCounts())
 
 
 def limit() -> int | None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-_SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
+_SPIN, _MAX_NAP = 1e-4, 1e-3  # seconds
 
 
 def poll(has_ended: Callable[[], bool], timeout: float | None) -> bool:
@@ -14,5 +14,5 @@ def poll(has_ended: Callable[[], bool], timeout: float | None) -> bool:
         if timeout is not None and waited >= timeout:
             return False
         if waited > _SPIN:
-            time.sleep(min(waited / 8, _LONGEST_NAP))
+            time.sleep(min(waited / 8, _MAX_NAP))
     return True

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport Release
 
 cdef enum:
-    PATIENCE = 1000000000  # ns
+    TIMEOUT = 1000000000  # ns
 
 cdef struct Job:
     Job* next
@@ -16,10 +16,6 @@ cdef int64_t started_at  # of the thread
 
 cdef void later(Release release, char* base, uint64_t length) noexcept nogil
 cpdef void settle() noexcept nogil
-
-cdef void* run(void* unused) noexcept nogil
-cdef void at_exit() noexcept nogil
-cdef void in_child() noexcept nogil
 
 cdef extern from "<stdlib.h>" nogil:
     int atexit(void (*handler)() noexcept nogil)

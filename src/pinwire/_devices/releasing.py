@@ -9,7 +9,7 @@ from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.pinwire._devices.engine import Release
-from cython.cimports.pinwire._devices.releasing import PATIENCE, Job, atexit
+from cython.cimports.pinwire._devices.releasing import TIMEOUT, Job, atexit
 from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, store, unlock
 from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.posix.unistd import usleep
@@ -47,11 +47,14 @@ def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
 
 def settle() -> cython.void:
     """Waits briefly until all has been given back, unless that waits for the user's work."""
-    end = now() + PATIENCE
+    end = now() + TIMEOUT
     while load(address(running)) and not load(address(postponed)) and now() < end:
         usleep(20)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
     global first, started_at
     started_at = now()
@@ -70,14 +73,20 @@ def run(unused: p_void) -> p_void:
         free(job)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def at_exit() -> cython.void:
     """No thread may be inside the driver while that is taken apart."""
     store(address(exiting), 1)
-    end = now() + PATIENCE
+    end = now() + TIMEOUT
     while load(address(running)) and now() < end:
         usleep(20)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global first, running, postponed
     guard.state = guard.waiters = running = postponed = 0

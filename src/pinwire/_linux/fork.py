@@ -25,17 +25,17 @@ def current_generation() -> cython.int:
     return generation
 
 
-def keep_from_children(fd: cython.int) -> cython.int:
+def close_on_fork(fd: cython.int) -> cython.int:
     global dummy
     if dummy < 0:
         dummy = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-    if not try_to_keep(fd):
+    if not try_close_on_fork(fd):
         raise MemoryError(f"cannot allocate {2 * fd + 64} bytes to track descriptors")
     return fd
 
 
-def try_to_keep(fd: cython.int) -> cython.bint:
-    """For use without the GIL, once `keep_from_children` has run. False without memory."""
+def try_close_on_fork(fd: cython.int) -> cython.bint:
+    """For use without the GIL, once `close_on_fork` has run. False without memory."""
     global kept, capacity
     lock(address(guard))
     if fd >= capacity:
@@ -59,20 +59,29 @@ def forget(fd: cython.int) -> cython.void:
     unlock(address(guard))
 
 
-def close_kept(fd: cython.int) -> cython.void:
+def close_tracked(fd: cython.int) -> cython.void:
     if fd >= 0:
         forget(fd)
         close(fd)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def before_fork() -> cython.void:
     lock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_parent() -> cython.void:
     unlock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global generation
     generation += 1

@@ -5,7 +5,7 @@ from pinwire._linux.syscalls cimport FUTEX_OWNER_DIED
 cdef enum:
     LIFE_SIZE = 4096
 
-cdef struct Life:
+cdef struct LivenessPage:
     char mutex[128]
     uint32_t offset  # of the word in `mutex` that the kernel marks
     uint32_t held
@@ -13,13 +13,13 @@ cdef struct Life:
     uint64_t home    # where the owner has this page
 
 cdef int own_descriptor
-cdef Life* own
+cdef LivenessPage* own
 
 cdef int prepare() except -1
 cdef void hold() noexcept nogil
-cdef Life* open_life(int fd) noexcept nogil
-cdef void close_life(Life* life) noexcept nogil
+cdef LivenessPage* open_life(int fd) noexcept nogil
+cdef void close_life(LivenessPage* life) noexcept nogil
 
 
-cdef inline bint has_ended(Life* life) noexcept nogil:
+cdef inline bint has_ended(LivenessPage* life) noexcept nogil:
     return load(<uint32_t*>(life.mutex + (life.offset & 124))) & FUTEX_OWNER_DIED != 0

@@ -14,7 +14,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.liveness import LIFE_SIZE, Life
+from cython.cimports.pinwire._linux.liveness import LIFE_SIZE, LivenessPage
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._linux.syscalls import F_ADD_SEALS, hold_until_death
 from cython.cimports.posix.mman import munmap
@@ -31,10 +31,10 @@ own = NULL
 def prepare() -> cython.int:
     """Makes this process's page, in place of one that came from a parent."""
     global own, own_descriptor
-    fork.close_kept(own_descriptor)
+    fork.close_tracked(own_descriptor)
     own_descriptor = -1
-    own_descriptor = fork.keep_from_children(memfd.create("pinwire-life", LIFE_SIZE))
-    own = cast(pointer[Life], map_sealed(own_descriptor, LIFE_SIZE, True))
+    own_descriptor = fork.close_on_fork(memfd.create("pinwire-life", LIFE_SIZE))
+    own = cast(pointer[LivenessPage], map_sealed(own_descriptor, LIFE_SIZE, True))
     if own == NULL:
         raise OSError(errno.errno, f"cannot map {LIFE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
@@ -53,10 +53,10 @@ def hold() -> cython.void:
     store(address(own.held), 1)
 
 
-def open_life(fd: cython.int) -> pointer[Life]:
-    return cast(pointer[Life], map_sealed(fd, LIFE_SIZE, False))
+def open_life(fd: cython.int) -> pointer[LivenessPage]:
+    return cast(pointer[LivenessPage], map_sealed(fd, LIFE_SIZE, False))
 
 
-def close_life(life: pointer[Life]) -> cython.void:
+def close_life(life: pointer[LivenessPage]) -> cython.void:
     if life != NULL:
         munmap(life, LIFE_SIZE)

@@ -18,16 +18,16 @@ _LINE = re.compile(rb"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ (\d+) *(.*)")
 _SHARED_ANONYMOUS = (b"/dev/zero (deleted)", b"[anon_shmem:")
 
 
-class Region(NamedTuple):
+class Vma(NamedTuple):
     start: int
     end: int
     inode: int  # 0 for private anonymous memory
     shared_anonymous: bool
 
 
-def covering(start: int, end: int) -> list[Region]:
+def covering(start: int, end: int) -> list[Vma]:
     """The mappings that hold a range, in order. Empty if any of the range is not mapped."""
-    found: list[Region] = []
+    found: list[Vma] = []
     # A bare descriptor would leak at a Ctrl-C that came just as it was opened.
     with open(PATH, "rb", buffering=0) as file:
         try:
@@ -68,11 +68,11 @@ def shared_anonymous_inodes() -> set[int]:
     return {region.inode for region in _parse(text) if region.shared_anonymous}
 
 
-def _query(fd: int, address: int) -> Region:
+def _query(fd: int, address: int) -> Vma:
     name = array.array("B", bytes(_NAME_BYTES))
     request = _QUERY.pack(_QUERY.size, 0, address, *[0] * 8, len(name), 0, name.buffer_info()[0], 0)
     reply = _QUERY.unpack(fcntl.ioctl(fd, _PROCMAP_QUERY, request))
-    return Region(reply[3], reply[4], reply[8], name.tobytes().startswith(_SHARED_ANONYMOUS))
+    return Vma(reply[3], reply[4], reply[8], name.tobytes().startswith(_SHARED_ANONYMOUS))
 
 
 def _read() -> bytes:
@@ -80,8 +80,8 @@ def _read() -> bytes:
         return file.read()
 
 
-def _parse(text: bytes) -> list[Region]:
+def _parse(text: bytes) -> list[Vma]:
     return [
-        Region(int(start, 16), int(end, 16), int(inode), name.startswith(_SHARED_ANONYMOUS))
+        Vma(int(start, 16), int(end, 16), int(inode), name.startswith(_SHARED_ANONYMOUS))
         for start, end, _, inode, name in _LINE.findall(text)
     ]

@@ -1,4 +1,2 @@
 cdef char* map_sealed(int fd, size_t size, bint writable) noexcept nogil
 cdef char* map_shared(int fd, size_t size, bint writable) noexcept nogil
-
-cdef char* find_aligned_room(size_t size) noexcept nogil

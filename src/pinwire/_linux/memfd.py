@@ -61,6 +61,9 @@ def map_shared(fd: cython.int, size: size_t, writable: bint) -> p_char:
     return NULL if memory == mman.MAP_FAILED else cast(p_char, memory)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def find_aligned_room(size: size_t) -> p_char:
     """The start of a huge page, from which that many addresses were free just now, or NULL."""
     step: size_t = HUGE_PAGE

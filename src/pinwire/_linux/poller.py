@@ -9,12 +9,12 @@ from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import select
 
 
-class Source(Protocol):
+class Pollable(Protocol):
     def watch(self) -> int:
         """Returns a descriptor that is signalled at the next news, or -1 once there can be none."""
 
 
-class Bell:
+class EventFd:
     """A source that this process rings itself."""
 
     _fd = -1
@@ -39,7 +39,7 @@ class Bell:
         self.close()
 
 
-class Watcher:
+class Poller:
     """Bells are edge-triggered and never emptied, so any number of watchers can share one.
 
     A source stays registered after a wait, which saves the system calls of the next one.
@@ -48,9 +48,9 @@ class Watcher:
     def __init__(self) -> None:
         with explain_descriptors("waiting", 1):
             self.epoll = select.epoll()
-        self._known: dict[int, weakref.ref[Source]] = {}
+        self._known: dict[int, weakref.ref[Pollable]] = {}
 
-    def watch(self, source: Source) -> int:
+    def watch(self, source: Pollable) -> int:
         fd = source.watch()
         known = self._known.get(fd)
         if fd >= 0 and (known is None or known() is not source):

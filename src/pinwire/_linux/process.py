@@ -38,6 +38,9 @@ def is_halted(pid: cython.int) -> bint:
     return halted
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def thread_state(pid: cython.int, thread: p_const_char) -> cython.char:
     """The state's letter. A thread that cannot be looked at counts as running."""
     text = cython.declare(cython.char[320])

@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES
 from cython.cimports.pinwire._memory.inspection import BYTES, View
 
 from pinwire._memory.array import dtypes
@@ -15,7 +15,7 @@ from pinwire._memory.array import dtypes
 def describe(value: object, as_target: bool) -> object:
     """(owner, address, shape, strides, dtype, writable, plain bytes), or None for no array."""
     view = cython.declare(View)
-    steps = cython.declare(int64_t[MOST_AXES])
+    steps = cython.declare(int64_t[MAX_AXES])
     view.piece.axes = NULL
     try:
         owner = inspection.inspect(value, address(view), as_target)

@@ -12,7 +12,7 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.cpython.memoryview import PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
 from cython.cimports.pinwire._memory.array import dlpack, layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES
 from cython.cimports.pinwire._memory.device import device_arrays
 from cython.cimports.pinwire._memory.device.device_arrays import DeviceArray
 from cython.cimports.pinwire._memory.inspection import (
@@ -74,6 +74,7 @@ def inspect_part(
     return inspect_other(value, view, as_target)
 
 
+@cython.cfunc
 def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
     global storage_type, strided, torch_gpus, cupy_gpus, own_type
     if type(value) is own_type:
@@ -126,15 +127,17 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     return None
 
 
+@cython.cfunc
 def inspect_records(array: object, view: pointer[View], as_target: bint) -> object:
     if not as_target and array.base is not None and gaps.hides_fields(array, False):
         array = gaps.without_gaps(array)
     return inspect_numpy(array, view, NUMPY)
 
 
+@cython.cfunc
 def inspect_cupy(array: object, view: pointer[View]) -> object:
     """CuPy's DLPack garbles negative strides, and follows the current device's stream alone."""
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     memory, dtype = array.data, array.dtype
     view.kind, view.writable = CUPY, True
     read_layout(view, strides, array.shape, array.strides, dtype)
@@ -143,6 +146,7 @@ def inspect_cupy(array: object, view: pointer[View]) -> object:
     return found
 
 
+@cython.cfunc
 def inspect_own(tensor: object, view: pointer[View]) -> object:
     """For a `pinwire.Tensor`, which may be in use on any stream."""
     placed = tensor._placed
@@ -150,7 +154,7 @@ def inspect_own(tensor: object, view: pointer[View]) -> object:
     if device.kind == "cpu":
         return inspect_numpy(placed.host_view(), view, NUMPY)
     placed.backend.check()
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     view.kind, view.writable = NUMPY, True
     read_layout(view, strides, placed.shape, placed.strides, placed.dtype)
     found = inspect_device(view, device.kind, device.number, placed.address, strides, placed.dtype)
@@ -158,11 +162,12 @@ def inspect_own(tensor: object, view: pointer[View]) -> object:
     return found
 
 
+@cython.cfunc
 def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> object:
     """For a NumPy array or a `Description`."""
     if isinstance(array, np.ndarray):
         return inspect_numpy(array, view, kind)
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     view.kind, view.writable = kind, array.writable
     read_layout(view, strides, array.shape, array.strides, array.dtype)
     start: uint64_t = array.address if 0 < array.address < 2**64 else 0
@@ -171,12 +176,14 @@ def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> obj
     return found
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def read_layout(
     view: pointer[View], strides: pointer[int64_t], shape: object, steps: object, dtype: cnp.dtype
 ) -> cython.int:
     """Without `steps` the array is in C order. An overflow there is refused later, by its size."""
-    if len(shape) > MOST_AXES:
-        raise TypeError(f"an array of more than {MOST_AXES} dimensions")
+    if len(shape) > MAX_AXES:
+        raise TypeError(f"an array of more than {MAX_AXES} dimensions")
     view.ndim, view.itemsize = len(shape), dtype.itemsize
     dense: int64_t = view.itemsize
     try:
@@ -191,6 +198,7 @@ def read_layout(
     return 0
 
 
+@cython.cfunc
 def inspect_device(
     view: pointer[View],
     kind: str,
@@ -212,6 +220,7 @@ def inspect_device(
     return array
 
 
+@cython.cfunc
 def inspect_numpy(array: cnp.ndarray, view: pointer[View], kind: cython.int) -> object:
     set_dtype(view, array.descr)
     view.kind, view.writable = kind, cnp.PyArray_ISWRITEABLE(array)
@@ -225,6 +234,7 @@ def inspect_numpy(array: cnp.ndarray, view: pointer[View], kind: cython.int) -> 
     return array
 
 
+@cython.cfunc
 def inspect_bytes(
     holder: object, data: p_char, size: int64_t, view: pointer[View], kind: cython.int
 ) -> object:
@@ -234,6 +244,7 @@ def inspect_bytes(
     return holder
 
 
+@cython.cfunc
 def inspect_buffer(value: object, view: pointer[View]) -> object:
     # The memoryview stops a bytearray or an mmap from being resized or closed meanwhile.
     try:
@@ -252,6 +263,7 @@ def inspect_buffer(value: object, view: pointer[View]) -> object:
     return inspect_numpy(array, view, RAW if plain and memory.itemsize == 1 else NUMPY)
 
 
+@cython.cfunc
 def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> object:
     torch_dtype = tensor.dtype
     dtype = torch_dtypes.get(torch_dtype)
@@ -268,10 +280,10 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
         if not as_target:
             tensor = tensor.detach().resolve_conj().resolve_neg()
     shape, steps = tensor.shape, tensor.stride()
-    if len(shape) > MOST_AXES:
-        raise TypeError(f"a tensor of more than {MOST_AXES} dimensions")
+    if len(shape) > MAX_AXES:
+        raise TypeError(f"a tensor of more than {MAX_AXES} dimensions")
     view.kind, view.ndim, view.itemsize = TORCH, len(shape), cast(cnp.dtype, dtype).itemsize
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     empty: bint = False
     extent: int64_t = view.itemsize
     for axis in range(view.ndim):
@@ -297,6 +309,8 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     return storage
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
     view.code = code_of(dtype)
     if not view.code:

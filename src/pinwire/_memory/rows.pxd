@@ -4,7 +4,7 @@ from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.inspection cimport View
 
 # Positions along an axis: a list, or else `count` from `start` by `step`.
-cdef struct Choice:
+cdef struct RowSelection:
     int64_t* index
     int64_t start
     int64_t step
@@ -12,5 +12,5 @@ cdef struct Choice:
 
 cdef int describe_pool(Piece* pool, View* view, int axis) except -1
 cdef void span_of(Piece* pool, Piece* span) noexcept nogil
-cdef bint is_within(Choice* choice, int64_t rows) noexcept nogil
-cdef int64_t select(Piece* pools, uint64_t count, Choice* choice, Buffer* memory) noexcept nogil
+cdef bint is_within(RowSelection* selection, int64_t rows) noexcept nogil
+cdef int64_t select(Piece* pools, uint64_t count, RowSelection* selection, Buffer* memory) noexcept nogil

@@ -10,15 +10,15 @@ from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import realloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece, overflows
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece, overflows
 from cython.cimports.pinwire._memory.inspection import View
-from cython.cimports.pinwire._memory.rows import Choice
+from cython.cimports.pinwire._memory.rows import RowSelection
 from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def describe_pool(pool: pointer[Piece], view: pointer[View], axis: cython.int) -> cython.int:
     """The caller frees `pool.axes`, even after an exception."""
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     shape, inner = view.shape, axis + 1
     layout.set_flat(pool, NULL, 0)
     if view.piece.nbytes:
@@ -47,24 +47,27 @@ def span_of(pool: pointer[Piece], span: pointer[Piece]) -> cython.void:
     span.run = span.nbytes
 
 
-def is_within(choice: pointer[Choice], rows: int64_t) -> bint:
-    if choice.count <= 0:
-        return choice.count == 0
-    if choice.index != NULL:
-        for number in range(choice.count):  # noqa: SIM110
-            if not 0 <= choice.index[number] < rows:
+def is_within(selection: pointer[RowSelection], rows: int64_t) -> bint:
+    if selection.count <= 0:
+        return selection.count == 0
+    if selection.index != NULL:
+        for number in range(selection.count):  # noqa: SIM110
+            if not 0 <= selection.index[number] < rows:
                 return False
         return True
     reach: int64_t = 0
-    if not 0 <= choice.start < rows or not -rows <= choice.step <= rows or not choice.step:
+    if not 0 <= selection.start < rows or not -rows <= selection.step <= rows or not selection.step:
         return False
-    if overflows(choice.count - 1, choice.step, address(reach)):
+    if overflows(selection.count - 1, selection.step, address(reach)):
         return False
-    return -choice.start <= reach < rows - choice.start
+    return -selection.start <= reach < rows - selection.start
 
 
 def select(
-    pools: pointer[Piece], count: uint64_t, choice: pointer[Choice], memory: pointer[Buffer]
+    pools: pointer[Piece],
+    count: uint64_t,
+    selection: pointer[RowSelection],
+    memory: pointer[Buffer],
 ) -> int64_t:
     """Fills `memory` with a piece for each pool, then their axes. Returns their bytes, or -1."""
     axis_count: uint64_t = 0
@@ -80,7 +83,7 @@ def select(
         piece: pointer[Piece] = pieces + number
         piece[0] = pools[number]
         if (
-            overflows(piece.nbytes, choice.count, address(nbytes))
+            overflows(piece.nbytes, selection.count, address(nbytes))
             or nbytes > INT64_MAX // 4 - total
         ):
             return -1
@@ -91,11 +94,11 @@ def select(
         axes += piece.ndim
         total += nbytes
         chosen: pointer[Axis] = piece.axes + piece.indexed
-        piece.nbytes, piece.index, chosen.length = nbytes, choice.index, choice.count
-        if choice.index != NULL:
+        piece.nbytes, piece.index, chosen.length = nbytes, selection.index, selection.count
+        if selection.index != NULL:
             continue
-        piece.base += choice.start * chosen.stride
-        chosen.stride *= choice.step
+        piece.base += selection.start * chosen.stride
+        chosen.stride *= selection.step
         while piece.ndim and (
             piece.axes.length == 1 or piece.axes.stride == cast(int64_t, piece.run)
         ):

@@ -9,7 +9,6 @@ cdef struct Watch:
     uint64_t address
 
 cdef int watch(list holders, object bare, Buffer* watches) except -1
-cdef int watch_one(object holder, Buffer* watches) except -1
 
 
 cdef inline bint have_moved(Buffer* watches) noexcept nogil:

@@ -26,6 +26,8 @@ def watch(holders: list, bare: object, watches: pointer[Buffer]) -> cython.int:
     return 0
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def watch_one(holder: object, watches: pointer[Buffer]) -> cython.int:
     global word_number
     if type(holder) is DeviceArray:

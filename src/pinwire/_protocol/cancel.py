@@ -30,5 +30,5 @@ def end(channel: Channel) -> cython.void:
     op = address(channel.salvage)
     if op.envelope != NULL:
         op.envelope, channel.transfer.op = NULL, NULL
-        channel.behind |= channel.transfers.first != NULL
+        channel.has_work |= channel.transfers.first != NULL
         finish(channel, op, OK)

@@ -5,16 +5,16 @@ from pinwire._memory.host.arenas cimport Ledger
 from pinwire._memory.host.imported cimport Bundle, Imports
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.cache.lru cimport Stats
-from pinwire._memory.device.copiers cimport Failure, Fleet
+from pinwire._memory.device.copiers cimport Failure, Copier
 from pinwire._memory.cache.mappings cimport IpcCache
 from pinwire._memory.array.layout cimport Cursor, Piece
-from pinwire._protocol.rndv.source_map cimport Chart
+from pinwire._protocol.rndv.source_map cimport SourceMap
 from pinwire._protocol.wire cimport (
-    FALLBACKS, GET, LARGEST_INLINE, PUT, SPACES, STAGE, Note, Source, chart_size
+    FALLBACKS, GET, MAX_INLINE, PUT, SPACES, STAGE, ControlFrame, RemoteRun, map_size
 )
 from pinwire._protocol.match_queue cimport List, Node, Queue, Selector, Tag
-from pinwire._protocol.rndv.tuner cimport Ways
-from pinwire._transport.mr_set cimport Reach
+from pinwire._protocol.rndv.tuner cimport Tuner
+from pinwire._transport.mr_set cimport MrTable
 from pinwire._transport.link cimport Link
 from posix.uio cimport iovec
 
@@ -39,7 +39,7 @@ cdef enum:
     REVOKED
     NO_LOAN          # an arena could not record one more view
     MOVED            # a framework has moved or freed the memory
-    UNPROVIDED       # from a Placer: the message needs device memory first
+    NO_DEVICE_TARGET       # from a Placer: the message needs device memory first
 
 cdef enum:
     VIA_INLINE
@@ -60,18 +60,18 @@ cdef enum:
     FINISHED
     DEFERRED  # a send that waits for its events, or behind one that does
     WAITING   # a send in the outbox
-    OFFERED   # a send that waits for a receive
-    ANSWERED  # a send that a receive has begun to take
+    RTS_SENT   # a send that waits for a receive
+    CTS_RECEIVED  # a send that a receive has begun to take
     POSTED    # a receive without a message
-    LANDING   # a receive that an eager message is arriving in
+    RECEIVING_EAGER   # a receive that an eager message is arriving in
     MATCHED   # a receive in the list of transfers
-    NEEDY     # a receive that waits for Python to allocate its device memory
+    NEEDS_DEVICE_MEMORY     # a receive that waits for Python to allocate its device memory
     DEFERRED_RECEIVE  # it has its message, and waits for its events
 
 # A message from its first frame until it is received. The table follows the struct.
 cdef struct Envelope:
     Node node
-    uint64_t meta_size
+    uint64_t header_size
     uint64_t nbytes
     uint64_t viewed    # bytes of its views, which are no part of the payload
     Bundle* bundle
@@ -90,7 +90,7 @@ cdef struct Envelope:
     uint8_t space
     uint8_t flags
     uint8_t path
-    uint8_t offered    # the payload is still with the sender
+    uint8_t at_sender    # the payload is still with the sender
     uint8_t queued
     uint8_t claimed    # owned by a probe, and not by the channel
     uint8_t error      # why a claimed message can no longer be had
@@ -98,8 +98,8 @@ cdef struct Envelope:
 
 # Points the receive's cursor at where a payload is to go, which may be on a device only if the
 # message is on offer. Runs without the GIL, perhaps more than once. A message that does not fit is
-# kept if it has at most `most_kept` bytes. Returns OK, MISMATCH, UNPROVIDED or the error.
-ctypedef int (*Placer)(Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
+# kept if it has at most `max_kept` bytes. Returns OK, MISMATCH, NO_DEVICE_TARGET or the error.
+ctypedef int (*PlaceFunction)(Op* op, Envelope* envelope, uint64_t max_kept) noexcept nogil
 
 # A send or a receive. The channel touches neither it nor its memory once it is FINISHED.
 cdef struct Op:
@@ -123,10 +123,10 @@ cdef struct Op:
     # Sends
     Piece* staging  # host memory that a small payload is copied to after its events, or NULL
     bint sync
-    bint is_offer
-    char* meta
-    uint64_t meta_size
-    uint64_t chart_size
+    bint is_rndv
+    char* header
+    uint64_t header_size
+    uint64_t map_size
     uint64_t written  # of the table and, if eager, the payload
     uint32_t slot
     uint32_t id
@@ -134,12 +134,12 @@ cdef struct Op:
     Piece* lent       # the views or, if there are none, the payload
     uint64_t lent_count
     uint64_t lent_written
-    bint is_shown     # a remote peer may be reading it, in this epoch of the link
+    bint reads_allowed     # a remote peer may be reading it, in this epoch of the link
     int64_t epoch
     # Receives
-    Reach* reach      # the target's registrations, or NULL
+    MrTable* reach      # the target's registrations, or NULL
     Selector selector
-    Placer place
+    PlaceFunction place
     void* context
     Envelope* envelope
     Envelope* spare
@@ -180,14 +180,14 @@ cdef struct Route:
 # A transfer by a remote link's reads.
 cdef struct Reading:
     int64_t epoch
-    Source* source    # the next to post
+    RemoteRun* source    # the next to post
     uint64_t within
     uint64_t posted
 
 # The one inbound transfer that is under way.
 cdef struct Transfer:
     Op* op
-    int way
+    int method
     uint32_t attempt
     uint64_t moved
     uint64_t end  # of what is being streamed
@@ -196,7 +196,7 @@ cdef struct Transfer:
     Buffer remote_pieces
     Cursor remote
     Split split
-    Chart chart
+    SourceMap peer_map
     Route route
     Reading reading
 
@@ -212,7 +212,7 @@ cdef struct Spin:
 
 cdef enum:
     AWAITED = -2
-    MOST_JOBS = 16
+    MAX_RMA_OPS = 16
 
 cdef class Channel:
     cdef Link link
@@ -225,34 +225,34 @@ cdef class Channel:
     cdef int remote  # the path of every message, or 0 if the link is local
     # Life
     cdef int error        # set once nothing more can arrive
-    cdef int trouble      # an error that is about to end the channel
+    cdef int pending_error      # an error that is about to end the channel
     cdef const char* detail
     cdef bint closing, abandoned
-    cdef bint outlived      # the peer was lost before the closing began
+    cdef bint peer_was_lost      # the peer was lost before the closing began
     cdef uint64_t lost_sends  # that were pending when it began
     cdef readonly bint shut
     # Work
-    cdef uint32_t pending, attending, kicked, behind
-    cdef bint news, urgent, delegated, woke_peer
-    cdef bint summoned  # the progress thread was called to read the message lane
-    cdef bint neglected # no caller has read a remote link since that thread did
+    cdef uint32_t pending, waiters, kicked, has_work
+    cdef bint wake_local, urgent, async_armed, woke_peer
+    cdef bint peer_called  # the progress thread was called to read the message lane
+    cdef bint is_unread # no caller has read a remote link since that thread did
     cdef bint stalled   # there was no memory for the next message
     cdef Op* retired
     cdef Spin spin
     cdef uint64_t order
-    cdef Buffer notes
-    cdef size_t notes_sent
+    cdef Buffer control_queue
+    cdef size_t controls_sent
     # Sending
     cdef List outbox
     cdef bint owes_abort
-    cdef uint64_t credit, offered_meta
-    cdef Buffer offers, free_slots
+    cdef uint64_t credit, rts_bytes
+    cdef Buffer rndv_sends, free_slots
     cdef uint32_t last_id
-    cdef Ways fillings       # of the message lane
-    cdef int filling         # the way of the message that is being written
-    cdef int64_t filling_ns  # and its time so far, less the waits for room
+    cdef Tuner eager_tuner       # of the message lane
+    cdef int eager_method         # the way of the message that is being written
+    cdef int64_t eager_ns  # and its time so far, less the waits for room
     cdef Op* streaming
-    cdef Note stream
+    cdef ControlFrame stream
     cdef uint64_t stream_end
     cdef Ledger* ledger
     # Receiving
@@ -260,8 +260,8 @@ cdef class Channel:
     cdef uint64_t newest_queued  # the order of the newest message of the user's that has been queued
     cdef uint64_t requeued       # how many have come back
     cdef Envelope* arriving
-    cdef uint64_t arrived, unplaced
-    cdef uint64_t charged, envelope_meta
+    cdef uint64_t arrived, stalled_bytes
+    cdef uint64_t charged, rts_bytes_received
     cdef int64_t owed  # credit to return; below 0 after a fetch
     cdef Envelope* held_back
     cdef Op fetch
@@ -273,27 +273,27 @@ cdef class Channel:
     cdef Transfer transfer
     cdef int cma_obstacle
     cdef bint cannot_split
-    cdef Ways ways
+    cdef Tuner tuner
     cdef Imports imports
     cdef Bundle* bundle  # for the next message
     # Devices
-    cdef Fleet inbound, outbound  # None until an operation needs them
+    cdef Copier inbound, outbound  # None until an operation needs them
     cdef IpcCache* device_cache
-    cdef List needy
-    cdef bint providing, heard
+    cdef List needs_memory
+    cdef bint allocating, heard
     cdef bint keeps_mappings, gdrcopy
     cdef List deferred_sends[<int>SPACES]
     cdef List deferred_receives
     cdef uint32_t deferred, polled  # how many there are; whether the progress thread is to look
     cdef int64_t deferred_at
     cdef uint64_t unmappable        # a bit for each of the peer's devices that is hidden for good
-    cdef Note wanted      # a WANT to answer, unless its kind is 0
+    cdef ControlFrame wanted      # a WANT to answer, unless its kind is 0
     cdef Buffer exported  # the allocations that the peer has mapped
     cdef uint64_t audited, audit_due
     # Windows
     cdef Buffer windows
-    cdef void* jobs[<int>MOST_JOBS]
-    cdef int job_count
+    cdef void* rma_ops[<int>MAX_RMA_OPS]
+    cdef int rma_op_count
     # Counters
     cdef Tally sent[<int>PATHS]
     cdef Tally received[<int>PATHS]
@@ -302,41 +302,41 @@ cdef class Channel:
     cdef uint32_t unreported
     cdef Stats ipc_stats, device_stats  # as they were when the channel ended
 
-    cdef int provide(self) except -1
+    cdef int allocate_device(self) except -1
 
 cdef void begin(Channel channel, Op* op, uint32_t state) noexcept nogil
 cdef void finish(Channel channel, Op* op, int error) noexcept nogil
 cdef void defer(Channel channel, Op* op, uint32_t state) noexcept nogil
 cdef void undefer(Channel channel, Op* op) noexcept nogil
 cdef void succeed(Channel channel, Op* op, Tally* tallies) noexcept nogil
-cdef void break_off(Channel channel, int error, const char* detail) noexcept nogil
+cdef void fail(Channel channel, int error, const char* detail) noexcept nogil
 cdef void count_fallback(Channel channel, int reason, bint report) noexcept nogil
-cdef void add_note(Channel channel, Note* note) noexcept nogil
-cdef void write_notes(Channel channel) noexcept nogil
+cdef void send_control(Channel channel, ControlFrame* control) noexcept nogil
+cdef void write_controls(Channel channel) noexcept nogil
 cdef void* slot_holder(Buffer* table, uint32_t slot) noexcept nogil
 cdef bint hold_slot(Buffer* table, uint32_t slot, void* holder) noexcept nogil
 cdef void free_envelope(Envelope* envelope) noexcept nogil
 cdef void free_data(Envelope* envelope) noexcept nogil
 
 
-cdef inline char* meta_of(Envelope* envelope) noexcept nogil:
+cdef inline char* header_of(Envelope* envelope) noexcept nogil:
     return <char*>(envelope + 1)
 
 
-cdef inline uint64_t table_size(Envelope* envelope) noexcept nogil:
-    return envelope.meta_size - chart_size(envelope.flags, envelope.address)
+cdef inline uint64_t arrays_size(Envelope* envelope) noexcept nogil:
+    return envelope.header_size - map_size(envelope.flags, envelope.address)
 
 
 cdef inline int path_of_eager(Channel channel, uint64_t nbytes) noexcept nogil:
     if channel.remote:
         return channel.remote
-    return VIA_INLINE if nbytes <= LARGEST_INLINE else VIA_EAGER
+    return VIA_INLINE if nbytes <= MAX_INLINE else VIA_EAGER
 
 
-cdef inline int path_of_way(int way) noexcept nogil:
-    if way >= STAGE:
-        return VIA_IPC if way == STAGE else VIA_MAPPING
-    return VIA_STREAM if way < GET else VIA_PUT if way == PUT else VIA_GET
+cdef inline int path_of_method(int method) noexcept nogil:
+    if method >= STAGE:
+        return VIA_IPC if method == STAGE else VIA_MAPPING
+    return VIA_STREAM if method < GET else VIA_PUT if method == PUT else VIA_GET
 
 
 cdef inline void await_events(Op* op, Event chain) noexcept:
@@ -352,5 +352,5 @@ cdef inline bint is_finished(Op* op) noexcept nogil:
     return load(&op.state) == FINISHED
 
 
-cdef inline Note new_note(int kind, uint32_t slot, uint32_t id, uint32_t attempt) noexcept nogil:
-    return Note(kind, 0, 0, 0, slot, id, attempt, 0, 0)
+cdef inline ControlFrame new_control(int kind, uint32_t slot, uint32_t id, uint32_t attempt) noexcept nogil:
+    return ControlFrame(kind, 0, 0, 0, slot, id, attempt, 0, 0)

@@ -31,7 +31,7 @@ from cython.cimports.pinwire._protocol.channel import (
 )
 from cython.cimports.pinwire._protocol.match_queue import Node, append, remove
 from cython.cimports.pinwire._protocol.progress import reaper
-from cython.cimports.pinwire._protocol.wire import CREDIT, WINDOWS, Note
+from cython.cimports.pinwire._protocol.wire import CREDIT, WINDOWS, ControlFrame
 from cython.cimports.pinwire._transport.link import CONTROL
 from cython.cimports.pinwire._util.buffer import Buffer, empty_buffer, extend
 
@@ -40,8 +40,8 @@ from cython.cimports.pinwire._util.buffer import Buffer, empty_buffer, extend
 class Channel:
     """One end of a connection, as the protocol sees it."""
 
-    def provide(self) -> cython.int:
-        """Allocates for the needy receives, and ends `providing`. With the GIL and no lock."""
+    def allocate_device(self) -> cython.int:
+        """Allocates for the needy receives, and ends `allocating`. With the GIL and no lock."""
         return 0
 
 
@@ -56,13 +56,13 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     """The operation must be in no list. Its owner may use it again the moment this returns."""
     op.error = error
     channel.pending -= 1
-    channel.news = True
-    unattended: bint = op.held and (op.orphaned or reaper.is_wanted())
+    channel.wake_local = True
+    unawaited: bint = op.held and (op.orphaned or reaper.is_wanted())
     if op.held:
         op.node.next = cast(pointer[Node], channel.retired)
         channel.retired = op
     store(address(op.state), FINISHED)
-    if unattended:
+    if unawaited:
         reaper.call()
 
 
@@ -71,7 +71,7 @@ def defer(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
     op.state = state
     append(deferred_list(channel, op), address(op.node))
     channel.deferred += 1
-    channel.deferred_at, channel.behind = now(), True
+    channel.deferred_at, channel.has_work = now(), True
 
 
 def undefer(channel: Channel, op: pointer[Op]) -> cython.void:
@@ -91,11 +91,11 @@ def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cytho
     finish(channel, op, MOVED if storages.have_moved(op.storages) else OK)
 
 
-def break_off(channel: Channel, error: cython.int, detail: p_const_char) -> cython.void:
+def fail(channel: Channel, error: cython.int, detail: p_const_char) -> cython.void:
     """Has the pump end the channel, once the step in hand is over."""
-    if not channel.trouble:
-        channel.trouble, channel.detail = error, detail
-        channel.behind = True
+    if not channel.pending_error:
+        channel.pending_error, channel.detail = error, detail
+        channel.has_work = True
 
 
 def count_fallback(channel: Channel, reason: cython.int, report: bint) -> cython.void:
@@ -104,27 +104,27 @@ def count_fallback(channel: Channel, reason: cython.int, report: bint) -> cython
     channel.fallbacks[reason] += 1
 
 
-def add_note(channel: Channel, note: pointer[Note]) -> cython.void:
+def send_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     """Notes are queued, never waited for: two sides that waited for room would deadlock."""
-    place = extend(address(channel.notes), sizeof(Note))
+    place = extend(address(channel.control_queue), sizeof(ControlFrame))
     if place == NULL:
-        break_off(channel, NO_MEMORY, b"a control frame of 32 bytes")
+        fail(channel, NO_MEMORY, b"a control frame of 32 bytes")
     else:
-        memcpy(place, note, sizeof(Note))
+        memcpy(place, control, sizeof(ControlFrame))
 
 
-def write_notes(channel: Channel) -> cython.void:
-    while channel.notes_sent < channel.notes.size:
-        frame = channel.link.reserve(CONTROL, sizeof(Note))
+def write_controls(channel: Channel) -> cython.void:
+    while channel.controls_sent < channel.control_queue.size:
+        frame = channel.link.reserve(CONTROL, sizeof(ControlFrame))
         if frame == NULL:
             return
-        note = cast(pointer[Note], channel.notes.data + channel.notes_sent)
-        memcpy(frame, note, sizeof(Note))
-        channel.link.commit(CONTROL, sizeof(Note))
-        channel.urgent |= note.kind != CREDIT
-        channel.notes_sent += sizeof(Note)
-    channel.notes_sent = 0
-    empty_buffer(address(channel.notes))
+        control = cast(pointer[ControlFrame], channel.control_queue.data + channel.controls_sent)
+        memcpy(frame, control, sizeof(ControlFrame))
+        channel.link.commit(CONTROL, sizeof(ControlFrame))
+        channel.urgent |= control.kind != CREDIT
+        channel.controls_sent += sizeof(ControlFrame)
+    channel.controls_sent = 0
+    empty_buffer(address(channel.control_queue))
 
 
 def slot_holder(table: pointer[Buffer], slot: uint32_t) -> p_void:

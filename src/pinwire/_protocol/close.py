@@ -17,14 +17,14 @@ def stop_receiving(channel: Channel) -> bint:
     lock(address(channel.mutex))
     first: bint = not channel.closing
     if first:
-        channel.closing = channel.news = True
-        channel.outlived = channel.error or channel.link.fate() >= link.CLOSED
+        channel.closing = channel.wake_local = True
+        channel.peer_was_lost = channel.error or channel.link.peer_state() >= link.CLOSED
         match.end_posted(channel, CLOSED_HERE)
         match.stop_fetch(channel)
         cancel.end(channel)
         rma.end(channel)
-        while channel.needy.last != NULL:
-            match.end_receive(channel, cast(pointer[Op], channel.needy.last), CLOSED_HERE)
+        while channel.needs_memory.last != NULL:
+            match.end_receive(channel, cast(pointer[Op], channel.needs_memory.last), CLOSED_HERE)
         while channel.deferred_receives.last != NULL:
             op = cast(pointer[Op], channel.deferred_receives.last)
             match.end_receive(channel, op, CLOSED_HERE)
@@ -36,7 +36,7 @@ def stop_receiving(channel: Channel) -> bint:
         if channel.pending and not channel.error:
             # Or two sides that close with sends outstanding would wait for each other.
             channel.link.announce(link.CLOSING)
-        engine.publish(channel)
+        engine.flush(channel)
     unlock(address(channel.mutex))
     return first
 
@@ -52,11 +52,11 @@ def part(channel: Channel, patience: int64_t) -> link.Delivery:
         delivery = channel.link.delivery()
     if delivery == link.UNDER_WAY and patience > 0:
         ticket = channel.link.prepare_sleep()
-        channel.attending += 1
+        channel.waiters += 1
         unlock(address(channel.mutex))
         channel.link.sleep(ticket, patience)
         lock(address(channel.mutex))
-        channel.attending -= 1
+        channel.waiters -= 1
     unlock(address(channel.mutex))
     return delivery
 
@@ -73,18 +73,18 @@ def shut(channel: Channel, complete: bint) -> cython.void:
         while messages.first != NULL:
             envelope = cast(pointer[Envelope], messages.first)
             match.drop_message(channel, envelope, CLOSED_HERE)
-    channel.link.wake_own()
+    channel.link.wake_waiters()
     channel.shut = True
     channel.max_queued = ~cast(cython.ulonglong, 0)  # no more credit is returned
-    free_buffer(address(channel.notes))
-    free_buffer(address(channel.offers))
+    free_buffer(address(channel.control_queue))
+    free_buffer(address(channel.rndv_sends))
     free_buffer(address(channel.free_slots))
     free_buffer(address(channel.envelopes))
     free_buffer(address(channel.exported))
     free_buffer(address(channel.transfer.remote_pieces))
     unlock(address(channel.mutex))
-    channel_set.strike(channel)
-    while load(address(channel.attending)):
+    channel_set.unregister(channel)
+    while load(address(channel.waiters)):
         usleep(20)
 
 

@@ -13,7 +13,7 @@ from cython.cimports.pinwire._protocol.channel import FINISHED, MATCHED, Channel
 
 
 def hold(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
-    cost = wire.cost(envelope.meta_size + envelope.nbytes, envelope.viewed, channel.max_queued)
+    cost = wire.cost(envelope.header_size + envelope.nbytes, envelope.viewed, channel.max_queued)
     if cost > channel.max_queued:
         return  # there will never be room
     first = channel.held_back
@@ -38,7 +38,7 @@ def is_due(channel: Channel) -> bint:
     envelope = channel.held_back
     if envelope == NULL or channel.fetch.state != FINISHED or channel.closing:
         return False
-    cost = wire.cost(envelope.meta_size + envelope.nbytes, envelope.viewed, channel.max_queued)
+    cost = wire.cost(envelope.header_size + envelope.nbytes, envelope.viewed, channel.max_queued)
     used: uint64_t = channel.charged - channel.owed
     return used + max(cost, channel.max_queued // 16) <= channel.max_queued
 
@@ -47,7 +47,7 @@ def start(channel: Channel) -> cython.void:
     """The message stays in the queue meanwhile, and a receive that takes it stops the fetch."""
     envelope, op = channel.held_back, address(channel.fetch)
     unhold(channel, envelope)
-    channel.behind = True
+    channel.has_work = True
     if not envelope.queued:
         return
     envelope.data = cast(p_char, malloc(envelope.nbytes + 1))

@@ -5,9 +5,9 @@ from pinwire._protocol.match_queue cimport Selector, Tag
 # A message that is one frame. In the ring, the peer can still write to its bytes.
 cdef struct Whole:
     Tag tag
-    char* meta
+    char* header
     char* data
-    uint32_t meta_size
+    uint32_t header_size
     uint32_t nbytes
 
 cdef int send(Channel channel, Whole* message) noexcept nogil
@@ -17,9 +17,9 @@ cdef int take(Channel channel, Whole* message) noexcept nogil
 cdef void leave(Channel channel) noexcept nogil
 
 
-cdef inline bint is_clear(Channel channel) noexcept nogil:
+cdef inline bint is_usable(Channel channel) noexcept nogil:
     # No message is older than the next frame, and no receive older than the caller's.
     return not (
-        channel.pending | channel.queued | channel.closing | channel.error | channel.trouble
-        | channel.behind | <size_t>channel.arriving | <size_t>channel.bundle
+        channel.pending | channel.queued | channel.closing | channel.error | channel.pending_error
+        | channel.has_work | <size_t>channel.arriving | <size_t>channel.bundle
     )

@@ -1,10 +1,10 @@
 from libc.stdint cimport uint64_t
 from pinwire._protocol.channel cimport Channel, Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
-from pinwire._transport.link cimport Verdict
+from pinwire._transport.link cimport RndvOutcome
 
 cdef enum:
-    LARGEST_QUICK_COPY = 128 << 10  # more than this is not copied while the GIL is held
+    MAX_QUICK_COPY = 128 << 10  # more than this is not copied while the GIL is held
 
 cdef void seek_message(Channel channel, Op* op) noexcept nogil
 cdef void receive_claimed(Channel channel, Op* op, Envelope* envelope) noexcept nogil
@@ -16,16 +16,12 @@ cdef void complete(Channel channel, Op* op, int error) noexcept nogil
 cdef Envelope* find_message(Channel channel, int space, Selector* selector) noexcept nogil
 cdef void unqueue(Channel channel, Envelope* envelope) noexcept nogil
 cdef void drop_message(Channel channel, Envelope* envelope, int error) noexcept nogil
-cdef void discard(Channel channel, Envelope* envelope, Verdict verdict) noexcept nogil
+cdef void discard(Channel channel, Envelope* envelope, RndvOutcome outcome) noexcept nogil
 cdef void end_receive(Channel channel, Op* op, int error) noexcept nogil
 cdef void end_posted(Channel channel, int error) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil
-cdef void repay(Channel channel, uint64_t cost) noexcept nogil
+cdef void return_credit(Channel channel, uint64_t cost) noexcept nogil
 cdef void stop_fetch(Channel channel) noexcept nogil
 cdef void stop_transfer(Channel channel) noexcept nogil
 
-cdef bint start_receiving(Channel channel, Op* op, Envelope* envelope) noexcept nogil
-cdef bint keep_rest(Channel channel, Op* op) noexcept nogil
-cdef void unbind(Channel channel, Op* op) noexcept nogil
 cdef void account(Channel channel, Envelope* envelope) noexcept nogil
-cdef bint read_back(Channel channel, Op* op, Envelope* envelope, uint64_t size) noexcept nogil

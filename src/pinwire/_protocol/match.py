@@ -18,32 +18,32 @@ from cython.cimports.pinwire._protocol.channel import (
     DEFERRED_RECEIVE,
     DEVICE_FAILED,
     FINISHED,
-    LANDING,
     MALFORMED,
     MATCHED,
     MISMATCH,
     MOVED,
-    NEEDY,
+    NEEDS_DEVICE_MEMORY,
+    NO_DEVICE_TARGET,
     NO_MEMORY,
     OK,
     POSTED,
+    RECEIVING_EAGER,
     SENDER_WITHDREW,
-    UNPROVIDED,
     Channel,
     Envelope,
     Matcher,
     Op,
-    add_note,
-    break_off,
     defer,
+    fail,
     finish,
     free_envelope,
     hold_slot,
-    new_note,
+    new_control,
+    send_control,
     succeed,
     undefer,
 )
-from cython.cimports.pinwire._protocol.match import LARGEST_QUICK_COPY
+from cython.cimports.pinwire._protocol.match import MAX_QUICK_COPY
 from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 from cython.cimports.pinwire._protocol.rndv import device_ipc
 from cython.cimports.pinwire._transport import link
@@ -85,7 +85,7 @@ def deliver(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         free_envelope(envelope)
         return
     match_index.enqueue(channel.matchers + envelope.space, envelope)
-    envelope.queued = channel.news = True
+    envelope.queued = channel.wake_local = True
     channel.queued += 1
     envelope.queued_at = envelope.queued_at or coarse_now()
     if envelope.space == wire.USER:
@@ -103,14 +103,14 @@ def take_receive(channel: Channel, space: cython.int, tag: Tag) -> pointer[Op]:
 def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
     """Finds the payload a place. If there is none the receive fails and the message is free."""
     op.node.tag, op.nbytes, op.path = envelope.node.tag, envelope.nbytes, envelope.path
-    most_kept = channel.max_queued if envelope.offered else UINT64_MAX
+    max_kept = channel.max_queued if envelope.at_sender else UINT64_MAX
     op.viewed = envelope.viewed
     error: cython.int = MOVED
     if not storages.have_moved(op.storages):
-        error = op.place(op, envelope, most_kept)
-    if error != OK and error != MISMATCH and error != UNPROVIDED:
+        error = op.place(op, envelope, max_kept)
+    if error != OK and error != MISMATCH and error != NO_DEVICE_TARGET:
         if error == MALFORMED:
-            break_off(channel, error, b"a table of arrays that makes no sense")
+            fail(channel, error, b"a table of arrays that makes no sense")
         finish(channel, op, error)
         return False
     op.refusal = error
@@ -118,18 +118,21 @@ def bind(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def start_receiving(channel: Channel, op: pointer[Op], envelope: pointer[Envelope]) -> bint:
     if not bind(channel, op, envelope):
         return False
     if op.event != NULL:
         defer(channel, op, DEFERRED_RECEIVE)
-    elif op.refusal == UNPROVIDED:
-        op.state, channel.news, channel.behind = NEEDY, True, True
-        match_queue.append(address(channel.needy), address(op.node))
-    elif envelope.offered or envelope.nbytes > LARGEST_QUICK_COPY:
+    elif op.refusal == NO_DEVICE_TARGET:
+        op.state, channel.wake_local, channel.has_work = NEEDS_DEVICE_MEMORY, True, True
+        match_queue.append(address(channel.needs_memory), address(op.node))
+    elif envelope.at_sender or envelope.nbytes > MAX_QUICK_COPY:
         op.state = MATCHED
         match_queue.append(address(channel.transfers), address(op.node))
-        channel.behind = True
+        channel.has_work = True
     else:
         layout.copy(address(op.cursor), envelope.data, envelope.nbytes, layout.SCATTER)
         complete(channel, op, OK)
@@ -150,7 +153,7 @@ def complete(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
     account(channel, envelope)
     envelope.op = NULL
     if op == address(channel.fetch):
-        size = envelope.meta_size + envelope.nbytes
+        size = envelope.header_size + envelope.nbytes
         envelope.cost = wire.cost(size, envelope.viewed, channel.max_queued)
         channel.owed -= envelope.cost
         finish(channel, op, error)
@@ -163,25 +166,25 @@ def complete(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
 
 def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     """Frees the slot or the credit that a message took."""
-    if envelope.offered:
+    if envelope.at_sender:
         hold_slot(address(channel.envelopes), envelope.slot, NULL)
-        channel.envelope_meta -= envelope.meta_size
-        envelope.offered = False
+        channel.rts_bytes_received -= envelope.header_size
+        envelope.at_sender = False
         if envelope.next_held != NULL:
             credit.unhold(channel, envelope)
         if channel.salvage.envelope == envelope:
             cancel.end(channel)
-    repay(channel, envelope.cost)
+    return_credit(channel, envelope.cost)
     envelope.cost = 0
 
 
-def repay(channel: Channel, cost: uint64_t) -> cython.void:
+def return_credit(channel: Channel, cost: uint64_t) -> cython.void:
     channel.owed += cost
-    channel.behind |= channel.held_back != NULL and credit.is_due(channel)
+    channel.has_work |= channel.held_back != NULL and credit.is_due(channel)
     if channel.owed > cast(int64_t, channel.max_queued // 16):
-        note = new_note(wire.CREDIT, 0, 0, 0)
-        note.value = channel.owed
-        add_note(channel, address(note))
+        control = new_control(wire.CREDIT, 0, 0, 0)
+        control.value = channel.owed
+        send_control(channel, address(control))
         channel.charged -= channel.owed
         channel.owed = 0
 
@@ -192,9 +195,9 @@ def find_message(
     messages = address(channel.matchers[space].messages)
     while messages.nodes.first != NULL:
         envelope = match_index.oldest_message(channel.matchers + space, selector)
-        if envelope == NULL or not envelope.offered:
+        if envelope == NULL or not envelope.at_sender:
             return envelope
-        if channel.link.still_offered(envelope.slot, envelope.id):
+        if channel.link.is_rndv_open(envelope.slot, envelope.id):
             return envelope
         drop_message(channel, envelope, SENDER_WITHDREW)
     return NULL
@@ -238,27 +241,32 @@ def drop_message(channel: Channel, envelope: pointer[Envelope], error: cython.in
         seek_message(channel, op)
 
 
-def discard(channel: Channel, envelope: pointer[Envelope], verdict: link.Verdict) -> cython.void:
+def discard(
+    channel: Channel, envelope: pointer[Envelope], outcome: link.RndvOutcome
+) -> cython.void:
     """Has done with a message that is in no queue, without its payload. The caller frees it."""
-    if envelope.offered:
-        channel.link.settle(False, envelope.slot, envelope.id, verdict)
-        note = new_note(wire.DONE, envelope.slot, envelope.id, 0)
-        note.verdict = verdict
-        add_note(channel, address(note))
+    if envelope.at_sender:
+        channel.link.resolve(False, envelope.slot, envelope.id, outcome)
+        control = new_control(wire.FIN, envelope.slot, envelope.id, 0)
+        control.outcome = outcome
+        send_control(channel, address(control))
     account(channel, envelope)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def unbind(channel: Channel, op: pointer[Op]) -> cython.void:
     envelope = op.envelope
     if channel.transfer.op == op:
-        if envelope.offered:
-            note = new_note(wire.STOP, envelope.slot, envelope.id, 0)
-            add_note(channel, address(note))
+        if envelope.at_sender:
+            control = new_control(wire.STOP, envelope.slot, envelope.id, 0)
+            send_control(channel, address(control))
         stop_transfer(channel)
     if op.state == MATCHED:
         match_queue.remove(address(channel.transfers), address(op.node))
-    elif op.state == NEEDY:
-        match_queue.remove(address(channel.needy), address(op.node))
+    elif op.state == NEEDS_DEVICE_MEMORY:
+        match_queue.remove(address(channel.needs_memory), address(op.node))
     elif op.state == DEFERRED_RECEIVE:
         undefer(channel, op)
     op.envelope, envelope.op = NULL, NULL
@@ -268,7 +276,7 @@ def stop_transfer(channel: Channel) -> cython.void:
     transfer = address(channel.transfer)
     if transfer.granted:
         channel.link.revoke()
-    if channel.remote and transfer.way == wire.GET:
+    if channel.remote and transfer.method == wire.GET:
         channel.link.stop_reading(transfer.reading.epoch)
     if transfer.op.on_device:
         channel.inbound.finish()
@@ -276,7 +284,7 @@ def stop_transfer(channel: Channel) -> cython.void:
         device_ipc.stop(channel)
     transfer.op, transfer.granted = NULL, 0
     empty_buffer(address(transfer.remote_pieces))
-    channel.behind |= channel.transfers.first != channel.transfers.last
+    channel.has_work |= channel.transfers.first != channel.transfers.last
 
 
 def end_receive(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
@@ -286,29 +294,32 @@ def end_receive(channel: Channel, op: pointer[Op], error: cython.int) -> cython.
         finish(channel, op, error)
         return
     envelope = op.envelope
-    landing: bint = op.state == LANDING
-    if landing and not read_back(channel, op, envelope, channel.arrived - envelope.meta_size):
+    is_arriving: bint = op.state == RECEIVING_EAGER
+    if is_arriving and not read_back(channel, op, envelope, channel.arrived - envelope.header_size):
         channel.arriving = NULL
     keep_rest(channel, op)
     unbind(channel, op)
     finish(channel, op, error)
-    if landing and channel.arriving == NULL:
+    if is_arriving and channel.arriving == NULL:
         free_envelope(envelope)
-    elif not landing and not envelope.claimed:
+    elif not is_arriving and not envelope.claimed:
         deliver(channel, envelope)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def keep_rest(channel: Channel, op: pointer[Op]) -> bint:
     """Has a remote transfer go on without its receive, if anyone may still want the message."""
     envelope = op.envelope
-    if not (channel.remote and channel.transfer.op == op and envelope.offered):
+    if not (channel.remote and channel.transfer.op == op and envelope.at_sender):
         return False
-    if channel.transfer.way == wire.GET:  # the sender waits, and the offer stands
+    if channel.transfer.method == wire.GET:  # the sender waits, and the offer stands
         return False
-    if channel.closing or channel.error or channel.trouble or envelope.space >= wire.WINDOWS:
+    if channel.closing or channel.error or channel.pending_error or envelope.space >= wire.WINDOWS:
         return False
     if op.on_device and (has_failed(op.failure) or has_failed(channel.inbound.finish())):
-        break_off(channel, DEVICE_FAILED, b"a message that cannot be sent again")
+        fail(channel, DEVICE_FAILED, b"a message that cannot be sent again")
         return False
     if envelope.data == NULL and not read_back(channel, op, envelope, channel.transfer.moved):
         return False
@@ -337,13 +348,16 @@ def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
         deliver(channel, envelope)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def read_back(
     channel: Channel, op: pointer[Op], envelope: pointer[Envelope], size: uint64_t
 ) -> bint:
     """Gives the envelope its own copy of the payload, of which `size` bytes are in the target."""
     envelope.data = cast(p_char, malloc(envelope.nbytes + 1))
     if envelope.data == NULL:
-        break_off(channel, NO_MEMORY, b"the message of a withdrawn receive")
+        fail(channel, NO_MEMORY, b"the message of a withdrawn receive")
         return False
     envelope.owns_data = True
     layout.start(address(op.cursor), op.cursor.first)
@@ -355,5 +369,5 @@ def read_back(
     failed = has_failed(channel.inbound.finish())
     channel.inbound.failure = earlier
     if failed:
-        break_off(channel, DEVICE_FAILED, b"the message of a withdrawn receive")
+        fail(channel, DEVICE_FAILED, b"the message of a withdrawn receive")
     return not failed

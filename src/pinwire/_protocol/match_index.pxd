@@ -3,7 +3,7 @@ from pinwire._protocol.match_queue cimport Node, Selector, Tag
 
 cdef enum:
     SHORT_SEARCH = 32  # messages
-    MOST_INDEXES = 16
+    MAX_INDEXES = 16
 
 # Stands for a message in one index.
 cdef struct Proxy:
@@ -19,9 +19,3 @@ cdef Op* any_receive(Matcher* matcher) noexcept nogil
 cdef void enqueue(Matcher* matcher, Envelope* envelope) noexcept nogil
 cdef void dequeue(Matcher* matcher, Envelope* envelope) noexcept nogil
 cdef Envelope* oldest_message(Matcher* matcher, Selector* selector) noexcept nogil
-
-cdef Masked** link_to(Masked** first, Tag mask) noexcept nogil
-cdef Masked* index_for(Matcher* matcher, Tag mask) noexcept nogil
-cdef bint add_proxy(Masked* index, Envelope* envelope) noexcept nogil
-cdef void drop_proxies(Envelope* envelope) noexcept nogil
-cdef void drop_indexes(Matcher* matcher) noexcept nogil

@@ -9,7 +9,7 @@ from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.pinwire._protocol import match_queue
 from cython.cimports.pinwire._protocol.channel import Envelope, Masked, Matcher, Op
-from cython.cimports.pinwire._protocol.match_index import MOST_INDEXES, SHORT_SEARCH, Proxy
+from cython.cimports.pinwire._protocol.match_index import MAX_INDEXES, SHORT_SEARCH, Proxy
 from cython.cimports.pinwire._protocol.match_queue import Node, Selector, Tag
 
 
@@ -107,6 +107,9 @@ def oldest_message(matcher: pointer[Matcher], selector: pointer[Selector]) -> po
     return cast(pointer[Envelope], node)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def link_to(first: pointer[pointer[Masked]], mask: Tag) -> pointer[pointer[Masked]]:
     """The link that points to the mask's queue, or the empty one where it would go."""
     while first[0] != NULL and (first[0].mask.low != mask.low or first[0].mask.high != mask.high):
@@ -114,13 +117,16 @@ def link_to(first: pointer[pointer[Masked]], mask: Tag) -> pointer[pointer[Maske
     return first
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def index_for(matcher: pointer[Matcher], mask: Tag) -> pointer[Masked]:
     """NULL if there is no room for it. The search is then slower, and still right."""
     link = link_to(address(matcher.indexes), mask)
     if link[0] != NULL:
         return link[0]
     index: pointer[Masked] = matcher.indexes
-    for _ in range(MOST_INDEXES - 1):
+    for _ in range(MAX_INDEXES - 1):
         index = NULL if index == NULL else index.next
     if index == NULL:
         link[0] = cast(pointer[Masked], calloc(1, sizeof(Masked)))
@@ -137,6 +143,9 @@ def index_for(matcher: pointer[Matcher], mask: Tag) -> pointer[Masked]:
     return index
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def add_proxy(index: pointer[Masked], envelope: pointer[Envelope]) -> bint:
     proxy = cast(pointer[Proxy], malloc(sizeof(Proxy)))
     if proxy == NULL:
@@ -149,6 +158,9 @@ def add_proxy(index: pointer[Masked], envelope: pointer[Envelope]) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def drop_proxies(envelope: pointer[Envelope]) -> cython.void:
     while envelope.proxies != NULL:
         proxy = cast(pointer[Proxy], envelope.proxies)
@@ -157,6 +169,9 @@ def drop_proxies(envelope: pointer[Envelope]) -> cython.void:
         free(proxy)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def drop_indexes(matcher: pointer[Matcher]) -> cython.void:
     node: pointer[Node] = matcher.messages.nodes.first
     while node != NULL:

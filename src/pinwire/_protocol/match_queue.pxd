@@ -35,10 +35,6 @@ cdef void enqueue(Queue* queue, Node* node) noexcept nogil
 cdef void dequeue(Queue* queue, Node* node) noexcept nogil
 cdef Node* oldest_with(Queue* queue, Tag tag) noexcept nogil
 
-cdef Node** find_place(Queue* queue, Tag tag) noexcept nogil
-cdef Node* twin_before(Node* node, Node* oldest, Node* near) noexcept nogil
-cdef void grow(Queue* queue) noexcept nogil
-
 
 cdef inline bint is_exact(Selector* selector) noexcept nogil:
     return selector.mask.low == ~(<uint64_t>0) and selector.mask.high == 0xFFFFFFFFULL

@@ -55,6 +55,9 @@ def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
     node.twin_next.twin_prev = node
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def twin_before(node: pointer[Node], oldest: pointer[Node], near: pointer[Node]) -> pointer[Node]:
     """For a node that is neither the oldest nor the newest of its tag."""
     before: pointer[Node] = oldest.twin_prev
@@ -93,6 +96,9 @@ def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
     return find_place(queue, tag)[0]
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
     """The link that points to the tag's oldest node, or the empty one where it would go."""
     place = address(queue.only_bucket)
@@ -107,6 +113,9 @@ def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
     return place
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def grow(queue: pointer[Queue]) -> cython.void:
     """Without memory the queue is slower, and still right."""
     count: uint64_t = max(64, 4 * (queue.bucket_mask + 1))

@@ -12,9 +12,9 @@ cdef struct Seen:
     uint64_t order
     int64_t queued_at
 
-cdef void post_send(Channel channel, Op* op, bint attended) noexcept nogil
+cdef void post_send(Channel channel, Op* op, bint will_wait) noexcept nogil
 cdef bint has_no_room(Channel channel, Op* op) noexcept nogil
-cdef void post_receive(Channel channel, Op* op, Envelope* claimed, bint attended) noexcept nogil
+cdef void post_receive(Channel channel, Op* op, Envelope* claimed, bint will_wait) noexcept nogil
 cdef bint withdraw(Channel channel, Op* op) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil
 cdef void make_progress(Channel channel, Op* goal) noexcept nogil
@@ -30,5 +30,3 @@ cdef bint list_messages(Channel channel, Buffer* seen, uint64_t after, size_t mo
 cdef int peer_pid(Channel channel) noexcept nogil
 cdef void unmap_idle(Channel channel) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil
-
-cdef void leave(Channel channel, Op* op, bint attended) noexcept nogil

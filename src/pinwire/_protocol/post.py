@@ -21,8 +21,8 @@ from cython.cimports.pinwire._protocol.channel import (
     Envelope,
     Op,
     begin,
-    break_off,
     defer,
+    fail,
     finish,
     free_envelope,
     hold_slot,
@@ -35,25 +35,25 @@ from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
-def post_send(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
-    """`attended` says that the caller will wait for it, so nobody else need be called."""
+def post_send(channel: Channel, op: pointer[Op], will_wait: bint) -> cython.void:
+    """`will_wait` says that the caller will wait for it, so nobody else need be called."""
     lock_politely(address(channel.mutex))
     if channel.credit < send.cost_of(channel, op):
         # For the credit that has come, which on a remote link may wait behind messages.
-        engine.pump(channel, NULL, engine.LIGHT if channel.remote else engine.POSTED_ONLY)
+        engine.progress(channel, NULL, engine.LIGHT if channel.remote else engine.POSTED_ONLY)
     begin(channel, op, WAITING)
-    fate: link.Fate = link.OPEN if channel.error else channel.link.fate()
+    peer_state: link.PeerState = link.OPEN if channel.error else channel.link.peer_state()
     if channel.closing or channel.error:
         finish(channel, op, CLOSED_HERE if channel.closing else channel.error)
-    elif fate != link.OPEN:
-        finish(channel, op, engine.send_error(channel, fate))
+    elif peer_state != link.OPEN:
+        finish(channel, op, engine.send_error(channel, peer_state))
     elif op.event != NULL or (channel.deferred and channel.deferred_sends[op.space].first != NULL):
         defer(channel, op, DEFERRED)
     else:
         match_queue.append(address(channel.outbox), address(op.node))
         send.write_messages(channel)
     channel.woke_peer = False
-    leave(channel, op, attended)
+    leave(channel, op, will_wait)
 
 
 def has_no_room(channel: Channel, op: pointer[Op]) -> bint:
@@ -67,21 +67,23 @@ def has_no_room(channel: Channel, op: pointer[Op]) -> bint:
     usual: bint = cost <= channel.peer_max_queued - channel.peer_max_queued // 16
     full: bint = False
     if usual and op.nbytes <= channel.eager_limit and channel.credit < cost:
-        is_open: bint = not (channel.closing or channel.error) and channel.link.fate() == link.OPEN
+        is_open: bint = (
+            not (channel.closing or channel.error) and channel.link.peer_state() == link.OPEN
+        )
         if is_open and not channel.link.peer_is_busy():
-            engine.pump(channel, NULL, engine.POSTED_ONLY)  # for the credit that has come
-            engine.hand_over(channel)
+            engine.progress(channel, NULL, engine.POSTED_ONLY)  # for the credit that has come
+            engine.leave_to_async(channel)
             full = channel.credit < cost and not channel.error
     unlock(address(channel.mutex))
     return full
 
 
 def post_receive(
-    channel: Channel, op: pointer[Op], claimed: pointer[Envelope], attended: bint
+    channel: Channel, op: pointer[Op], claimed: pointer[Envelope], will_wait: bint
 ) -> cython.void:
     lock_politely(address(channel.mutex))
     begin(channel, op, POSTED)
-    channel.neglected = False
+    channel.is_unread = False
     if channel.closing:
         finish(channel, op, CLOSED_HERE)
     elif claimed != NULL:
@@ -90,18 +92,21 @@ def post_receive(
         match.seek_message(channel, op)
     if op.state != FINISHED:
         channel.link.set_busy(True)
-        if channel.behind or channel.link.has_news():
-            engine.pump(channel, op, engine.LIGHT)
-    leave(channel, op, attended)
+        if channel.has_work or channel.link.poll():
+            engine.progress(channel, op, engine.LIGHT)
+    leave(channel, op, will_wait)
 
 
-def leave(channel: Channel, op: pointer[Op], attended: bint) -> cython.void:
-    if channel.trouble and not channel.error:
-        engine.pump(channel, NULL, engine.LIGHT)
-    engine.publish(channel)
-    if not attended or op.state == FINISHED:
-        engine.hand_over(channel)
-    if not attended and op.state != FINISHED:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def leave(channel: Channel, op: pointer[Op], will_wait: bint) -> cython.void:
+    if channel.pending_error and not channel.error:
+        engine.progress(channel, NULL, engine.LIGHT)
+    engine.flush(channel)
+    if not will_wait or op.state == FINISHED:
+        engine.leave_to_async(channel)
+    if not will_wait and op.state != FINISHED:
         op.held = True
     unlock(address(channel.mutex))
 
@@ -128,9 +133,9 @@ def give_back(channel: Channel, op: pointer[Op]) -> cython.void:
 def make_progress(channel: Channel, goal: pointer[Op]) -> cython.void:
     """Does the light work towards one operation or, if `goal` is NULL, towards all."""
     lock_politely(address(channel.mutex))
-    if not channel.shut and channel.link.has_news():
-        engine.pump(channel, goal, engine.POSTED_ONLY)
-        engine.hand_over(channel)
+    if not channel.shut and channel.link.poll():
+        engine.progress(channel, goal, engine.POSTED_ONLY)
+        engine.leave_to_async(channel)
     unlock(address(channel.mutex))
 
 
@@ -150,9 +155,9 @@ def probe(
         unlock(address(channel.mutex))
         return CLOSED_HERE
     envelope = match.find_message(channel, space, selector)
-    if (envelope == NULL or envelope.offered) and channel.link.has_news():
-        engine.pump(channel, NULL, engine.LIGHT)
-        engine.hand_over(channel)
+    if (envelope == NULL or envelope.at_sender) and channel.link.poll():
+        engine.progress(channel, NULL, engine.LIGHT)
+        engine.leave_to_async(channel)
         envelope = match.find_message(channel, space, selector)
     outcome: cython.int = channel.error or -1
     if envelope != NULL:
@@ -173,8 +178,8 @@ def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cyt
         free_envelope(envelope)
     else:
         match.deliver(channel, envelope)
-    engine.publish(channel)
-    engine.hand_over(channel)
+    engine.flush(channel)
+    engine.leave_to_async(channel)
     unlock(address(channel.mutex))
 
 
@@ -184,7 +189,7 @@ def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython
     error: cython.int = CLOSED_HERE if channel.closing else channel.error
     if not error and not hold_slot(address(channel.windows), slot, window):
         error = NO_MEMORY
-    engine.hand_over(channel)
+    engine.leave_to_async(channel)
     unlock(address(channel.mutex))
     return error
 
@@ -193,16 +198,16 @@ def revoke(channel: Channel, slot: uint32_t) -> cython.void:
     """It may wait briefly: release the GIL."""
     lock_politely(address(channel.mutex))
     rma.revoke(channel, slot)
-    engine.publish(channel)
-    engine.hand_over(channel)
+    engine.flush(channel)
+    engine.leave_to_async(channel)
     unlock(address(channel.mutex))
 
 
 def reject(channel: Channel, detail: p_const_char) -> cython.void:
     """Ends the channel over something malformed that only the layers above could see."""
     lock_politely(address(channel.mutex))
-    break_off(channel, MALFORMED, detail)
-    engine.pump(channel, NULL, engine.LIGHT)
+    fail(channel, MALFORMED, detail)
+    engine.progress(channel, NULL, engine.LIGHT)
     unlock(address(channel.mutex))
 
 
@@ -221,9 +226,9 @@ def list_messages(
 ) -> bint:
     """The oldest of the user's queued messages that came `after` an order. False without memory."""
     lock_politely(address(channel.mutex))
-    if not channel.closing and channel.link.has_news():
-        engine.pump(channel, NULL, engine.LIGHT)
-        engine.hand_over(channel)
+    if not channel.closing and channel.link.poll():
+        engine.progress(channel, NULL, engine.LIGHT)
+        engine.leave_to_async(channel)
     messages = address(channel.matchers[wire.USER].messages.nodes)
     node: pointer[Node] = messages.first
     if after:

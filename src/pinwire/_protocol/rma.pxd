@@ -1,19 +1,19 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
-from pinwire._memory.rows cimport Choice
-from pinwire._protocol.rndv.source_map cimport Record
+from pinwire._memory.rows cimport RowSelection
+from pinwire._protocol.rndv.source_map cimport DeviceAllocation
 from pinwire._protocol.channel cimport Channel, Envelope, Op
-from pinwire._transport.mr_set cimport Reach
+from pinwire._transport.mr_set cimport MrTable
 
 # Ask.verb
 cdef enum:
     READ
-    READ_BY_OFFER  # the reader's arrays are on a device
+    READ_BY_RNDV  # the reader's arrays are on a device
     WRITE          # the message's payload is what to write
 
 # The table of a request, which its index follows if `listed`.
-cdef struct Ask:
+cdef struct RmaRequest:
     uint8_t verb
     uint8_t listed
     uint8_t unused[2]
@@ -30,42 +30,35 @@ cdef enum:
     NOT_SERVED
 
 # Like arrays, for one-sided access.
-cdef struct Pools:
+cdef struct WindowArrays:
     Piece* pools
     uint64_t count
     int64_t rows
     bint on_device
     Piece* spans  # NULL unless all are shared
-    Record* records
+    DeviceAllocation* records
     uint64_t record_count
-    Reach* shown   # what a remote peer may read, or NULL
-    Reach* target  # and what this side may read into
+    MrTable* remote_mrs   # what a remote peer may read, or NULL
+    MrTable* target  # and what this side may read into
 
 cdef struct Exposed:
-    Pools* arrays
+    WindowArrays* arrays
     char secret[16]
     bint writable
     Buffer storages
 
-cdef struct Job:
+cdef struct RmaOp:
     Op op
     Exposed* window
     Envelope* request  # of a read, for its index
     Buffer pieces
-    Buffer meta
+    Buffer header
 
 cdef void serve(Channel channel) noexcept nogil
 cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
-cdef void end_reads(Channel channel) noexcept nogil
+cdef void fail_reads(Channel channel) noexcept nogil
 cdef void end(Channel channel) noexcept nogil
 cdef bint load(
-    Channel channel, Op* op, Buffer* meta, Pools* arrays, Choice* choice, Piece* pieces,
+    Channel channel, Op* op, Buffer* header, WindowArrays* arrays, RowSelection* selection, Piece* pieces,
     uint64_t nbytes
 ) noexcept nogil
-
-cdef void start(Channel channel, Envelope* envelope) noexcept nogil
-cdef int look_up(Channel channel, Job* job, Envelope* envelope, Choice* choice) noexcept nogil
-cdef void answer(Channel channel, Job* job, int status, Choice* choice, int64_t size) noexcept nogil
-cdef int place(Op* op, Envelope* envelope, uint64_t most_kept) noexcept nogil
-cdef void withdraw(Channel channel, Job* job, int error) noexcept nogil
-cdef void reap(Channel channel) noexcept nogil

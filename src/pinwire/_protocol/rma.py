@@ -12,14 +12,14 @@ from cython.cimports.libc.string import memcmp
 from cython.cimports.pinwire._memory import rows, storages
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._memory.rows import Choice
+from cython.cimports.pinwire._memory.rows import RowSelection
 from cython.cimports.pinwire._protocol import match, match_queue, send, wire
 from cython.cimports.pinwire._protocol.channel import (
     CLOSED_HERE,
     DEVICE_FAILED,
     FINISHED,
     MALFORMED,
-    MOST_JOBS,
+    MAX_RMA_OPS,
     NO_MEMORY,
     OK,
     PEER_CLOSED,
@@ -29,25 +29,25 @@ from cython.cimports.pinwire._protocol.channel import (
     Channel,
     Envelope,
     Op,
+    arrays_size,
     begin,
-    break_off,
+    fail,
     free_envelope,
+    header_of,
     hold_slot,
-    meta_of,
     slot_holder,
-    table_size,
 )
 from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 from cython.cimports.pinwire._protocol.rma import (
     NOT_OPEN,
     NOT_SERVED,
-    READ_BY_OFFER,
+    READ_BY_RNDV,
     SERVED,
     WRITE,
-    Ask,
     Exposed,
-    Job,
-    Pools,
+    RmaOp,
+    RmaRequest,
+    WindowArrays,
 )
 from cython.cimports.pinwire._protocol.rndv import rdma_read, source_map
 from cython.cimports.pinwire._protocol.rndv.source_map import Sources
@@ -58,180 +58,214 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 def serve(channel: Channel) -> cython.void:
     reap(channel)
     anything = Selector(Tag(0, 0), Tag(0, 0))
-    while channel.job_count < MOST_JOBS and not (
-        channel.closing or channel.error or channel.trouble
+    while channel.rma_op_count < MAX_RMA_OPS and not (
+        channel.closing or channel.error or channel.pending_error
     ):
         envelope = match.find_message(channel, wire.WINDOWS, address(anything))
         if envelope == NULL:
             return
         match.unqueue(channel, envelope)
         start(channel, envelope)
-        channel.behind = True
+        channel.has_work = True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
-    choice = cython.declare(Choice)
-    job = cast(pointer[Job], calloc(1, sizeof(Job)))
-    status: cython.int = -1 if job == NULL else look_up(channel, job, envelope, address(choice))
+    selection = cython.declare(RowSelection)
+    rma_op = cast(pointer[RmaOp], calloc(1, sizeof(RmaOp)))
+    status: cython.int = (
+        -1 if rma_op == NULL else look_up(channel, rma_op, envelope, address(selection))
+    )
     nbytes: int64_t = 0
     if status == SERVED:
-        arrays = job.window.arrays
-        nbytes = rows.select(arrays.pools, arrays.count, address(choice), address(job.pieces))
+        arrays = rma_op.window.arrays
+        nbytes = rows.select(arrays.pools, arrays.count, address(selection), address(rma_op.pieces))
         status = NOT_SERVED if nbytes < 0 else SERVED
-    ask = cast(pointer[Ask], meta_of(envelope))
-    writes: bint = status >= 0 and ask.verb == WRITE
+    request_header = cast(pointer[RmaRequest], header_of(envelope))
+    writes: bint = status >= 0 and request_header.verb == WRITE
     if writes and status == SERVED and cast(uint64_t, nbytes) != envelope.nbytes:
         status = -1
-    if job == NULL:
-        break_off(channel, NO_MEMORY, b"the record of a request")
+    if rma_op == NULL:
+        fail(channel, NO_MEMORY, b"the record of a request")
     else:
-        channel.jobs[channel.job_count] = job
-        channel.job_count += 1
+        channel.rma_ops[channel.rma_op_count] = rma_op
+        channel.rma_op_count += 1
         if status < 0:
-            break_off(channel, MALFORMED, b"a request outside its window")
+            fail(channel, MALFORMED, b"a request outside its window")
     if status < 0 or (writes and status != SERVED):
         match.discard(
             channel, envelope, link.REFUSED_DEVICE if status == NOT_SERVED else link.REFUSED_KEY
         )
         free_envelope(envelope)
     elif writes:
-        op = address(job.op)
-        op.space, op.place, op.context = wire.WINDOWS, place, job
-        op.on_device = op.bounced = job.window.arrays.on_device
-        op.reach = job.window.arrays.target
+        op = address(rma_op.op)
+        op.space, op.place, op.context = wire.WINDOWS, place, rma_op
+        op.on_device = op.bounced = rma_op.window.arrays.on_device
+        op.reach = rma_op.window.arrays.target
         op.selector.mask = op.selector.tag = Tag(0, 0)
         begin(channel, op, POSTED)
-        job.request, envelope.claimed = envelope, True
+        rma_op.request, envelope.claimed = envelope, True
         match.receive_claimed(channel, op, envelope)
     else:
         match.discard(channel, envelope, link.TAKEN)
-        job.request, job.op.sync = envelope, ask.verb == READ_BY_OFFER
-        answer(channel, job, status, address(choice), nbytes)
+        rma_op.request, rma_op.op.sync = envelope, request_header.verb == READ_BY_RNDV
+        answer(channel, rma_op, status, address(selection), nbytes)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def look_up(
-    channel: Channel, job: pointer[Job], envelope: pointer[Envelope], choice: pointer[Choice]
+    channel: Channel,
+    rma_op: pointer[RmaOp],
+    envelope: pointer[Envelope],
+    selection: pointer[RowSelection],
 ) -> cython.int:
     """Returns SERVED, NOT_OPEN, or -1 for a request that no honest peer makes."""
-    size = table_size(envelope)
-    ask = cast(pointer[Ask], meta_of(envelope))
+    size = arrays_size(envelope)
+    request_header = cast(pointer[RmaRequest], header_of(envelope))
     if (
-        size < sizeof(Ask)
+        size < sizeof(RmaRequest)
         or size % 8
-        or ask.verb > WRITE
-        or (ask.verb == WRITE and not envelope.offered)
+        or request_header.verb > WRITE
+        or (request_header.verb == WRITE and not envelope.at_sender)
     ):
         return -1
-    choice[0] = Choice(NULL, ask.start, ask.step, ask.count)
-    if ask.listed:
-        choice.index, choice.count = cast(pointer[int64_t], ask + 1), (size - sizeof(Ask)) // 8
-    window = cast(pointer[Exposed], slot_holder(address(channel.windows), ask.window))
-    if window == NULL or memcmp(window.secret, ask.secret, 16):
+    selection[0] = RowSelection(
+        NULL, request_header.start, request_header.step, request_header.count
+    )
+    if request_header.listed:
+        selection.index, selection.count = (
+            cast(pointer[int64_t], request_header + 1),
+            (size - sizeof(RmaRequest)) // 8,
+        )
+    window = cast(pointer[Exposed], slot_holder(address(channel.windows), request_header.window))
+    if window == NULL or memcmp(window.secret, request_header.secret, 16):
         return NOT_OPEN
     if storages.have_moved(address(window.storages)):
         return NOT_OPEN
-    if (ask.verb == WRITE and not window.writable) or not rows.is_within(
-        choice, window.arrays.rows
+    if (request_header.verb == WRITE and not window.writable) or not rows.is_within(
+        selection, window.arrays.rows
     ):
         return -1
-    job.window = window
+    rma_op.window = window
     return SERVED
 
 
-def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
     layout.start(
-        address(op.cursor), cast(pointer[Piece], cast(pointer[Job], op.context).pieces.data)
+        address(op.cursor), cast(pointer[Piece], cast(pointer[RmaOp], op.context).pieces.data)
     )
     return OK
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def answer(
-    channel: Channel, job: pointer[Job], status: cython.int, choice: pointer[Choice], size: int64_t
+    channel: Channel,
+    rma_op: pointer[RmaOp],
+    status: cython.int,
+    selection: pointer[RowSelection],
+    size: int64_t,
 ) -> cython.void:
-    op, meta = address(job.op), address(job.meta)
-    meta.size = 0
-    if extend(meta, 8) == NULL:
-        break_off(channel, NO_MEMORY, b"an answer of 8 bytes")
+    op, header = address(rma_op.op), address(rma_op.header)
+    header.size = 0
+    if extend(header, 8) == NULL:
+        fail(channel, NO_MEMORY, b"an answer of 8 bytes")
         return
-    op.space, op.node.tag = wire.ANSWERS, job.request.node.tag
-    pieces = cast(pointer[Piece], job.pieces.data)
-    if status == SERVED and not load(channel, op, meta, job.window.arrays, choice, pieces, size):
+    op.space, op.node.tag = wire.ANSWERS, rma_op.request.node.tag
+    pieces = cast(pointer[Piece], rma_op.pieces.data)
+    if status == SERVED and not load(
+        channel, op, header, rma_op.window.arrays, selection, pieces, size
+    ):
         status = NOT_SERVED
     if status != SERVED:
-        job.window, op.sync, meta.size = NULL, False, 8
-        load(channel, op, meta, NULL, NULL, NULL, 0)
-    cast(pointer[int64_t], meta.data)[0] = status
+        rma_op.window, op.sync, header.size = NULL, False, 8
+        load(channel, op, header, NULL, NULL, NULL, 0)
+    cast(pointer[int64_t], header.data)[0] = status
     begin(channel, op, WAITING)
     match_queue.append(address(channel.outbox), address(op.node))
-    channel.behind = True
+    channel.has_work = True
 
 
 def load(
     channel: Channel,
     op: pointer[Op],
-    meta: pointer[Buffer],
-    arrays: pointer[Pools],
-    choice: pointer[Choice],
+    header: pointer[Buffer],
+    arrays: pointer[WindowArrays],
+    selection: pointer[RowSelection],
     pieces: pointer[Piece],
     nbytes: uint64_t,
 ) -> bint:
-    """Makes a send of chosen rows, after the table that is in `meta`. False without memory."""
-    start_size = meta.size
-    op.is_offer, op.nbytes = False, nbytes
+    """Makes a send of chosen rows, after the table that is in `header`. False without memory."""
+    start_size = header.size
+    op.is_rndv, op.nbytes = False, nbytes
     op.written = op.viewed = op.lent_count = op.lent_written = 0
     op.on_device = op.bounced = nbytes != 0 and arrays.on_device
     layout.start(address(op.cursor), pieces)
     if channel.link.is_local and (op.on_device or nbytes > channel.eager_limit):
-        length: uint64_t = 0 if choice.index == NULL else choice.count
+        length: uint64_t = 0 if selection.index == NULL else selection.count
         sources = Sources(
             arrays.records,
             arrays.record_count,
             arrays.spans,
             not op.on_device,
-            choice.index,
+            selection.index,
             length,
             0,
         )
-        if not source_map.write(meta, pieces, arrays.count, address(sources)):
+        if not source_map.write(header, pieces, arrays.count, address(sources)):
             return False
         if arrays.spans != NULL:
             op.lent, op.lent_count = arrays.spans, arrays.count
-    elif nbytes > channel.eager_limit and arrays.shown != NULL:  # noqa: SIM102
+    elif nbytes > channel.eager_limit and arrays.remote_mrs != NULL:  # noqa: SIM102
         if rdma_read.pays(channel, pieces, nbytes):
-            rdma_read.write_chart(meta, pieces, nbytes, arrays.shown)
-    op.meta, op.meta_size, op.chart_size = meta.data, meta.size, meta.size - start_size
+            rdma_read.write_source_map(header, pieces, nbytes, arrays.remote_mrs)
+    op.header, op.header_size, op.map_size = header.data, header.size, header.size - start_size
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def reap(channel: Channel) -> cython.void:
     ended: bint = channel.closing or channel.error
-    number: cython.int = channel.job_count
+    number: cython.int = channel.rma_op_count
     while number:
         number -= 1
-        job = cast(pointer[Job], channel.jobs[number])
-        op = address(job.op)
+        rma_op = cast(pointer[RmaOp], channel.rma_ops[number])
+        op = address(rma_op.op)
         if op.state != FINISHED:
             continue
         # A reader whose answer was withdrawn would wait for ever, so it gets another.
         withdrawn: bint = op.error == REVOKED or op.error == DEVICE_FAILED
-        if withdrawn and op.space == wire.ANSWERS and job.window != NULL and not ended:
-            answer(channel, job, NOT_OPEN if op.error == REVOKED else NOT_SERVED, NULL, 0)
+        if withdrawn and op.space == wire.ANSWERS and rma_op.window != NULL and not ended:
+            answer(channel, rma_op, NOT_OPEN if op.error == REVOKED else NOT_SERVED, NULL, 0)
             continue
-        if job.request != NULL:
-            match.discard(channel, job.request, link.REFUSED_KEY)
-            free_envelope(job.request)
-        free_buffer(address(job.pieces))
-        free_buffer(address(job.meta))
-        free(job)
-        channel.job_count -= 1
-        channel.jobs[number] = channel.jobs[channel.job_count]
+        if rma_op.request != NULL:
+            match.discard(channel, rma_op.request, link.REFUSED_KEY)
+            free_envelope(rma_op.request)
+        free_buffer(address(rma_op.pieces))
+        free_buffer(address(rma_op.header))
+        free(rma_op)
+        channel.rma_op_count -= 1
+        channel.rma_ops[number] = channel.rma_ops[channel.rma_op_count]
 
 
-def withdraw(channel: Channel, job: pointer[Job], error: cython.int) -> cython.void:
-    if job.op.state >= POSTED:
-        match.end_receive(channel, address(job.op), error)
-    elif job.op.state != FINISHED:
-        send.end_send(channel, address(job.op), error)
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def withdraw(channel: Channel, rma_op: pointer[RmaOp], error: cython.int) -> cython.void:
+    if rma_op.op.state >= POSTED:
+        match.end_receive(channel, address(rma_op.op), error)
+    elif rma_op.op.state != FINISHED:
+        send.end_send(channel, address(rma_op.op), error)
 
 
 def revoke(channel: Channel, slot: uint32_t) -> cython.void:
@@ -240,13 +274,13 @@ def revoke(channel: Channel, slot: uint32_t) -> cython.void:
     if window == NULL:
         return
     hold_slot(address(channel.windows), slot, NULL)
-    for number in range(channel.job_count):
-        if cast(pointer[Job], channel.jobs[number]).window == window:
-            withdraw(channel, cast(pointer[Job], channel.jobs[number]), REVOKED)
+    for number in range(channel.rma_op_count):
+        if cast(pointer[RmaOp], channel.rma_ops[number]).window == window:
+            withdraw(channel, cast(pointer[RmaOp], channel.rma_ops[number]), REVOKED)
     reap(channel)
 
 
-def end_reads(channel: Channel) -> cython.void:
+def fail_reads(channel: Channel) -> cython.void:
     """Fails this side's unanswered reads: a peer that is closing serves no more."""
     reads = address(channel.matchers[wire.ANSWERS].exact_receives.nodes)
     while reads.first != NULL:
@@ -255,7 +289,7 @@ def end_reads(channel: Channel) -> cython.void:
 
 def end(channel: Channel) -> cython.void:
     """For a channel that is closing or has ended."""
-    for number in range(channel.job_count):
-        withdraw(channel, cast(pointer[Job], channel.jobs[number]), CLOSED_HERE)
+    for number in range(channel.rma_op_count):
+        withdraw(channel, cast(pointer[RmaOp], channel.rma_ops[number]), CLOSED_HERE)
     reap(channel)
     free_buffer(address(channel.windows))

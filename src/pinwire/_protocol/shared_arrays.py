@@ -10,7 +10,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece
 from cython.cimports.pinwire._memory.cache.mappings import Key
 from cython.cimports.pinwire._memory.host import arenas, exported, imported
 from cython.cimports.pinwire._memory.host.arenas import Arena
@@ -23,9 +23,9 @@ from cython.cimports.pinwire._protocol.channel import (
     NO_MEMORY,
     Channel,
     Op,
-    break_off,
+    fail,
 )
-from cython.cimports.pinwire._protocol.wire import Lend, Region
+from cython.cimports.pinwire._protocol.wire import ArenaFrame, LendFrame
 from cython.cimports.pinwire._transport.link import MESSAGES
 from cython.cimports.posix.unistd import close
 
@@ -35,24 +35,27 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     lock(address(arenas.guard))
     if channel.ledger == NULL:
         channel.ledger = exported.open_ledger()
-    while op.lent_written < op.lent_count and not channel.trouble:
+    while op.lent_written < op.lent_count and not channel.pending_error:
         piece = op.lent + op.lent_written
         if channel.ledger == NULL:
-            break_off(channel, NO_MEMORY, b"the list of a reader's loans")
+            fail(channel, NO_MEMORY, b"the list of a reader's loans")
         elif piece.nbytes and not write_loan(channel, op, piece):
             break
         else:
             op.lent_written += 1
     unlock(address(arenas.guard))
-    return op.lent_written == op.lent_count and not channel.trouble
+    return op.lent_written == op.lent_count and not channel.pending_error
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
     cell = arenas.find(piece.base)
     if not exported.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
         return False
-    size: uint32_t = sizeof(Lend) + piece.ndim * sizeof(Axis)
-    frame = cast(pointer[Lend], channel.link.reserve(MESSAGES, size))
+    size: uint32_t = sizeof(LendFrame) + piece.ndim * sizeof(Axis)
+    frame = cast(pointer[LendFrame], channel.link.reserve(MESSAGES, size))
     if frame == NULL:
         return False
     word: uint32_t = arenas.NO_WORD
@@ -72,8 +75,11 @@ def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
-    frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+    frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
     if frame == NULL:
         return False
     fd = exported.marked_descriptor(channel.ledger, arena)
@@ -84,22 +90,22 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
         return False
     frame.kind, frame.generation = wire.ARENA, arena.generation
     frame.base, frame.length = cast(uint64_t, arena.header), arena.length
-    channel.link.commit(MESSAGES, sizeof(Region))
+    channel.link.commit(MESSAGES, sizeof(ArenaFrame))
     if not exported.add_reader(channel.ledger, arena):
-        break_off(channel, NO_MEMORY, b"the list of an arena's readers")
-    return not channel.trouble
+        fail(channel, NO_MEMORY, b"the list of an arena's readers")
+    return not channel.pending_error
 
 
 def write_freed(channel: Channel) -> cython.void:
     lock(address(arenas.guard))
     while channel.ledger.has_freed:
-        frame = cast(pointer[Region], channel.link.reserve(MESSAGES, sizeof(Region)))
+        frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
         if frame == NULL:
             break
         frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.ledger)
-        channel.link.commit(MESSAGES, sizeof(Region))
+        channel.link.commit(MESSAGES, sizeof(ArenaFrame))
     unlock(address(arenas.guard))
-    channel.link.call_thread()  # an idle peer would keep the mapping
+    channel.link.wake_peer_thread()  # an idle peer would keep the mapping
 
 
 def on_frame(channel: Channel, kind: cython.int, frame: p_char, size: uint32_t) -> bint:
@@ -110,17 +116,20 @@ def on_frame(channel: Channel, kind: cython.int, frame: p_char, size: uint32_t) 
     elif channel.arriving == NULL:
         error = on_loan(channel, frame, size)
     if error == errno.EPROTO:
-        break_off(channel, MALFORMED, b"shared memory that it does not have")
+        fail(channel, MALFORMED, b"shared memory that it does not have")
     elif error:
         match.end_posted(channel, NO_FILES if error == errno.EMFILE else NO_MAPPING)
     return not error
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
-    region = cython.declare(Region)
-    if size != sizeof(Region):
+    region = cython.declare(ArenaFrame)
+    if size != sizeof(ArenaFrame):
         return errno.EPROTO
-    memcpy(address(region), frame, sizeof(Region))
+    memcpy(address(region), frame, sizeof(ArenaFrame))
     barrier()
     imported.remove_source(address(channel.imports), region.generation)
     if region.kind == wire.FREED:
@@ -137,18 +146,21 @@ def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
     return error
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
-    lend = cython.declare(Lend)
-    axes = cython.declare(Axis[MOST_AXES])
-    if size < sizeof(Lend):
+    lend = cython.declare(LendFrame)
+    axes = cython.declare(Axis[MAX_AXES])
+    if size < sizeof(LendFrame):
         return errno.EPROTO
-    memcpy(address(lend), frame, sizeof(Lend))
+    memcpy(address(lend), frame, sizeof(LendFrame))
     barrier()
-    if lend.ndim > MOST_AXES or size != sizeof(Lend) + lend.ndim * sizeof(Axis):
+    if lend.ndim > MAX_AXES or size != sizeof(LendFrame) + lend.ndim * sizeof(Axis):
         return errno.EPROTO
-    memcpy(axes, frame + sizeof(Lend), lend.ndim * sizeof(Axis))
+    memcpy(axes, frame + sizeof(LendFrame), lend.ndim * sizeof(Axis))
     barrier()
-    if channel.bundle != NULL and channel.bundle.count > wire.MOST_LOANS:
+    if channel.bundle != NULL and channel.bundle.count > wire.MAX_LOANS:
         return errno.EPROTO
     piece = Piece(
         cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0

@@ -9,9 +9,9 @@ cdef enum:
     MORE = 3    # the next bytes
     ABORT = 4   # the message in progress will not be finished
     # The control lane: each is a Note
-    CLEAR = 5   # receiver: move the offer this way, from `offset`
+    CTS = 5   # receiver: move the offer this way, from `offset`
     STOP = 6    # receiver: that attempt is off; the offer stands
-    DONE = 7    # receiver: the offer has its verdict
+    FIN = 7    # receiver: the offer has its verdict
     CANCEL = 8  # sender: the offer is withdrawn
     PUSHED = 9  # sender: a put wrote `value` bytes, or failed with errno -`value`
     CREDIT = 10 # receiver: `value` bytes have left the queue
@@ -39,15 +39,15 @@ cdef enum:
 # How an offer's payload moves.
 cdef enum:
     STREAM
-    STREAM_PAST_CACHE  # the sender fills the ring with non-temporal stores
-    STREAM_TO_MEMORY   # the receiver fills the target with them
+    STREAM_NONTEMPORAL  # the sender fills the ring with non-temporal stores
+    STREAM_NONTEMPORAL_TARGET   # the receiver fills the target with them
     GET
     SPLIT              # a put of one share, while the receiver gets the others
     PUT
     STAGE              # the sender copies `value` bytes to its staging buffer
     MAPPED             # the receiver copies it from the loans
     MAPPED_SPLIT       # a put of one share, while the receiver copies the others from the loans
-    WAYS
+    METHODS
 
 # The `cma` option.
 cdef enum:
@@ -59,12 +59,12 @@ cdef enum:
 # Head.label.flags
 cdef enum:
     CMA_BITS = 3  # the sender's option
-    OFFER = 4     # a rendezvous: the payload waits for a receive
+    RTS = 4     # a rendezvous: the payload waits for a receive
     SMALL = 8     # offered only for `sync` or for lack of credit
     STRICT = 16
     LENT = 32     # the loans before it are its payload; without this they are views
     HELD = 64     # offered only for lack of credit
-    CHARTED = 128 # the table ends with a chart of `address` bytes
+    HAS_SOURCE_MAP = 128 # the table ends with a chart of `address` bytes
 
 # Why cross-memory attach gave way to streaming.
 cdef enum:
@@ -80,15 +80,15 @@ cdef enum:
     FALLBACKS
 
 cdef enum:
-    LARGEST_INLINE = 2048    # up to here an eager message's path is called "inline"
-    LARGEST_WHOLE = 4096
+    MAX_INLINE = 2048    # up to here an eager message's path is called "inline"
+    MAX_WHOLE = 4096
     FRAGMENT = 8192          # small, so that the receiver copies one while the next is written
     CHUNK = 16 << 10         # of a streamed payload
-    SHORTEST_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
+    MIN_RUN = 1024      # on average; below it the kernel's cost for each run outweighs CMA
     ENVELOPE_COST = 256      # charged against the credit for each message, beside its bytes
-    MOST_OFFERED_META = 64 << 20
-    MOST_LOANS = 16000001
-    LARGEST_META = 2047 << 20
+    MAX_RTS_BYTES = 64 << 20
+    MAX_LOANS = 16000001
+    MAX_HEADER = 2047 << 20
 
 cdef struct Label:
     uint8_t kind
@@ -99,18 +99,18 @@ cdef struct Label:
 
 cdef struct Head:
     Label label
-    uint64_t meta_size
+    uint64_t header_size
     uint64_t nbytes
     uint32_t slot
     uint32_t id
     uint64_t address  # of the payload if it is one run, else of a list of iovecs
     uint64_t runs     # 0 if the payload is not to be read directly
 
-cdef struct Note:
+cdef struct ControlFrame:
     uint8_t kind
-    uint8_t way
+    uint8_t method
     uint8_t fallback
-    uint8_t verdict  # of a DONE
+    uint8_t outcome  # of a FIN
     uint32_t slot
     uint32_t id
     uint32_t attempt
@@ -118,19 +118,19 @@ cdef struct Note:
     int64_t value
 
 # A run of a remote offer's chart, in the terms of the link's `read`.
-cdef struct Source:
+cdef struct RemoteRun:
     uint64_t address
     uint64_t size
     uint64_t key
 
-cdef struct Region:
+cdef struct ArenaFrame:
     uint8_t kind
     uint8_t unused[7]
     uint64_t generation
     uint64_t base  # in the sender
     uint64_t length
 
-cdef struct Lend:
+cdef struct LendFrame:
     uint8_t kind
     uint8_t ndim
     uint16_t unused
@@ -141,12 +141,12 @@ cdef struct Lend:
     uint64_t nbytes
 
 
-cdef inline bint is_split(int way) noexcept nogil:
-    return way == SPLIT or way == MAPPED_SPLIT
+cdef inline bint is_split(int method) noexcept nogil:
+    return method == SPLIT or method == MAPPED_SPLIT
 
 
-cdef inline uint64_t chart_size(int flags, uint64_t address) noexcept nogil:
-    return address if flags & CHARTED else 0
+cdef inline uint64_t map_size(int flags, uint64_t address) noexcept nogil:
+    return address if flags & HAS_SOURCE_MAP else 0
 
 
 cdef inline uint64_t cost(uint64_t size, uint64_t viewed, uint64_t max_queued) noexcept nogil:

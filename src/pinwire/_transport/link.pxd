@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._memory.array.layout cimport Piece
-from pinwire._transport.mr_set cimport Holding, Registered
+from pinwire._transport.mr_set cimport MrSet, Registered
 from posix.uio cimport iovec
 
 # On a local link frames keep their order within a lane, and a full lane holds up no other. On a
@@ -12,7 +12,7 @@ cdef enum:
     BULK
     LANES
 
-ctypedef unsigned int Fate
+ctypedef unsigned int PeerState
 cdef enum:
     OPEN
     CLOSING  # it receives no more, but is finishing its sends
@@ -21,7 +21,7 @@ cdef enum:
     GARBLED  # it broke the transport's own framing
 
 # How an offered message ended. Whichever side gives its verdict first decides.
-ctypedef unsigned int Verdict
+ctypedef unsigned int RndvOutcome
 cdef enum:
     UNDECIDED
     TAKEN
@@ -42,8 +42,8 @@ cdef enum:
     SLOTS = 32768           # offers that one side may have out
     ID_MASK = (1 << 29) - 1
     FRAME_ALIGNMENT = 56    # this far into a frame, a cache line starts
-    MOST_GRANTED_RUNS = 192
-    MOST_POURED_RUNS = 256
+    MAX_GRANTED_RUNS = 192
+    MAX_ZCOPY_RUNS = 256
 
 cdef class Link:
     cdef readonly str name
@@ -51,12 +51,12 @@ cdef class Link:
     cdef bint is_local   # the peer is on this host, and can be passed descriptors
     cdef bint is_self    # the peer is known to be this process
     cdef bint retry      # something was refused that no news from the peer will announce
-    cdef int bell        # signalled once after each `watch`
+    cdef int event_fd        # signalled once after each `watch`
     cdef bint is_silent  # the peer's host did not answer for `peer_timeout`
-    cdef uint64_t most_poured  # by one `pour`; 0 if the link has none
-    cdef uint64_t unpoured     # bytes still to come behind the bulk frame that was just seen
+    cdef uint64_t max_zcopy  # by one `send_zcopy`; 0 if the link has none
+    cdef uint64_t zcopy_left     # bytes still to come behind the bulk frame that was just seen
     cdef bint is_unfinished    # what was sent still needs a thread here, and calls none itself
-    cdef uint64_t least_read   # the shortest run that is worth a `read`; 0 if the link has none
+    cdef uint64_t min_read   # the shortest run that is worth a `read`; 0 if the link has none
     cdef bint needs_target     # a read into host memory that is not held costs a registration
 
     cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
@@ -65,43 +65,43 @@ cdef class Link:
     cdef void consume(self, Lane lane, uint32_t size) noexcept nogil
     cdef bint flush(self, bint urgent) noexcept nogil
     cdef void call_for_room(self) noexcept nogil
-    cdef void call_thread(self) noexcept nogil
+    cdef void wake_peer_thread(self) noexcept nogil
 
-    cdef bint pour(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
-    cdef uint64_t take_poured(self, iovec* runs, uint64_t count) noexcept nogil
+    cdef bint send_zcopy(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
+    cdef uint64_t recv_zcopy(self, iovec* runs, uint64_t count) noexcept nogil
 
     cdef bint pass_descriptor(self, int fd) noexcept nogil
     cdef int next_descriptor(self) noexcept nogil
     cdef void take_descriptor(self) noexcept nogil
 
-    cdef Fate fate(self) noexcept nogil
-    cdef Fate refresh(self) noexcept nogil
-    cdef bint has_news(self) noexcept nogil
-    cdef void hear(self) noexcept nogil
+    cdef PeerState peer_state(self) noexcept nogil
+    cdef PeerState refresh(self) noexcept nogil
+    cdef bint poll(self) noexcept nogil
+    cdef void read_socket(self) noexcept nogil
     cdef void tick(self) noexcept nogil
-    cdef void announce(self, Fate fate) noexcept nogil
+    cdef void announce(self, PeerState peer_state) noexcept nogil
     cdef Delivery delivery(self) noexcept nogil
     cdef void release(self) noexcept
 
-    cdef void enrol(self, int epoll) noexcept nogil
+    cdef void register(self, int epoll) noexcept nogil
     cdef bint shares_core(self) noexcept nogil
     cdef uint32_t prepare_sleep(self) noexcept nogil
     cdef bint sleep(self, uint32_t ticket, int64_t ns) noexcept nogil
     cdef void watch(self) noexcept nogil
-    cdef bint delegate(self, bint on) noexcept nogil
-    cdef void wake_own(self) noexcept nogil
+    cdef bint arm_async(self, bint on) noexcept nogil
+    cdef void wake_waiters(self) noexcept nogil
     cdef void set_busy(self, bint on) noexcept nogil
     cdef bint peer_is_busy(self) noexcept nogil
     cdef int peer_pid(self, bint is_open) noexcept nogil
 
-    cdef void offer(self, uint32_t slot, uint32_t id) noexcept nogil
-    cdef bint still_offered(self, uint32_t slot, uint32_t id) noexcept nogil
-    cdef Verdict settle(self, bint ours, uint32_t slot, uint32_t id, Verdict verdict) noexcept nogil
+    cdef void open_rndv(self, uint32_t slot, uint32_t id) noexcept nogil
+    cdef bint is_rndv_open(self, uint32_t slot, uint32_t id) noexcept nogil
+    cdef RndvOutcome resolve(self, bint ours, uint32_t slot, uint32_t id, RndvOutcome outcome) noexcept nogil
 
-    cdef Holding hold(self, Piece* pieces, size_t count, bint shown)
-    cdef int forget(self, Holding holding) except -1
-    cdef int64_t show(self) noexcept nogil
-    cdef void hide(self, int64_t epoch, bint may_be_read) noexcept nogil
+    cdef MrSet hold(self, Piece* pieces, size_t count, bint for_peer)
+    cdef int forget(self, MrSet mrs) except -1
+    cdef int64_t allow_reads(self) noexcept nogil
+    cdef void end_reads(self, int64_t epoch, bint may_be_read) noexcept nogil
     cdef int read(
         self, int64_t epoch, char* target, uint64_t size, Registered* local, uint64_t source,
         uint64_t key

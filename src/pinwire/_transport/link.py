@@ -8,8 +8,8 @@ from cython import bint, p_char, pointer
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._transport.link import Delivery, Fate, Lane, Verdict
-from cython.cimports.pinwire._transport.mr_set import Holding, Registered
+from cython.cimports.pinwire._transport.link import Delivery, Lane, PeerState, RndvOutcome
+from cython.cimports.pinwire._transport.mr_set import MrSet, Registered
 from cython.cimports.posix.uio import iovec
 
 
@@ -39,16 +39,18 @@ class Link:
     def call_for_room(self) -> cython.void:
         """If the message lane is full, asks the peer's progress thread to empty it."""
 
-    def call_thread(self) -> cython.void:
+    def wake_peer_thread(self) -> cython.void:
         """Has the peer's progress thread read what was sent."""
 
-    # Payload that passes through no buffer, where `most_poured` is not 0.
+    # Payload that passes through no buffer, where `max_zcopy` is not 0.
 
-    def pour(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
+    def send_zcopy(
+        self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t
+    ) -> bint:
         """Sends a bulk frame of FRAME_ALIGNMENT bytes, and the runs. False as for `reserve`."""
 
-    def take_poured(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
-        """Reads what has come of `unpoured`. The last byte consumes the frame."""
+    def recv_zcopy(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
+        """Reads what has come of `zcopy_left`. The last byte consumes the frame."""
 
     # Descriptors, on a local link. Each is passed before the frame that speaks of it.
 
@@ -64,22 +66,22 @@ class Link:
 
     # The peer
 
-    def fate(self) -> Fate:
+    def peer_state(self) -> PeerState:
         """Frames that the peer sent before its fate was read can still be seen. No lock."""
 
-    def refresh(self) -> Fate:
+    def refresh(self) -> PeerState:
         """Takes note of new room and of the peer's fate, so that they are no longer news."""
 
-    def has_news(self) -> bint:
+    def poll(self) -> bint:
         """Whether there is a frame, new room or a new fate. A hint for spinning; no lock."""
 
-    def hear(self) -> cython.void:
+    def read_socket(self) -> cython.void:
         """Reads what made `descriptor` readable."""
 
     def tick(self) -> cython.void:
         """Looks for a silent host, a few times a second. No lock."""
 
-    def announce(self, fate: Fate) -> cython.void:
+    def announce(self, peer_state: PeerState) -> cython.void:
         """Tells the peer our own fate. Never needs room."""
 
     def delivery(self) -> Delivery:
@@ -90,7 +92,7 @@ class Link:
 
     # Waiting. Each way is: say so, look once more, then wait.
 
-    def enrol(self, epoll: cython.int) -> cython.void:
+    def register(self, epoll: cython.int) -> cython.void:
         """`descriptor` is about to join the progress thread's epoll."""
 
     def shares_core(self) -> bint:
@@ -103,12 +105,12 @@ class Link:
         """Returns at any news since the ticket was taken. True if a signal ended it. No lock."""
 
     def watch(self) -> cython.void:
-        """Asks for `bell` to be signalled at the next news. No lock."""
+        """Asks for `event_fd` to be signalled at the next news. No lock."""
 
-    def delegate(self, on: bint) -> bint:
+    def arm_async(self, on: bint) -> bint:
         """Sets whether urgent frames call the progress thread. True if some may have come."""
 
-    def wake_own(self) -> cython.void:
+    def wake_waiters(self) -> cython.void:
         """Wakes this side's sleepers and watchers."""
 
     def set_busy(self, on: bint) -> cython.void:
@@ -123,32 +125,34 @@ class Link:
 
     # Offers. Over a remote link verdicts travel in frames, and these have nothing to add.
 
-    def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:
+    def open_rndv(self, slot: uint32_t, id: uint32_t) -> cython.void:
         """Opens one of our slots for a verdict."""
 
-    def still_offered(self, slot: uint32_t, id: uint32_t) -> bint:
+    def is_rndv_open(self, slot: uint32_t, id: uint32_t) -> bint:
         """Whether one of the peer's offers is undecided."""
         return True
 
-    def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
+    def resolve(
+        self, ours: bint, slot: uint32_t, id: uint32_t, outcome: RndvOutcome
+    ) -> RndvOutcome:
         """Gives a verdict, without waiting for the peer. Returns the one that stands."""
-        return verdict
+        return outcome
 
-    # Reads of a remote peer's memory, where `least_read` is not 0. They belong to an epoch, which
+    # Reads of a remote peer's memory, where `min_read` is not 0. They belong to an epoch, which
     # either side ends in order to stop all of them. Their progress counts as news.
 
-    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
         """Registers memory, for the peer to read or as a target. With the GIL and no lock."""
 
-    def forget(self, holding: Holding) -> cython.int:
+    def forget(self, mrs: MrSet) -> cython.int:
         """Releases it, and keeps none of its registrations. With the GIL and no lock."""
         return 0
 
-    def show(self) -> int64_t:
-        """Serves the peer's reads until `hide`. Returns the epoch, or -1 if it cannot."""
+    def allow_reads(self) -> int64_t:
+        """Serves the peer's reads until `end_reads`. Returns the epoch, or -1 if it cannot."""
         return -1
 
-    def hide(self, epoch: int64_t, may_be_read: bint) -> cython.void:
+    def end_reads(self, epoch: int64_t, may_be_read: bint) -> cython.void:
         """Ends the epoch, if the peer may still read what was shown."""
 
     def read(

@@ -10,12 +10,12 @@ cdef struct Registered:
     void* descriptor  # for use on this side
 
 # Sorted by start, and none lies within another.
-cdef struct Reach:
+cdef struct MrTable:
     Registered* entries
     size_t count
 
-cdef class Holding:
-    cdef Reach reach
+cdef class MrSet:
+    cdef MrTable reach
     cdef list leases
 
-cdef Registered* find(Reach* reach, uint64_t start, uint64_t length) noexcept nogil
+cdef Registered* find(MrTable* reach, uint64_t start, uint64_t length) noexcept nogil

@@ -4,19 +4,19 @@ import cython
 from cython import NULL, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._transport.mr_set import Reach, Registered
+from cython.cimports.pinwire._transport.mr_set import MrTable, Registered
 
 
 @cython.final
 @cython.cclass
-class Holding:
+class MrSet:
     """Dropping it releases the leases."""
 
     def __dealloc__(self) -> None:
         free(self.reach.entries)
 
 
-def find(reach: pointer[Reach], start: uint64_t, length: uint64_t) -> pointer[Registered]:
+def find(reach: pointer[MrTable], start: uint64_t, length: uint64_t) -> pointer[Registered]:
     """The entry that contains those bytes, or NULL."""
     low: cython.size_t = 0
     high: cython.size_t = 0 if reach == NULL else reach.count

@@ -10,11 +10,11 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork, tcp
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.tcp import POLLOUT
-from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, Fate, Lane
+from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, Lane, PeerState
 from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
-from cython.cimports.pinwire._transport.stream.framing import MOST_POURED, Prefix
-from cython.cimports.pinwire._transport.stream.send_buffer import MOST_UNSENT
+from cython.cimports.pinwire._transport.stream.framing import MAX_ZCOPY, Prefix
+from cython.cimports.pinwire._transport.stream.send_buffer import MAX_UNSENT
 from cython.cimports.posix.uio import iovec
 
 from pinwire._faults import Fault
@@ -27,13 +27,13 @@ class SocketLink(StreamLink):
         self, sock: socket.socket, peer_timeout: float, faults: Mapping[str, Fault], is_self: bool
     ) -> None:
         """Takes over a socket that has finished the handshake."""
-        self.name, self.is_self, self.most_poured = "socket", is_self, MOST_POURED
-        self.open(sock, fork.keep_from_children(sock.fileno()), peer_timeout, faults, 0)
+        self.name, self.is_self, self.max_zcopy = "socket", is_self, MAX_ZCOPY
+        self.open(sock, fork.close_on_fork(sock.fileno()), peer_timeout, faults, 0)
         sock.detach()
 
     def release(self) -> cython.void:
         self.close()
-        fork.close_kept(self.descriptor)
+        fork.close_tracked(self.descriptor)
 
     # Frames
 
@@ -44,18 +44,20 @@ class SocketLink(StreamLink):
         self.waker.wants_room |= frame == NULL
         return frame
 
-    def pour(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
+    def send_zcopy(
+        self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t
+    ) -> bint:
         # What the kernel does not take is copied, so it is better to wait until it takes much.
         outgoing = address(self.outgoing)
         place: p_char = NULL
         if tcp.look(self.descriptor, POLLOUT):
-            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MOST_UNSENT + size)
+            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
         if place == NULL:
             self.waker.wants_room = True
             return False
         memcpy(place, frame, FRAME_ALIGNMENT)
         send_buffer.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
-        send_buffer.pour(outgoing, runs, count)
+        send_buffer.send_zcopy(outgoing, runs, count)
         self.wrote = True
         return not outgoing.error
 
@@ -63,11 +65,11 @@ class SocketLink(StreamLink):
         frame = NULL if self.parted_at else recv_buffer.next_frame(address(self.incoming))
         if frame == NULL or self.incoming.prefix.kind != lane:
             return NULL
-        size[0], self.unpoured = self.incoming.prefix.size, self.incoming.unpoured
+        size[0], self.zcopy_left = self.incoming.prefix.size, self.incoming.zcopy_left
         return frame
 
-    def take_poured(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
-        return recv_buffer.take_poured(address(self.incoming), runs, count)
+    def recv_zcopy(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
+        return recv_buffer.recv_zcopy(address(self.incoming), runs, count)
 
     def flush(self, urgent: bint) -> bint:
         wrote = StreamLink.flush(self, urgent)
@@ -84,15 +86,15 @@ class SocketLink(StreamLink):
 
     # The peer
 
-    def refresh(self) -> Fate:
+    def refresh(self) -> PeerState:
         self.retry = self.waker.wants_room = False
         store(address(self.incoming.readable), True)
         recv_buffer.next_frame(address(self.incoming))
-        self.noted_fate = self.incoming.fate
-        return self.noted_fate
+        self.noted_state = self.incoming.peer_state
+        return self.noted_state
 
-    def has_news(self) -> bint:
-        if self.has_news_in_hand():
+    def poll(self) -> bint:
+        if self.poll_buffered():
             return True
         events = tcp.look(self.descriptor, self.waker.events())
         if events & ~POLLOUT:
@@ -104,8 +106,8 @@ class SocketLink(StreamLink):
 
     # Waiting
 
-    def enrol(self, epoll: cython.int) -> cython.void:
-        self.waker.enrol(epoll)
+    def register(self, epoll: cython.int) -> cython.void:
+        self.waker.register(epoll)
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
         return self.waker.sleep(ticket, ns)
@@ -113,8 +115,8 @@ class SocketLink(StreamLink):
     def watch(self) -> cython.void:
         self.waker.watch()
 
-    def delegate(self, on: bint) -> bint:
-        unheard: bint = not self.waker.delegated or self.incoming.ready
-        self.waker.delegated = on
+    def arm_async(self, on: bint) -> bint:
+        unheard: bint = not self.waker.async_armed or self.incoming.ready
+        self.waker.async_armed = on
         self.waker.rearm()
         return on and unheard

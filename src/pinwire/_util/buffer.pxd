@@ -8,7 +8,7 @@ cdef struct Buffer:
     size_t capacity
 
 cdef enum:
-    MOST_RETAINED = 8192
+    MAX_RETAINED = 8192
 
 
 cdef inline char* extend(Buffer* buffer, size_t size) noexcept nogil:
@@ -41,5 +41,5 @@ cdef inline void free_buffer(Buffer* buffer) noexcept nogil:
 cdef inline void empty_buffer(Buffer* buffer) noexcept nogil:
     # A small allocation stays for the next message.
     buffer.size = 0
-    if buffer.capacity > MOST_RETAINED:
+    if buffer.capacity > MAX_RETAINED:
         free_buffer(buffer)

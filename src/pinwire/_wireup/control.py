@@ -16,17 +16,17 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire._wireup import handshake
 from pinwire.errors import ProtocolError
 
-LONGEST_REMARK = 8192
+MAX_MESSAGE = 8192
 _LENGTH = struct.Struct("<I")
 
 T = TypeVar("T")
 
 # A transport's steps end with what makes its link or, on both sides alike, with why there is none.
-Outcome = Callable[[], Link] | str
+LinkOrReason = Callable[[], Link] | str
 
 
 @dataclass
-class Meeting:
+class Exchange:
     sock: socket.socket
     options: Options
     is_client: bool
@@ -35,24 +35,24 @@ class Meeting:
     is_self: bool = False
     is_forced: bool = False  # either side insists on one transport
 
-    def say(self, **remark: object) -> None:
-        text = json.dumps(remark).encode()
+    def say(self, **message: object) -> None:
+        text = json.dumps(message).encode()
         self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
 
     def hear(self) -> Generator[None, None, dict[str, Any]]:
         """The peer's next remark. Read its fields with `field`."""
         (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
-        if size > LONGEST_REMARK:
+        if size > MAX_MESSAGE:
             raise ProtocolError(f"the peer sent {size} bytes for one step of the handshake")
         text = yield from handshake.read(self.sock, size)
         try:
-            remark = json.loads(text)
+            message = json.loads(text)
         except (ValueError, RecursionError) as error:
             reraise_interrupt(error)
-            remark = None
-        if not isinstance(remark, dict):
+            message = None
+        if not isinstance(message, dict):
             raise ProtocolError("the peer sent a step of the handshake that makes no sense")
-        return remark
+        return message
 
     def derive(self, purpose: str) -> bytes:
         """32 bytes that only the two ends of this connection can know."""
@@ -62,13 +62,13 @@ class Meeting:
         """Closes the socket when the handshake ends, unless a link has taken it."""
         self.cleanup.enter_context(sock)
         self.cleanup.callback(lambda: fork.forget(sock.fileno()))
-        fork.keep_from_children(sock.fileno())
+        fork.close_on_fork(sock.fileno())
         sock.setblocking(False)
         return sock
 
 
-def field(remark: dict[str, Any], name: str, kind: type[T]) -> T:
-    value = remark.get(name)
+def field(message: dict[str, Any], name: str, kind: type[T]) -> T:
+    value = message.get(name)
     if type(value) is not kind:
         raise ProtocolError(f"the peer's handshake has no {kind.__name__} for {name!r}")
     return value

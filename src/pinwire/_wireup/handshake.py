@@ -90,8 +90,12 @@ def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tu
 def send_end(end: End) -> None:
     """Claims a new end, and gives the peer the other one."""
     end.claim()
-    memory, bell, peer_bell = end.descriptors()
-    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [memory, peer_bell, bell])
+    memory, event_fd, peer_event_fd = end.descriptors()
+    rights = (
+        socket.SOL_SOCKET,
+        socket.SCM_RIGHTS,
+        array.array("i", [memory, peer_event_fd, event_fd]),
+    )
     end.socket.sendmsg([_YES], [rights], socket.MSG_NOSIGNAL)
 
 
@@ -177,8 +181,8 @@ def receive_end(sock: socket.socket) -> Generator[None, None, End]:
                 yield
         (verdict, _, flags, _), fds = received[0], _passed(received)
         if verdict == _YES and len(fds) == 3:
-            for bell in fds[1:]:
-                os.set_blocking(bell, False)
+            for event_fd in fds[1:]:
+                os.set_blocking(event_fd, False)
             end, received = End(sock, fds[0], fds[1], fds[2], 1), []
             return end
     finally:

@@ -13,21 +13,21 @@ from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress
 from pinwire._wireup import handshake, over_fabric, over_shm, tcp_address
-from pinwire._wireup.control import Meeting, Outcome, field
+from pinwire._wireup.control import Exchange, LinkOrReason, field
 from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
 
 _tokens: dict[int, str] = {}  # names this process, by fork generation
 
 
-def _meet_by_socket(meeting: Meeting) -> Generator[None, None, Outcome]:
+def _meet_by_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
     yield from ()
-    options = meeting.options
-    return lambda: SocketLink(meeting.sock, options.peer_timeout, options.faults, meeting.is_self)
+    options = exchange.options
+    return lambda: SocketLink(exchange.sock, options.peer_timeout, options.faults, exchange.is_self)
 
 
 # Best first. Both sides take the steps of each in turn, until one gives a link.
-TRANSPORTS: dict[str, Callable[[Meeting], Generator[float | None, None, Outcome]]] = {
+TRANSPORTS: dict[str, Callable[[Exchange], Generator[float | None, None, LinkOrReason]]] = {
     "shm": over_shm.meet,
     "fabric": over_fabric.meet,
     "socket": _meet_by_socket,
@@ -66,15 +66,15 @@ def connect(
     connection = None
     try:
         with ExitStack() as cleanup:
-            meeting = Meeting(sock, options, role == "client", terms.secret, cleanup)
-            make_link = yield from _choose(meeting)
-            if meeting.is_client:
-                meeting.say()
-            yield from meeting.hear()
-            peer = address if meeting.is_client else _peer_of(sock)
-            if not meeting.is_client:
+            exchange = Exchange(sock, options, role == "client", terms.secret, cleanup)
+            make_link = yield from _choose(exchange)
+            if exchange.is_client:
+                exchange.say()
+            yield from exchange.hear()
+            peer = address if exchange.is_client else _peer_of(sock)
+            if not exchange.is_client:
                 before_welcome()
-                meeting.say()
+                exchange.say()
             connection = adopt(make_link, terms, peer)
     except BaseException:
         if connection is not None:  # a Ctrl-C while cleaning up
@@ -83,20 +83,20 @@ def connect(
     return connection
 
 
-def _choose(meeting: Meeting) -> Generator[float | None, None, Callable[[], Link]]:
+def _choose(exchange: Exchange) -> Generator[float | None, None, Callable[[], Link]]:
     token = _tokens.setdefault(fork.current_generation(), os.urandom(16).hex())
-    ours = meeting.options.transport
-    meeting.say(transport=ours, present=list(TRANSPORTS), process=token)
-    remark = yield from meeting.hear()
-    theirs, meeting.is_self = field(remark, "transport", str), remark.get("process") == token
-    present = [name for name in TRANSPORTS if name in field(remark, "present", list)]
-    meeting.is_forced = (ours, theirs) != ("auto", "auto")
+    ours = exchange.options.transport
+    exchange.say(transport=ours, present=list(TRANSPORTS), process=token)
+    message = yield from exchange.hear()
+    theirs, exchange.is_self = field(message, "transport", str), message.get("process") == token
+    present = [name for name in TRANSPORTS if name in field(message, "present", list)]
+    exchange.is_forced = (ours, theirs) != ("auto", "auto")
     reason = "the peer does not have it"
     if "auto" not in (ours, theirs) and ours != theirs:
         reason = f"the peer forces {theirs:.20}"
     for name in present[:]:
         if ours in ("auto", name) and theirs in ("auto", name):
-            outcome = yield from TRANSPORTS[name](meeting)
+            outcome = yield from TRANSPORTS[name](exchange)
             if not isinstance(outcome, str):
                 return outcome
             log.debug("no %s transport: %s", name, outcome)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
 from pinwire._util.interrupts import reraise_interrupt
-from pinwire._wireup.control import Meeting, Outcome, field
+from pinwire._wireup.control import Exchange, LinkOrReason, field
 from pinwire.errors import ProtocolError, UnavailableError
 
 if TYPE_CHECKING:
-    from pinwire._transport.fabric.library import Choice
+    from pinwire._transport.fabric.library import Provider
     from pinwire._transport.fabric.packets import Packets
 
-CONNECTING_PATIENCE = 5.0
+CONNECT_TIMEOUT = 5.0
 _QUICK_ROUNDS = 20
 
 
@@ -26,43 +26,43 @@ def check(options: Options) -> None:
         raise UnavailableError(f"{error}. Other transports present: shm, socket") from None
 
 
-def meet(meeting: Meeting) -> Generator[float | None, None, Outcome]:
-    choice = yield from _agree(meeting)
+def meet(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
+    choice = yield from _agree(exchange)
     if isinstance(choice, str):
         return choice
     from pinwire._transport.fabric import mr
-    from pinwire._transport.fabric.domain import Domain
+    from pinwire._transport.fabric.domain import FabricDomain
     from pinwire._transport.fabric.link import FabricLink
     from pinwire._transport.fabric.packets import Packets
 
-    options, card, trouble = meeting.options, b"", ""
+    options, card, trouble = exchange.options, b"", ""
     try:
         mr.check_cache(options.cache)
-        packets = Packets(Domain(choice, "hardware_mr" in options.faults))
+        packets = Packets(FabricDomain(choice, "hardware_mr" in options.faults))
         card = packets.card
     except UnavailableError as error:
         trouble = f"{choice.name}: {error}"
-    meeting.say(card=card.hex(), trouble=trouble)
-    remark = yield from meeting.hear()
-    if trouble or field(remark, "trouble", str):
-        return trouble or f"at the peer, {remark['trouble']:.300}"
+    exchange.say(card=card.hex(), trouble=trouble)
+    message = yield from exchange.hear()
+    if trouble or field(message, "trouble", str):
+        return trouble or f"at the peer, {message['trouble']:.300}"
     try:
-        packets.meet(bytes.fromhex(field(remark, "card", str)))
+        packets.meet(bytes.fromhex(field(message, "card", str)))
     except ValueError as error:
         reraise_interrupt(error)
         raise ProtocolError("the peer sent a libfabric address that makes no sense") from None
-    trouble = yield from _connect(meeting, packets)
+    trouble = yield from _connect(exchange, packets)
     if trouble:
         return f"{choice.name}: {trouble}"
-    return lambda: FabricLink(meeting.sock, packets, options, meeting.is_self, meeting.is_client)
+    return lambda: FabricLink(exchange.sock, packets, options, exchange.is_self, exchange.is_client)
 
 
-def _agree(meeting: Meeting) -> Generator[None, None, "Choice | str"]:
+def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
     """The first of the client's candidates that the listener has too."""
-    options, trouble = meeting.options, ""
-    meeting.say(named=options.provider is not None)
-    forced = field((yield from meeting.hear()), "named", bool) or meeting.is_forced
-    host = meeting.sock.getsockname()[0]
+    options, trouble = exchange.options, ""
+    exchange.say(named=options.provider is not None)
+    forced = field((yield from exchange.hear()), "named", bool) or exchange.is_forced
+    host = exchange.sock.getsockname()[0]
     if "." in host:
         host = host.removeprefix("::ffff:")  # an IPv4 peer of a listener at [::]
     try:
@@ -70,9 +70,9 @@ def _agree(meeting: Meeting) -> Generator[None, None, "Choice | str"]:
     except UnavailableError as error:
         found, trouble = [], str(error)
     ours = {providers.label(choice): choice for choice in found}
-    meeting.say(providers=list(ours))
-    theirs = [str(label)[:40] for label in field((yield from meeting.hear()), "providers", list)]
-    for label in ours if meeting.is_client else theirs:
+    exchange.say(providers=list(ours))
+    theirs = [str(label)[:40] for label in field((yield from exchange.hear()), "providers", list)]
+    for label in ours if exchange.is_client else theirs:
         if label in ours and label in theirs:
             return ours[label]
     here, there = (
@@ -82,9 +82,9 @@ def _agree(meeting: Meeting) -> Generator[None, None, "Choice | str"]:
     return trouble or f"the two sides share no {kind} (here: {here}; at the peer: {there})"
 
 
-def _connect(meeting: Meeting, packets: "Packets") -> Generator[float | None, None, str]:
+def _connect(exchange: Exchange, packets: "Packets") -> Generator[float | None, None, str]:
     """Trades a first packet. The remarks set the pace, so that TCP is all that is waited for."""
-    deadline = time.monotonic() + CONNECTING_PATIENCE
+    deadline = time.monotonic() + CONNECT_TIMEOUT
     rounds = 0
     while True:
         done, trouble = False, ""
@@ -94,11 +94,11 @@ def _connect(meeting: Meeting, packets: "Packets") -> Generator[float | None, No
             trouble = str(error)
         if time.monotonic() > deadline:
             trouble = "no packet came through; a firewall may be closing the provider's ports"
-        meeting.say(done=done, trouble=trouble)
-        remark = yield from meeting.hear()
-        trouble = trouble or field(remark, "trouble", str)[:300]
-        if trouble or (done and field(remark, "done", bool)):
+        exchange.say(done=done, trouble=trouble)
+        message = yield from exchange.hear()
+        trouble = trouble or field(message, "trouble", str)[:300]
+        if trouble or (done and field(message, "done", bool)):
             return trouble
         rounds += 1
-        if rounds > _QUICK_ROUNDS and meeting.is_client:
+        if rounds > _QUICK_ROUNDS and exchange.is_client:
             yield 0.001

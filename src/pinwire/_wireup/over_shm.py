@@ -14,63 +14,63 @@ from pinwire._transport.shm.link import ShmLink
 from pinwire._transport.shm.segment import End, create_end
 from pinwire._util.unpatched import Socket
 from pinwire._wireup import handshake
-from pinwire._wireup.control import Meeting, Outcome, field
+from pinwire._wireup.control import Exchange, LinkOrReason, field
 
 _ELSEWHERE = "the peer is on another host, or in another network namespace"
-_MOST_CALLERS = 16
+_MAX_CALLERS = 16
 
 
-def meet(meeting: Meeting) -> Generator[None, None, Outcome]:
-    name = b"\0pinwire-tcp/" + meeting.derive("door")[:16].hex().encode()
-    end = yield from (_as_client if meeting.is_client else _as_server)(meeting, name)
-    return _ELSEWHERE if end is None else lambda: ShmLink(end, meeting.options.faults)
+def meet(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
+    name = b"\0pinwire-tcp/" + exchange.derive("door")[:16].hex().encode()
+    end = yield from (_as_client if exchange.is_client else _as_server)(exchange, name)
+    return _ELSEWHERE if end is None else lambda: ShmLink(end, exchange.options.faults)
 
 
-def _as_server(meeting: Meeting, name: bytes) -> Generator[None, None, End | None]:
+def _as_server(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:
     door = sock = end = None
     with suppress(PermissionError):  # a sandbox may forbid Unix sockets
-        door = meeting.hold(Socket(socket.AF_UNIX))
+        door = exchange.hold(Socket(socket.AF_UNIX))
         door.bind(name)
-        door.listen(_MOST_CALLERS)
-    meeting.say()
-    if field((yield from meeting.hear()), "knocked", bool) and door is not None:
-        sock = _admit(meeting, door)
+        door.listen(_MAX_CALLERS)
+    exchange.say()
+    if field((yield from exchange.hear()), "knocked", bool) and door is not None:
+        sock = _admit(exchange, door)
     if sock is not None:
         end = create_end(sock)
-        meeting.cleanup.callback(end.close)
-        sock.sendall(meeting.derive("server"), socket.MSG_NOSIGNAL)
+        exchange.cleanup.callback(end.close)
+        sock.sendall(exchange.derive("server"), socket.MSG_NOSIGNAL)
         handshake.send_end(end)
-    meeting.say(admitted=end is not None)
+    exchange.say(admitted=end is not None)
     return end
 
 
-def _admit(meeting: Meeting, door: socket.socket) -> socket.socket | None:
+def _admit(exchange: Exchange, door: socket.socket) -> socket.socket | None:
     """Anyone on this host can see the name, so the client is known by its proof."""
-    for _ in range(_MOST_CALLERS + 1):
+    for _ in range(_MAX_CALLERS + 1):
         try:
-            sock = meeting.hold(door.accept()[0])
+            sock = exchange.hold(door.accept()[0])
         except BlockingIOError:
             break
-        if _proves(sock, meeting.derive("client")):
+        if _proves(sock, exchange.derive("client")):
             return sock
     return None
 
 
-def _as_client(meeting: Meeting, name: bytes) -> Generator[None, None, End | None]:
-    yield from meeting.hear()
+def _as_client(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:
+    yield from exchange.hear()
     knocked = False
     with suppress(ConnectionError, BlockingIOError, PermissionError):
-        sock = meeting.hold(Socket(socket.AF_UNIX))
+        sock = exchange.hold(Socket(socket.AF_UNIX))
         sock.connect(name)
-        sock.sendall(meeting.derive("client"), socket.MSG_NOSIGNAL)
+        sock.sendall(exchange.derive("client"), socket.MSG_NOSIGNAL)
         knocked = True
-    meeting.say(knocked=knocked)
-    if not field((yield from meeting.hear()), "admitted", bool):
+    exchange.say(knocked=knocked)
+    if not field((yield from exchange.hear()), "admitted", bool):
         return None
-    if not (knocked and _proves(sock, meeting.derive("server"))):
+    if not (knocked and _proves(sock, exchange.derive("server"))):
         raise ConnectionResetError("the listener's Unix socket is not its own")
     end = yield from handshake.receive_end(sock)
-    meeting.cleanup.callback(end.close)
+    exchange.cleanup.callback(end.close)
     end.claim()
     return end
 

@@ -14,7 +14,7 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import Socket, select, start_thread
 
 FORM = "tcp://host:port"
-_PATIENCE_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent
+_TIMEOUT_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent
 _MAY_PASS = (
     errno.EHOSTUNREACH,
     errno.ENETUNREACH,
@@ -29,7 +29,7 @@ _MAY_PASS = (
 Pause = tuple[socket.socket | None, float]
 
 
-class Place(NamedTuple):
+class SocketAddress(NamedTuple):
     family: int
     where: tuple[Any, ...]
 
@@ -87,10 +87,10 @@ class HostAddress:
         *others, last = yield from self._look_up(deadline)
         for place in others:
             with suppress(ConnectionError):
-                return (yield from _dial(place, Deadline(deadline.at_most(_PATIENCE_FOR_EACH))))
+                return (yield from _dial(place, Deadline(deadline.at_most(_TIMEOUT_FOR_EACH))))
         return (yield from _dial(last, deadline))
 
-    def _listen_at(self, place: Place) -> tuple[socket.socket, "HostAddress"]:
+    def _listen_at(self, place: SocketAddress) -> tuple[socket.socket, "HostAddress"]:
         sock = Socket(place.family)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a restart
@@ -101,15 +101,15 @@ class HostAddress:
             raise
         return sock, HostAddress(self.host, sock.getsockname()[1])
 
-    def _places(self, flags: int) -> list[Place]:
+    def _places(self, flags: int) -> list[SocketAddress]:
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, flags=flags)
-        return list(dict.fromkeys(Place(family, where) for family, _, _, _, where in found))
+        return list(dict.fromkeys(SocketAddress(family, where) for family, _, _, _, where in found))
 
-    def _look_up(self, deadline: Deadline) -> Generator[Pause, None, list[Place]]:
+    def _look_up(self, deadline: Deadline) -> Generator[Pause, None, list[SocketAddress]]:
         """The resolver heeds neither timeouts nor signals, so a name gets a thread."""
         with suppress(socket.gaierror):
             return self._places(socket.AI_NUMERICHOST)
-        answers: list[list[Place] | Exception] = []
+        answers: list[list[SocketAddress] | Exception] = []
 
         def ask() -> None:
             try:
@@ -147,11 +147,11 @@ def _is_host(host: str) -> bool:
     return all(letter.isalnum() or letter in ".-_:%" for letter in host)
 
 
-def _dial(place: Place, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
+def _dial(place: SocketAddress, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
     sock = None
     try:
         sock = Socket(place.family)
-        fork.keep_from_children(sock.fileno())
+        fork.close_on_fork(sock.fileno())
         sock.setblocking(False)
         with suppress(BlockingIOError):
             sock.connect(place.where)

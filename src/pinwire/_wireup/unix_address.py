@@ -17,9 +17,9 @@ from pinwire._util.warn import warn
 from pinwire._wireup.tcp_address import FORM, HostAddress, join
 
 _PREFIX = b"\0pinwire/"
-_LONGEST_PATH = 107
-_LONGEST_NAME = _LONGEST_PATH - len(_PREFIX)
-_LONGEST_FILE_NAME = 80  # leaves room for /proc/self/fd/N/
+_MAX_PATH = 107
+_MAX_NAME = _MAX_PATH - len(_PREFIX)
+_MAX_FILE_NAME = 80  # leaves room for /proc/self/fd/N/
 _LOCK_TIMEOUT = 1.0
 _FORMS = f"shm://name, shm:///folder/file or {FORM}"
 
@@ -57,12 +57,10 @@ class Address:
             raise ValueError(f"an address must be {_FORMS}; got {address!r}")
         parsed = cls(name)
         size = len(os.fsencode(name))
-        if not parsed.is_file and size > _LONGEST_NAME:
-            raise ValueError(
-                f"the name in {address!r} has {size} bytes; the most is {_LONGEST_NAME}"
-            )
-        if size > _LONGEST_PATH and len(os.fsencode(os.path.basename(name))) > _LONGEST_FILE_NAME:
-            raise ValueError(f"the file name in {address!r} is over {_LONGEST_FILE_NAME} bytes")
+        if not parsed.is_file and size > _MAX_NAME:
+            raise ValueError(f"the name in {address!r} has {size} bytes; the most is {_MAX_NAME}")
+        if size > _MAX_PATH and len(os.fsencode(os.path.basename(name))) > _MAX_FILE_NAME:
+            raise ValueError(f"the file name in {address!r} is over {_MAX_FILE_NAME} bytes")
         if not parsed.is_file and _looks_like_a_path(name):
             warn(
                 f"{address!r} is a name in this network namespace, and not a file. For a file, "
@@ -124,7 +122,7 @@ class Address:
     def _short_path(self) -> Iterator[bytes]:
         """A socket's address holds 107 bytes, so a deep folder is reached by its descriptor."""
         path = os.fsencode(self.name)
-        if not self.is_file or len(path) <= _LONGEST_PATH:
+        if not self.is_file or len(path) <= _MAX_PATH:
             yield path if self.is_file else _PREFIX + path
             return
         folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)

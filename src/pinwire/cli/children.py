@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-PATIENCE = 20.0  # seconds; only something that is broken takes this long
+TIMEOUT = 20.0  # seconds; only something that is broken takes this long
 _PR_SET_PDEATHSIG = 1
 
 
@@ -60,7 +60,7 @@ class Child:
             answers.send(answer)
         os._exit(0)  # without closing connections, which would wait for their peers
 
-    def result(self, timeout: float = PATIENCE) -> Any:
+    def result(self, timeout: float = TIMEOUT) -> Any:
         if not self._answers.poll(timeout):
             raise ChildError(f"a child process did not answer within {timeout:g} s")
         try:

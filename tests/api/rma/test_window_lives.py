@@ -266,7 +266,7 @@ def test_a_read_given_up_halfway_is_safe_from_an_owner_that_resumes(wire, ending
 
 @pytest.mark.parametrize("ending", ["cancel", "ctrl-c"])
 def test_a_write_given_up_halfway_waits_for_the_owners_step(wire, monkeypatch, ending):
-    monkeypatch.setattr(windows, "FENCE_PATIENCE", PATIENCE)
+    monkeypatch.setattr(windows, "FENCE_TIMEOUT", PATIENCE)
     array, in_step = visible(2000), Flag()
 
     _, remote, _ = watched_owner(wire, array, "get", 3, lambda: (in_step.set(), time.sleep(0.4)))

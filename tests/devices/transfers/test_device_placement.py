@@ -245,7 +245,7 @@ def test_idle_memory_is_bounded_and_goes_with_the_last_connection(duet, device):
     sizes = [2 * MIB * (1 + turn % 5) + 512 * turn for turn in range(12)]
 
     def receiver(conn):
-        recv_pool.LEAST_KEPT = 16 * MIB
+        recv_pool.MIN_KEPT = 16 * MIB
         for _ in sizes:
             conn.recv(device=device)
             assert double(device).count("bytes") <= 26 * MIB

@@ -12,7 +12,7 @@ from support.stage import linger
 
 import pinwire
 from pinwire._transport.fabric import providers
-from pinwire._transport.fabric.domain import Domain
+from pinwire._transport.fabric.domain import FabricDomain
 from pinwire._transport.fabric.packets import Packets
 
 
@@ -20,7 +20,7 @@ from pinwire._transport.fabric.packets import Packets
 def test_a_handshake_may_end_at_any_step(wire, steps):
     (choice,) = providers.candidates("127.0.0.1", True, wire.options["provider"])
     before = leaks.descriptors()
-    sides = [Packets(Domain(choice)), Packets(Domain(choice))]
+    sides = [Packets(FabricDomain(choice)), Packets(FabricDomain(choice))]
     sides[0].meet(sides[1].card)
     sides[1].meet(sides[0].card)
     for step in range(steps):
@@ -47,7 +47,7 @@ def test_a_peer_may_fall_silent_as_it_dials_the_port_for_reads(wire):
 
 def test_a_descriptor_that_has_been_used_again_stays_open(wire, cleanup):
     (choice,) = providers.candidates("127.0.0.1", True, wire.options["provider"])
-    domain = Domain(choice)
+    domain = FabricDomain(choice)
     Packets(domain)  # its port closes at once, and frees its descriptors
     ours = [cleanup.enter_context(socket.socket()) for _ in range(20)]
     domain.close()

@@ -298,7 +298,7 @@ class Connection:
             self._inner.close()
             return
         try:
-            patience = Deadline(deadline.at_most(server.PATIENCE))
+            patience = Deadline(deadline.at_most(server.TIMEOUT))
             service = None if endpoint.closed else endpoint.service
             while service and service.is_busy_elsewhere() and patience.left():
                 await asyncio.sleep(0.001)

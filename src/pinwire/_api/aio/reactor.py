@@ -22,7 +22,7 @@ Test = Callable[[], object]
 _FEW_TAGS = 8  # up to here, probing for each costs less than listing the new messages
 
 
-class Source(poller.Source, Protocol):
+class AwaitedSource(poller.Pollable, Protocol):
     @property
     def hooks(self) -> list[Callable[[], object]]:
         """Called when it closes, since its descriptor then falls silent."""
@@ -33,7 +33,7 @@ class Source(poller.Source, Protocol):
 class _Waiters:
     """The coroutines of one loop that wait on one source."""
 
-    def __init__(self, driver: _Driver, source: Source) -> None:
+    def __init__(self, driver: _Driver, source: AwaitedSource) -> None:
         self.driver, self.source, self.fd = driver, source, -1
         self.requests: dict[Request, set[asyncio.Future[None]]] = {}
         # Those who ask the same share one test, and so do those who probe for one whole tag.
@@ -92,12 +92,12 @@ class _Driver:
     """One for each event loop, which keeps it alive as its reader."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.thread, self.watcher = loop, 0, poller.Watcher()
-        self.by_source: dict[Source, _Waiters] = {}
+        self.loop, self.thread, self.watcher = loop, 0, poller.Poller()
+        self.by_source: dict[AwaitedSource, _Waiters] = {}
         self.by_descriptor: dict[int, _Waiters] = {}
         loop.add_reader(self.watcher.epoll.fileno(), self._on_readable)
 
-    def waiters(self, source: Source) -> _Waiters:
+    def waiters(self, source: AwaitedSource) -> _Waiters:
         self.thread = threading.get_ident()
         waiters = self.by_source.get(source)
         if waiters is None:
@@ -123,7 +123,7 @@ def _wake(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-def _waiters(source: Source) -> _Waiters:
+def _waiters(source: AwaitedSource) -> _Waiters:
     loop = asyncio.get_running_loop()
     driver = _drivers.get(id(loop))
     if driver is None:
@@ -153,7 +153,7 @@ async def _sleep(request: Request, timeout: float | None) -> None:
         waiters.tidy()
 
 
-async def until(source: Source, key: Hashable, test: Test, timeout: float | None) -> None:
+async def until(source: AwaitedSource, key: Hashable, test: Test, timeout: float | None) -> None:
     """Returns when `test` is true or raises, or at the timeout.
 
     Tests with equal keys are the same. An int says that only a message with that tag can help.

@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import SIZE_MAX
 from cython.cimports.pinwire._api.arguments import tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._codec import in_flight
-from cython.cimports.pinwire._codec.in_flight import Entry, Side
+from cython.cimports.pinwire._codec.in_flight import InFlight, InFlightSet
 from cython.cimports.pinwire._linux.syscalls import coarse_now
 from cython.cimports.pinwire._protocol import match_queue, post, wire
 from cython.cimports.pinwire._protocol.channel import POSTED, Op, is_finished
@@ -44,18 +44,20 @@ def list_pending(endpoint: Endpoint) -> list:
     time = coarse_now()
     rows = [("message", tag, nbytes, (time - at) / 1e9) for tag, nbytes, _, at in messages]
     for turn in range(2):
-        side: pointer[Side] = address(in_flight.sends) if turn else address(in_flight.receives)
-        entry = cast(pointer[Entry], side.entries.first)
+        side: pointer[InFlightSet] = (
+            address(in_flight.sends) if turn else address(in_flight.receives)
+        )
+        entry = cast(pointer[InFlight], side.entries.first)
         # A collection in the middle of this walk could end an operation, so it only copies.
         entries = bytearray()
         while entry != NULL:
             if entry.channel == cast(p_void, endpoint) and not is_finished(entry.op):
-                entries += cast(cython.p_char, entry)[: sizeof(Entry)]
+                entries += cast(cython.p_char, entry)[: sizeof(InFlight)]
                 entries += cast(cython.p_char, entry.op)[: sizeof(Op)]
-            entry = cast(pointer[Entry], entry.node.next)
+            entry = cast(pointer[InFlight], entry.node.next)
         copies: cython.p_char = entries
-        for number in range(len(entries) // (sizeof(Entry) + sizeof(Op))):
-            entry = cast(pointer[Entry], copies + number * (sizeof(Entry) + sizeof(Op)))
+        for number in range(len(entries) // (sizeof(InFlight) + sizeof(Op))):
+            entry = cast(pointer[InFlight], copies + number * (sizeof(InFlight) + sizeof(Op)))
             op = cast(pointer[Op], entry + 1)
             age = (time - entry.since) / 1e9
             if op.space == wire.USER and turn:

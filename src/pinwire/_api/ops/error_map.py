@@ -50,10 +50,10 @@ def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
         return errors.LimitError(
             f"{name}: a message of {nbytes} bytes is above max_message_bytes ({limit}). {stays}"
         )
-    if error == NO_MEMORY and endpoint.trouble != NO_MEMORY:
+    if error == NO_MEMORY and endpoint.pending_error != NO_MEMORY:
         return MemoryError(f"{name}: cannot allocate {nbytes} bytes for a message. {stays}")
     if error == NO_ROOM:
-        size = endpoint.unplaced
+        size = endpoint.stalled_bytes
         return MemoryError(f"{name}: cannot allocate {size} bytes to queue the next message")
     if error == NO_MAPPING:
         return MemoryError(f"{name}: cannot map the shared memory of the next message")

@@ -1,22 +1,18 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.ops.operation cimport Status
-from pinwire._codec.header cimport Form
+from pinwire._codec.header cimport ArrayHeader
 from pinwire._protocol.fast_path cimport Whole
 from pinwire._protocol.match_queue cimport Selector
 
 cdef enum:
-    MOST_DIMENSIONS = 8
+    MAX_DIMENSIONS = 8
 
-cdef struct Table:
-    Form form
-    int64_t shape[<int>MOST_DIMENSIONS]
+cdef struct SmallHeader:
+    ArrayHeader array_header
+    int64_t shape[<int>MAX_DIMENSIONS]
 
 cdef int send(Endpoint endpoint, object obj, object tag, Whole* message) except -2
 cdef Status fill(Endpoint endpoint, object target, Selector* selector, bint may_spin)
 cdef object receive(Endpoint endpoint, Selector* selector, bint may_spin)
 cdef Status new_status(object value, uint64_t nbytes)
-
-cdef bint describe(object value, Table* table, Whole* message) noexcept
-cdef bint look(Endpoint endpoint, Selector* selector, Whole* message, bint may_spin) except -1
-cdef object build(Whole* message)

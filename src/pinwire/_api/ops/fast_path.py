@@ -9,10 +9,15 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
-from cython.cimports.pinwire._api.ops.fast_path import MOST_DIMENSIONS, Table
+from cython.cimports.pinwire._api.ops.fast_path import MAX_DIMENSIONS, SmallHeader
 from cython.cimports.pinwire._api.ops.operation import Status
 from cython.cimports.pinwire._codec import in_flight
-from cython.cimports.pinwire._codec.header import Form, Leaf, dtype_of, read_form
+from cython.cimports.pinwire._codec.header import (
+    ArrayHeader,
+    ArrayInfo,
+    dtype_of,
+    read_array_header,
+)
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array.ndarray import new_array
@@ -20,7 +25,7 @@ from cython.cimports.pinwire._protocol import fast_path
 from cython.cimports.pinwire._protocol.channel import path_of_eager
 from cython.cimports.pinwire._protocol.fast_path import Whole
 from cython.cimports.pinwire._protocol.match_queue import Selector
-from cython.cimports.pinwire._protocol.wire import LARGEST_WHOLE
+from cython.cimports.pinwire._protocol.wire import MAX_WHOLE
 
 cnp.import_array()
 
@@ -29,7 +34,7 @@ BYTE_CODE = cython.declare(cython.int, inspection.code_of(cnp.PyArray_DescrFromT
 
 def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) -> cython.int:
     """Returns the path, or -1."""
-    table = cython.declare(Table)
+    table = cython.declare(SmallHeader)
     read_tag(address(message.tag), tag, "tag")
     if not describe(obj, address(table), message) or message.nbytes > endpoint.eager_limit:
         return -1
@@ -39,7 +44,7 @@ def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) 
 
 
 def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_spin: bint) -> Status:
-    table = cython.declare(Table)
+    table = cython.declare(SmallHeader)
     wanted = cython.declare(Whole)
     message = cython.declare(Whole)
     if not cnp.PyArray_CheckExact(target) or not cnp.PyArray_ISWRITEABLE(cast(cnp.ndarray, target)):
@@ -51,8 +56,8 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
     status = new_status(target, wanted.nbytes)  # while the message may still be on its way
     if not look(endpoint, selector, address(message), may_spin):
         return None
-    same_size: bint = message.meta_size == wanted.meta_size and message.nbytes == wanted.nbytes
-    if not same_size or memcmp(message.meta, wanted.meta, wanted.meta_size):
+    same_size: bint = message.header_size == wanted.header_size and message.nbytes == wanted.nbytes
+    if not same_size or memcmp(message.header, wanted.header, wanted.header_size):
         fast_path.leave(endpoint)
         return None
     memcpy(wanted.data, message.data, wanted.nbytes)
@@ -76,34 +81,41 @@ def receive(endpoint: Endpoint, selector: pointer[Selector], may_spin: bint) -> 
     return value
 
 
-def describe(value: object, table: pointer[Table], message: pointer[Whole]) -> bint:
+@cython.cfunc
+@cython.exceptval(check=False)
+def describe(value: object, table: pointer[SmallHeader], message: pointer[Whole]) -> bint:
     nbytes: int64_t
     if cnp.PyArray_CheckExact(value):
         array = cast(cnp.ndarray, value)
         ndim, code = cnp.PyArray_NDIM(array), inspection.code_of(array.descr)
-        if not code or ndim > MOST_DIMENSIONS or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        if not code or ndim > MAX_DIMENSIONS or not cnp.PyArray_IS_C_CONTIGUOUS(array):
             return False
-        table.form = Form(inspection.NUMPY, ndim, code, 0, 0)
+        table.array_header = ArrayHeader(inspection.NUMPY, ndim, code, 0, 0)
         nbytes = cnp.PyArray_ITEMSIZE(array)
         for axis in range(ndim):
             table.shape[axis] = cnp.PyArray_DIMS(array)[axis]
             nbytes *= table.shape[axis]
         message.data = cnp.PyArray_BYTES(array)
     elif type(value) is bytes:
-        table.form = Form(inspection.BYTES, 1, BYTE_CODE, 0, 0)
+        table.array_header = ArrayHeader(inspection.BYTES, 1, BYTE_CODE, 0, 0)
         nbytes = table.shape[0] = len(cast(bytes, value))
         message.data = PyBytes_AS_STRING(value)
     else:
         return False
-    message.meta, message.meta_size = cast(p_char, table), sizeof(Form) + 8 * table.form.ndim
+    message.header, message.header_size = (
+        cast(p_char, table),
+        sizeof(ArrayHeader) + 8 * table.array_header.ndim,
+    )
     message.nbytes = nbytes
-    return 0 < nbytes <= LARGEST_WHOLE - message.meta_size
+    return 0 < nbytes <= MAX_WHOLE - message.header_size
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def look(
     endpoint: Endpoint, selector: pointer[Selector], message: pointer[Whole], may_spin: bint
 ) -> bint:
-    if not fast_path.is_clear(endpoint):
+    if not fast_path.is_usable(endpoint):
         return False
     if may_spin:
         if not fast_path.await_frame(endpoint):
@@ -117,23 +129,28 @@ def look(
     return False
 
 
+@cython.cfunc
 def build(message: pointer[Whole]) -> object:
-    table = cython.declare(Table)
-    leaf = cython.declare(Leaf)
-    if not sizeof(Form) <= message.meta_size <= sizeof(Table):
+    table = cython.declare(SmallHeader)
+    leaf = cython.declare(ArrayInfo)
+    if not sizeof(ArrayHeader) <= message.header_size <= sizeof(SmallHeader):
         return None
-    start = cast(p_char, memcpy(address(table), message.meta, message.meta_size))
+    start = cast(p_char, memcpy(address(table), message.header, message.header_size))
     barrier()
-    end = start + message.meta_size
-    if not table.form.code or table.form.flags or read_form(address(leaf), start, end) != end:
+    end = start + message.header_size
+    if (
+        not table.array_header.code
+        or table.array_header.flags
+        or read_array_header(address(leaf), start, end) != end
+    ):
         return None
     if not 0 < leaf.nbytes == message.nbytes:
         return None
-    if table.form.kind == inspection.BYTES:
+    if table.array_header.kind == inspection.BYTES:
         return PyBytes_FromStringAndSize(message.data, message.nbytes)
-    if table.form.kind != inspection.NUMPY:
+    if table.array_header.kind != inspection.NUMPY:
         return None
-    array = new_array(dtype_of(address(leaf)), table.form.ndim, table.shape)
+    array = new_array(dtype_of(address(leaf)), table.array_header.ndim, table.shape)
     memcpy(cnp.PyArray_BYTES(cast(cnp.ndarray, array)), message.data, message.nbytes)
     return array
 

@@ -1,16 +1,16 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._api.endpoint cimport Endpoint, Held
-from pinwire._codec.in_flight cimport Entry
+from pinwire._codec.in_flight cimport InFlight
 from pinwire._util.buffer cimport Buffer
-from pinwire._codec.scatter_plan cimport Landing
-from pinwire._codec.packed cimport Parcel
+from pinwire._codec.scatter_plan cimport ScatterPlan
+from pinwire._codec.packed cimport Packed
 from pinwire._protocol.channel cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
-from pinwire._transport.mr_set cimport Holding
+from pinwire._transport.mr_set cimport MrSet
 
 cdef enum:
-    MOST_SPARE = 256
-    PATIENCE = 1000000000  # ns, for the peer to take a send whose source a receive is to overwrite
+    MAX_SPARE = 256
+    TIMEOUT = 1000000000  # ns, for the peer to take a send whose source a receive is to overwrite
 
 cdef class Status:
     cdef Tag raw_tag
@@ -34,14 +34,14 @@ cdef class Access:
 cdef class Operation(Held):
     cdef Op op
     cdef Endpoint endpoint
-    cdef Parcel parcel
-    cdef Landing landing
+    cdef Packed packed
+    cdef ScatterPlan plan
     cdef object target
     cdef Claim claim
     cdef Access access
     cdef list kept
-    cdef Holding holding
-    cdef Entry entry
+    cdef MrSet mrs
+    cdef InFlight entry
     cdef Buffer storages
     cdef bint is_send, has_target
     cdef bint spoiled  # the message was used up in making an error

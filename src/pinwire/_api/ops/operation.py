@@ -10,7 +10,7 @@ from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.ops import describe, error_map, prepare_device, prepare_rdma
-from cython.cimports.pinwire._api.ops.operation import MOST_SPARE, PATIENCE
+from cython.cimports.pinwire._api.ops.operation import MAX_SPARE, TIMEOUT
 from cython.cimports.pinwire._codec import (
     device_alloc,
     in_flight,
@@ -21,8 +21,8 @@ from cython.cimports.pinwire._codec import (
     staging,
     unpack,
 )
-from cython.cimports.pinwire._codec.packed import Parcel, Staged
-from cython.cimports.pinwire._codec.scatter_plan import Landing
+from cython.cimports.pinwire._codec.packed import Packed, Staged
+from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
@@ -30,18 +30,18 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import (
-    ANSWERED,
     CLOSED_HERE,
+    CTS_RECEIVED,
     DEFERRED,
     DEVICE_FAILED,
-    LANDING,
     MALFORMED,
     MISMATCH,
     MOVED,
-    OFFERED,
     PEER_CLOSED,
     PEER_LOST,
     POSTED,
+    RECEIVING_EAGER,
+    RTS_SENT,
     VIA_BOUNCE,
     Envelope,
     await_events,
@@ -51,7 +51,7 @@ from cython.cimports.pinwire._protocol.channel import (
 )
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import wait
-from cython.cimports.pinwire._util.buffer import MOST_RETAINED, free_buffer
+from cython.cimports.pinwire._util.buffer import MAX_RETAINED, free_buffer
 from cython.cimports.posix.unistd import usleep
 
 from pinwire import errors
@@ -63,7 +63,7 @@ from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt, reraise_interrupt
 
 # Operations are used again with their small buffers, so that a steady loop allocates nothing.
-spare = cython.declare(list, [None] * MOST_SPARE)  # a list that shrank would reallocate
+spare = cython.declare(list, [None] * MAX_SPARE)  # a list that shrank would reallocate
 spare_count = cython.declare(cython.int, 0)
 
 
@@ -110,10 +110,10 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation, spare[spare_count] = spare[spare_count], None
     else:
         operation = Operation.__new__(Operation)
-        operation.parcel, operation.landing = Parcel.__new__(Parcel), Landing.__new__(Landing)
+        operation.packed, operation.plan = Packed.__new__(Packed), ScatterPlan.__new__(ScatterPlan)
         operation.kept = []
         operation.op.owner, operation.entry.op = cast(p_void, operation), address(operation.op)
-    operation.op.place, operation.op.context = scatter_plan.place, cast(p_void, operation.landing)
+    operation.op.place, operation.op.context = scatter_plan.place, cast(p_void, operation.plan)
     operation.op.on_device = operation.op.bounced = operation.op.orphaned = False
     operation.op.failure.outcome.call = NULL
     operation.op.event, operation.op.staging = NULL, NULL
@@ -130,44 +130,44 @@ class Operation(Held):
         op = address(self.op)
         self.is_send = True
         read_tag(address(op.node.tag), tag, "tag")
-        pack.pack(self.parcel, obj, self.endpoint.may_pickle, name)
-        op.sync, op.is_offer, op.written = sync, False, 0
-        op.meta, op.meta_size = self.parcel.meta.data, self.parcel.meta.size
-        op.nbytes = self.parcel.nbytes
-        op.viewed = op.lent_count = op.lent_written = op.chart_size = 0
-        layout.start(address(op.cursor), cast(pointer[Piece], self.parcel.pieces.data))
+        pack.pack(self.packed, obj, self.endpoint.may_pickle, name)
+        op.sync, op.is_rndv, op.written = sync, False, 0
+        op.header, op.header_size = self.packed.header.data, self.packed.header.size
+        op.nbytes = self.packed.nbytes
+        op.viewed = op.lent_count = op.lent_written = op.map_size = 0
+        layout.start(address(op.cursor), cast(pointer[Piece], self.packed.pieces.data))
         return 0
 
     def share(self, copy: bint, deadline: int64_t) -> cython.int:
         """Leaves the shared and device arrays of a prepared send for the peer to map."""
-        op, parcel = address(self.op), self.parcel
+        op, packed = address(self.op), self.packed
         may_map: bint = arenas.count and self.endpoint.link.is_local
         if may_map and not copy:
-            sharing.take_views(parcel)
-            op.nbytes, op.viewed = parcel.nbytes, parcel.viewed
+            sharing.take_views(packed)
+            op.nbytes, op.viewed = packed.nbytes, packed.viewed
         if in_flight.receives.entries.first != NULL:  # one of them may be about to overwrite it
-            in_flight.doubt_overlaps(parcel, address(in_flight.receives))
-        if parcel.doubtful is not None:
-            staging.snapshot(parcel)
+            in_flight.doubt_overlaps(packed, address(in_flight.receives))
+        if packed.doubtful is not None:
+            staging.snapshot(packed)
         if op.viewed:
-            op.lent = cast(pointer[Piece], parcel.lent.data)
-            op.lent_count = parcel.lent.size // sizeof(Piece)
-        if parcel.on_device:
-            self.kept.append(prepare_device.prepare_send(self.endpoint, op, parcel, deadline))
+            op.lent = cast(pointer[Piece], packed.lent.data)
+            op.lent_count = packed.lent.size // sizeof(Piece)
+        if packed.on_device:
+            self.kept.append(prepare_device.prepare_send(self.endpoint, op, packed, deadline))
         elif may_map and not op.viewed and op.nbytes > self.endpoint.eager_limit:  # noqa: SIM102
-            if sharing.make_mappable(parcel):
-                op.lent, op.lent_count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
-        if self.endpoint.link.least_read:
-            self.holding = prepare_rdma.for_send(self.endpoint, op, parcel)
+            if sharing.make_mappable(packed):
+                op.lent, op.lent_count = op.cursor.first, packed.pieces.size // sizeof(Piece)
+        if self.endpoint.link.min_read:
+            self.mrs = prepare_rdma.for_send(self.endpoint, op, packed)
         return 0
 
     def snapshot(self) -> cython.int:
         """Has a prepared send go from copies of its arrays."""
-        if self.parcel.on_device:
-            prepare_device.follow_streams(prepare_device.holders_of(self.parcel), INT64_MAX)
-        for number in range(self.parcel.count):
-            self.parcel.doubt(number)
-        self.parcel.on_device = False
+        if self.packed.on_device:
+            prepare_device.follow_streams(prepare_device.holders_of(self.packed), INT64_MAX)
+        for number in range(self.packed.count):
+            self.packed.doubt(number)
+        self.packed.on_device = False
         return 0
 
     def watch_storages(self, holders: list, bare: object) -> cython.int:
@@ -179,32 +179,30 @@ class Operation(Held):
 
     def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
         self.is_send, self.op.selector = False, selector[0]
-        self.landing.most_allocated = self.endpoint.max_message_bytes
-        self.landing.device = (
+        self.plan.max_allocated = self.endpoint.max_message_bytes
+        self.plan.device = (
             scatter_plan.AS_SENT if device is None else prepare_device.read_device(device)
         )
         return 0
 
     def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
-        pack.aim(self.parcel, target, self.endpoint.may_pickle)
+        pack.aim(self.packed, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.fills = True, target, True
-        if self.parcel.count > 1:
-            staging.doubt_overlaps(self.parcel)
+        if self.packed.count > 1:
+            staging.doubt_overlaps(self.packed)
         if in_flight.sends.entries.first != NULL:
-            in_flight.doubt_overlaps(self.parcel, address(in_flight.sends))
-        if self.parcel.doubtful is not None:
-            staging.stage(self.parcel)
-        if self.parcel.on_device:
-            self.landing.events = prepare_device.prepare_target(
-                self.endpoint, self.parcel, deadline
-            )
-            await_events(address(self.op), self.landing.events)
-        if self.endpoint.link.least_read:
-            pieces = cast(pointer[Piece], self.parcel.pieces.data)
-            count = self.parcel.pieces.size // sizeof(Piece)
-            self.holding = prepare_rdma.for_target(self.endpoint, pieces, count)
-            self.op.reach = prepare_rdma.reach_of(self.holding)
-        return self.landing.aim_at(self.parcel, partial)
+            in_flight.doubt_overlaps(self.packed, address(in_flight.sends))
+        if self.packed.doubtful is not None:
+            staging.stage(self.packed)
+        if self.packed.on_device:
+            self.plan.events = prepare_device.prepare_target(self.endpoint, self.packed, deadline)
+            await_events(address(self.op), self.plan.events)
+        if self.endpoint.link.min_read:
+            pieces = cast(pointer[Piece], self.packed.pieces.data)
+            count = self.packed.pieces.size // sizeof(Piece)
+            self.mrs = prepare_rdma.for_target(self.endpoint, pieces, count)
+            self.op.reach = prepare_rdma.table_of(self.mrs)
+        return self.plan.aim_at(self.packed, partial)
 
     def post(self, attended: bint) -> cython.void:
         if self.is_send:
@@ -218,8 +216,8 @@ class Operation(Held):
             Py_INCREF(self)  # until the endpoint reaps it
         if not is_finished(address(self.op)):
             entry = address(self.entry)
-            entry.channel, entry.count = cast(p_void, self.endpoint), self.parcel.count
-            entry.pieces = staging.arrays_of(self.parcel)
+            entry.channel, entry.count = cast(p_void, self.endpoint), self.packed.count
+            entry.pieces = staging.arrays_of(self.packed)
             in_flight.add(
                 entry, address(in_flight.sends) if self.is_send else address(in_flight.receives)
             )
@@ -273,17 +271,17 @@ class Operation(Held):
         one_sided: bint = self.access is not None
         if op.state == DEFERRED:  # a stream that is about to finish is given a moment
             return 2_000_000
-        if op.state == (POSTED if one_sided and not self.is_send else OFFERED):
+        if op.state == (POSTED if one_sided and not self.is_send else RTS_SENT):
             # Someone who had to be woken takes longer to answer than someone who spins.
             return 20_000_000 if self.endpoint.woke_peer or one_sided else 200_000
-        if op.state == ANSWERED or op.state >= LANDING:
+        if op.state == CTS_RECEIVED or op.state >= RECEIVING_EAGER:
             return 100_000_000 + 5 * min(op.nbytes, 1 << 40)
         return 0
 
     def withdraw(self) -> bint:
         withdrawn: bint
         access = self.access  # which a thread that waits for the same request may clear
-        if self.op.state >= LANDING or self.op.on_device:
+        if self.op.state >= RECEIVING_EAGER or self.op.on_device:
             with cython.nogil:
                 withdrawn = post.withdraw(self.endpoint, address(self.op))
         else:
@@ -317,14 +315,10 @@ class Operation(Held):
         if self.is_send or self.access is not None:
             return None
         self.copy_rest()
-        if (
-            self.landing.fits
-            and not self.landing.message.is_structure
-            and self.parcel.root is not None
-        ):
+        if self.plan.fits and not self.plan.message.is_structure and self.packed.root is not None:
             return self.target
         try:
-            value = unpack.unpack(self.landing, self.parcel, endpoint.may_pickle, self.kept)
+            value = unpack.unpack(self.plan, self.packed, endpoint.may_pickle, self.kept)
         except MalformedError:
             self.spoiled = True
             post.reject(endpoint, b"a structure that makes no sense")
@@ -335,14 +329,14 @@ class Operation(Held):
             self.spoiled = not isinstance(error, MemoryError)
             if not (self.has_target and isinstance(error, errors.UnavailableError)):
                 raise
-            if self.landing.fits:
+            if self.plan.fits:
                 raise
             value = error.value
-        if self.has_target and not self.landing.fits:
-            error = mismatch.error_for(self.landing, self.target, value, True)
+        if self.has_target and not self.plan.fits:
+            error = mismatch.error_for(self.plan, self.target, value, True)
             self.spoiled = True
             raise error
-        if self.parcel.has_objects and self.landing.message.count > self.parcel.count:
+        if self.packed.has_objects and self.plan.message.count > self.packed.count:
             try:
                 objects.warn_of_unfilled(self.target, value)
             except Warning:  # which a filter has made an error
@@ -353,30 +347,30 @@ class Operation(Held):
     def copy_rest(self) -> cython.int:
         if self.op.bounced:
             try:
-                device_alloc.finish(self.landing, self.endpoint.gdrcopy)
-                if self.op.path == VIA_BOUNCE and self.landing.direct:
-                    prepare_device.prepare_downloads(self.endpoint, self.landing)
+                device_alloc.finish(self.plan, self.endpoint.gdrcopy)
+                if self.op.path == VIA_BOUNCE and self.plan.direct:
+                    prepare_device.prepare_downloads(self.endpoint, self.plan)
             except Exception as error:
                 self.faulted = not is_interrupt(error)
                 raise
-        elif self.landing.fits and (self.landing.message.is_structure or self.op.viewed):
+        elif self.plan.fits and (self.plan.message.is_structure or self.op.viewed):
             with cython.nogil:
-                self.landing.copy_rest(None)
-        if self.parcel.doubtful is not None and self.landing.fits:
+                self.plan.copy_rest(None)
+        if self.packed.doubtful is not None and self.plan.fits:
             self.fill_staged()
         return 0
 
     def fill_staged(self) -> cython.int:
-        staged = cast(pointer[Staged], self.parcel.staged.data)
-        end: int64_t = now() + PATIENCE
-        for index in range(self.parcel.staged.size // sizeof(Staged)):
+        staged = cast(pointer[Staged], self.packed.staged.data)
+        end: int64_t = now() + TIMEOUT
+        for index in range(self.packed.staged.size // sizeof(Staged)):
             while True:
                 send = in_flight.find_overlap(
                     address(staged[index].array), address(in_flight.sends)
                 )
                 if send == NULL:
                     break
-                if now() > end and send.state != ANSWERED:
+                if now() > end and send.state != CTS_RECEIVED:
                     self.faulted = True
                     raise ValueError(
                         f"{self.endpoint.name}: the target overlaps the source of a send that has "
@@ -385,9 +379,9 @@ class Operation(Held):
                 with cython.nogil:
                     usleep(20)
                 PyErr_CheckSignals()
-        lost = staging.finish(self.parcel, self.landing)
+        lost = staging.finish(self.packed, self.plan)
         if lost:
-            place = self.landing.target.leaves[lost - 1].entry.place.low
+            place = self.plan.target.leaves[lost - 1].entry.place.low
             name = pack.name_places(self.target, "target").get(place, "an array of the target")
             self.faulted = True
             raise ValueError(
@@ -399,13 +393,13 @@ class Operation(Held):
 
     def failure(self) -> object:
         if self.op.error == MISMATCH and not self.is_send:
-            return mismatch.error_for(self.landing, self.target, None, False)
-        if self.op.error == DEVICE_FAILED and self.landing.error is not None:
-            return self.landing.error
+            return mismatch.error_for(self.plan, self.target, None, False)
+        if self.op.error == DEVICE_FAILED and self.plan.error is not None:
+            return self.plan.error
         error = error_map.explain(self.endpoint, address(self.op))
         if self.op.error in (PEER_LOST, PEER_CLOSED, MOVED):
             error.args = (f"{error}, {self.circumstances()}",)
-        elif self.op.error != MISMATCH and self.parcel.is_target and self.parcel.holders:
+        elif self.op.error != MISMATCH and self.packed.is_target and self.packed.holders:
             error.add_note(f"This came {self.circumstances()}.")
         return error
 
@@ -423,7 +417,7 @@ class Operation(Held):
         if not self.endpoint.error:
             text += f"; {describe.queued_tags(self.endpoint)}"
         if self.has_target:
-            touched: bint = self.landing.touched
+            touched: bint = self.plan.touched
             text += "; the target may be partly filled" if touched else "; the target is untouched"
         return text
 
@@ -439,7 +433,7 @@ class Operation(Held):
             self.let_go()
         # From here on its request may recycle it, unless that request has gone.
         self.op.held, callbacks, self.callbacks = False, self.callbacks, None
-        if self.op.orphaned and self.landing.fits and not self.op.error:
+        if self.op.orphaned and self.plan.fits and not self.op.error:
             try:
                 self.copy_rest()
             except Exception as error:
@@ -452,8 +446,8 @@ class Operation(Held):
     def let_go(self) -> cython.void:
         if self.entry.side != NULL or self.entry.spans != NULL:
             in_flight.remove(address(self.entry))
-        self.op.storages, self.storages.size, self.holding = NULL, 0, None
-        self.parcel.clear()
+        self.op.storages, self.storages.size, self.mrs = NULL, 0, None
+        self.packed.clear()
         if self.kept:
             self.kept = []
         if self.access is not None:
@@ -469,14 +463,14 @@ class Operation(Held):
             self.claim = None
         if envelope != NULL:
             self.op.envelope = NULL
-            if self.op.spare == NULL and envelope.capacity <= MOST_RETAINED:
+            if self.op.spare == NULL and envelope.capacity <= MAX_RETAINED:
                 free_data(envelope)
                 self.op.spare = envelope
             else:
                 free_envelope(envelope)
         if not self.is_send:
-            self.landing.clear()
-            self.landing.made = self.landing.events = self.landing.error = None
+            self.plan.clear()
+            self.plan.made = self.plan.events = self.plan.error = None
         self.let_go()
         self.has_target, self.target, self.spoiled = False, None, False
         self.access, self.faulted = None, False
@@ -485,7 +479,7 @@ class Operation(Held):
         global spare_count
         self.clear()
         self.endpoint = self.callbacks = None
-        if spare_count < MOST_SPARE:
+        if spare_count < MAX_SPARE:
             spare[spare_count] = self
             spare_count += 1
 

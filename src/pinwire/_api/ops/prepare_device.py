@@ -6,8 +6,8 @@ from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringA
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._codec import device_alloc
-from cython.cimports.pinwire._codec.packed import Parcel
-from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, Landing
+from cython.cimports.pinwire._codec.packed import Packed
+from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, ScatterPlan
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
@@ -16,20 +16,20 @@ from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers, device_arrays
-from cython.cimports.pinwire._memory.device.copiers import Fleet
+from cython.cimports.pinwire._memory.device.copiers import Copier
 from cython.cimports.pinwire._memory.host import pinning
 from cython.cimports.pinwire._protocol import match, post
 from cython.cimports.pinwire._protocol.channel import (
     DEVICE_FAILED,
     Channel,
     Op,
+    arrays_size,
     await_events,
-    meta_of,
-    table_size,
+    header_of,
 )
 from cython.cimports.pinwire._protocol.progress import allocator, engine
 from cython.cimports.pinwire._protocol.rndv import source_map
-from cython.cimports.pinwire._protocol.rndv.source_map import Record, Sources
+from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation, Sources
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
 
 from pinwire._devices.names import HOST
@@ -53,15 +53,15 @@ def follow_streams(holders: list, deadline: int64_t) -> Event:
     return None
 
 
-def fleet_of(channel: Channel, inbound: bint) -> Fleet:
-    fleet = channel.inbound if inbound else channel.outbound
-    if fleet is not None:
-        return fleet
-    fleet = copiers.borrow(channel.gdrcopy)
+def fleet_of(channel: Channel, inbound: bint) -> Copier:
+    copier = channel.inbound if inbound else channel.outbound
+    if copier is not None:
+        return copier
+    copier = copiers.borrow(channel.gdrcopy)
     if inbound and channel.inbound is None:
-        channel.inbound = fleet
+        channel.inbound = copier
     elif not inbound and channel.outbound is None:
-        channel.outbound = fleet
+        channel.outbound = copier
     return channel.inbound if inbound else channel.outbound
 
 
@@ -82,100 +82,103 @@ def records_for(channel: Channel, holders: list, in_rows: bint) -> bytes:
     return records
 
 
-def holders_of(parcel: Parcel) -> list:
-    return [parcel.first] if parcel.holders is None else parcel.holders
+def holders_of(packed: Packed) -> list:
+    return [packed.first] if packed.holders is None else packed.holders
 
 
-def prepare_send(channel: Channel, op: pointer[Op], parcel: Parcel, deadline: int64_t) -> object:
+def prepare_send(channel: Channel, op: pointer[Op], packed: Packed, deadline: int64_t) -> object:
     """Returns what the send has to keep alive."""
-    holders = holders_of(parcel)
+    holders = holders_of(packed)
     events = follow_streams(holders, deadline)
     await_events(op, events)
     op.bounced = True
     if op.nbytes <= channel.eager_limit:
-        return events, stage_on_host(channel, op, parcel)
-    pieces, count = op.cursor.first, parcel.pieces.size // sizeof(Piece)
+        return events, stage_on_host(channel, op, packed)
+    pieces, count = op.cursor.first, packed.pieces.size // sizeof(Piece)
     fleet_of(channel, False).prepare_for(pieces, count)
     op.on_device = True
     records = records_for(channel, holders, False)
     if records:
-        start = cast(pointer[Record], PyBytes_AS_STRING(records))
-        sources = Sources(start, len(records) // sizeof(Record), NULL, False, NULL, 0, 0)
-        if not source_map.write(address(parcel.meta), pieces, count, address(sources)):
+        start = cast(pointer[DeviceAllocation], PyBytes_AS_STRING(records))
+        sources = Sources(start, len(records) // sizeof(DeviceAllocation), NULL, False, NULL, 0, 0)
+        if not source_map.write(address(packed.header), pieces, count, address(sources)):
             raise MemoryError(f"cannot allocate a chart of {count} arrays")
-        op.chart_size = parcel.meta.size - op.meta_size
-        op.meta, op.meta_size = parcel.meta.data, parcel.meta.size
+        op.map_size = packed.header.size - op.header_size
+        op.header, op.header_size = packed.header.data, packed.header.size
     return events
 
 
-def stage_on_host(channel: Channel, op: pointer[Op], parcel: Parcel) -> bytes:
+@cython.cfunc
+def stage_on_host(channel: Channel, op: pointer[Op], packed: Packed) -> bytes:
     """A small message is copied first, so that its send need not wait for the receiver."""
     staged = PyBytes_FromStringAndSize(NULL, op.nbytes + 2)
     flat: p_char = PyBytes_AS_STRING(staged)
-    count: size_t = parcel.pieces.size // sizeof(Piece)
-    piece = cast(pointer[Piece], extend_or_raise(address(parcel.pieces), sizeof(Piece)))
+    count: size_t = packed.pieces.size // sizeof(Piece)
+    piece = cast(pointer[Piece], extend_or_raise(address(packed.pieces), sizeof(Piece)))
     layout.set_flat(piece, flat, op.nbytes)
     layout.start(address(op.cursor), piece - count)  # the pieces may have moved
     if op.event != NULL:
         fleet_of(channel, False).prepare_for(op.cursor.first, count)
         op.staging = piece
         return staged
-    fleet = copiers.borrow()
-    fleet.prepare_for(op.cursor.first, count)
+    copier = copiers.borrow()
+    copier.prepare_for(op.cursor.first, count)
     with cython.nogil:
-        fleet.gather(address(op.cursor), flat, op.nbytes, op.nbytes)
-    copiers.conclude(fleet)
+        copier.gather(address(op.cursor), flat, op.nbytes, op.nbytes)
+    copiers.conclude(copier)
     layout.start(address(op.cursor), piece)
     return staged
 
 
-def prepare_target(channel: Channel, parcel: Parcel, deadline: int64_t) -> Event:
-    events = follow_streams(holders_of(parcel), deadline)
-    pieces = cast(pointer[Piece], parcel.pieces.data)
-    fleet_of(channel, True).prepare_for(pieces, parcel.pieces.size // sizeof(Piece))
+def prepare_target(channel: Channel, packed: Packed, deadline: int64_t) -> Event:
+    events = follow_streams(holders_of(packed), deadline)
+    pieces = cast(pointer[Piece], packed.pieces.data)
+    fleet_of(channel, True).prepare_for(pieces, packed.pieces.size // sizeof(Piece))
     return events
 
 
-def prepare_downloads(channel: Channel, landing: Landing) -> cython.int:
+def prepare_downloads(channel: Channel, plan: ScatterPlan) -> cython.int:
     """After a peer's device arrays were streamed to the host: the next can be copied directly.
 
     That takes a context on their device, which is too costly to make for this alone.
     """
     if channel.closing:  # nothing would release the engine
         return 0
-    for home in device_alloc.homes_of(landing):
+    for home in device_alloc.homes_of(plan):
         backend = placement.in_use(home)
         if backend is not None:
             fleet_of(channel, True).prepare(registry.enlist(backend).number)
     return 0
 
 
-def provide(channel: Channel) -> cython.int:
+def allocate_device(channel: Channel) -> cython.int:
     try:
-        while provide_one(channel):
+        while allocate_for_one(channel):
             pass
     finally:
         lock(address(channel.mutex))
-        channel.providing = False
-        engine.publish(channel)
-        engine.hand_over(channel)
+        channel.allocating = False
+        engine.flush(channel)
+        engine.leave_to_async(channel)
         unlock(address(channel.mutex))
     return 0
 
 
-def provide_one(channel: Channel) -> bint:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def allocate_for_one(channel: Channel) -> bint:
     """False if no receive is needy. Nothing that could run a finaliser is done under the lock."""
     lock(address(channel.mutex))
-    op = cast(pointer[Op], channel.needy.first)
+    op = cast(pointer[Op], channel.needs_memory.first)
     try:
         if op == NULL:
             return False
-        owner, landing = cast(object, op.owner), cast(Landing, op.context)
-        order, device, count = op.envelope.node.order, landing.device, landing.message.count
+        owner, plan = cast(object, op.owner), cast(ScatterPlan, op.context)
+        order, device, count = op.envelope.node.order, plan.device, plan.message.count
         posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
-        table: bytes = meta_of(op.envelope)[: table_size(op.envelope)]
-        wanted = device_alloc.wanted_entries(landing)
-        direct: bint = landing.direct
+        table: bytes = header_of(op.envelope)[: arrays_size(op.envelope)]
+        wanted = device_alloc.wanted_entries(plan)
+        direct: bint = plan.direct
     finally:
         unlock(address(channel.mutex))
     given = Buffer(NULL, 0, 0)
@@ -193,22 +196,23 @@ def provide_one(channel: Channel) -> bint:
             raise
         failure = error
     lock(address(channel.mutex))
-    same: bint = channel.needy.first == address(op.node) and op.node.order == posted_as
+    same: bint = channel.needs_memory.first == address(op.node) and op.node.order == posted_as
     if same and op.envelope.node.order == order:
         if failure is None:
-            landing.made, made = made, landing.made
-            landing.given, given, landing.given_for = given, landing.given, order
-            landing.events, events = events, landing.events
-            await_events(op, landing.events)
+            plan.made, made = made, plan.made
+            plan.given, given, plan.given_for = given, plan.given, order
+            plan.events, events = events, plan.events
+            await_events(op, plan.events)
             match.resume(channel, op)
         else:
-            landing.error, failure = failure, landing.error
+            plan.error, failure = failure, plan.error
             match.end_receive(channel, op, DEVICE_FAILED)
     unlock(address(channel.mutex))
     free_buffer(address(given))
     return owner is not None
 
 
+@cython.cfunc
 def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
     """The new arrays, and the events that come before their use."""
     requests = device_alloc.requests_in(table, wanted, device)
@@ -219,7 +223,7 @@ def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
     if made is None:  # outside the handler, whose traceback holds what was allocated
         # A mapping keeps its memory taken, even after the peer has freed that.
         other: Channel
-        for other in allocator.enrolled():
+        for other in allocator.registered():
             if other.generation == fork.generation:
                 with cython.nogil:
                     post.unmap_idle(other)
@@ -236,9 +240,9 @@ def release(channel: Channel, last: bint) -> cython.int:
     """For a channel that has been shut. The `last` of a process takes the idle memory along."""
     fleets = channel.inbound, channel.outbound
     channel.inbound = channel.outbound = None
-    for fleet in fleets:
-        if fleet is not None:
-            copiers.give_back(fleet)
+    for copier in fleets:
+        if copier is not None:
+            copiers.give_back(copier)
     if last:
         allocators.recycler.flush()
         copiers.drop_idle()

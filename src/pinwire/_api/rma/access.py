@@ -13,7 +13,7 @@ from cython.cimports.pinwire._api.ops import prepare_rdma
 from cython.cimports.pinwire._api.ops.operation import Access, Operation, new_operation
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.rma.arrays import Arrays, read_arrays
-from cython.cimports.pinwire._api.rma.indices import Rows, first_rows, read_rows
+from cython.cimports.pinwire._api.rma.indices import RowIndex, first_rows, read_rows
 from cython.cimports.pinwire._linux import process
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
@@ -26,12 +26,12 @@ from cython.cimports.pinwire._protocol.channel import (
     REVOKED,
     Envelope,
     Op,
+    arrays_size,
     await_events,
-    meta_of,
-    table_size,
+    header_of,
 )
 from cython.cimports.pinwire._protocol.match_queue import Tag
-from cython.cimports.pinwire._protocol.rma import Ask, Pools
+from cython.cimports.pinwire._protocol.rma import RmaRequest, WindowArrays
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire.errors import MismatchError
@@ -62,13 +62,13 @@ def start(
     fence: object,
 ) -> object:
     operation = prepare(endpoint, terms, local, rows, local_rows, fence, DEFER)
-    operation.watch_storages(cast(Exchange, operation.access).local.holders, None)
+    operation.watch_storages(cast(RmaExchange, operation.access).local.holders, None)
     return request.start(operation)
 
 
 def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
     """Raises RevokedError if not. The owner answers only after its earlier steps have ended."""
-    reading(endpoint, terms, first_rows(0), Exchange()).run(read_deadline(timeout), timeout)
+    reading(endpoint, terms, first_rows(0), RmaExchange()).run(read_deadline(timeout), timeout)
 
 
 def peer_is_stopped(endpoint: Endpoint) -> bool:
@@ -90,15 +90,16 @@ def visible_pid(endpoint: Endpoint) -> int:
 
 @cython.final
 @cython.cclass
-class Exchange(Access):
+class RmaExchange(Access):
     def let_go(self) -> cython.void:
         self.local = None
 
     def __dealloc__(self) -> None:
         free_buffer(address(self.pieces))
-        free_buffer(address(self.meta))
+        free_buffer(address(self.header))
 
 
+@cython.cfunc
 def prepare(
     endpoint: Endpoint,
     terms: object,
@@ -111,30 +112,30 @@ def prepare(
     writes: bint = fence is not None
     if writes and not terms.writable:
         raise ValueError("the window is read-only; its owner can expose it with writable=True")
-    exchange = Exchange()
+    exchange = RmaExchange()
     arrays = exchange.local = read_arrays(local, terms.axis, "local", not writes)
     check_match(arrays, terms)
     length: int64_t = terms.shape[terms.axis]
     theirs = first_rows(length) if rows is None else read_rows(rows, length, "rows", writes)
-    count = theirs.choice.count
+    count = theirs.selection.count
     if local_rows is not None:
         exchange.rows = read_rows(local_rows, arrays.pools.rows, "local_rows", not writes)
     elif count <= arrays.pools.rows:
         exchange.rows = first_rows(count)
     else:
         raise MismatchError(f"{count} rows are to move, and local has only {arrays.pools.rows}")
-    if exchange.rows.choice.count != count:
-        raise ValueError(f"rows names {count} rows, and local_rows {exchange.rows.choice.count}")
-    ours = address(exchange.rows.choice)
+    if exchange.rows.selection.count != count:
+        raise ValueError(f"rows names {count} rows, and local_rows {exchange.rows.selection.count}")
+    ours = address(exchange.rows.selection)
     nbytes = select(arrays.pools.pools, arrays.pools.count, ours, address(exchange.pieces))
     if nbytes < 0:
         raise MemoryError(f"cannot describe {count} rows of {arrays.pools.count} arrays")
     exchange.nbytes, exchange.fence = nbytes, fence
     arrays.prepare(endpoint, writes, not writes, deadline)
-    if endpoint.link.least_read and writes:  # the owner gets keys to the chosen rows alone
+    if endpoint.link.min_read and writes:  # the owner gets keys to the chosen rows alone
         pieces = cast(pointer[Piece], exchange.pieces.data)
         arrays.keep(prepare_rdma.for_source(endpoint, pieces, arrays.pools.count), None)
-    elif endpoint.link.least_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
+    elif endpoint.link.min_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
         arrays.keep(None, prepare_rdma.for_window(endpoint, address(arrays.pools), False))
     if writes:
         operation = asking(endpoint, terms, rma.WRITE, theirs, exchange)
@@ -145,6 +146,8 @@ def prepare(
     return operation
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def check_match(local: Arrays, terms: object) -> cython.int:
     if local.is_list != terms.is_list or len(local) != terms.pools:
         ours = f"a list of {len(local)}" if local.is_list else "one array"
@@ -163,11 +166,12 @@ def check_match(local: Arrays, terms: object) -> cython.int:
     return 0
 
 
-def reading(endpoint: Endpoint, terms: object, rows: Rows, exchange: Exchange) -> Operation:
+@cython.cfunc
+def reading(endpoint: Endpoint, terms: object, rows: RowIndex, exchange: RmaExchange) -> Operation:
     global last_number
     on_device: bint = exchange.nbytes and exchange.local.pools.on_device
-    verb = rma.READ_BY_OFFER if on_device else rma.READ
-    exchange.request = asking(endpoint, terms, verb, rows, Exchange())
+    verb = rma.READ_BY_RNDV if on_device else rma.READ
+    exchange.request = asking(endpoint, terms, verb, rows, RmaExchange())
     operation = new_operation(endpoint, wire.ANSWERS)
     operation.is_send, operation.has_target, operation.access = False, True, exchange
     op = address(operation.op)
@@ -180,42 +184,58 @@ def reading(endpoint: Endpoint, terms: object, rows: Rows, exchange: Exchange) -
     return operation
 
 
+@cython.cfunc
 def asking(
-    endpoint: Endpoint, terms: object, verb: cython.int, rows: Rows, exchange: Exchange
+    endpoint: Endpoint, terms: object, verb: cython.int, rows: RowIndex, exchange: RmaExchange
 ) -> Operation:
-    choice, meta = rows.choice, address(exchange.meta)
-    index_size: uint64_t = 0 if choice.index == NULL else 8 * choice.count
-    ask = cast(pointer[Ask], extend_or_raise(meta, sizeof(Ask) + index_size))
-    memset(ask, 0, sizeof(Ask))
-    ask.verb, ask.listed, ask.window = verb, choice.index != NULL, terms.slot
-    ask.start, ask.step, ask.count = choice.start, choice.step, choice.count
+    selection, header = rows.selection, address(exchange.header)
+    index_size: uint64_t = 0 if selection.index == NULL else 8 * selection.count
+    request_header = cast(
+        pointer[RmaRequest], extend_or_raise(header, sizeof(RmaRequest) + index_size)
+    )
+    memset(request_header, 0, sizeof(RmaRequest))
+    request_header.verb, request_header.listed, request_header.window = (
+        verb,
+        selection.index != NULL,
+        terms.slot,
+    )
+    request_header.start, request_header.step, request_header.count = (
+        selection.start,
+        selection.step,
+        selection.count,
+    )
     secret: bytes = terms.secret
-    memcpy(ask.secret, cast(p_char, secret), 16)
+    memcpy(request_header.secret, cast(p_char, secret), 16)
     if index_size:
-        memcpy(ask + 1, choice.index, index_size)
+        memcpy(request_header + 1, selection.index, index_size)
     operation = new_operation(endpoint, wire.WINDOWS)
     operation.is_send, operation.access = True, exchange
     op = address(operation.op)
     op.node.tag, op.sync = Tag(0, 0), verb == rma.WRITE
-    pools: pointer[Pools] = NULL
+    pools: pointer[WindowArrays] = NULL
     if exchange.local is not None:
-        pools, choice = address(exchange.local.pools), exchange.rows.choice
+        pools, selection = address(exchange.local.pools), exchange.rows.selection
     pieces = cast(pointer[Piece], exchange.pieces.data)
-    if not rma.load(endpoint, op, meta, pools, address(choice), pieces, exchange.nbytes):
-        raise MemoryError(f"cannot allocate a chart of {choice.count} rows")
+    if not rma.load(endpoint, op, header, pools, address(selection), pieces, exchange.nbytes):
+        raise MemoryError(f"cannot allocate a chart of {selection.count} rows")
     return operation
 
 
-def place(op: pointer[Op], envelope: pointer[Envelope], most_kept: uint64_t) -> cython.int:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
     """The Placer of a read's answer."""
-    if table_size(envelope) != 8:
+    if arrays_size(envelope) != 8:
         return MALFORMED
-    status = cast(pointer[int64_t], meta_of(envelope))[0]
+    status = cast(pointer[int64_t], header_of(envelope))[0]
     if status != rma.SERVED:
         return REVOKED if status == rma.NOT_OPEN else PEER_FAILED
-    if envelope.nbytes != cast(Exchange, op.context).nbytes or (
-        op.on_device and not envelope.offered
+    if envelope.nbytes != cast(RmaExchange, op.context).nbytes or (
+        op.on_device and not envelope.at_sender
     ):
         return MALFORMED
-    layout.start(address(op.cursor), cast(pointer[Piece], cast(Exchange, op.context).pieces.data))
+    layout.start(
+        address(op.cursor), cast(pointer[Piece], cast(RmaExchange, op.context).pieces.data)
+    )
     return OK

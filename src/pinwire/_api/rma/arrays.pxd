@@ -2,13 +2,13 @@ from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._devices.engine cimport Event
 from pinwire._util.buffer cimport Buffer
-from pinwire._protocol.rma cimport Exposed, Pools
-from pinwire._transport.mr_set cimport Holding
+from pinwire._protocol.rma cimport Exposed, WindowArrays
+from pinwire._transport.mr_set cimport MrSet
 
 cdef class Arrays:
-    cdef Pools pools
+    cdef WindowArrays pools
     cdef Buffer memory, spans
-    cdef Holding shown, target  # before the holders, so that they are released first
+    cdef MrSet remote_mrs, target  # before the holders, so that they are released first
     cdef list holders
     cdef bytes records
     cdef Event events
@@ -18,7 +18,7 @@ cdef class Arrays:
     cdef readonly bint is_list
 
     cdef int add(self, object value, object axis, str name, bint as_target) except -1
-    cdef void keep(self, Holding shown, Holding target) noexcept
+    cdef void keep(self, MrSet remote_mrs, MrSet target) noexcept
     cdef int prepare(self, Endpoint endpoint, bint sends, bint receives, int64_t deadline) except -1
 
 cdef class Exposure:

@@ -21,8 +21,8 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol import post
 from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, NO_MEMORY
-from cython.cimports.pinwire._protocol.rndv.source_map import Record
-from cython.cimports.pinwire._transport.mr_set import Holding
+from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation
+from cython.cimports.pinwire._transport.mr_set import MrSet
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._memory.array import frameworks, gaps
@@ -113,8 +113,10 @@ class Arrays:
             if sends:
                 prepare_device.fleet_of(endpoint, False).prepare_for(pools, count)
                 self.records = prepare_device.records_for(endpoint, self.holders, True)
-                self.pools.records = cast(pointer[Record], PyBytes_AS_STRING(self.records))
-                self.pools.record_count = len(self.records) // sizeof(Record)
+                self.pools.records = cast(
+                    pointer[DeviceAllocation], PyBytes_AS_STRING(self.records)
+                )
+                self.pools.record_count = len(self.records) // sizeof(DeviceAllocation)
         elif sends and pools.nbytes:
             spans = cast(
                 pointer[Piece], extend_or_raise(address(self.spans), count * sizeof(Piece))
@@ -126,9 +128,9 @@ class Arrays:
             self.pools.spans = spans
         return 0
 
-    def keep(self, shown: Holding | None, target: Holding | None) -> cython.void:
-        self.shown, self.pools.shown = shown, prepare_rdma.reach_of(shown)
-        self.target, self.pools.target = target, prepare_rdma.reach_of(target)
+    def keep(self, remote_mrs: MrSet | None, target: MrSet | None) -> cython.void:
+        self.remote_mrs, self.pools.remote_mrs = remote_mrs, prepare_rdma.table_of(remote_mrs)
+        self.target, self.pools.target = target, prepare_rdma.table_of(target)
 
     def __len__(self) -> int:
         return self.pools.count
@@ -156,7 +158,7 @@ class Exposure:
                     "other values than it shows"
                 )
         self.arrays.prepare(endpoint, True, writable, INT64_MAX)
-        if endpoint.link.least_read:
+        if endpoint.link.min_read:
             pools = address(self.arrays.pools)
             target = prepare_rdma.for_window(endpoint, pools, False) if writable else None
             self.arrays.keep(prepare_rdma.for_window(endpoint, pools, True), target)
@@ -200,7 +202,7 @@ class Exposure:
         if not self.closers and endpoint.exposures.get(slot) is self:
             endpoint.exposures[slot] = None
             endpoint.free_windows.append(slot)
-            shown = self.arrays.shown
+            remote_mrs = self.arrays.remote_mrs
             self.arrays.keep(None, None)
-            if shown is not None and endpoint.generation == fork.generation:
-                endpoint.link.forget(shown)
+            if remote_mrs is not None and endpoint.generation == fork.generation:
+                endpoint.link.forget(remote_mrs)

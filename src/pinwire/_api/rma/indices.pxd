@@ -1,13 +1,9 @@
 from libc.stdint cimport int64_t
-from pinwire._memory.rows cimport Choice
+from pinwire._memory.rows cimport RowSelection
 
-cdef class Rows:
-    cdef Choice choice
-    cdef object index  # owns `choice.index`
+cdef class RowIndex:
+    cdef RowSelection selection
+    cdef object index  # owns `selection.index`
 
-cdef Rows read_rows(object value, int64_t length, str name, bint distinct)
-cdef Rows first_rows(int64_t count)
-
-cdef Rows read_slice(object value, int64_t length, str name)
-cdef object read_index(object value, str name)
-cdef int refuse_twins(Rows rows, int64_t length, str name) except -1
+cdef RowIndex read_rows(object value, int64_t length, str name, bint distinct)
+cdef RowIndex first_rows(int64_t count)

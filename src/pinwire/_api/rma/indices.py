@@ -10,51 +10,52 @@ from cython import NULL, bint, cast, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.pinwire._memory.rows import Choice
+from cython.cimports.pinwire._memory.rows import RowSelection
 
 from pinwire._memory.array import frameworks
 from pinwire.errors import LimitError
 
 cnp.import_array()
 
-MOST_ROWS = 100_000_000
+MAX_ROWS = 100_000_000
 
 
 @cython.final
 @cython.cclass
-class Rows:
+class RowIndex:
     """A copy of the caller's indices, who may change them while a request is under way."""
 
 
-def first_rows(count: int64_t) -> Rows:
-    rows: Rows = Rows.__new__(Rows)
-    rows.choice = Choice(NULL, 0, 1, count)
+def first_rows(count: int64_t) -> RowIndex:
+    rows: RowIndex = RowIndex.__new__(RowIndex)
+    rows.selection = RowSelection(NULL, 0, 1, count)
     return rows
 
 
-def read_rows(value: object, length: int64_t, name: str, distinct: bint) -> Rows:
+def read_rows(value: object, length: int64_t, name: str, distinct: bint) -> RowIndex:
     if type(value) is slice:
         return read_slice(value, length, name)
     index = read_index(value, name)
     rows = first_rows(len(index))
     positions = cast(pointer[int64_t], cnp.PyArray_BYTES(cast(cnp.ndarray, index)))
     consecutive: bint = True
-    for number in range(rows.choice.count):
+    for number in range(rows.selection.count):
         if not 0 <= positions[number] < length:
             raise ValueError(
                 f"{name}[{number}] is {positions[number]}, and there are {length} rows"
             )
         consecutive &= positions[number] == positions[0] + number
     if not consecutive:
-        rows.index, rows.choice.index = index, positions
+        rows.index, rows.selection.index = index, positions
         if distinct:
             refuse_twins(rows, length, name)
-    elif rows.choice.count:
-        rows.choice.start = positions[0]
+    elif rows.selection.count:
+        rows.selection.start = positions[0]
     return rows
 
 
-def read_slice(value: object, length: int64_t, name: str) -> Rows:
+@cython.cfunc
+def read_slice(value: object, length: int64_t, name: str) -> RowIndex:
     """Unlike Python's own, a slice is neither clipped nor counted from the end."""
     for bound in (value.start, value.stop, value.step):
         if isinstance(bound, (bool, np.bool_)):
@@ -69,14 +70,18 @@ def read_slice(value: object, length: int64_t, name: str) -> Rows:
         raise ValueError(f"{name} is {value}, and there are {length} rows")
     rows = first_rows(len(chosen))
     if chosen:
-        rows.choice.start, rows.choice.step = chosen.start, chosen.step if len(chosen) > 1 else 1
+        rows.selection.start, rows.selection.step = (
+            chosen.start,
+            chosen.step if len(chosen) > 1 else 1,
+        )
     return rows
 
 
+@cython.cfunc
 def read_index(value: object, name: str) -> object:
     """A new contiguous array of int64."""
-    if hasattr(type(value), "__len__") and getattr(value, "ndim", 1) and len(value) > MOST_ROWS:
-        raise LimitError(f"one call may list {MOST_ROWS:,} rows; {name} has {len(value):,}")
+    if hasattr(type(value), "__len__") and getattr(value, "ndim", 1) and len(value) > MAX_ROWS:
+        raise LimitError(f"one call may list {MAX_ROWS:,} rows; {name} has {len(value):,}")
     if frameworks.is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().numpy()
     elif frameworks.is_instance(value, "numpy.ma", "MaskedArray"):
@@ -98,13 +103,15 @@ def read_index(value: object, name: str) -> object:
     return index.astype(np.int64, order="C")
 
 
-def refuse_twins(rows: Rows, length: int64_t, name: str) -> cython.int:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def refuse_twins(rows: RowIndex, length: int64_t, name: str) -> cython.int:
     twin: int64_t = -1
-    if length // 128 <= rows.choice.count + 1024:
+    if length // 128 <= rows.selection.count + 1024:
         marks = bytearray(length // 8 + 1)
         seen = PyByteArray_AS_STRING(marks)
-        for number in range(rows.choice.count):
-            position = rows.choice.index[number]
+        for number in range(rows.selection.count):
+            position = rows.selection.index[number]
             if seen[position >> 3] >> (position & 7) & 1:
                 twin = position
                 break

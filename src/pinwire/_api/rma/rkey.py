@@ -24,7 +24,7 @@ _decode = msgspec.msgpack.Decoder(
 ).decode
 
 
-class Terms(NamedTuple):
+class WindowTerms(NamedTuple):
     slot: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,12 +40,18 @@ def _digest(body: bytes) -> bytes:
 
 
 def seal(arrays: Arrays, writable: bool, slot: int) -> bytes:
-    form = arrays.shape, dtypes.to_text(arrays.dtype), arrays.axis, len(arrays), arrays.is_list
-    body = msgspec.msgpack.encode((os.urandom(16), slot, *form, writable))
+    array_header = (
+        arrays.shape,
+        dtypes.to_text(arrays.dtype),
+        arrays.axis,
+        len(arrays),
+        arrays.is_list,
+    )
+    body = msgspec.msgpack.encode((os.urandom(16), slot, *array_header, writable))
     return body + _digest(body)
 
 
-def unseal(key: object) -> Terms:
+def unseal(key: object) -> WindowTerms:
     if not isinstance(key, bytes | bytearray | memoryview):
         raise TypeError(f"a window's key is bytes; got {type(key).__name__}")
     body, secret = bytes(key[:-_SECRET_SIZE]), bytes(key[-_SECRET_SIZE:])
@@ -54,7 +60,7 @@ def unseal(key: object) -> Terms:
             _, slot, shape, text, axis, pools, is_list, writable = _decode(body)
             if axis < len(shape):
                 dtype = dtypes.from_text(text)
-                return Terms(slot, shape, dtype, axis, pools, is_list, writable, secret)
+                return WindowTerms(slot, shape, dtype, axis, pools, is_list, writable, secret)
     except (ValueError, msgspec.DecodeError) as error:
         reraise_interrupt(error)
         pass

@@ -10,7 +10,7 @@ import numpy as np
 
 from pinwire._api.rma import access, rkey
 from pinwire._api.rma.arrays import Exposure
-from pinwire._api.rma.rkey import Terms
+from pinwire._api.rma.rkey import WindowTerms
 from pinwire._util.deadline import Timeout
 from pinwire._util.interrupts import suppress
 from pinwire.errors import PinwireError
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from pinwire._api.ops.operation import Status
     from pinwire._api.request import Request
 
-OPENING_PATIENCE = 1.0  # for a stopped owner; every read and write is checked again
-FENCE_PATIENCE = 0.1
+OPEN_TIMEOUT = 1.0  # for a stopped owner; every read and write is checked again
+FENCE_TIMEOUT = 0.1
 FENCE_TURNS = 100  # for an owner that is only short of a core
 
 
@@ -54,7 +54,7 @@ class Window:
 class RemoteWindow:
     """The peer's end. `rows` are the window's, and `local_rows` those of `local`."""
 
-    def __init__(self, connection: Connection, terms: Terms) -> None:
+    def __init__(self, connection: Connection, terms: WindowTerms) -> None:
         self._connection, self._terms = connection, terms
 
     @property
@@ -111,7 +111,7 @@ class RemoteWindow:
             endpoint = self._connection._source()
             for _ in range(FENCE_TURNS):
                 with suppress(TimeoutError):
-                    return access.ask_if_open(endpoint, self._terms, FENCE_PATIENCE)
+                    return access.ask_if_open(endpoint, self._terms, FENCE_TIMEOUT)
                 if not access.owner_is_running(endpoint):
                     return
 
@@ -128,5 +128,5 @@ def expose(connection: Connection, arrays: object, axis: int, writable: bool) ->
 def open_window(connection: Connection, key: object) -> RemoteWindow:
     terms = rkey.unseal(key)
     with suppress(TimeoutError):
-        access.ask_if_open(connection._source(), terms, OPENING_PATIENCE)
+        access.ask_if_open(connection._source(), terms, OPEN_TIMEOUT)
     return RemoteWindow(connection, terms)

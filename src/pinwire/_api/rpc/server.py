@@ -22,7 +22,7 @@ from pinwire._api.request import Request
 from pinwire._api.rma.access import peer_is_stopped
 from pinwire._api.wait import Waitable, wait
 from pinwire._linux import fork
-from pinwire._linux.poller import Bell
+from pinwire._linux.poller import EventFd
 from pinwire._log import log
 from pinwire._util.deadline import Deadline
 from pinwire._util.unpatched import RLock, start_thread
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 CALLS, REPLIES = 1, 2  # as in _protocol/wire.pxd
 SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
-PATIENCE = 1.0  # for a handler to end before a close
+TIMEOUT = 1.0  # for a handler to end before a close
 RETRY = 0.1  # when a call cannot arrive for lack of memory or descriptors
 _STALLED = 0.05  # for a caller to begin to take its reply
 _ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
@@ -124,7 +124,7 @@ class Service:
 
     def let_finish(self, deadline: Deadline) -> None:
         """Comes before a close, which often follows the peer's last call or notification."""
-        patience = Deadline(deadline.at_most(PATIENCE))
+        patience = Deadline(deadline.at_most(TIMEOUT))
         while self.is_busy_elsewhere() and patience.left():
             time.sleep(0.0005)
 
@@ -219,7 +219,7 @@ class Runner(Waitable):
     """The thread. It is itself ready when the set of requests to wait for has changed."""
 
     def __init__(self) -> None:
-        self._bell, self._changed = Bell(), False
+        self._event_fd, self._changed = EventFd(), False
         self._services: dict[Service, None] = {}
         self.reply: Reply | None = None
         self._held_up: list[Service] = []
@@ -243,13 +243,13 @@ class Runner(Waitable):
 
     def changed(self) -> None:
         self._changed = True
-        self._bell.ring()
+        self._event_fd.ring()
 
     def _ready(self) -> bool:
         return self._changed
 
-    def _source(self) -> Bell:
-        return self._bell
+    def _source(self) -> EventFd:
+        return self._event_fd
 
     def _run(self) -> None:
         self.thread_id = threading.get_native_id()
@@ -268,7 +268,7 @@ class Runner(Waitable):
             )
         except OSError as error:
             log.warning("handlers are held up: %s", error)
-            time.sleep(PATIENCE)
+            time.sleep(TIMEOUT)
             return
         for item in ready:
             if item is not self and self.reply is not None:

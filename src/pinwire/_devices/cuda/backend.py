@@ -22,7 +22,7 @@ from pinwire._devices.polling import poll
 from pinwire.errors import UnavailableError
 
 T = TypeVar("T")
-_MOST_HANDLES = 1 << 16
+_MAX_HANDLES = 1 << 16
 _UNSUITABLE = (cu.CUDA_ERROR_INVALID_VALUE, cu.CUDA_ERROR_NOT_SUPPORTED)
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.write.argtypes = (c_int, c_void_p, c_size_t)
@@ -177,7 +177,7 @@ class CudaBackend(Backend):
         except KeyError:
             pass
         handle = self._handles[allocation] = self._export(allocation)
-        if len(self._handles) > _MOST_HANDLES:
+        if len(self._handles) > _MAX_HANDLES:
             self._handles.popitem(last=False)
         return handle
 

@@ -108,4 +108,3 @@ cdef Outcome status(const char* call, int code) noexcept nogil
 cdef Outcome enter(void* context, int* mode) noexcept nogil
 cdef bint enter_to_release(void* context, int* mode) noexcept nogil
 cdef void leave(int mode) noexcept nogil
-cdef void pop() noexcept nogil

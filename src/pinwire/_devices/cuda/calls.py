@@ -102,6 +102,9 @@ def leave(mode: cython.int) -> cython.void:
     pop()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def pop() -> cython.void:
     """Tries twice: left current, our context would take the application's next calls."""
     popped: p_void = NULL

@@ -1,12 +1,12 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from pinwire._devices.cuda.gdrcopy cimport Mappings
-from pinwire._devices.cuda.kernel cimport Kernel, Table
+from pinwire._devices.cuda.kernel cimport Kernel, TaskTable
 from pinwire._devices.engine cimport Engine, Locator, Outcome, Release, Rows
 
 cdef enum:
     FEW = 8                  # copies between two waits that are not worth setting the kernel up for
-    LEAST_LARGE = 8 << 20    # bytes that take the device longer than their call takes the driver
+    MIN_LARGE = 8 << 20    # bytes that take the device longer than their call takes the driver
 
 cdef class CudaEngine(Engine):
     cdef void* context
@@ -14,7 +14,7 @@ cdef class CudaEngine(Engine):
     cdef int number
     cdef int64_t max_pitch
     cdef Kernel kernel
-    cdef Table table
+    cdef TaskTable table
     cdef uint64_t started  # copies by the driver since the last wait
     cdef bint queued  # whether copies may be running
     cdef Mappings mappings  # None unless GDRCopy was asked for, and works
@@ -57,7 +57,3 @@ cdef class CudaEngine(Engine):
 
 cdef class CudaLocator(Locator):
     cdef uint64_t generation_at(self, uint64_t place) noexcept nogil
-
-cdef void simplify(Rows* rows) noexcept nogil
-cdef int cut_to_allocation(char* where, uint64_t* size) noexcept nogil
-cdef uint64_t buffer_id_at(uint64_t place) noexcept nogil

@@ -9,9 +9,9 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.cuda import calls, releases, streams
 from cython.cimports.pinwire._devices.cuda.calls import cu, enter, leave, status
-from cython.cimports.pinwire._devices.cuda.engine import FEW, LEAST_LARGE
-from cython.cimports.pinwire._devices.cuda.gdrcopy import MOST_WRITTEN, PAGE, Mappings
-from cython.cimports.pinwire._devices.cuda.kernel import MOST_TASKS, Kernel, list_tasks
+from cython.cimports.pinwire._devices.cuda.engine import FEW, MIN_LARGE
+from cython.cimports.pinwire._devices.cuda.gdrcopy import MAX_WRITTEN, PAGE, Mappings
+from cython.cimports.pinwire._devices.cuda.kernel import MAX_TASKS, Kernel, list_tasks
 from cython.cimports.pinwire._devices.engine import (
     BOUNCE_SIZE,
     DOWNLOAD,
@@ -103,7 +103,7 @@ class CudaEngine(Engine):
         host = rows.source if direction == UPLOAD else rows.target
         reachable: bint = direction == WITHIN or self.bounce <= host < self.bounce + BOUNCE_SIZE
         one_call: bint = left.count == 1 or self.has_pitches(address(left))
-        by_driver: bint = one_call and (not self.started or left.run * left.count >= LEAST_LARGE)
+        by_driver: bint = one_call and (not self.started or left.run * left.count >= MIN_LARGE)
         if reachable and not by_driver and self.table.tasks != NULL and self.kernel.is_ready():
             return self.copy_by_kernel(address(left))
         mode: cython.int = 0
@@ -225,7 +225,7 @@ class CudaEngine(Engine):
         """To map a page costs as much as many copies, so a message maps at most one."""
         place = cast(uint64_t, target)
         start: uint64_t = place - place % PAGE
-        if self.mappings is None or size > MOST_WRITTEN or place + size > start + PAGE:
+        if self.mappings is None or size > MAX_WRITTEN or place + size > start + PAGE:
             return False
         buffer_id = buffer_id_at(place)
         if not buffer_id:
@@ -251,7 +251,7 @@ class CudaEngine(Engine):
         outcome = status(NULL, 0)
         done: uint64_t = 0
         while not outcome.code and not list_tasks(address(self.table), rows, address(done)):
-            outcome = self.finish() if self.table.listed == MOST_TASKS else self.flush()
+            outcome = self.finish() if self.table.listed == MAX_TASKS else self.flush()
         return outcome
 
     def copy_by_driver(self, rows: pointer[Rows], direction: cython.int, may_stop: bint) -> Outcome:
@@ -403,6 +403,9 @@ class CudaLocator(Locator):
         return buffer_id_at(place)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def cut_to_allocation(where: p_char, size: pointer[uint64_t]) -> cython.int:
     base: uint64_t = 0
     length: cython.size_t = 0
@@ -413,6 +416,9 @@ def cut_to_allocation(where: p_char, size: pointer[uint64_t]) -> cython.int:
     return 0 if code == calls.CUDA_ERROR_NOT_FOUND else code
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def buffer_id_at(place: uint64_t) -> uint64_t:
     """0 if there is none, as in a forked child."""
     attribute: cython.int = calls.CU_POINTER_ATTRIBUTE_BUFFER_ID
@@ -424,6 +430,9 @@ def buffer_id_at(place: uint64_t) -> uint64_t:
     return 0 if code else buffer_id
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def simplify(rows: pointer[Rows]) -> cython.void:
     """Makes the steps positive if both are negative, and one run of runs that lie end to end."""
     run, last = cast(int64_t, rows.run), cast(int64_t, rows.count - 1)

@@ -2,8 +2,8 @@ from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
     PAGE = 64 << 10        # what the library pins and maps
-    MOST_PAGES = 64        # for each engine, since each takes some of the GPU's small BAR1 window
-    MOST_WRITTEN = 8 << 10  # bytes: beyond this the driver's copy catches up
+    MAX_PAGES = 64        # for each engine, since each takes some of the GPU's small BAR1 window
+    MAX_WRITTEN = 8 << 10  # bytes: beyond this the driver's copy catches up
 
 # gdr_mh_t
 cdef struct Handle:
@@ -28,7 +28,7 @@ cdef struct Page:
 cdef class Mappings:
     cdef void* session
     cdef uint32_t generation
-    cdef Page pages[<int>MOST_PAGES]
+    cdef Page pages[<int>MAX_PAGES]
     cdef int oldest
 
     cdef Page* find(self, uint64_t start, uint64_t buffer_id) noexcept nogil

@@ -5,7 +5,7 @@ import ctypes
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer
 from cython.cimports.libc.stdint import uint64_t, uintptr_t
-from cython.cimports.pinwire._devices.cuda.gdrcopy import MOST_PAGES, PAGE, Library, Page
+from cython.cimports.pinwire._devices.cuda.gdrcopy import MAX_PAGES, PAGE, Library, Page
 from cython.cimports.pinwire._linux import fork
 
 from pinwire.errors import UnavailableError
@@ -54,12 +54,12 @@ class Mappings:
 
     def __dealloc__(self) -> None:
         if self.session != NULL and self.generation == fork.generation:
-            for index in range(cast(cython.int, MOST_PAGES)):
+            for index in range(cast(cython.int, MAX_PAGES)):
                 self.drop(address(self.pages[index]))
             gdr.gdr_close(self.session)
 
     def find(self, start: uint64_t, buffer_id: uint64_t) -> pointer[Page]:
-        for index in range(cast(cython.int, MOST_PAGES)):
+        for index in range(cast(cython.int, MAX_PAGES)):
             page = address(self.pages[index])
             if page.start == start and page.buffer_id == buffer_id:
                 return page
@@ -70,7 +70,7 @@ class Mappings:
     def add(self, start: uint64_t, buffer_id: uint64_t, is_suitable: bint) -> pointer[Page]:
         """A refusal is listed too, so that the library is not asked again at each message."""
         page = address(self.pages[self.oldest])
-        self.oldest = (self.oldest + 1) % MOST_PAGES
+        self.oldest = (self.oldest + 1) % MAX_PAGES
         self.drop(page)
         page.start, page.buffer_id = start, buffer_id
         if not is_suitable or gdr.gdr_pin_buffer(

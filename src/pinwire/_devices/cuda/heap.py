@@ -12,7 +12,7 @@ from ctypes import c_uint64
 from pinwire._devices.cuda.context import Context
 
 BLOCK = 2 << 20
-_SMALLEST = 512  # the driver's own alignment
+_MIN_BLOCK = 512  # the driver's own alignment
 
 
 class _Block:
@@ -48,7 +48,7 @@ class Heap:
         if nbytes > BLOCK // 2:
             block = _Block(self._context, nbytes + -nbytes % BLOCK)
             return block.base, block
-        size = max(_SMALLEST, 1 << (nbytes - 1).bit_length())
+        size = max(_MIN_BLOCK, 1 << (nbytes - 1).bit_length())
         if (roomy := self._roomy.get(size)) is None:
             roomy = self._roomy.setdefault(size, _Roomy())
         while True:

@@ -5,8 +5,8 @@ from pinwire._devices.engine cimport Outcome, Rows
 cdef enum:
     TASK_BYTES = 64 << 10  # the most that one block of threads copies
     THREADS = 256
-    MOST_TASKS = 1 << 17   # in the table, which is used again only after a wait
-    MOST_HELD = 1 << 14    # tasks in one launch, so that the device starts while more are listed
+    MAX_TASKS = 1 << 17   # in the table, which is used again only after a wait
+    MAX_HELD = 1 << 14    # tasks in one launch, so that the device starts while more are listed
 
 # `Rows` in half the space, as the kernel reads it.
 cdef struct Task:
@@ -18,7 +18,7 @@ cdef struct Task:
     uint32_t count
 
 # One engine's tasks. All zeros is a table that has not been allocated.
-cdef struct Table:
+cdef struct TaskTable:
     Task* tasks  # in pinned host memory
     uint32_t listed
     uint32_t launched
@@ -28,10 +28,10 @@ cdef class Kernel:
     cdef uint32_t state
 
     cdef bint is_ready(self) noexcept nogil
-    cdef bint prepare(self, Table* table) noexcept nogil
-    cdef Outcome launch(self, Table* table, void* stream) noexcept nogil
+    cdef bint prepare(self, TaskTable* table) noexcept nogil
+    cdef Outcome launch(self, TaskTable* table, void* stream) noexcept nogil
 
-cdef bint list_tasks(Table* table, Rows* rows, uint64_t* done) noexcept nogil
+cdef bint list_tasks(TaskTable* table, Rows* rows, uint64_t* done) noexcept nogil
 
 cdef enum:
     UNLOADED

@@ -13,14 +13,14 @@ from cython.cimports.pinwire._devices.cuda.calls import cu, status
 from cython.cimports.pinwire._devices.cuda.kernel import (
     LOADED,
     LOADING,
-    MOST_HELD,
-    MOST_TASKS,
+    MAX_HELD,
+    MAX_TASKS,
     TASK_BYTES,
     THREADS,
     UNLOADED,
     UNUSABLE,
-    Table,
     Task,
+    TaskTable,
 )
 from cython.cimports.pinwire._devices.engine import Outcome, Rows
 from cython.cimports.pinwire._linux.atomics import load, replace, store
@@ -115,7 +115,7 @@ class Kernel:
     def is_ready(self) -> bint:
         return load(address(self.state)) == LOADED
 
-    def prepare(self, table: pointer[Table]) -> bint:
+    def prepare(self, table: pointer[TaskTable]) -> bint:
         """False if the kernel cannot be used now, so that the driver has to do each copy.
 
         Loading waits for all the work on the device, so it is put off while the default stream
@@ -131,7 +131,7 @@ class Kernel:
         if not self.is_ready():
             return False
         tasks: p_void = table.tasks
-        size = MOST_TASKS * sizeof(Task)
+        size = MAX_TASKS * sizeof(Task)
         if tasks == NULL and cu.cuMemHostAlloc(
             address(tasks), size, calls.CU_MEMHOSTALLOC_PORTABLE
         ):
@@ -139,7 +139,7 @@ class Kernel:
         table.tasks = cast(pointer[Task], tasks)
         return True
 
-    def launch(self, table: pointer[Table], stream: p_void) -> Outcome:
+    def launch(self, table: pointer[TaskTable], stream: p_void) -> Outcome:
         """Starts the tasks that have been listed since the last launch."""
         first = table.tasks + table.launched
         argument: p_void = address(first)
@@ -150,19 +150,19 @@ class Kernel:
         return status("cuLaunchKernel", code)
 
 
-def list_tasks(table: pointer[Table], rows: pointer[Rows], done: pointer[uint64_t]) -> bint:
+def list_tasks(table: pointer[TaskTable], rows: pointer[Rows], done: pointer[uint64_t]) -> bint:
     """Moves `rows`, and the bytes that are `done` of its first run, past what it has listed.
 
     False if it has stopped because a launch is due.
     """
     fit: bint = cast(int32_t, rows.target_step) == rows.target_step
     fit &= cast(int32_t, rows.source_step) == rows.source_step
-    most_rows: uint64_t = max(TASK_BYTES // rows.run, 1) if fit else 1
+    max_rows: uint64_t = max(TASK_BYTES // rows.run, 1) if fit else 1
     while rows.count:
-        if table.listed == MOST_TASKS or table.listed - table.launched == MOST_HELD:
+        if table.listed == MAX_TASKS or table.listed - table.launched == MAX_HELD:
             return False
         run: uint32_t = min(rows.run - done[0], cast(uint64_t, TASK_BYTES))
-        count: int64_t = min(rows.count, most_rows)
+        count: int64_t = min(rows.count, max_rows)
         task: pointer[Task] = table.tasks + table.listed
         task[0] = Task(rows.target + done[0], rows.source + done[0], 0, 0, run, count)
         if count > 1:

@@ -7,6 +7,3 @@ cdef void close_handle(void* context, char* base, uint64_t length) noexcept nogi
 cdef void unmap_chunk(void* context, char* base, uint64_t length) noexcept nogil
 cdef void unpin_and_unmap(void* context, char* base, uint64_t length) noexcept nogil
 cdef void free_host(void* context, char* base, uint64_t length) noexcept nogil
-
-cdef bint enter_when_idle(void* context, int* mode) noexcept nogil
-cdef void await_default_stream(void* context) noexcept nogil

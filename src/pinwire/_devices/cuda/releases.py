@@ -48,6 +48,9 @@ def free_host(context: p_void, base: p_char, length: uint64_t) -> cython.void:
         leave(mode)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def enter_when_idle(context: p_void, mode: p_int) -> bint:
     """False if the call is not to be made. Unless so, `leave(mode)` follows."""
     if not calls.enter_to_release(context, mode):
@@ -59,6 +62,9 @@ def enter_when_idle(context: p_void, mode: p_int) -> bint:
     return False
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def await_default_stream(context: p_void) -> cython.void:
     """Returns when it is idle or, after a while, when it has at least moved on.
 
@@ -75,7 +81,7 @@ def await_default_stream(context: p_void) -> cython.void:
         if event != NULL:
             if cu.cuEventQuery(event) != calls.CUDA_ERROR_NOT_READY:
                 break
-        elif now() > releasing.started_at + releasing.PATIENCE:  # noqa: SIM102
+        elif now() > releasing.started_at + releasing.TIMEOUT:  # noqa: SIM102
             if streams.record_on(legacy, context, address(event)).code:
                 break
         usleep(NAP if event == NULL else 10 * NAP)

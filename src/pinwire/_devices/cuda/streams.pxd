@@ -14,6 +14,3 @@ cdef class CudaEvent(Event):
 cdef Outcome query_stream(void* stream, bint* idle) noexcept nogil
 cdef bint default_stream_is_idle() noexcept nogil
 cdef Outcome record_on(void* stream, void* context, void** event) noexcept nogil
-
-cdef Outcome answer(const char* call, int code, bint* complete) noexcept nogil
-cdef Outcome record_unless_idle(void* stream, void** context, void** event) noexcept nogil

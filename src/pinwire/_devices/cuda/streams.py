@@ -61,6 +61,9 @@ def order(context: uintptr_t, first: uintptr_t, second: uintptr_t) -> None:
         leave(mode)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def record_unless_idle(stream: p_void, context: pointer[p_void], event: pointer[p_void]) -> Outcome:
     """An event has to be of its stream's context, which this leaves in `context`."""
     mode: cython.int = 0
@@ -126,6 +129,9 @@ def default_stream_is_idle() -> bint:
     return not query_stream(cast(p_void, cast(uintptr_t, LEGACY)), address(idle)).code and idle
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def answer(call: p_const_char, code: cython.int, complete: pointer[bint]) -> Outcome:
     complete[0] = code == 0
     return status(call, 0 if code == calls.CUDA_ERROR_NOT_READY else code)

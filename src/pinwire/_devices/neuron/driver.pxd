@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from pinwire._devices.engine cimport Outcome, Rows
-from pinwire._devices.neuron.table cimport Entry, Table
+from pinwire._devices.neuron.table cimport TensorEntry, TensorTable
 from pinwire._linux.atomics cimport Mutex
 
 ctypedef int (*Init)(int, const char*, const char*) noexcept nogil
@@ -40,13 +40,13 @@ cdef class Driver:
     cdef ExportPart nrt_get_dmabuf_fd_v2
 
     cdef Mutex turn
-    cdef Table table
+    cdef TensorTable table
     cdef uint64_t allocations
     cdef int64_t started_in  # the fork generation, or -1
 
     cdef bint forked(self) noexcept nogil
-    cdef Outcome create(self, Entry* entry) noexcept nogil
-    cdef void destroy(self, Entry* entry) noexcept nogil
+    cdef Outcome create(self, TensorEntry* entry) noexcept nogil
+    cdef void destroy(self, TensorEntry* entry) noexcept nogil
     cdef Outcome copy_rows(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t length, int direction
@@ -55,7 +55,6 @@ cdef class Driver:
 
 cdef class Owner:
     cdef Driver driver
-    cdef Entry entry
+    cdef TensorEntry entry
 
 cdef void* function(dict addresses, str name) except? NULL
-cdef int raise_failure(Outcome outcome) except -1

@@ -34,7 +34,7 @@ from cython.cimports.pinwire._devices.neuron.driver import (
     Init,
     Store,
 )
-from cython.cimports.pinwire._devices.neuron.table import Entry, insert, look_up, peek, remove
+from cython.cimports.pinwire._devices.neuron.table import TensorEntry, insert, look_up, peek, remove
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 
@@ -100,7 +100,7 @@ class Driver:
     def allocate(self, core: cython.int, nbytes: uint64_t) -> tuple[int, object]:
         owner: Owner = Owner.__new__(Owner)
         self.allocations += 1
-        owner.entry = Entry(0, nbytes, self.allocations, NULL, core)
+        owner.entry = TensorEntry(0, nbytes, self.allocations, NULL, core)
         self.started_in = fork.generation
         with cython.nogil:
             outcome = self.create(address(owner.entry))
@@ -143,7 +143,7 @@ class Driver:
         raise_failure(outcome)
         return fd, offset
 
-    def create(self, entry: pointer[Entry]) -> Outcome:
+    def create(self, entry: pointer[TensorEntry]) -> Outcome:
         handle = address(entry.handle)
         lock(address(self.turn))
         # Only a refusal shows that the application has not initialised the runtime itself.
@@ -166,7 +166,7 @@ class Driver:
         unlock(address(self.turn))
         return outcome
 
-    def destroy(self, entry: pointer[Entry]) -> cython.void:
+    def destroy(self, entry: pointer[TensorEntry]) -> cython.void:
         lock(address(self.turn))
         self.nrt_tensor_free(address(entry.handle))
         unlock(address(self.turn))
@@ -194,7 +194,7 @@ class Driver:
         """One call for each tensor that the run crosses."""
         table = address(self.table)
         outcome = outcome_of(NULL, 0)
-        to = origin = Entry(0, 0, 0, NULL, 0)
+        to = origin = TensorEntry(0, 0, 0, NULL, 0)
         to_offset: uint64_t = 0
         offset: uint64_t = 0
         done: uint64_t = 0
@@ -257,6 +257,8 @@ def function(addresses: dict, name: str) -> p_void:
     return cast(p_void, cast(uintptr_t, addresses[name]))
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def raise_failure(outcome: Outcome) -> cython.int:
     if outcome.code:
         raise Failure(outcome.call.decode(), outcome.code)

@@ -9,7 +9,7 @@ cdef extern from "<search.h>" nogil:
     void* tfind(const void* key, void** root, Order order)
     void* tdelete(const void* key, void** root, Order order)
 
-cdef struct Entry:
+cdef struct TensorEntry:
     uint64_t base
     uint64_t length
     uint64_t generation
@@ -17,12 +17,11 @@ cdef struct Entry:
     int core
 
 # All zeros is an empty table.
-cdef struct Table:
+cdef struct TensorTable:
     Mutex guard
     void* root
 
-cdef int compare(const void* first, const void* second) noexcept nogil
-cdef bint insert(Table* table, Entry* entry) noexcept
-cdef void remove(Table* table, Entry* entry) noexcept
-cdef Entry* peek(Table* table, uint64_t start, uint64_t length) noexcept nogil
-cdef Entry look_up(Table* table, uint64_t start, uint64_t length) noexcept nogil
+cdef bint insert(TensorTable* table, TensorEntry* entry) noexcept
+cdef void remove(TensorTable* table, TensorEntry* entry) noexcept
+cdef TensorEntry* peek(TensorTable* table, uint64_t start, uint64_t length) noexcept nogil
+cdef TensorEntry look_up(TensorTable* table, uint64_t start, uint64_t length) noexcept nogil

@@ -6,42 +6,51 @@ A change holds both the GIL and the guard, so a reader needs only one of them.
 import cython
 from cython import NULL, address, bint, cast, p_const_void, pointer
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.pinwire._devices.neuron.table import Entry, Table, tdelete, tfind, tsearch
+from cython.cimports.pinwire._devices.neuron.table import (
+    TensorEntry,
+    TensorTable,
+    tdelete,
+    tfind,
+    tsearch,
+)
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def compare(first: p_const_void, second: p_const_void) -> cython.int:
     """Ranges that overlap are equal."""
-    left, right = cast(pointer[Entry], first), cast(pointer[Entry], second)
+    left, right = cast(pointer[TensorEntry], first), cast(pointer[TensorEntry], second)
     if left.base < right.base:
         return -1 if right.base - left.base >= left.length else 0
     return 1 if left.base - right.base >= right.length else 0
 
 
-def insert(table: pointer[Table], entry: pointer[Entry]) -> bint:
+def insert(table: pointer[TensorTable], entry: pointer[TensorEntry]) -> bint:
     """The entry stays the caller's. False if it overlaps another, or without memory."""
     lock(address(table.guard))
-    node = cast(pointer[pointer[Entry]], tsearch(entry, address(table.root), compare))
+    node = cast(pointer[pointer[TensorEntry]], tsearch(entry, address(table.root), compare))
     unlock(address(table.guard))
     return node != NULL and node[0] == entry
 
 
-def remove(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+def remove(table: pointer[TensorTable], entry: pointer[TensorEntry]) -> cython.void:
     lock(address(table.guard))
     tdelete(entry, address(table.root), compare)
     unlock(address(table.guard))
 
 
-def peek(table: pointer[Table], start: uint64_t, length: uint64_t) -> pointer[Entry]:
+def peek(table: pointer[TensorTable], start: uint64_t, length: uint64_t) -> pointer[TensorEntry]:
     """An entry that overlaps the range, or NULL. The caller holds the GIL or the guard."""
-    key = Entry(start, length, 0, NULL, 0)
-    node = cast(pointer[pointer[Entry]], tfind(address(key), address(table.root), compare))
+    key = TensorEntry(start, length, 0, NULL, 0)
+    node = cast(pointer[pointer[TensorEntry]], tfind(address(key), address(table.root), compare))
     return NULL if node == NULL else node[0]
 
 
-def look_up(table: pointer[Table], start: uint64_t, length: uint64_t) -> Entry:
+def look_up(table: pointer[TensorTable], start: uint64_t, length: uint64_t) -> TensorEntry:
     """A copy of what `peek` finds, for callers without the GIL. Its handle is NULL for none."""
-    found = Entry(0, 0, 0, NULL, 0)
+    found = TensorEntry(0, 0, 0, NULL, 0)
     lock(address(table.guard))
     entry = peek(table, start, length)
     if entry != NULL:

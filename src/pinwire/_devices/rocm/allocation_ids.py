@@ -77,6 +77,9 @@ def is_current(base: uint64_t, generation: uint64_t) -> bint:
     return current
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def link_to(base: uint64_t) -> pointer[pointer[Watched]]:
     """The link that points to the allocation's entry, or the empty one where it would go."""
     mixed: uint32_t = cast(uint32_t, base >> 12) * cast(uint32_t, 0x61C88647)
@@ -86,6 +89,9 @@ def link_to(base: uint64_t) -> pointer[pointer[Watched]]:
     return link
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def add(
     link: pointer[pointer[Watched]], base: uint64_t, ask: amd_register_deallocation_callback
 ) -> cython.int:
@@ -103,6 +109,9 @@ def add(
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def on_free(base: p_void, data: p_void) -> cython.void:
     if owner != fork.generation:  # a thread of the parent's may have held the lock
         return

@@ -4,10 +4,10 @@ from pinwire._devices.engine cimport Engine, Outcome, Rows
 from pinwire._devices.rocm cimport calls
 
 cdef enum:
-    MOST_SIGNALS = 1024
+    MAX_SIGNALS = 1024
 
 # An allocation's addresses.
-cdef struct Extent:
+cdef struct AllocationBounds:
     char* low
     char* high
 
@@ -26,21 +26,19 @@ cdef class RocmEngine(Engine):
     cdef uint64_t gpu, cpu
     cdef uint32_t fork_generation
     cdef char* bounce_on_device  # NULL until the buffer is locked
-    cdef uint64_t signals[MOST_SIGNALS]
+    cdef uint64_t signals[MAX_SIGNALS]
     cdef int created, busy       # how many signals there are, and how many have a copy
     cdef Rows held               # one run within the device, which is not queued yet
 
     cdef Outcome copy_run(
-        self, char* target, char* source, uint64_t size, int direction, Extent* extents
+        self, char* target, char* source, uint64_t size, int direction, AllocationBounds* extents
     ) noexcept nogil
-    cdef Outcome clip(self, char* start, uint64_t* size, Extent* extent) noexcept nogil
+    cdef Outcome clip(self, char* start, uint64_t* size, AllocationBounds* extent) noexcept nogil
     cdef Outcome hold(
-        self, char* target, char* source, uint64_t size, Extent* extents
+        self, char* target, char* source, uint64_t size, AllocationBounds* extents
     ) noexcept nogil
     cdef Outcome queue_held(self) noexcept nogil
     cdef Outcome start(self, char* target, char* source, uint64_t size, int direction) noexcept nogil
     cdef Outcome queue(
         self, char* target, uint64_t target_agent, char* source, uint64_t source_agent, uint64_t size
     ) noexcept nogil
-
-cdef Outcome checked(const char* call, int status) noexcept nogil

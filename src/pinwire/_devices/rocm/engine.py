@@ -3,7 +3,7 @@
 Each queued copy has a signal of its own. One that is shared could not tell which copies are still
 running after a failure, and without PCIe atomics the runtime overwrites it and does not subtract.
 The driver has only about 4,000 events for a process's signals, so the engine waits when
-MOST_SIGNALS are in use. Copies that lie end to end on both sides are joined, and take one.
+MAX_SIGNALS are in use. Copies that lie end to end on both sides are joined, and take one.
 """
 
 import cython
@@ -23,7 +23,7 @@ from cython.cimports.pinwire._devices.engine import (
     outcome_of,
 )
 from cython.cimports.pinwire._devices.rocm import allocation_ids, calls
-from cython.cimports.pinwire._devices.rocm.engine import MOST_SIGNALS, Extent
+from cython.cimports.pinwire._devices.rocm.engine import MAX_SIGNALS, AllocationBounds
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.posix import mman
 
@@ -84,8 +84,8 @@ class RocmEngine(Engine):
     def copy(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
         if self.fork_generation != fork.generation:
             return checked("a copy in a forked child", calls.STATUS_ERROR)
-        extents = cython.declare(Extent[2])
-        extents[0] = extents[1] = Extent(NULL, NULL)
+        extents = cython.declare(AllocationBounds[2])
+        extents[0] = extents[1] = AllocationBounds(NULL, NULL)
         run, count = rows.run, rows.count
         if rows.target_step == rows.source_step == cast(int64_t, run):
             run, count = run * count, 1
@@ -124,7 +124,7 @@ class RocmEngine(Engine):
         source: p_char,
         size: uint64_t,
         direction: cython.int,
-        extents: pointer[Extent],
+        extents: pointer[AllocationBounds],
     ) -> Outcome:
         """Splits at the ends of allocations: the runtime takes a range past one for host memory."""
         outcome = checked(NULL, 0)
@@ -143,7 +143,9 @@ class RocmEngine(Engine):
             target, source, size = target + part, source + part, size - part
         return outcome
 
-    def clip(self, start: p_char, size: pointer[uint64_t], extent: pointer[Extent]) -> Outcome:
+    def clip(
+        self, start: p_char, size: pointer[uint64_t], extent: pointer[AllocationBounds]
+    ) -> Outcome:
         """Shortens `size` to the allocation at `start`. `extent` is the last one that was found."""
         info = cython.declare(calls.PointerInfo)
         if not extent.low <= start < extent.high:
@@ -161,7 +163,7 @@ class RocmEngine(Engine):
         return checked(NULL, 0)
 
     def hold(
-        self, target: p_char, source: p_char, size: uint64_t, extents: pointer[Extent]
+        self, target: p_char, source: p_char, size: uint64_t, extents: pointer[AllocationBounds]
     ) -> Outcome:
         """Keeps a copy back until the next is known, which may continue it."""
         held = address(self.held)
@@ -205,7 +207,7 @@ class RocmEngine(Engine):
         source_agent: uint64_t,
         size: uint64_t,
     ) -> Outcome:
-        if self.busy == MOST_SIGNALS:
+        if self.busy == MAX_SIGNALS:
             outcome = self.finish()
             if outcome.code:
                 return outcome
@@ -249,7 +251,7 @@ class RocmEngine(Engine):
             return checked("hsa_amd_ipc_memory_attach", status)
         # The runtime may map less than it was asked to, and still report the length that it was
         # given. Only the last byte tells.
-        extent, size = Extent(NULL, NULL), length
+        extent, size = AllocationBounds(NULL, NULL), length
         outcome = self.clip(mapped + (length - 1), address(size), address(extent))
         if outcome.code == calls.STATUS_ERROR_INVALID_ALLOCATION or (
             not outcome.code and extent.low != mapped
@@ -266,6 +268,9 @@ class RocmEngine(Engine):
             self.detach(cast(p_void, base))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def checked(call: cython.p_const_char, status: cython.int) -> Outcome:
     outcome = outcome_of(call, status)
     if status == calls.STATUS_ERROR_OUT_OF_RESOURCES:

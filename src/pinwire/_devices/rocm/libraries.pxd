@@ -8,5 +8,3 @@ cdef struct Search:
     const char* prefix
     size_t length
     char path[4096]
-
-cdef int visit(dl_phdr_info* library, size_t size, void* data) noexcept nogil

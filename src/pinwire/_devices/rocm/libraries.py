@@ -18,6 +18,9 @@ def loaded_library(prefix: bytes) -> object:
     return search.path[: strlen(search.path)] if found else None
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def visit(library: pointer[dl_phdr_info], size: size_t, data: p_void) -> cython.int:
     search = cast(pointer[Search], data)
     if library.dlpi_name == NULL or strlen(library.dlpi_name) >= cython.sizeof(search.path):

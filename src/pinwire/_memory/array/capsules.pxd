@@ -1,5 +1,4 @@
 from cpython.object cimport PyObject
-from pinwire._memory.array.dlpack cimport Legacy, Versioned
 
 # Declared as nogil because the deleters decide for themselves whether to take the GIL.
 cdef extern from "Python.h" nogil:
@@ -15,8 +14,3 @@ cdef extern from "Python.h" nogil:
 
 cdef extern from "Python.h":
     object PyCapsule_New(void*, const char*, void (*)(PyObject*) noexcept nogil)
-
-cdef void release(void* block, void* owner) noexcept nogil
-cdef void delete_legacy(Legacy* managed) noexcept nogil
-cdef void delete_versioned(Versioned* managed) noexcept nogil
-cdef void destroy_capsule(PyObject* capsule) noexcept nogil

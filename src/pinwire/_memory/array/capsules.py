@@ -80,6 +80,9 @@ def export(placed: object, device: tuple, max_version: object, copied: bool) -> 
     return capsule
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def release(block: p_void, owner: p_void) -> cython.void:
     """Any thread may call this, even after the interpreter has ended and taken the owner along."""
     free(block)
@@ -89,14 +92,23 @@ def release(block: p_void, owner: p_void) -> cython.void:
         PyGILState_Release(state)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def delete_legacy(managed: pointer[Legacy]) -> cython.void:
     release(managed, managed.manager)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def delete_versioned(managed: pointer[Versioned]) -> cython.void:
     release(managed, managed.manager)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def destroy_capsule(capsule: pointer[PyObject]) -> cython.void:
     """A consumer renames the capsule, and calls the deleter itself."""
     if PyCapsule_IsValid(capsule, b"dltensor"):

@@ -33,4 +33,3 @@ cdef enum:
 
 cdef object import_array(object producer)
 cdef bint is_on_device(object producer) except -1
-cdef object wrap(DLTensor* tensor, object capsule, bint writable)

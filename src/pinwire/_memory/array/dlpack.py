@@ -12,7 +12,7 @@ from cython.cimports.pinwire._memory.array.dlpack import (
     Legacy,
     Versioned,
 )
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, overflows
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, overflows
 from cython.cimports.pinwire._memory.array.ndarray import array_over
 
 from pinwire._devices.names import DEFAULT_STREAMS
@@ -83,17 +83,18 @@ def dtype_of(code: int, bits: int, lanes: int) -> np.dtype:
     return dtype
 
 
+@cython.cfunc
 def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
     kind = kind_of(tensor.device_type)
     dtype = dtype_of(tensor.code, tensor.bits, tensor.lanes)
-    if not 0 <= tensor.ndim <= MOST_AXES:
+    if not 0 <= tensor.ndim <= MAX_AXES:
         raise TypeError(f"a DLPack array of {tensor.ndim} dimensions")
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
     if 0 in shape and kind == "cpu":
         return np.empty(shape, dtype)
     if tensor.data == NULL and 0 not in shape:
         raise TypeError("a DLPack array without data")
-    strides = cython.declare(int64_t[MOST_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     itemsize: int64_t = tensor.bits // 8
     step = itemsize
     for axis in range(tensor.ndim - 1, -1, -1):

@@ -21,7 +21,7 @@ CODED = tuple(
     np.dtype(name)
     for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
 )
-_LONGEST_TRAITS = 1 << 20
+_MAX_TRAITS = 1 << 20
 
 Traits = tuple[bool, bool, dict[Any, Any]]  # is aligned, is a record, metadata
 _texts: dict[int, tuple[bytes, list[tuple[np.dtype[Any], object]]]] = {}
@@ -94,7 +94,7 @@ def is_literal(value: object) -> bool:
     """Whether it can be sent as metadata."""
     text = ascii(value)
     with suppress(ValueError, SyntaxError, RecursionError):
-        return len(text) <= _LONGEST_TRAITS and bool(ast.literal_eval(text) == value)
+        return len(text) <= _MAX_TRAITS and bool(ast.literal_eval(text) == value)
     return False
 
 
@@ -146,7 +146,7 @@ def from_text(text: bytes) -> np.dtype[Any]:
 def _read(text: bytes) -> np.dtype[Any]:
     description, _, traits = text.partition(b"\n")
     try:
-        found = ast.literal_eval(traits[:_LONGEST_TRAITS].decode()) if traits else []
+        found = ast.literal_eval(traits[:_MAX_TRAITS].decode()) if traits else []
         dtype = build(msgspec.json.decode(description), iter(found))
     except Exception as error:  # NumPy's parser raises many kinds
         reraise_interrupt(error)

@@ -5,9 +5,9 @@ from pinwire._linux.memcpy cimport copy_cached, prefetch
 from posix.uio cimport iovec
 
 cdef enum:
-    MOST_AXES = 64
+    MAX_AXES = 64
     AHEAD = 64            # runs between a prefetch and its use
-    MOST_NEIGHBOURS = 64  # indices that are looked at for one stripe
+    MAX_NEIGHBOURS = 64  # indices that are looked at for one stripe
 
 cdef struct Axis:
     int64_t length
@@ -39,9 +39,9 @@ cdef struct Cursor:
 
 cdef enum Copy:
     GATHER
-    GATHER_PAST_CACHE
+    GATHER_NONTEMPORAL
     SCATTER
-    SCATTER_PAST_CACHE
+    SCATTER_NONTEMPORAL
 
 cdef int describe(
     Piece* piece, char* base, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
@@ -52,7 +52,7 @@ cdef uint64_t list_runs(Cursor cursor, uint64_t size, iovec* runs, uint64_t* cou
 cdef uint64_t count_runs(Piece* pieces, uint64_t size) noexcept nogil
 cdef uint64_t pair_rows(Cursor* target, Cursor* source, uint64_t size, Rows* rows) noexcept nogil
 cdef void copy_between(
-    Cursor* target, Cursor* source, uint64_t size, bint past_cache
+    Cursor* target, Cursor* source, uint64_t size, bint nontemporal
 ) noexcept nogil
 cdef void copy_piece(Piece* target, Piece* source) noexcept nogil
 cdef uint64_t extent_of(Piece* piece, int64_t* lowest) noexcept nogil
@@ -61,14 +61,6 @@ cdef bint are_alike_and_dense(Piece* target, Piece* source, int64_t* lowest) noe
 cdef bint find_strides(
     Piece* piece, int64_t itemsize, int ndim, int64_t* shape, int64_t* strides
 ) noexcept nogil
-
-cdef Stripe stripe_at(Piece* piece, uint64_t offset, uint64_t size) noexcept nogil
-cdef char* locate(Piece* piece, uint64_t offset, uint64_t* row_left) noexcept nogil
-cdef void copy_flat(char* array, char* flat, uint64_t size, Copy how) noexcept nogil
-cdef void copy_strided(
-    Piece* piece, uint64_t offset, char* flat, uint64_t size, Copy how
-) noexcept nogil
-cdef void copy_rows(Rows* rows) noexcept nogil
 
 cdef extern from * nogil:
     bint overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)

@@ -12,9 +12,9 @@ from cython.cimports.pinwire._devices.engine import Rows
 from cython.cimports.pinwire._linux.memcpy import copy_cached, copy_past_cache
 from cython.cimports.pinwire._memory.array.layout import (
     GATHER,
-    GATHER_PAST_CACHE,
-    MOST_AXES,
-    MOST_NEIGHBOURS,
+    GATHER_NONTEMPORAL,
+    MAX_AXES,
+    MAX_NEIGHBOURS,
     SCATTER,
     Axis,
     Copy,
@@ -39,7 +39,7 @@ def describe(
     strides: pointer[int64_t],
 ) -> cython.int:
     """Fills in `piece` with as few axes as the layout allows. The caller frees `piece.axes`."""
-    axes = cython.declare(Axis[MOST_AXES])
+    axes = cython.declare(Axis[MAX_AXES])
     count: cython.int = 0
     run = nbytes = itemsize
     for index in range(ndim - 1, -1, -1):
@@ -147,14 +147,14 @@ def pair_rows(
 
 
 def copy_between(
-    target: pointer[Cursor], source: pointer[Cursor], size: uint64_t, past_cache: bint
+    target: pointer[Cursor], source: pointer[Cursor], size: uint64_t, nontemporal: bint
 ) -> cython.void:
     """Copies the next `size` bytes, whatever the layouts, and moves both cursors past them."""
     between = cython.declare(cython.char[16384])
     rows = cython.declare(Rows)
     while size:
         part: uint64_t = min(size, left_in_piece(source), left_in_piece(target))
-        if past_cache and min(source.piece.run, target.piece.run) >= 1024:
+        if nontemporal and min(source.piece.run, target.piece.run) >= 1024:
             part = pair_rows(target, source, part, address(rows))
             for _ in range(rows.count):
                 copy_past_cache(rows.target, rows.source, rows.run)
@@ -270,6 +270,9 @@ def find_strides(
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe:
     """The stripe that starts at a byte, and has at most `size` bytes, which the piece holds."""
     if piece.axes == NULL:
@@ -282,7 +285,7 @@ def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe
     count: uint64_t = min(row_left, size // run)
     if piece.index != NULL and piece.indexed == 0:
         positions = piece.index + (piece.axes[0].length - row_left)
-        most: int64_t = min(count, cast(uint64_t, MOST_NEIGHBOURS))
+        most: int64_t = min(count, cast(uint64_t, MAX_NEIGHBOURS))
         neighbours: int64_t = 1
         while neighbours < most and positions[neighbours] == positions[0] + neighbours:
             neighbours += 1
@@ -292,6 +295,9 @@ def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe
     return Stripe(place, run, count, stride)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t]) -> p_char:
     """The address of a byte, and how many runs its row has from its run on."""
     index: int64_t = offset // piece.run
@@ -308,17 +314,23 @@ def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t])
     return place
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def copy_flat(array: p_char, flat: p_char, size: uint64_t, how: Copy) -> cython.void:
     if how == GATHER:
         copy_cached(flat, array, size)
     elif how == SCATTER:
         copy_cached(array, flat, size)
-    elif how == GATHER_PAST_CACHE:
+    elif how == GATHER_NONTEMPORAL:
         copy_past_cache(flat, array, size)
     else:
         copy_past_cache(array, flat, size)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def copy_strided(
     piece: pointer[Piece], offset: uint64_t, flat: p_char, size: uint64_t, how: Copy
 ) -> cython.void:
@@ -328,7 +340,7 @@ def copy_strided(
         if stripe.count == 1:
             copy_flat(stripe.place, flat, stripe.run, how)
         else:
-            if how == GATHER or how == GATHER_PAST_CACHE:  # noqa: SIM109
+            if how == GATHER or how == GATHER_NONTEMPORAL:  # noqa: SIM109
                 rows = Rows(flat, stripe.run, stripe.place, stripe.step, stripe.run, stripe.count)
             else:
                 rows = Rows(stripe.place, stripe.step, flat, stripe.run, stripe.run, stripe.count)
@@ -339,6 +351,9 @@ def copy_strided(
         size -= part
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def copy_rows(rows: pointer[Rows]) -> cython.void:
     # A constant size becomes one move instead of a call.
     if rows.run == 8:

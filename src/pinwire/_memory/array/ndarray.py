@@ -5,7 +5,7 @@ from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import int64_t, uintptr_t
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES
 from cython.cimports.pinwire._memory.array.ndarray import (
     PyArray_Descr,
     PyArray_NewFromDescr,
@@ -48,10 +48,10 @@ def array_over(
 
 def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: object) -> object:
     """A writable array over host memory that `owner` keeps alive."""
-    lengths = cython.declare(int64_t[MOST_AXES])
-    steps = cython.declare(int64_t[MOST_AXES])
-    if len(shape) > MOST_AXES:
-        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {len(shape)}")
+    lengths = cython.declare(int64_t[MAX_AXES])
+    steps = cython.declare(int64_t[MAX_AXES])
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"an array has at most {MAX_AXES} dimensions; got {len(shape)}")
     for axis in range(len(shape)):
         lengths[axis], steps[axis] = shape[axis], strides[axis]
     data = cast(p_char, cast(uintptr_t, start))

@@ -33,6 +33,9 @@ def may_overlap_itself(piece: pointer[Piece]) -> bint:
     return False
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def draw(outline: pointer[Outline], piece: pointer[Piece]) -> cython.void:
     outline.lowest, outline.ndim = cast(int64_t, piece.base), 0
     outline.extents[0] = piece.nbytes if piece.axes == NULL else piece.run
@@ -52,6 +55,9 @@ def draw(outline: pointer[Outline], piece: pointer[Piece]) -> cython.void:
         outline.extents[index + 1] = outline.extents[index] + reach
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def meet(
     first: pointer[Outline],
     ndim: cython.int,

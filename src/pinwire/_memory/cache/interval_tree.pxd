@@ -27,17 +27,3 @@ cdef Range* containing(Index* index, int space, uint64_t start, uint64_t end) no
 cdef Range* overlapping(
     Index* index, int space, uint64_t start, uint64_t end, Range* after
 ) noexcept nogil
-
-cdef Range* search(
-    Range* node, int space, uint64_t latest_start, uint64_t least_end, Range* after
-) noexcept nogil
-cdef bint precedes(Range* first, Range* second) noexcept nogil
-cdef Range* measure(Range* node) noexcept nogil
-cdef Range* attach(Range* node, Range* item) noexcept nogil
-cdef Range* detach(Range* node, Range* item) noexcept nogil
-cdef Range* join(Range* left, Range* right) noexcept nogil
-cdef uint64_t prime_above(uint64_t number) noexcept nogil
-cdef uint64_t scramble(uint64_t value) noexcept nogil
-cdef Range** bucket_of(Index* index, uint64_t start) noexcept nogil
-cdef void fill_buckets(Index* index, Range* node) noexcept nogil
-cdef void put_in_bucket(Index* index, Range* item) noexcept nogil

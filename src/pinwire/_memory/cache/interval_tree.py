@@ -72,6 +72,9 @@ def overlapping(
     return search(index.root, space, end - 1, start + 1, after)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def search(
     node: pointer[Range],
     space: cython.int,
@@ -93,6 +96,9 @@ def search(
     return NULL
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def precedes(first: pointer[Range], second: pointer[Range]) -> bint:
     if first.space != second.space:
         return first.space < second.space
@@ -101,6 +107,9 @@ def precedes(first: pointer[Range], second: pointer[Range]) -> bint:
     return cast(uintptr_t, first) < cast(uintptr_t, second)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def measure(node: pointer[Range]) -> pointer[Range]:
     node.reach = node.end
     if node.left != NULL:
@@ -110,6 +119,9 @@ def measure(node: pointer[Range]) -> pointer[Range]:
     return node
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def attach(node: pointer[Range], item: pointer[Range]) -> pointer[Range]:
     """Returns the subtree's new root, as do `detach` and `join`."""
     if node == NULL:
@@ -131,6 +143,9 @@ def attach(node: pointer[Range], item: pointer[Range]) -> pointer[Range]:
     return measure(node)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def detach(node: pointer[Range], item: pointer[Range]) -> pointer[Range]:
     if node == item:
         return join(node.left, node.right)
@@ -141,6 +156,9 @@ def detach(node: pointer[Range], item: pointer[Range]) -> pointer[Range]:
     return measure(node)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def join(left: pointer[Range], right: pointer[Range]) -> pointer[Range]:
     if left == NULL:
         return right
@@ -153,6 +171,9 @@ def join(left: pointer[Range], right: pointer[Range]) -> pointer[Range]:
     return measure(right)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def prime_above(number: uint64_t) -> uint64_t:
     number += 1
     divisor: uint64_t = 2
@@ -164,6 +185,9 @@ def prime_above(number: uint64_t) -> uint64_t:
     return number
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def scramble(value: uint64_t) -> uint64_t:
     """The finaliser of SplitMix64."""
     value = (value ^ (value >> 30)) * cast(uint64_t, 0xBF58476D1CE4E5B9)
@@ -171,11 +195,17 @@ def scramble(value: uint64_t) -> uint64_t:
     return value ^ (value >> 31)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def bucket_of(index: pointer[Index], start: uint64_t) -> pointer[pointer[Range]]:
     """Neighbouring pages get neighbouring buckets. The prime count spreads any other stride."""
     return index.buckets + (start >> 12 | start << 52) % index.bucket_count
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def fill_buckets(index: pointer[Index], node: pointer[Range]) -> cython.void:
     while node != NULL:
         put_in_bucket(index, node)
@@ -183,6 +213,9 @@ def fill_buckets(index: pointer[Index], node: pointer[Range]) -> cython.void:
         node = node.right
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def put_in_bucket(index: pointer[Index], item: pointer[Range]) -> cython.void:
     bucket = bucket_of(index, item.start)
     item.same_bucket = bucket[0]

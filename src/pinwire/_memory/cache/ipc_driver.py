@@ -11,7 +11,7 @@ import cython
 from cython import NULL, address, cast, p_char, p_void, pointer, size_t
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._devices.engine import MOST_HANDLE_BYTES
+from cython.cimports.pinwire._devices.engine import MAX_HANDLE_BYTES
 from cython.cimports.pinwire._memory.cache import mappings
 from cython.cimports.pinwire._memory.cache.mappings import IpcCache, Key, Mapping
 
@@ -31,7 +31,7 @@ class Driver:
         handle: bytes
         key.device, key.base, key.length, key.generation, handle = fields
         key.handle_size = len(handle)
-        memcpy(key.handle, cast(p_char, handle), min(len(handle), MOST_HANDLE_BYTES))
+        memcpy(key.handle, cast(p_char, handle), min(len(handle), MAX_HANDLE_BYTES))
         cache = self.opened()
         held: Held = Held()
         with cython.nogil:
@@ -74,6 +74,9 @@ class Held:
             mappings.release(mapping)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def call_open(context: p_void, key: pointer[Key], mapped: pointer[p_char]) -> cython.int:
     with cython.gil:
         status, where = cast(object, context).open(unpack(key))
@@ -81,10 +84,14 @@ def call_open(context: p_void, key: pointer[Key], mapped: pointer[p_char]) -> cy
         return status
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def call_close(context: p_void, key: pointer[Key], mapped: p_char) -> cython.void:
     with cython.gil:
         cast(object, context).close(unpack(key), cast(size_t, mapped))
 
 
+@cython.cfunc
 def unpack(key: pointer[Key]) -> tuple:
     return key.device, key.base, key.length, key.generation, key.handle[: key.handle_size]

@@ -8,17 +8,17 @@ cdef enum Cause:
     INVALIDATED
     MERGED
 
-cdef struct Entry:
+cdef struct LruEntry:
     Range range  # first, so that what the index finds is the entry
     uint64_t holders
     bint listed  # in the index, where searches find it
     Cause cause
-    Entry* older
-    Entry* newer
+    LruEntry* older
+    LruEntry* newer
 
 cdef struct Queue:
-    Entry* oldest
-    Entry* newest
+    LruEntry* oldest
+    LruEntry* newest
 
 cdef struct Stats:
     uint64_t hits
@@ -31,7 +31,7 @@ cdef struct Stats:
     uint64_t bytes
 
 # All zeros but for `stats` and the limits is an empty table.
-cdef struct Table:
+cdef struct LruTable:
     Index index
     Queue idle      # listed, and held by nobody
     Queue finished  # neither listed nor held: for the owner to close
@@ -39,19 +39,15 @@ cdef struct Table:
     uint64_t max_bytes
     Stats* stats
 
-cdef void add(Table* table, Entry* entry) noexcept nogil
-cdef void hold(Table* table, Entry* entry) noexcept nogil
-cdef bint release(Table* table, Entry* entry) noexcept nogil
-cdef void retire(Table* table, Entry* entry, Cause cause) noexcept nogil
-cdef void invalidate(Table* table, int space, uint64_t start, uint64_t end) noexcept nogil
-cdef uint64_t evict_idle(Table* table) noexcept nogil
-cdef void retire_all(Table* table) noexcept nogil
-cdef Entry* take_finished(Table* table) noexcept nogil
-cdef Entry* containing(Table* table, int space, uint64_t start, uint64_t end) noexcept nogil
-cdef Entry* overlapping(
-    Table* table, int space, uint64_t start, uint64_t end, Entry* after
+cdef void add(LruTable* table, LruEntry* entry) noexcept nogil
+cdef void hold(LruTable* table, LruEntry* entry) noexcept nogil
+cdef bint release(LruTable* table, LruEntry* entry) noexcept nogil
+cdef void retire(LruTable* table, LruEntry* entry, Cause cause) noexcept nogil
+cdef void invalidate(LruTable* table, int space, uint64_t start, uint64_t end) noexcept nogil
+cdef uint64_t evict_idle(LruTable* table) noexcept nogil
+cdef void retire_all(LruTable* table) noexcept nogil
+cdef LruEntry* take_finished(LruTable* table) noexcept nogil
+cdef LruEntry* containing(LruTable* table, int space, uint64_t start, uint64_t end) noexcept nogil
+cdef LruEntry* overlapping(
+    LruTable* table, int space, uint64_t start, uint64_t end, LruEntry* after
 ) noexcept nogil
-
-cdef void keep_limits(Table* table) noexcept nogil
-cdef void enqueue(Queue* queue, Entry* entry) noexcept nogil
-cdef void dequeue(Queue* queue, Entry* entry) noexcept nogil

@@ -15,13 +15,13 @@ from cython.cimports.pinwire._memory.cache.lru import (
     INVALIDATED,
     MERGED,
     Cause,
-    Entry,
+    LruEntry,
+    LruTable,
     Queue,
-    Table,
 )
 
 
-def add(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+def add(table: pointer[LruTable], entry: pointer[LruEntry]) -> cython.void:
     """Lists an entry whose range is set, with the caller as its one holder."""
     entry.holders, entry.listed = 1, True
     interval_tree.add(address(table.index), address(entry.range))
@@ -30,13 +30,13 @@ def add(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
     keep_limits(table)
 
 
-def hold(table: pointer[Table], entry: pointer[Entry]) -> cython.void:
+def hold(table: pointer[LruTable], entry: pointer[LruEntry]) -> cython.void:
     if not entry.holders:
         dequeue(address(table.idle), entry)
     entry.holders += 1
 
 
-def release(table: pointer[Table], entry: pointer[Entry]) -> bint:
+def release(table: pointer[LruTable], entry: pointer[LruEntry]) -> bint:
     """True if that was the last holder."""
     entry.holders -= 1
     if entry.holders:
@@ -46,7 +46,7 @@ def release(table: pointer[Table], entry: pointer[Entry]) -> bint:
     return True
 
 
-def retire(table: pointer[Table], entry: pointer[Entry], cause: Cause) -> cython.void:
+def retire(table: pointer[LruTable], entry: pointer[LruEntry], cause: Cause) -> cython.void:
     """No search finds the entry again. Its holders keep it until the last has released it."""
     if not entry.listed:
         return
@@ -63,7 +63,7 @@ def retire(table: pointer[Table], entry: pointer[Entry], cause: Cause) -> cython
 
 
 def invalidate(
-    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t
+    table: pointer[LruTable], space: cython.int, start: uint64_t, end: uint64_t
 ) -> cython.void:
     """Retires the entries that overlap a range."""
     entry = overlapping(table, space, start, end, NULL)
@@ -72,7 +72,7 @@ def invalidate(
         entry = overlapping(table, space, start, end, NULL)
 
 
-def evict_idle(table: pointer[Table]) -> uint64_t:
+def evict_idle(table: pointer[LruTable]) -> uint64_t:
     count: uint64_t = 0
     while table.idle.oldest != NULL:
         retire(table, table.idle.oldest, EVICTED)
@@ -80,15 +80,15 @@ def evict_idle(table: pointer[Table]) -> uint64_t:
     return count
 
 
-def retire_all(table: pointer[Table]) -> cython.void:
+def retire_all(table: pointer[LruTable]) -> cython.void:
     while table.idle.oldest != NULL:
         retire(table, table.idle.oldest, DROPPED)
     while table.index.root != NULL:
-        retire(table, cast(pointer[Entry], table.index.root), DROPPED)
+        retire(table, cast(pointer[LruEntry], table.index.root), DROPPED)
     interval_tree.clear(address(table.index))
 
 
-def take_finished(table: pointer[Table]) -> pointer[Entry]:
+def take_finished(table: pointer[LruTable]) -> pointer[LruEntry]:
     entry = table.finished.oldest
     if entry != NULL:
         dequeue(address(table.finished), entry)
@@ -96,22 +96,31 @@ def take_finished(table: pointer[Table]) -> pointer[Entry]:
 
 
 def containing(
-    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t
-) -> pointer[Entry]:
-    return cast(pointer[Entry], interval_tree.containing(address(table.index), space, start, end))
+    table: pointer[LruTable], space: cython.int, start: uint64_t, end: uint64_t
+) -> pointer[LruEntry]:
+    return cast(
+        pointer[LruEntry], interval_tree.containing(address(table.index), space, start, end)
+    )
 
 
 def overlapping(
-    table: pointer[Table], space: cython.int, start: uint64_t, end: uint64_t, after: pointer[Entry]
-) -> pointer[Entry]:
+    table: pointer[LruTable],
+    space: cython.int,
+    start: uint64_t,
+    end: uint64_t,
+    after: pointer[LruEntry],
+) -> pointer[LruEntry]:
     """In order of address: the first if `after` is NULL, else the next."""
     found = interval_tree.overlapping(
         address(table.index), space, start, end, cast(pointer[Range], after)
     )
-    return cast(pointer[Entry], found)
+    return cast(pointer[LruEntry], found)
 
 
-def keep_limits(table: pointer[Table]) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def keep_limits(table: pointer[LruTable]) -> cython.void:
     stats = table.stats
     while table.idle.oldest != NULL and (
         stats.entries > table.max_entries or stats.bytes > table.max_bytes
@@ -119,7 +128,10 @@ def keep_limits(table: pointer[Table]) -> cython.void:
         retire(table, table.idle.oldest, EVICTED)
 
 
-def enqueue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def enqueue(queue: pointer[Queue], entry: pointer[LruEntry]) -> cython.void:
     entry.older, entry.newer = queue.newest, NULL
     if queue.newest == NULL:
         queue.oldest = entry
@@ -128,7 +140,10 @@ def enqueue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:
     queue.newest = entry
 
 
-def dequeue(queue: pointer[Queue], entry: pointer[Entry]) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def dequeue(queue: pointer[Queue], entry: pointer[LruEntry]) -> cython.void:
     if entry.older == NULL:
         queue.oldest = entry.newer
     else:

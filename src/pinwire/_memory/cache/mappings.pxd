@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._devices.engine cimport MOST_HANDLE_BYTES
+from pinwire._devices.engine cimport MAX_HANDLE_BYTES
 from pinwire._linux.atomics cimport Mutex
-from pinwire._memory.cache.lru cimport Entry, Stats, Table
+from pinwire._memory.cache.lru cimport LruEntry, Stats, LruTable
 
 cdef enum:
     ALREADY_MAPPED = -1
@@ -14,7 +14,7 @@ cdef struct Key:
     uint64_t length
     uint64_t generation
     uint32_t handle_size
-    char handle[<int>MOST_HANDLE_BYTES]
+    char handle[<int>MAX_HANDLE_BYTES]
 
 # Both calls run under the cache's lock, so they must not use the cache or wait for the GIL.
 # A mapping keeps a copy of its opener: `context` has to last until `close`.
@@ -27,12 +27,12 @@ cdef struct Opener:
 cdef struct IpcCache:
     Mutex guard
     Stats stats
-    Table table
+    LruTable table
     uint64_t users  # the owner until `close_cache`, and each open mapping
     uint32_t fork_generation
 
 cdef struct Mapping:
-    Entry entry  # first, so that what the table finds is the mapping
+    LruEntry entry  # first, so that what the table finds is the mapping
     Key key
     char* address
     Opener opener
@@ -44,11 +44,3 @@ cdef void release(Mapping* mapping) noexcept nogil
 cdef void forget(IpcCache* cache, int device, uint64_t base, uint64_t generation) noexcept nogil
 cdef void evict_idle(IpcCache* cache) noexcept nogil
 cdef void close_cache(IpcCache* cache) noexcept nogil
-
-cdef bint enter(IpcCache* cache) noexcept nogil
-cdef void leave(IpcCache* cache) noexcept nogil
-cdef void close_finished(IpcCache* cache) noexcept nogil
-cdef Mapping* find(IpcCache* cache, int device, uint64_t base) noexcept nogil
-cdef bint is_same(Key* first, Key* second) noexcept nogil
-cdef int open_mapping(IpcCache* cache, Key* key, Opener* opener, Mapping** mapping) noexcept nogil
-cdef void drop_idle_overlaps(IpcCache* cache, Key* key) noexcept nogil

@@ -10,7 +10,7 @@ from cython.cimports.libc.errno import EBADF, EEXIST, EINVAL, ENOMEM
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcmp
-from cython.cimports.pinwire._devices.engine import MOST_HANDLE_BYTES
+from cython.cimports.pinwire._devices.engine import MAX_HANDLE_BYTES
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.cache import lru
@@ -47,7 +47,7 @@ def acquire(
     That is the opener's own, EEXIST if the allocation stays "already mapped", EINVAL for a
     malformed key, or EBADF in a forked child.
     """
-    if key.base + key.length <= key.base or key.handle_size > MOST_HANDLE_BYTES:
+    if key.base + key.length <= key.base or key.handle_size > MAX_HANDLE_BYTES:
         return EINVAL
     if not enter(cache):
         return EBADF
@@ -100,6 +100,9 @@ def close_cache(cache: pointer[IpcCache]) -> cython.void:
         leave(cache)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def enter(cache: pointer[IpcCache]) -> bint:
     """False in a forked child, where the lock may be held for good and drivers do not work."""
     if cache.fork_generation != fork.generation:
@@ -108,6 +111,9 @@ def enter(cache: pointer[IpcCache]) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def leave(cache: pointer[IpcCache]) -> cython.void:
     close_finished(cache)
     unused: bint = cache.users == 0
@@ -116,6 +122,9 @@ def leave(cache: pointer[IpcCache]) -> cython.void:
         free(cache)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def close_finished(cache: pointer[IpcCache]) -> cython.void:
     while cache.table.finished.oldest != NULL:
         mapping = cast(pointer[Mapping], lru.take_finished(address(cache.table)))
@@ -124,6 +133,9 @@ def close_finished(cache: pointer[IpcCache]) -> cython.void:
         cache.users -= 1
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def find(cache: pointer[IpcCache], device: cython.int, base: uint64_t) -> pointer[Mapping]:
     """The one listed mapping that starts at `base`. Stale ones may overlap it."""
     table = address(cache.table)
@@ -135,6 +147,9 @@ def find(cache: pointer[IpcCache], device: cython.int, base: uint64_t) -> pointe
     return cast(pointer[Mapping], entry)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def is_same(first: pointer[Key], second: pointer[Key]) -> bint:
     return (
         first.length == second.length
@@ -144,6 +159,9 @@ def is_same(first: pointer[Key], second: pointer[Key]) -> bint:
     )
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def open_mapping(
     cache: pointer[IpcCache],
     key: pointer[Key],
@@ -174,6 +192,9 @@ def open_mapping(
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def drop_idle_overlaps(cache: pointer[IpcCache], key: pointer[Key]) -> cython.void:
     """A driver maps whole blocks, so a stale neighbour of a small allocation is in the way too."""
     table = address(cache.table)

@@ -20,7 +20,7 @@ from pinwire._devices.backend import Backend
 from pinwire._memory.array import frameworks
 from pinwire._memory.array.interfaces import EVERY_STREAM
 from pinwire._memory.device.recv_pool import Recycler, size_class
-from pinwire._memory.device.strided import Placed, c_strides
+from pinwire._memory.device.strided import Strided, c_strides
 
 recycler = Recycler()
 os.register_at_fork(after_in_child=recycler.reset)
@@ -36,13 +36,13 @@ class Request(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def at(self, address: int, owner: object) -> Placed:
+    def at(self, address: int, owner: object) -> Strided:
         strides = c_strides(self.shape, self.dtype)
-        return Placed(self.backend, owner, address, self.shape, strides, self.dtype)
+        return Strided(self.backend, owner, address, self.shape, strides, self.dtype)
 
 
 Requests = Mapping[int, Request]
-Made = dict[int, Placed]
+Made = dict[int, Strided]
 Stream = tuple[Backend, int | None]
 
 

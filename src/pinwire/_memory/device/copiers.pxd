@@ -4,11 +4,11 @@ from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Cursor, Piece
 
 cdef enum:
-    MOST_DEVICES = 64
+    MAX_DEVICES = 64
     HALF = <int>BOUNCE_SIZE // 2
-    LEAST_DIRECT = 64 << 10
+    MIN_DIRECT = 64 << 10
     STAGING_SIZE = 32 << 20
-    MOST_IDLE = 4
+    MAX_IDLE = 4
 
 # Home.kind, in the order of `names.KINDS`.
 cdef enum:
@@ -17,7 +17,7 @@ cdef enum:
     NEURON
 
 # A device, as processes name it to each other.
-cdef struct Home:
+cdef struct DeviceId:
     uint32_t kind
     uint32_t index  # in the process that has the array
     char identity[16]
@@ -26,7 +26,7 @@ cdef struct Failure:
     Outcome outcome  # `call` is NULL if there is none
     int device
 
-cdef class Ferry:
+cdef class DeviceCopier:
     cdef Engine engine
     cdef int device
     cdef uint32_t kind
@@ -47,12 +47,12 @@ cdef class Ferry:
     cdef Piece* pending
     cdef uint64_t pending_offset, pending_size
 
-    cdef bint sees(self, Home* home) noexcept nogil
-    cdef bint is_on(self, Home* home) noexcept nogil
+    cdef bint sees(self, DeviceId* home) noexcept nogil
+    cdef bint is_on(self, DeviceId* home) noexcept nogil
     cdef uint64_t read(self, char* flat, uint64_t size) noexcept nogil
 
-cdef class Fleet:
-    cdef void* ferries[<int>MOST_DEVICES]
+cdef class Copier:
+    cdef void* device_copiers[<int>MAX_DEVICES]
     cdef list kept
     cdef uint64_t touched  # a bit for each device
     cdef uint32_t generation
@@ -60,7 +60,7 @@ cdef class Fleet:
     cdef bint stores       # small uploads are tried by `Engine.store` first
     cdef Buffer pins       # of shared host memory, held until the copies have finished
 
-    cdef Ferry prepare(self, int device)
+    cdef DeviceCopier prepare(self, int device)
     cdef int prepare_for(self, Piece* pieces, size_t count) except -1
     cdef char* prepare_staging(self, int device) except NULL
     cdef void gather(self, Cursor* cursor, char* flat, uint64_t size, uint64_t left) noexcept nogil
@@ -70,29 +70,29 @@ cdef class Fleet:
     cdef Failure finish(self) noexcept nogil
 
     cdef void* enter(self, int device, bint downloading) noexcept nogil
-    cdef uint64_t load(self, Ferry ferry, Cursor* cursor, char* flat, uint64_t size) noexcept nogil
+    cdef uint64_t load(self, DeviceCopier device_copier, Cursor* cursor, char* flat, uint64_t size) noexcept nogil
     cdef void copy_within(self, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
     cdef uint64_t copy_directly(
         self, Cursor* device, Cursor* host, uint64_t size, int direction
     ) noexcept nogil
-    cdef char* pinned(self, Ferry ferry, Cursor* host, uint64_t* size) noexcept nogil
-    cdef void refill(self, Ferry ferry, Cursor* cursor, uint64_t left) noexcept nogil
-    cdef void fetch(self, Ferry ferry) noexcept nogil
-    cdef void start_pending(self, Ferry ferry) noexcept nogil
+    cdef char* pinned(self, DeviceCopier device_copier, Cursor* host, uint64_t* size) noexcept nogil
+    cdef void refill(self, DeviceCopier device_copier, Cursor* cursor, uint64_t left) noexcept nogil
+    cdef void fetch(self, DeviceCopier device_copier) noexcept nogil
+    cdef void start_pending(self, DeviceCopier device_copier) noexcept nogil
     cdef void start(
-        self, Ferry ferry, Cursor* target, Cursor* source, uint64_t size, int direction
+        self, DeviceCopier device_copier, Cursor* target, Cursor* source, uint64_t size, int direction
     ) noexcept nogil
-    cdef void queue(self, Ferry ferry, Rows* rows, int direction) noexcept nogil
-    cdef void queue_held(self, Ferry ferry) noexcept nogil
-    cdef void flush(self, Ferry ferry) noexcept nogil
-    cdef void wait(self, Ferry ferry) noexcept nogil
-    cdef void settle(self, Ferry ferry) noexcept nogil
-    cdef void note(self, Ferry ferry, Outcome outcome) noexcept nogil
+    cdef void queue(self, DeviceCopier device_copier, Rows* rows, int direction) noexcept nogil
+    cdef void queue_held(self, DeviceCopier device_copier) noexcept nogil
+    cdef void flush(self, DeviceCopier device_copier) noexcept nogil
+    cdef void wait(self, DeviceCopier device_copier) noexcept nogil
+    cdef void settle(self, DeviceCopier device_copier) noexcept nogil
+    cdef void note(self, DeviceCopier device_copier, Outcome outcome) noexcept nogil
 
-cdef Fleet borrow(bint stores=*)
-cdef int give_back(Fleet fleet) except -1
+cdef Copier borrow(bint stores=*)
+cdef int give_back(Copier copier) except -1
 cdef int drop_idle() except -1
-cdef int conclude(Fleet fleet) except -1
+cdef int conclude(Copier copier) except -1
 cdef object error_of(Failure failure)
 
 

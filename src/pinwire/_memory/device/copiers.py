@@ -25,16 +25,16 @@ from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._memory.device.copiers import (
     HALF,
-    LEAST_DIRECT,
-    MOST_DEVICES,
-    MOST_IDLE,
+    MAX_DEVICES,
+    MAX_IDLE,
+    MIN_DIRECT,
     STAGING_SIZE,
+    DeviceId,
     Failure,
-    Home,
     has_failed,
 )
 from cython.cimports.pinwire._memory.host import pinning
-from cython.cimports.pinwire._memory.host.pinning import LARGEST_PIN, Pin
+from cython.cimports.pinwire._memory.host.pinning import MAX_PIN_SIZE, Pin
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend, free_buffer
 
 from pinwire._memory.device import registry
@@ -44,10 +44,10 @@ idle = cython.declare(list, [])
 
 @cython.final
 @cython.cclass
-class Ferry:
+class DeviceCopier:
     """One device's engine, and the state of its bounce buffer."""
 
-    def sees(self, home: pointer[Home]) -> bint:
+    def sees(self, home: pointer[DeviceId]) -> bint:
         nameless: bint = not memcmp(home.identity, b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0", 16)
         if home.kind != self.kind or nameless:
             return False
@@ -56,7 +56,7 @@ class Ferry:
                 return True
         return False
 
-    def is_on(self, home: pointer[Home]) -> bint:
+    def is_on(self, home: pointer[DeviceId]) -> bint:
         return self.sees(home) and not memcmp(self.names + 16 * self.number, home.identity, 16)
 
     def read(self, flat: p_char, size: uint64_t) -> uint64_t:
@@ -68,40 +68,50 @@ class Ferry:
 
 @cython.final
 @cython.cclass
-class Fleet:
+class Copier:
     """A ferry for each device that it has been prepared for. One thread at a time copies."""
 
-    def prepare(self, device: cython.int) -> Ferry:
-        if self.ferries[device] == NULL:
+    def prepare(self, device: cython.int) -> DeviceCopier:
+        if self.device_copiers[device] == NULL:
             known = registry.by_index[device]
-            ferry: Ferry = Ferry.__new__(Ferry)
-            ferry.engine, ferry.device, ferry.kind = known.backend.new_engine(), device, known.kind
-            ferry.identities, ferry.number = known.identities, known.backend.device.number
-            ferry.names, ferry.count = (
-                PyBytes_AS_STRING(ferry.identities),
-                len(ferry.identities) // 16,
+            device_copier: DeviceCopier = DeviceCopier.__new__(DeviceCopier)
+            device_copier.engine, device_copier.device, device_copier.kind = (
+                known.backend.new_engine(),
+                device,
+                known.kind,
             )
-            if self.ferries[device] == NULL:  # another thread may have been quicker
-                self.kept.append(ferry)
-                self.ferries[device] = cast(p_void, ferry)
+            device_copier.identities, device_copier.number = (
+                known.identities,
+                known.backend.device.number,
+            )
+            device_copier.names, device_copier.count = (
+                PyBytes_AS_STRING(device_copier.identities),
+                len(device_copier.identities) // 16,
+            )
+            if self.device_copiers[device] == NULL:  # another thread may have been quicker
+                self.kept.append(device_copier)
+                self.device_copiers[device] = cast(p_void, device_copier)
                 if self.stores:
-                    ferry.engine.prepare_stores()
-        return cast(Ferry, self.ferries[device])
+                    device_copier.engine.prepare_stores()
+        return cast(DeviceCopier, self.device_copiers[device])
 
     def prepare_for(self, pieces: pointer[Piece], count: size_t) -> cython.int:
         for number in range(count):
-            if pieces[number].device and self.ferries[pieces[number].device] == NULL:
+            if pieces[number].device and self.device_copiers[pieces[number].device] == NULL:
                 self.prepare(pieces[number].device)
         return 0
 
     def prepare_staging(self, device: cython.int) -> p_char:
         """Device memory that a peer can map, for what it cannot."""
-        ferry = self.prepare(device)
-        if ferry.staging == NULL:
-            place, owner = ferry.engine.backend.allocate(STAGING_SIZE)
-            if ferry.staging == NULL:
-                ferry.staging_owner, ferry.staging = owner, cast(p_char, cast(uintptr_t, place))
-        return ferry.staging
+        device_copier = self.prepare(device)
+        if device_copier.staging == NULL:
+            place, owner = device_copier.engine.backend.allocate(STAGING_SIZE)
+            if device_copier.staging == NULL:
+                device_copier.staging_owner, device_copier.staging = (
+                    owner,
+                    cast(p_char, cast(uintptr_t, place)),
+                )
+        return device_copier.staging
 
     def gather(
         self, cursor: pointer[Cursor], flat: p_char, size: uint64_t, left: uint64_t
@@ -112,83 +122,104 @@ class Fleet:
             if not cursor.piece.device:
                 layout.copy(cursor, flat, part, layout.GATHER)
             else:
-                ferry = self.enter(cursor.piece.device, True)
-                if cast(Ferry, ferry).used == cast(Ferry, ferry).filled:
-                    self.refill(cast(Ferry, ferry), cursor, left)
-                part = cast(Ferry, ferry).read(flat, part)
+                device_copier = self.enter(cursor.piece.device, True)
+                if (
+                    cast(DeviceCopier, device_copier).used
+                    == cast(DeviceCopier, device_copier).filled
+                ):
+                    self.refill(cast(DeviceCopier, device_copier), cursor, left)
+                part = cast(DeviceCopier, device_copier).read(flat, part)
                 layout.skip(cursor, part)
             flat += part
             size -= part
             left -= part
 
-    def refill(self, ferry: Ferry, cursor: pointer[Cursor], left: uint64_t) -> cython.void:
-        if not ferry.coming:
-            ferry.ahead, ferry.ahead_left = cursor[0], left
-            self.fetch(ferry)
-        self.wait(ferry)
-        ferry.half, ferry.used, ferry.filled = HALF - ferry.half, 0, ferry.coming
-        self.fetch(ferry)
+    def refill(
+        self, device_copier: DeviceCopier, cursor: pointer[Cursor], left: uint64_t
+    ) -> cython.void:
+        if not device_copier.coming:
+            device_copier.ahead, device_copier.ahead_left = cursor[0], left
+            self.fetch(device_copier)
+        self.wait(device_copier)
+        device_copier.half, device_copier.used, device_copier.filled = (
+            HALF - device_copier.half,
+            0,
+            device_copier.coming,
+        )
+        self.fetch(device_copier)
 
-    def fetch(self, ferry: Ferry) -> cython.void:
+    def fetch(self, device_copier: DeviceCopier) -> cython.void:
         """Starts to fill the other half with this device's next bytes."""
         room = cython.declare(Piece)
         target = cython.declare(Cursor)
-        layout.set_flat(address(room), ferry.engine.bounce + (HALF - ferry.half), HALF)
+        layout.set_flat(
+            address(room), device_copier.engine.bounce + (HALF - device_copier.half), HALF
+        )
         layout.start(address(target), address(room))
-        ferry.coming = 0
-        while ferry.ahead_left and ferry.coming < HALF:
-            part: uint64_t = min(ferry.ahead_left, layout.left_in_piece(address(ferry.ahead)))
-            if ferry.ahead.piece.device == ferry.device:
-                part = min(part, HALF - ferry.coming)
-                self.start(ferry, address(target), address(ferry.ahead), part, DOWNLOAD)
-                ferry.coming += part
+        device_copier.coming = 0
+        while device_copier.ahead_left and device_copier.coming < HALF:
+            part: uint64_t = min(
+                device_copier.ahead_left, layout.left_in_piece(address(device_copier.ahead))
+            )
+            if device_copier.ahead.piece.device == device_copier.device:
+                part = min(part, HALF - device_copier.coming)
+                self.start(
+                    device_copier, address(target), address(device_copier.ahead), part, DOWNLOAD
+                )
+                device_copier.coming += part
             else:
-                layout.skip(address(ferry.ahead), part)
-            ferry.ahead_left -= part
-        self.flush(ferry)
+                layout.skip(address(device_copier.ahead), part)
+            device_copier.ahead_left -= part
+        self.flush(device_copier)
 
     def scatter(self, cursor: pointer[Cursor], flat: p_char, size: uint64_t) -> cython.void:
         while size:
             part: uint64_t = min(size, layout.left_in_piece(cursor))
             if cursor.piece.device:
                 part = self.load(
-                    cast(Ferry, self.enter(cursor.piece.device, False)), cursor, flat, part
+                    cast(DeviceCopier, self.enter(cursor.piece.device, False)), cursor, flat, part
                 )
             else:
                 layout.copy(cursor, flat, part, layout.SCATTER)
             flat += part
             size -= part
 
-    def load(self, ferry: Ferry, cursor: pointer[Cursor], flat: p_char, size: uint64_t) -> uint64_t:
+    def load(
+        self, device_copier: DeviceCopier, cursor: pointer[Cursor], flat: p_char, size: uint64_t
+    ) -> uint64_t:
         """Takes as much as the half in hand has room for."""
-        if ferry.used == HALF:
-            self.wait(ferry)  # for the other half
-            self.start_pending(ferry)
-            self.flush(ferry)
-            ferry.half, ferry.used = HALF - ferry.half, 0
+        if device_copier.used == HALF:
+            self.wait(device_copier)  # for the other half
+            self.start_pending(device_copier)
+            self.flush(device_copier)
+            device_copier.half, device_copier.used = HALF - device_copier.half, 0
         if (
-            ferry.pending != cursor.piece
-            or ferry.pending_offset + ferry.pending_size != cursor.offset
+            device_copier.pending != cursor.piece
+            or device_copier.pending_offset + device_copier.pending_size != cursor.offset
         ):
-            self.start_pending(ferry)
-            ferry.pending, ferry.pending_offset = cursor.piece, cursor.offset
-        size = min(size, HALF - ferry.used)
-        memcpy(ferry.engine.bounce + ferry.half + ferry.used, flat, size)
-        ferry.used += size
-        ferry.pending_size += size
+            self.start_pending(device_copier)
+            device_copier.pending, device_copier.pending_offset = cursor.piece, cursor.offset
+        size = min(size, HALF - device_copier.used)
+        memcpy(device_copier.engine.bounce + device_copier.half + device_copier.used, flat, size)
+        device_copier.used += size
+        device_copier.pending_size += size
         layout.skip(cursor, size)
         return size
 
-    def start_pending(self, ferry: Ferry) -> cython.void:
+    def start_pending(self, device_copier: DeviceCopier) -> cython.void:
         loaded = cython.declare(Piece)
         source = cython.declare(Cursor)
-        size = ferry.pending_size
-        layout.set_flat(address(loaded), ferry.engine.bounce + ferry.half + ferry.used - size, size)
+        size = device_copier.pending_size
+        layout.set_flat(
+            address(loaded),
+            device_copier.engine.bounce + device_copier.half + device_copier.used - size,
+            size,
+        )
         layout.start(address(source), address(loaded))
-        target = Cursor(ferry.pending, ferry.pending, ferry.pending_offset)
-        self.start(ferry, address(target), address(source), size, UPLOAD)
-        ferry.pending_offset += size
-        ferry.pending_size = 0
+        target = Cursor(device_copier.pending, device_copier.pending, device_copier.pending_offset)
+        self.start(device_copier, address(target), address(source), size, UPLOAD)
+        device_copier.pending_offset += size
+        device_copier.pending_size = 0
 
     def copy(self, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t) -> cython.void:
         """The pieces, and the memory on both sides, stay as they are until `finish`."""
@@ -228,46 +259,50 @@ class Fleet:
             target.piece, source.piece, address(lowest)
         ):
             rows = Rows(target.piece.base + lowest, 0, source.piece.base + lowest, 0, size, 1)
-            self.queue(cast(Ferry, self.ferries[device]), address(rows), WITHIN)
+            self.queue(cast(DeviceCopier, self.device_copiers[device]), address(rows), WITHIN)
             layout.skip(target, size)
             layout.skip(source, size)
         else:
-            self.start(cast(Ferry, self.ferries[device]), target, source, size, WITHIN)
+            self.start(
+                cast(DeviceCopier, self.device_copiers[device]), target, source, size, WITHIN
+            )
 
     def copy_directly(
         self, device: pointer[Cursor], host: pointer[Cursor], size: uint64_t, direction: cython.int
     ) -> uint64_t:
         """Leaves the bounce buffer out for a large run. Returns how many bytes still need it."""
-        is_small: bint = min(device.piece.nbytes, host.piece.nbytes) < LEAST_DIRECT
+        is_small: bint = min(device.piece.nbytes, host.piece.nbytes) < MIN_DIRECT
         if is_small or device.piece.axes != NULL or host.piece.axes != NULL:
             return size
-        ferry = self.enter(device.piece.device, direction == DOWNLOAD)
-        if direction == DOWNLOAD and not cast(Ferry, ferry).engine.pins_host:
+        device_copier = self.enter(device.piece.device, direction == DOWNLOAD)
+        if direction == DOWNLOAD and not cast(DeviceCopier, device_copier).engine.pins_host:
             return size
         while size and not has_failed(self.failure):
             part = size
-            near = self.pinned(cast(Ferry, ferry), host, address(part))
+            near = self.pinned(cast(DeviceCopier, device_copier), host, address(part))
             rows = Rows(device.piece.base + device.offset, 0, near, 0, part, 1)
             if direction == DOWNLOAD:
                 rows.target, rows.source = rows.source, rows.target
-            cast(Ferry, ferry).busy = True
-            outcome = cast(Ferry, ferry).engine.copy(address(rows), direction)
+            cast(DeviceCopier, device_copier).busy = True
+            outcome = cast(DeviceCopier, device_copier).engine.copy(address(rows), direction)
             if outcome.meaning == NEEDS_BOUNCE:
                 break
-            self.note(cast(Ferry, ferry), outcome)
+            self.note(cast(DeviceCopier, device_copier), outcome)
             layout.skip(device, part)
             layout.skip(host, part)
             size -= part
         return size
 
-    def pinned(self, ferry: Ferry, host: pointer[Cursor], size: pointer[uint64_t]) -> p_char:
+    def pinned(
+        self, device_copier: DeviceCopier, host: pointer[Cursor], size: pointer[uint64_t]
+    ) -> p_char:
         """Where the device finds the next bytes: pinned, if they are shared. It may cut `size`."""
         place: p_char = host.piece.base + host.offset
-        if not ferry.engine.pins_host:
+        if not device_copier.engine.pins_host:
             return place
-        first: uint64_t = host.offset // LARGEST_PIN * LARGEST_PIN
-        length: uint64_t = min(host.piece.nbytes - first, cast(uint64_t, LARGEST_PIN))
-        pin = pinning.acquire(ferry.engine, host.piece.base + first, length)
+        first: uint64_t = host.offset // MAX_PIN_SIZE * MAX_PIN_SIZE
+        length: uint64_t = min(host.piece.nbytes - first, cast(uint64_t, MAX_PIN_SIZE))
+        pin = pinning.acquire(device_copier.engine, host.piece.base + first, length)
         if pin == NULL:
             return place
         size[0] = min(size[0], first + length - host.offset)
@@ -286,9 +321,9 @@ class Fleet:
 
     def finish(self) -> Failure:
         device: cython.int
-        for device in range(MOST_DEVICES):
+        for device in range(MAX_DEVICES):
             if self.touched >> device & 1:
-                self.settle(cast(Ferry, self.ferries[device]))
+                self.settle(cast(DeviceCopier, self.device_copiers[device]))
         failure = self.failure
         self.touched, self.failure.outcome.call = 0, NULL
         for index in range(self.pins.size // cython.sizeof(p_void)):
@@ -297,16 +332,16 @@ class Fleet:
         return failure
 
     def enter(self, device: cython.int, downloading: bint) -> p_void:
-        ferry = self.ferries[device]
+        device_copier = self.device_copiers[device]
         self.touched |= cast(uint64_t, 1) << device
-        if cast(Ferry, ferry).downloading != downloading:
-            self.settle(cast(Ferry, ferry))
-            cast(Ferry, ferry).downloading = downloading
-        return ferry
+        if cast(DeviceCopier, device_copier).downloading != downloading:
+            self.settle(cast(DeviceCopier, device_copier))
+            cast(DeviceCopier, device_copier).downloading = downloading
+        return device_copier
 
     def start(
         self,
-        ferry: Ferry,
+        device_copier: DeviceCopier,
         target: pointer[Cursor],
         source: pointer[Cursor],
         size: uint64_t,
@@ -315,91 +350,96 @@ class Fleet:
         rows = cython.declare(Rows)
         while size and not has_failed(self.failure):
             size -= layout.pair_rows(target, source, size, address(rows))
-            self.queue(ferry, address(rows), direction)
+            self.queue(device_copier, address(rows), direction)
         layout.skip(target, size)
         layout.skip(source, size)
 
-    def queue(self, ferry: Ferry, rows: pointer[Rows], direction: cython.int) -> cython.void:
+    def queue(
+        self, device_copier: DeviceCopier, rows: pointer[Rows], direction: cython.int
+    ) -> cython.void:
         """Joins runs that lie end to end on both sides, as the tensors of a model often do."""
-        held = address(ferry.held)
+        held = address(device_copier.held)
         if (
             held.run
             and held.count == rows.count == 1
-            and direction == ferry.held_direction
+            and direction == device_copier.held_direction
             and held.target + held.run == rows.target
             and held.source + held.run == rows.source
         ):
             held.run += rows.run
         else:
-            self.queue_held(ferry)
-            held[0], ferry.held_direction = rows[0], direction
+            self.queue_held(device_copier)
+            held[0], device_copier.held_direction = rows[0], direction
 
-    def queue_held(self, ferry: Ferry) -> cython.void:
-        held = address(ferry.held)
-        may_store: bint = self.stores and ferry.held_direction == UPLOAD and held.count == 1
+    def queue_held(self, device_copier: DeviceCopier) -> cython.void:
+        held = address(device_copier.held)
+        may_store: bint = self.stores and device_copier.held_direction == UPLOAD and held.count == 1
         if held.run and may_store and not has_failed(self.failure):
-            ferry.busy = True
-            if ferry.engine.store(held.target, held.source, held.run):
+            device_copier.busy = True
+            if device_copier.engine.store(held.target, held.source, held.run):
                 held.run = 0
         if held.run and not has_failed(self.failure):
-            ferry.busy = True
-            self.note(ferry, ferry.engine.copy(held, ferry.held_direction))
+            device_copier.busy = True
+            self.note(device_copier, device_copier.engine.copy(held, device_copier.held_direction))
         held.run = 0
 
-    def flush(self, ferry: Ferry) -> cython.void:
+    def flush(self, device_copier: DeviceCopier) -> cython.void:
         """Has the device start now, while the processor works on the other half."""
-        self.queue_held(ferry)
-        self.note(ferry, ferry.engine.flush())
+        self.queue_held(device_copier)
+        self.note(device_copier, device_copier.engine.flush())
 
-    def wait(self, ferry: Ferry) -> cython.void:
-        self.queue_held(ferry)
-        if ferry.busy:
-            ferry.busy = False
-            self.note(ferry, ferry.engine.finish())
+    def wait(self, device_copier: DeviceCopier) -> cython.void:
+        self.queue_held(device_copier)
+        if device_copier.busy:
+            device_copier.busy = False
+            self.note(device_copier, device_copier.engine.finish())
 
-    def settle(self, ferry: Ferry) -> cython.void:
-        self.start_pending(ferry)
-        self.wait(ferry)
-        ferry.used = ferry.filled = ferry.coming = 0
+    def settle(self, device_copier: DeviceCopier) -> cython.void:
+        self.start_pending(device_copier)
+        self.wait(device_copier)
+        device_copier.used = device_copier.filled = device_copier.coming = 0
 
-    def note(self, ferry: Ferry, outcome: Outcome) -> cython.void:
+    def note(self, device_copier: DeviceCopier, outcome: Outcome) -> cython.void:
         if outcome.call != NULL and not has_failed(self.failure):
-            self.failure = Failure(outcome, ferry.device)
+            self.failure = Failure(outcome, device_copier.device)
 
     def __dealloc__(self) -> None:
         free_buffer(address(self.pins))
 
 
-def borrow(stores: bint = False) -> Fleet:
+def borrow(stores: bint = False) -> Copier:
     """Fleets are used again, so that a steady loop pins nothing."""
-    fleet: Fleet = None
-    while idle and (fleet is None or fleet.generation != fork.generation):
-        fleet = idle.pop()
-    if fleet is None or fleet.generation != fork.generation:
-        fleet = Fleet.__new__(Fleet)
-        fleet.kept, fleet.generation = [], fork.generation
-    fleet.stores = stores
+    copier: Copier = None
+    while idle and (copier is None or copier.generation != fork.generation):
+        copier = idle.pop()
+    if copier is None or copier.generation != fork.generation:
+        copier = Copier.__new__(Copier)
+        copier.kept, copier.generation = [], fork.generation
+    copier.stores = stores
     if stores:
-        for ferry in fleet.kept:
-            cast(Ferry, ferry).engine.prepare_stores()
-    return fleet
+        for device_copier in copier.kept:
+            cast(DeviceCopier, device_copier).engine.prepare_stores()
+    return copier
 
 
-def give_back(fleet: Fleet) -> cython.int:
-    ferry: Ferry
-    for ferry in fleet.kept:
-        ferry.staging, ferry.staging_owner = NULL, None  # the last peer may still have it mapped
-    if len(idle) < MOST_IDLE:
-        idle.append(fleet)
+def give_back(copier: Copier) -> cython.int:
+    device_copier: DeviceCopier
+    for device_copier in copier.kept:
+        device_copier.staging, device_copier.staging_owner = (
+            NULL,
+            None,
+        )  # the last peer may still have it mapped
+    if len(idle) < MAX_IDLE:
+        idle.append(copier)
     return 0
 
 
-def conclude(fleet: Fleet) -> cython.int:
+def conclude(copier: Copier) -> cython.int:
     """Waits for a borrowed fleet's copies, gives it back, and raises their failure."""
     failure = cython.declare(Failure)
     with cython.nogil:
-        failure = fleet.finish()
-    give_back(fleet)
+        failure = copier.finish()
+    give_back(copier)
     if has_failed(failure):
         raise error_of(failure)
     return 0

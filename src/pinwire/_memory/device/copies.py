@@ -6,15 +6,15 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Cursor, Piece
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Cursor, Piece
 from cython.cimports.pinwire._memory.device import copiers
-from cython.cimports.pinwire._memory.device.copies import MOST_BYTES, MOST_RUNS
+from cython.cimports.pinwire._memory.device.copies import MAX_BYTES, MAX_RUNS
 
 from pinwire._memory.device import registry
 
 
 def copy(target: object, source: object) -> None:
-    """Between two `Placed` of as many bytes, which do not overlap. It waits for no stream."""
+    """Between two `Strided` of as many bytes, which do not overlap. It waits for no stream."""
     to = cython.declare(Piece)
     origin = cython.declare(Piece)
     to.axes = origin.axes = NULL
@@ -23,16 +23,16 @@ def copy(target: object, source: object) -> None:
         describe(address(origin), source)
         writer = Cursor(address(to), address(to), 0)
         reader = Cursor(address(origin), address(origin), 0)
-        step: uint64_t = MOST_RUNS * min(to.run, origin.run, MOST_BYTES // MOST_RUNS)
+        step: uint64_t = MAX_RUNS * min(to.run, origin.run, MAX_BYTES // MAX_RUNS)
         left: uint64_t = origin.nbytes
         while left:
             part: uint64_t = min(left, step)
-            fleet = copiers.borrow()
-            fleet.prepare_for(address(to), 1)
-            fleet.prepare_for(address(origin), 1)
+            copier = copiers.borrow()
+            copier.prepare_for(address(to), 1)
+            copier.prepare_for(address(origin), 1)
             with cython.nogil:
-                fleet.copy(address(writer), address(reader), part)
-            copiers.conclude(fleet)
+                copier.copy(address(writer), address(reader), part)
+            copiers.conclude(copier)
             left -= part
             PyErr_CheckSignals()
     finally:
@@ -40,12 +40,14 @@ def copy(target: object, source: object) -> None:
         free(origin.axes)
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def describe(piece: pointer[Piece], placed: object) -> cython.int:
-    shape = cython.declare(int64_t[MOST_AXES])
-    strides = cython.declare(int64_t[MOST_AXES])
+    shape = cython.declare(int64_t[MAX_AXES])
+    strides = cython.declare(int64_t[MAX_AXES])
     ndim: cython.int = len(placed.shape)
-    if ndim > MOST_AXES:
-        raise ValueError(f"an array has at most {MOST_AXES} dimensions; got {ndim}")
+    if ndim > MAX_AXES:
+        raise ValueError(f"an array has at most {MAX_AXES} dimensions; got {ndim}")
     for axis in range(ndim):
         shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
     base = cast(p_char, cast(uintptr_t, placed.address))

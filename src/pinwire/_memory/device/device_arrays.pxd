@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Event, Locator
 
 cdef enum:
-    MOST_REMEMBERED = 65536  # allocations of one kind of device
+    MAX_REMEMBERED = 65536  # allocations of one kind of device
     UNSHARED = 255           # in place of a handle's size
 
 # What has been learnt about one allocation, so that the driver is asked only once.
@@ -45,8 +45,3 @@ cdef Event record_event(object accelerator, object stream, uint64_t context, Eve
 cdef bytes records_of(list arrays)
 cdef bytes record_of(object accelerator, object allocation, object handle, bint is_staging)
 cdef list needing_staging(list arrays, bint in_rows)
-
-cdef list chunks_between(
-    Allocations allocations, KnownAllocation first, object low, object high, uint64_t structure
-)
-cdef list streams_of(list arrays)

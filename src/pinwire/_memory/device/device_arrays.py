@@ -13,13 +13,13 @@ from cython import address, bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._memory.array.layout import overflows
-from cython.cimports.pinwire._memory.device.device_arrays import MOST_REMEMBERED, UNSHARED
+from cython.cimports.pinwire._memory.device.device_arrays import MAX_REMEMBERED, UNSHARED
 
 from pinwire._devices.names import Device
 from pinwire._memory.array.interfaces import EVERY_STREAM, NO_STREAM
 from pinwire._memory.device import backends, registry
 
-LEAST_WAIT = 0.002  # seconds: even an idle stream takes a moment to say so
+MIN_WAIT = 0.002  # seconds: even an idle stream takes a moment to say so
 RECORD = struct.Struct("24sQQQII64s")  # `Record` in charts.pxd
 LARGEST = cython.declare(int64_t, 2**62)
 
@@ -87,7 +87,7 @@ class Allocations:
         allocation = backend.find(place)
         if allocation is None:
             return None
-        if len(self.by_extent) >= MOST_REMEMBERED:
+        if len(self.by_extent) >= MAX_REMEMBERED:
             self.by_generation, self.by_extent = {}, {}
         found: KnownAllocation = KnownAllocation.__new__(KnownAllocation)
         found.accelerator, found.allocation = registry.enlist(backend), allocation
@@ -159,6 +159,7 @@ def locate(
     return array
 
 
+@cython.cfunc
 def chunks_between(
     allocations: Allocations, first: KnownAllocation, low: object, high: object, structure: uint64_t
 ) -> list:
@@ -178,6 +179,7 @@ def chunks_between(
     return chunks
 
 
+@cython.cfunc
 def streams_of(arrays: list) -> list:
     """(accelerator, stream, context) for each stream of the device arrays among the values."""
     found = {}
@@ -208,7 +210,7 @@ def wait_for_streams(arrays: list, timeout: object) -> cython.int:
     """Waits for the work that is queued for these arrays."""
     end = None if timeout is None else time.monotonic() + timeout
     for accelerator, stream, context in streams_of(arrays):
-        left = None if end is None else max(end - time.monotonic(), LEAST_WAIT)
+        left = None if end is None else max(end - time.monotonic(), MIN_WAIT)
         accelerator.backend.wait_for_stream(stream, left, context)
     return 0
 

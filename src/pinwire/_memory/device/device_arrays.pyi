@@ -11,7 +11,7 @@ class DeviceArray:
 
 EVERY_STREAM: None
 NO_STREAM: int
-LEAST_WAIT: float
+MIN_WAIT: float
 
 @final
 class KnownAllocation: ...

@@ -10,7 +10,7 @@ from pinwire._devices.names import KINDS, Device
 from pinwire._memory.array import frameworks
 from pinwire._memory.device import backends, registry
 from pinwire._memory.device.allocators import CupyLease
-from pinwire._memory.device.strided import Placed
+from pinwire._memory.device.strided import Strided
 from pinwire._memory.device.tensor import tensor_of
 from pinwire.errors import UnavailableError
 
@@ -53,7 +53,7 @@ def in_use(home: bytes) -> Backend | None:
     return None
 
 
-def wrap(placed: Placed, framework: str) -> object:
+def wrap(placed: Strided, framework: str) -> object:
     """As an array of "torch", "jax" or "cupy", or for "" as a Tensor. None of them copies."""
     if not framework or placed.backend.device.kind == "neuron":
         return tensor_of(placed)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pinwire._devices.backend import Backend
 
-LEAST_KEPT = 256 << 20
+MIN_KEPT = 256 << 20
 _FINEST_GRAIN, _COARSEST_GRAIN = 512, 32 << 20
 
 Block = tuple[int, object]  # as `Backend.allocate` gives it
@@ -37,7 +37,7 @@ class Recycler:
         """Also returns the devices where a kernel may still be using a block that was dropped."""
         sizes = {number: n if exact else size_class(n) for number, (_, n) in requests.items()}
         with self._guard:
-            self._most = max(sum(sizes.values()), LEAST_KEPT)
+            self._most = max(sum(sizes.values()), MIN_KEPT)
             self._sort_dropped()
             found = {number: self._take(requests[number][0], n) for number, n in sizes.items()}
             self._trim()

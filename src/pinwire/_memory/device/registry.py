@@ -9,7 +9,7 @@ from pinwire._devices.names import KINDS
 from pinwire._memory.device import backends
 from pinwire.errors import LimitError
 
-MOST_DEVICES = 63  # a fleet has 64 places, and the first stands for the host
+MAX_DEVICES = 63  # a fleet has 64 places, and the first stands for the host
 HOME = struct.Struct("II16s")
 
 
@@ -34,8 +34,8 @@ def enlist(backend: Backend) -> Accelerator:
         with _guard:
             if backend not in _by_backend:
                 index = len(by_index) + 1
-                if index > MOST_DEVICES:
-                    raise LimitError(f"one process can use {MOST_DEVICES} devices in its messages")
+                if index > MAX_DEVICES:
+                    raise LimitError(f"one process can use {MAX_DEVICES} devices in its messages")
                 home = HOME.pack(kind, index, identities[backend.device.number])
                 by_index[index] = Accelerator(backend, index, kind, home, b"".join(identities))
                 _by_backend[backend] = by_index[index]

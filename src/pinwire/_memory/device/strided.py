@@ -12,7 +12,7 @@ from pinwire._memory.device import copies
 from pinwire._memory.device.backends import backend_for
 
 
-class Placed(NamedTuple):
+class Strided(NamedTuple):
     backend: Backend
     owner: object  # keeps the memory alive
     address: int  # of the first element, which need not be the lowest
@@ -41,7 +41,7 @@ class Placed(NamedTuple):
         low = self.address + sum(step for step in reach if step < 0)
         return low, low + sum(map(abs, reach)) + self.dtype.itemsize
 
-    def recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Placed":
+    def recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Strided":
         """The same contiguous bytes as another array."""
         return self._replace(shape=shape, strides=c_strides(shape, dtype), dtype=dtype)
 
@@ -55,20 +55,20 @@ def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Placed:
+def allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Strided:
     nbytes = math.prod(shape) * dtype.itemsize
     address, owner = backend.allocate(nbytes) if nbytes else (0, None)
-    return Placed(backend, owner, address, shape, c_strides(shape, dtype), dtype)
+    return Strided(backend, owner, address, shape, c_strides(shape, dtype), dtype)
 
 
-def host_copy(source: Placed) -> Placed:
+def host_copy(source: Strided) -> Strided:
     """In C order, in private memory. Its owner is a NumPy array of the same shape and dtype."""
     target = _scratch(source)
     copy(target, source)
     return target
 
 
-def copy(target: Placed, source: Placed) -> None:
+def copy(target: Strided, source: Strided) -> None:
     """The shapes and item sizes are equal, and the two may overlap. It follows every stream."""
     if not source.nbytes:
         return
@@ -87,18 +87,18 @@ def copy(target: Placed, source: Placed) -> None:
         np.copyto(_bits(target), _bits(source))
 
 
-def _scratch(like: Placed) -> Placed:
+def _scratch(like: Strided) -> Strided:
     array = np.empty(like.shape, like.dtype)
     strides = c_strides(like.shape, like.dtype)
-    return Placed(backend_for(HOST), array, array.ctypes.data, like.shape, strides, like.dtype)
+    return Strided(backend_for(HOST), array, array.ctypes.data, like.shape, strides, like.dtype)
 
 
-def _may_overlap(first: Placed, second: Placed) -> bool:
+def _may_overlap(first: Strided, second: Strided) -> bool:
     (low, high), (other_low, other_high) = first.bounds(), second.bounds()
     return first.backend is second.backend and low < other_high and other_low < high
 
 
-def _bits(placed: Placed) -> np.ndarray[Any, Any]:
+def _bits(placed: Strided) -> np.ndarray[Any, Any]:
     """A view that NumPy copies bit for bit, padding included."""
     size = placed.dtype.itemsize
     dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from pinwire._memory.array import capsules
-from pinwire._memory.device.strided import Placed, allocate, copy, host_copy
+from pinwire._memory.device.strided import Strided, allocate, copy, host_copy
 
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "rocm": 10, "neuron": 18}
 _DLPACK_HOST = (1, 0)
@@ -19,7 +19,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_placed")
     __module__ = "pinwire"
-    _placed: Placed
+    _placed: Strided
 
     def __init__(self, *args: object, **keywords: object) -> None:
         raise TypeError("a Tensor cannot be made directly; use empty() or a domain's allocate()")
@@ -143,13 +143,13 @@ class Tensor:
         return capsules.export(duplicate(self._placed), device, version, True)
 
 
-def tensor_of(placed: Placed) -> Tensor:
+def tensor_of(placed: Strided) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._placed = placed
     return tensor
 
 
-def _device_copy(source: Placed) -> Placed:
+def _device_copy(source: Strided) -> Strided:
     target = allocate(source.backend, source.shape, source.dtype)
     copy(target, source)
     return target

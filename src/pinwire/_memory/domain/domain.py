@@ -145,7 +145,7 @@ class Domain:
                 f"the domain of {self._device} cannot {verb} memory on {memory.device}"
             )
 
-    def _forget(self, number: int, array: strided.Placed) -> None:
+    def _forget(self, number: int, array: strided.Strided) -> None:
         self._regions.pop(number, None)
 
     def _drop_stale(self, cache: RegistrationCache) -> None:

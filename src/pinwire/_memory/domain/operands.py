@@ -10,14 +10,14 @@ from pinwire._memory.array import frameworks
 from pinwire._memory.device import strided
 from pinwire._memory.device.backends import backend_for, loaded
 from pinwire._memory.device.device_arrays import DeviceArray
-from pinwire._memory.device.strided import Placed
+from pinwire._memory.device.strided import Strided
 from pinwire._memory.device.tensor import Tensor
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import MismatchError
 
 
 class Operand(NamedTuple):
-    placed: Placed
+    placed: Strided
     writable: bool
     plain: bool  # bytes, which agree with any dtype and shape
 
@@ -52,8 +52,8 @@ def operand(value: object, name: str, *, in_place: bool) -> Operand:
     owner, address, shape, strides, dtype, writable, plain = found
     if isinstance(owner, DeviceArray):
         backend = owner.accelerator.backend
-        return Operand(Placed(backend, owner, address, shape, strides, dtype), writable, False)
-    array = Placed(backend_for(HOST), owner, address, shape, strides, dtype)
+        return Operand(Strided(backend, owner, address, shape, strides, dtype), writable, False)
+    array = Strided(backend_for(HOST), owner, address, shape, strides, dtype)
     return Operand(array, writable, plain)
 
 

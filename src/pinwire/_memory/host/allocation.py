@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE
 from cython.cimports.pinwire._memory.array.ndarray import array_over
 from cython.cimports.pinwire._memory.host import arenas, heap, recv_pool
 from cython.cimports.pinwire._memory.host.arenas import Cell
-from cython.cimports.pinwire._memory.host.heap import Shelf
+from cython.cimports.pinwire._memory.host.heap import SizeClass
 
 from pinwire._linux import huge_pages
 from pinwire._linux.free_memory import headroom
@@ -67,14 +67,14 @@ def find(place: uint64_t) -> tuple | None:
     return (base, size) if base else None
 
 
-def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
+def hold(size_class: pointer[SizeClass], size: uint64_t) -> Holder:
     """None if the shelf is a pool's, and has nothing free."""
     holder: Holder = Holder.__new__(Holder)
     holder.generation = fork.generation
-    error = heap.take(shelf, max(size, 1), address(holder.cell))
+    error = heap.take(size_class, max(size, 1), address(holder.cell))
     if error and error != errno.EAGAIN:
         trim()  # idle arenas take descriptors and address space
-        error = heap.take(shelf, max(size, 1), address(holder.cell))
+        error = heap.take(size_class, max(size, 1), address(holder.cell))
     if error == errno.EAGAIN:
         return None
     if error == errno.ENOMEM or error == errno.ENOSPC:
@@ -92,6 +92,8 @@ def hold(shelf: pointer[Shelf], size: uint64_t) -> Holder:
     return holder
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def give_pages(cell: pointer[Cell]) -> cython.int:
     """In steps, since others may be taking the same headroom, and so that Ctrl-C is heard."""
     error: cython.int
@@ -114,6 +116,8 @@ def check_room(size: uint64_t) -> cython.int:
     return check_rest(size, 0)
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def check_rest(size: uint64_t, taken: uint64_t) -> cython.int:
     """Reading the headroom takes as long as filling 1 MiB, so small arrays share one reading."""
     global unchecked

@@ -59,7 +59,7 @@ cdef struct Arena:
     uint64_t length
     uint64_t generation
     int fd
-    void* shelf
+    void* size_class
     Cell* cells
     uint64_t cell_size
     uint64_t count
@@ -86,7 +86,6 @@ cdef Cell* cell_of(Piece* piece) noexcept nogil
 cdef void note_fork() noexcept nogil
 cdef void forget_all() noexcept nogil
 
-cdef uint64_t rank(char* address) noexcept nogil
 cdef int take_pages(int fd, uint64_t offset, uint64_t length) noexcept nogil
 cdef void drop_ledger(Ledger* ledger) noexcept nogil
 

@@ -160,6 +160,9 @@ def punch(cell: pointer[Cell]) -> cython.void:
     add(address(arena.header.epoch), 1)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def rank(place: p_char) -> uint64_t:
     """How many arenas start at or below the address."""
     arenas = cast(pointer[pointer[Arena]], by_address.data)

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 from pinwire._memory.host.arenas cimport Arena, Cell, Ledger, Loan
 
 cdef Ledger* open_ledger() noexcept nogil
@@ -10,7 +10,3 @@ cdef Loan* lend(Ledger* ledger, Cell* cell) noexcept nogil
 cdef bint collect(Cell* cell) noexcept nogil
 cdef void write_off(Cell* cell) noexcept nogil
 cdef uint64_t take_freed(Ledger* ledger) noexcept nogil
-
-cdef Loan* new_loan(Arena* arena) noexcept nogil
-cdef bint has_left(Ledger* ledger, Arena* arena) noexcept nogil
-cdef int try_lock(int fd, int command, short kind, int64_t byte) noexcept nogil

@@ -78,6 +78,9 @@ def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.
     return arena.fd
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
     """True if the reader is sure never to see the arena again."""
     if not ledger.ended or ledger.unmarked:
@@ -85,6 +88,9 @@ def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
     return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
     """The kind of lock that the call reports, or -1."""
     request = cython.declare(fcntl.flock)
@@ -110,6 +116,9 @@ def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
     return loan
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def new_loan(arena: pointer[Arena]) -> pointer[Loan]:
     loan = arena.spare_loans
     if loan != NULL:

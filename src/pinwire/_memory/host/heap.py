@@ -22,85 +22,90 @@ from cython.cimports.pinwire._linux.syscalls import (
 from cython.cimports.pinwire._memory.host import arenas, exported
 from cython.cimports.pinwire._memory.host.arenas import Arena, Cell
 from cython.cimports.pinwire._memory.host.heap import (
-    LARGEST_ARENA,
-    MOST_CELLS,
-    MOST_IDLE_BYTES,
+    MAX_ARENA,
+    MAX_CELLS,
+    MAX_IDLE_BYTES,
+    MIN_ARENA,
+    MIN_BITS,
     PAGE,
     SIZES,
-    SMALLEST_ARENA,
-    SMALLEST_BITS,
-    Shelf,
+    SizeClass,
 )
 
 timer = -1
-by_size = cython.declare(Shelf[SIZES])
-pools = cython.declare(pointer[Shelf], NULL)
+by_size = cython.declare(SizeClass[SIZES])
+pools = cython.declare(pointer[SizeClass], NULL)
 doomed = cython.declare(pointer[Cell], NULL)
 orphans = cython.declare(pointer[Cell], NULL)
-struck = cython.declare(pointer[Arena], NULL)  # linked through `shelf`
+struck = cython.declare(pointer[Arena], NULL)  # linked through `size_class`
 idle_bytes = cython.declare(uint64_t, 0)  # outside pools
 
 
-def shelf_for(size: uint64_t) -> pointer[Shelf]:
+def shelf_for(size: uint64_t) -> pointer[SizeClass]:
     """Rounding up costs only address space, since a cell gets pages for what is asked of it."""
-    cell_size: uint64_t = 1 << SMALLEST_BITS
-    shelf: pointer[Shelf] = by_size
+    cell_size: uint64_t = 1 << MIN_BITS
+    size_class: pointer[SizeClass] = by_size
     while cell_size < size:
         cell_size *= 2
-        shelf += 1
-    shelf.cell_size = cell_size
-    return shelf
+        size_class += 1
+    size_class.cell_size = cell_size
+    return size_class
 
 
-def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[Shelf]:
+def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[SizeClass]:
     """A pool's own shelf. NULL without memory."""
     global pools
-    shelf = cast(pointer[Shelf], calloc(1, sizeof(Shelf)))
-    if shelf != NULL:
-        step: uint64_t = PAGE if size >= PAGE else 1 << SMALLEST_BITS
+    size_class = cast(pointer[SizeClass], calloc(1, sizeof(SizeClass)))
+    if size_class != NULL:
+        step: uint64_t = PAGE if size >= PAGE else 1 << MIN_BITS
         if size >= HUGE_PAGE:
             step = HUGE_PAGE
-        shelf.cell_size, shelf.limit = (size + step - 1) // step * step, limit
+        size_class.cell_size, size_class.limit = (size + step - 1) // step * step, limit
         lock(address(arenas.guard))
-        shelf.next, pools = pools, shelf
+        size_class.next, pools = pools, size_class
         unlock(address(arenas.guard))
-    return shelf
+    return size_class
 
 
-def close_shelf(shelf: pointer[Shelf]) -> cython.void:
+def close_shelf(size_class: pointer[SizeClass]) -> cython.void:
     lock(address(arenas.guard))
-    shelf.closed = True
-    while shelf.idle != NULL:
-        move(shelf.idle, arenas.DOOMED)
+    size_class.closed = True
+    while size_class.idle != NULL:
+        move(size_class.idle, arenas.DOOMED)
     unlock_and_tidy()
 
 
-def take(shelf: pointer[Shelf], size: uint64_t, taken: pointer[pointer[Cell]]) -> cython.int:
+def take(
+    size_class: pointer[SizeClass], size: uint64_t, taken: pointer[pointer[Cell]]
+) -> cython.int:
     """Returns 0, EAGAIN if a pool has none free, or an errno. The cell may lack pages."""
     lock(address(arenas.guard))
     error: cython.int = 0
-    cell = find_free(shelf)
+    cell = find_free(size_class)
     while cell == NULL and not error:
-        error = errno.EAGAIN if 0 < shelf.limit <= shelf.used else grow(shelf)
+        error = errno.EAGAIN if 0 < size_class.limit <= size_class.used else grow(size_class)
         if not error:
-            cell = find_free(shelf)
+            cell = find_free(size_class)
     if cell != NULL:
         cell.size, cell.forks = size, load(address(cell.arena.header.forks))
         move(cell, arenas.HELD)
-        shelf.used += 1
+        size_class.used += 1
     unlock_and_tidy()
     taken[0] = cell
     return error
 
 
-def find_free(shelf: pointer[Shelf]) -> pointer[Cell]:
-    if shelf.idle == NULL and shelf.lent != NULL:
-        collect(shelf, shelf.limit or 4)
-    if 0 < shelf.limit <= shelf.used:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def find_free(size_class: pointer[SizeClass]) -> pointer[Cell]:
+    if size_class.idle == NULL and size_class.lent != NULL:
+        collect(size_class, size_class.limit or 4)
+    if 0 < size_class.limit <= size_class.used:
         return NULL
-    if shelf.idle != NULL:
-        return shelf.idle.prev  # the newest is the likeliest to be in cache
-    cell, arena = shelf.vacant, shelf.newest
+    if size_class.idle != NULL:
+        return size_class.idle.prev  # the newest is the likeliest to be in cache
+    cell, arena = size_class.vacant, size_class.newest
     if cell == NULL and arena != NULL and arena.started < arena.count:
         cell = arena.cells + arena.started
         cell.arena = arena
@@ -112,21 +117,24 @@ def find_free(shelf: pointer[Shelf]) -> pointer[Cell]:
     return cell
 
 
-def grow(shelf: pointer[Shelf]) -> cython.int:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def grow(size_class: pointer[SizeClass]) -> cython.int:
     """Each arena is twice the last, so that many arrays need few descriptors."""
-    cells: uint64_t = shelf.limit
+    cells: uint64_t = size_class.limit
     if not cells:
-        cells = max(SMALLEST_ARENA // shelf.cell_size, 4) << min(shelf.arenas, 16)
-        cells = max(min(cells, LARGEST_ARENA // shelf.cell_size, cast(uint64_t, MOST_CELLS)), 1)
+        cells = max(MIN_ARENA // size_class.cell_size, 4) << min(size_class.arenas, 16)
+        cells = max(min(cells, MAX_ARENA // size_class.cell_size, cast(uint64_t, MAX_CELLS)), 1)
     arena: pointer[Arena] = NULL
-    error = arenas.create(shelf.cell_size, cells, address(arena))
+    error = arenas.create(size_class.cell_size, cells, address(arena))
     if error:
         return error
     if not arenas.enlist(arena):
         arenas.destroy(arena)
         return errno.ENOMEM
-    arena.shelf, shelf.newest = shelf, arena
-    shelf.arenas += 1
+    arena.size_class, size_class.newest = size_class, arena
+    size_class.arenas += 1
     if timer >= 0:
         eventfd_write(timer, 1)
     return 0
@@ -143,26 +151,34 @@ def drop(cell: pointer[Cell]) -> cython.void:
     unlock_and_tidy()
 
 
-def collect(shelf: pointer[Shelf], most: uint64_t) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def collect(size_class: pointer[SizeClass], most: uint64_t) -> cython.void:
     """Looks at some lent cells, going on from where the last look ended."""
-    for _ in range(min(most, shelf.used)):
-        cell = shelf.lent
+    for _ in range(min(most, size_class.used)):
+        cell = size_class.lent
         if cell == NULL:
             return
-        shelf.lent = cell.next
+        size_class.lent = cell.next
         if exported.collect(cell):
             settle(cell)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def settle(cell: pointer[Cell]) -> cython.void:
     arena = cell.arena
-    shelf = cast(pointer[Shelf], arena.shelf)
-    shelf.used -= 1
+    size_class = cast(pointer[SizeClass], arena.size_class)
+    size_class.used -= 1
     if cell.loans != NULL or was_forked(cell):
         move(cell, arenas.UNUSED if cell.loans == NULL else arenas.ORPHANED)
         drain(arena)
         let_go(arena)
-    elif arena.draining or shelf.closed or not cell.size or (timer < 0 and not shelf.limit):
+    elif (
+        arena.draining or size_class.closed or not cell.size or (timer < 0 and not size_class.limit)
+    ):
         move(cell, arenas.DOOMED)
     else:
         cell.idle_since = now()
@@ -170,6 +186,9 @@ def settle(cell: pointer[Cell]) -> cython.void:
         limit_idle(cell)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def free_orphans() -> cython.void:
     """Each look may cost a system call, so it gives up after a few that are in vain."""
     global orphans
@@ -187,26 +206,35 @@ def free_orphans() -> cython.void:
             move(cell, arenas.DOOMED)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def was_forked(cell: pointer[Cell]) -> bint:
     return cell.forks != load(address(cell.arena.header.forks))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def drain(arena: pointer[Arena]) -> cython.void:
     if arena.draining:
         return
     arena.draining = True
-    shelf = cast(pointer[Shelf], arena.shelf)
-    if shelf.newest == arena:
-        shelf.newest = NULL
+    size_class = cast(pointer[SizeClass], arena.size_class)
+    if size_class.newest == arena:
+        size_class.newest = NULL
     for index in range(arena.started):
         cell = arena.cells + index
         if cell.state == arenas.IDLE or cell.state == arenas.VACANT:
             move(cell, arenas.DOOMED if cell.state == arenas.IDLE else arenas.UNUSED)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def limit_idle(spared: pointer[Cell]) -> cython.void:
     """One cell of any size may wait, so that a loop over huge arrays finds its memory again."""
-    while idle_bytes > MOST_IDLE_BYTES:
+    while idle_bytes > MAX_IDLE_BYTES:
         oldest: pointer[Cell] = NULL
         for index in range(cast(cython.int, SIZES)):
             cell = by_size[index].idle
@@ -219,11 +247,11 @@ def limit_idle(spared: pointer[Cell]) -> cython.void:
         move(oldest, arenas.DOOMED)
 
 
-def wait(shelf: pointer[Shelf], ns: int64_t) -> cython.void:
+def wait(size_class: pointer[SizeClass], ns: int64_t) -> cython.void:
     """Sleeps until one of a pool's cells may be free, or for at most that long."""
     lock(address(arenas.guard))
-    arena = shelf.newest if shelf.lent == NULL else shelf.lent.arena
-    if arena == NULL or shelf.arenas > 1:
+    arena = size_class.newest if size_class.lent == NULL else size_class.lent.arena
+    if arena == NULL or size_class.arenas > 1:
         ns = min(ns, 2_000_000)  # the wake-up may come in another arena
     if arena == NULL:
         unlock(address(arenas.guard))
@@ -232,8 +260,8 @@ def wait(shelf: pointer[Shelf], ns: int64_t) -> cython.void:
         return
     arena.busy += 1
     swap(address(arena.header.wanted), 1)
-    collect(shelf, shelf.limit)
-    full: bint = shelf.used >= shelf.limit
+    collect(size_class, size_class.limit)
+    full: bint = size_class.used >= size_class.limit
     unlock(address(arenas.guard))
     if full:
         futex_wait(address(arena.header.wanted), 1, ns)
@@ -246,23 +274,26 @@ def tick(idle_before: int64_t) -> cython.void:
     """Gives back the memory that was idle before that time."""
     lock(address(arenas.guard))
     for index in range(cast(cython.int, SIZES)):
-        shelf: pointer[Shelf] = by_size + index
-        collect(shelf, 4096)
-        while shelf.idle != NULL and shelf.idle.idle_since < idle_before:
-            move(shelf.idle, arenas.DOOMED)
+        size_class: pointer[SizeClass] = by_size + index
+        collect(size_class, 4096)
+        while size_class.idle != NULL and size_class.idle.idle_since < idle_before:
+            move(size_class.idle, arenas.DOOMED)
     link = address(pools)
     while link[0] != NULL:
-        shelf = link[0]
-        collect(shelf, 4096)
-        if shelf.closed and not shelf.arenas:
-            link[0] = shelf.next
-            free(shelf)
+        size_class = link[0]
+        collect(size_class, 4096)
+        if size_class.closed and not size_class.arenas:
+            link[0] = size_class.next
+            free(size_class)
         else:
-            link = address(shelf.next)
+            link = address(size_class.next)
     free_orphans()
     unlock_and_tidy()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def move(cell: pointer[Cell], state: cython.int) -> cython.void:
     global idle_bytes
     head = list_for(cell)
@@ -270,7 +301,7 @@ def move(cell: pointer[Cell], state: cython.int) -> cython.void:
         cell.prev.next, cell.next.prev = cell.next, cell.prev
         if head[0] == cell:
             head[0] = NULL if cell.next == cell else cell.next
-    if not cast(pointer[Shelf], cell.arena.shelf).limit:
+    if not cast(pointer[SizeClass], cell.arena.size_class).limit:
         idle_bytes -= cell.committed if cell.state == arenas.IDLE else 0
         idle_bytes += cell.committed if state == arenas.IDLE else 0
     cell.state = state
@@ -282,19 +313,25 @@ def move(cell: pointer[Cell], state: cython.int) -> cython.void:
         cell.prev.next = cell.next.prev = cell
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def list_for(cell: pointer[Cell]) -> pointer[pointer[Cell]]:
-    shelf = cast(pointer[Shelf], cell.arena.shelf)
+    size_class = cast(pointer[SizeClass], cell.arena.size_class)
     if cell.state == arenas.IDLE:
-        return address(shelf.idle)
+        return address(size_class.idle)
     if cell.state == arenas.LENT:
-        return address(shelf.lent)
+        return address(size_class.lent)
     if cell.state == arenas.VACANT:
-        return address(shelf.vacant)
+        return address(size_class.vacant)
     if cell.state == arenas.ORPHANED:
         return address(orphans)
     return address(doomed) if cell.state == arenas.DOOMED else NULL
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def let_go(arena: pointer[Arena]) -> cython.void:
     global struck
     arena.busy -= 1
@@ -304,18 +341,21 @@ def let_go(arena: pointer[Arena]) -> cython.void:
             if arena.cells[index].state == arenas.ORPHANED:
                 move(arena.cells + index, arenas.UNUSED)
                 exported.write_off(arena.cells + index)
-        cast(pointer[Shelf], arena.shelf).arenas -= 1
+        cast(pointer[SizeClass], arena.size_class).arenas -= 1
         arenas.strike(arena)
-        arena.shelf, struck = cast(p_void, struck), arena
+        arena.size_class, struck = cast(p_void, struck), arena
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def unlock_and_tidy() -> cython.void:
     """Freeing pages takes long, so it is done outside the lock."""
     global struck
     while doomed != NULL or struck != NULL:
         cell, arena = doomed, struck
         if cell == NULL:
-            struck = cast(pointer[Arena], arena.shelf)
+            struck = cast(pointer[Arena], arena.size_class)
             unlock(address(arenas.guard))
             arenas.destroy(arena)
             lock(address(arenas.guard))
@@ -331,15 +371,24 @@ def unlock_and_tidy() -> cython.void:
     unlock(address(arenas.guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def before_fork() -> cython.void:
     lock(address(arenas.guard))
     arenas.note_fork()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_parent() -> cython.void:
     unlock(address(arenas.guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global timer, pools, doomed, orphans, struck, idle_bytes
     arenas.guard.state = arenas.guard.waiters = 0

@@ -1,13 +1,13 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.cache.mappings cimport IpcCache, Key, Mapping
-from pinwire._memory.array.layout cimport Axis, Piece
+from pinwire._memory.array.layout cimport Piece
 
 cdef enum:
-    MOST_MAPPED = 256    # idle arenas of one peer
-    MOST_SOURCES = 65536
+    MAX_MAPPED = 256    # idle arenas of one peer
+    MAX_SOURCES = 65536
 
-cdef struct Source:
+cdef struct PeerArena:
     Key key
     int fd
 
@@ -43,22 +43,10 @@ cdef int borrow(
 ) noexcept nogil
 cdef void free_bundle(Bundle* bundle) noexcept nogil
 
-cdef class Sight:
+cdef class ViewOwner:
     cdef Borrowed* borrowed
 
-cdef Sight see(Bundle* bundle, uint64_t number)
-
-cdef Source* find_source(Imports* imports, uint64_t generation) noexcept nogil
-cdef bint read_all(int fd, char* place, uint64_t size, uint64_t offset) noexcept nogil
-cdef void return_unmapped(int fd, uint32_t word) noexcept nogil
-cdef bint add_to(Bundle** bundle, Borrowed* borrowed) noexcept nogil
-cdef void let_go(Borrowed* borrowed) noexcept nogil
-cdef int open_arena(void* source, Key* key, char** place) noexcept nogil
-cdef void close_arena(void* source, Key* key, char* place) noexcept nogil
-cdef void pass_on(bint inherited) noexcept nogil
-cdef void before_fork() noexcept nogil
-cdef void in_parent() noexcept nogil
-cdef void in_child() noexcept nogil
+cdef ViewOwner see(Bundle* bundle, uint64_t number)
 
 
 cdef inline Piece* pieces_of(Bundle* bundle) noexcept nogil:

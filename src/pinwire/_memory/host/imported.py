@@ -25,12 +25,12 @@ from cython.cimports.pinwire._memory.host.arenas import (
     wake_pool,
 )
 from cython.cimports.pinwire._memory.host.imported import (
-    MOST_MAPPED,
-    MOST_SOURCES,
+    MAX_MAPPED,
+    MAX_SOURCES,
     Borrowed,
     Bundle,
     Imports,
-    Source,
+    PeerArena,
 )
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
 from cython.cimports.posix import mman
@@ -46,23 +46,26 @@ def add_source(imports: pointer[Imports], key: pointer[Key], fd: cython.int) -> 
     """Takes over the descriptor if it returns 0. Otherwise: ENOMEM, or EPROTO for nonsense."""
     if not HEADER_SIZE < key.length < LARGEST or key.base > UINT64_MAX - key.length:
         return errno.EPROTO
-    if imports.sources.size >= MOST_SOURCES * sizeof(Source):
+    if imports.sources.size >= MAX_SOURCES * sizeof(PeerArena):
         return errno.EPROTO
     if imports.cache == NULL:
-        imports.cache = mappings.new_cache(MOST_MAPPED, UINT64_MAX)
-    source = cast(pointer[Source], extend(address(imports.sources), sizeof(Source)))
+        imports.cache = mappings.new_cache(MAX_MAPPED, UINT64_MAX)
+    source = cast(pointer[PeerArena], extend(address(imports.sources), sizeof(PeerArena)))
     if source == NULL:
         return errno.ENOMEM
     source.key, source.fd = key[0], fd
     if imports.cache == NULL:
-        imports.sources.size -= sizeof(Source)
+        imports.sources.size -= sizeof(PeerArena)
         return errno.ENOMEM
     return 0
 
 
-def find_source(imports: pointer[Imports], generation: uint64_t) -> pointer[Source]:
-    sources = cast(pointer[Source], imports.sources.data)
-    for index in range(imports.sources.size // sizeof(Source)):
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def find_source(imports: pointer[Imports], generation: uint64_t) -> pointer[PeerArena]:
+    sources = cast(pointer[PeerArena], imports.sources.data)
+    for index in range(imports.sources.size // sizeof(PeerArena)):
         if sources[index].key.generation == generation:
             return sources + index
     return NULL
@@ -72,14 +75,14 @@ def remove_source(imports: pointer[Imports], generation: uint64_t) -> cython.voi
     source = find_source(imports, generation)
     if source != NULL:
         mappings.forget(imports.cache, source.key.device, source.key.base, generation)
-        fork.close_kept(source.fd)
-        imports.sources.size -= sizeof(Source)
-        source[0] = cast(pointer[Source], imports.sources.data + imports.sources.size)[0]
+        fork.close_tracked(source.fd)
+        imports.sources.size -= sizeof(PeerArena)
+        source[0] = cast(pointer[PeerArena], imports.sources.data + imports.sources.size)[0]
 
 
 def close_imports(imports: pointer[Imports]) -> cython.void:
-    for index in range(imports.sources.size // sizeof(Source)):
-        fork.close_kept(cast(pointer[Source], imports.sources.data)[index].fd)
+    for index in range(imports.sources.size // sizeof(PeerArena)):
+        fork.close_tracked(cast(pointer[PeerArena], imports.sources.data)[index].fd)
     free_buffer(address(imports.sources))
     if imports.cache != NULL:
         mappings.close_cache(imports.cache)
@@ -136,6 +139,9 @@ def borrow(
     return errno.ENOMEM
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) -> bint:
     done: uint64_t = 0
     while done < size:
@@ -146,6 +152,9 @@ def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) ->
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
     """Only this reader counts in that word, and none of its threads has the arena mapped."""
     place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
@@ -155,6 +164,9 @@ def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
         pwrite(fd, address(count), 4, place)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
     if place[0] == NULL:
         place[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
@@ -182,6 +194,9 @@ def free_bundle(bundle: pointer[Bundle]) -> cython.void:
         free(bundle)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def let_go(borrowed: pointer[Borrowed]) -> cython.void:
     if borrowed.generation != fork.generation or add(address(borrowed.references), -1):
         return
@@ -209,7 +224,7 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
 @cython.final
 @cython.freelist(8)
 @cython.cclass
-class Sight:
+class ViewOwner:
     """Keeps a peer's cell for as long as a view uses it."""
 
     def __dealloc__(self) -> None:
@@ -217,10 +232,10 @@ class Sight:
             let_go(self.borrowed)
 
 
-def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
+def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
     global in_sight
-    sight: Sight = Sight.__new__(Sight)
-    borrowed = sight.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
+    view_owner: ViewOwner = ViewOwner.__new__(ViewOwner)
+    borrowed = view_owner.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
     add(address(borrowed.references), 1)
     if not borrowed.seen and borrowed.mapping != NULL:
         lock(address(guard))
@@ -229,23 +244,32 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> Sight:
             in_sight.prev = borrowed
         in_sight = borrowed
         unlock(address(guard))
-    return sight
+    return view_owner
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
     # Writable, since PyTorch has no read-only tensors and a write would be a segfault.
-    place[0] = map_sealed(cast(pointer[Source], source).fd, key.length, True)
+    place[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
     if place[0] == NULL:
         return errno.errno
     pinning.enrol(place[0], key.length, address(cast(pointer[Header], place[0]).epoch))
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
     pinning.forget(place, key.length)
     mman.munmap(place, key.length)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def pass_on(inherited: bint) -> cython.void:
     """A child inherits the views, and their owners learn never to use those cells again."""
     borrowed = in_sight
@@ -259,16 +283,25 @@ def pass_on(inherited: bint) -> cython.void:
         borrowed = borrowed.next
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def before_fork() -> cython.void:
     lock(address(guard))
     pass_on(True)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_parent() -> cython.void:
     pass_on(False)  # or a later child would keep the arena without having a view of it
     unlock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global in_sight
     guard.state = guard.waiters = 0

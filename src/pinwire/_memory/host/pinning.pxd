@@ -1,11 +1,11 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._devices.engine cimport Engine, Release
-from pinwire._memory.cache.lru cimport Entry
+from pinwire._memory.cache.lru cimport LruEntry
 from pinwire._memory.cache.interval_tree cimport Range
 
 cdef enum:
-    MOST_PINS = 4096
-    LARGEST_PIN = 64 << 20  # takes a few milliseconds, for which the channel is locked
+    MAX_PINS = 4096
+    MAX_PIN_SIZE = 64 << 20  # takes a few milliseconds, for which the channel is locked
 
 # An arena as this process has mapped it, be it its own or a peer's.
 cdef struct Mapped:
@@ -13,7 +13,7 @@ cdef struct Mapped:
     uint32_t* epoch   # in the arena's header
 
 cdef struct Pin:
-    Entry entry       # first, likewise. Its range lies in the arena's mapping
+    LruEntry entry       # first, likewise. Its range lies in the arena's mapping
     char* alias       # the same pages, pinned. NULL if the driver refused
     uint32_t* epoch
     uint32_t pinned_in
@@ -24,10 +24,6 @@ cdef void forget(char* base, uint64_t length) noexcept nogil
 cdef Pin* acquire(Engine engine, char* start, uint64_t size) noexcept nogil
 cdef void release(Pin* pin) noexcept nogil
 cdef void expire(bint everything) noexcept nogil
-
-cdef Pin* new_pin(Engine engine, uint64_t low, uint64_t high, uint32_t* epoch) noexcept nogil
-cdef void unlock_and_unpin() noexcept nogil
-cdef void reset() noexcept nogil
 
 cdef extern from "<sys/mman.h>" nogil:
     enum:

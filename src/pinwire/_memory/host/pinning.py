@@ -19,11 +19,11 @@ from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, unlock
 from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory.cache import interval_tree, lru
 from cython.cimports.pinwire._memory.cache.interval_tree import Index
-from cython.cimports.pinwire._memory.cache.lru import INVALIDATED, Stats, Table
+from cython.cimports.pinwire._memory.cache.lru import INVALIDATED, LruTable, Stats
 from cython.cimports.pinwire._memory.host.pinning import (
     _SC_PAGESIZE,
     _SC_PHYS_PAGES,
-    MOST_PINS,
+    MAX_PINS,
     MREMAP_MAYMOVE,
     Mapped,
     Pin,
@@ -34,7 +34,7 @@ from cython.cimports.posix import mman
 
 guard = cython.declare(Mutex)
 arenas = cython.declare(Index)
-pins = cython.declare(Table)
+pins = cython.declare(LruTable)
 stats = cython.declare(Stats)
 page = cython.declare(uint64_t, sysconf(_SC_PAGESIZE))
 most_bytes = cython.declare(uint64_t, sysconf(_SC_PHYS_PAGES) * page // 4)
@@ -79,13 +79,16 @@ def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
     if pin != NULL:
         lru.retire(address(pins), address(pin.entry), INVALIDATED)
     mapped = cast(pointer[Mapped], interval_tree.containing(address(arenas), 0, low, high))
-    has_room: bint = stats.entries < MOST_PINS and stats.bytes + high - low <= most_bytes
+    has_room: bint = stats.entries < MAX_PINS and stats.bytes + high - low <= most_bytes
     epoch: pointer[uint32_t] = mapped.epoch if mapped != NULL and has_room else NULL
     unlock_and_unpin()
     # The epoch is 0 in the arenas of a version of pinwire that does not count.
     return NULL if epoch == NULL or not load(epoch) else new_pin(engine, low, high, epoch)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def new_pin(
     engine: Engine, low: uint64_t, high: uint64_t, epoch: pointer[uint32_t]
 ) -> pointer[Pin]:
@@ -125,6 +128,9 @@ def expire(everything: bint) -> cython.void:
     unlock_and_unpin()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def unlock_and_unpin() -> cython.void:
     while pins.finished.oldest != NULL:
         pin = cast(pointer[Pin], lru.take_finished(address(pins)))
@@ -134,11 +140,14 @@ def unlock_and_unpin() -> cython.void:
     unlock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def reset() -> cython.void:
     """At the start, and in a forked child, which has none of the pins."""
     guard.state = guard.waiters = 0
     memset(address(arenas), 0, sizeof(Index))
-    memset(address(pins), 0, sizeof(Table))
+    memset(address(pins), 0, sizeof(LruTable))
     memset(address(stats), 0, sizeof(Stats))
     pins.stats, pins.max_entries, pins.max_bytes = address(stats), UINT64_MAX, UINT64_MAX
 

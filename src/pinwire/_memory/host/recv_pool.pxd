@@ -11,20 +11,12 @@ cdef void discard_pages(Block* block, size_t start, size_t end) noexcept nogil
 cdef void set_recycling(bint on) noexcept nogil
 cdef void trim(int64_t idle_before, size_t keep_bytes) noexcept nogil
 
-cdef Block* take_idle(size_t size) noexcept nogil
-cdef Block* map_block(size_t size) noexcept nogil
-cdef Block* remove_idle(int index) noexcept nogil
-cdef void unmap_block(Block* block) noexcept nogil
-cdef void before_fork() noexcept nogil
-cdef void in_parent() noexcept nogil
-cdef void in_child() noexcept nogil
-
 cdef class Owner:
     cdef Block* block
     cdef size_t size
 
 cdef enum:
     ALIGNMENT = 64
-    SMALLEST_MAPPED = 128 << 10
-    MOST_IDLE = 256
-    MOST_IDLE_BYTES = 256 << 20
+    MIN_MAPPED_SIZE = 128 << 10
+    MAX_IDLE = 256
+    MAX_IDLE_BYTES = 256 << 20

@@ -13,15 +13,15 @@ from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
 from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE, now, pthread_atfork
 from cython.cimports.pinwire._memory.host.recv_pool import (
     ALIGNMENT,
-    MOST_IDLE,
-    MOST_IDLE_BYTES,
-    SMALLEST_MAPPED,
+    MAX_IDLE,
+    MAX_IDLE_BYTES,
+    MIN_MAPPED_SIZE,
     Block,
 )
 from cython.cimports.posix import mman
 
 guard = cython.declare(Mutex)
-idle = cython.declare(pointer[Block][MOST_IDLE])  # oldest first
+idle = cython.declare(pointer[Block][MAX_IDLE])  # oldest first
 idle_count = cython.declare(cython.int, 0)
 idle_bytes = cython.declare(size_t, 0)
 recycling = cython.declare(bint, False)
@@ -41,7 +41,7 @@ class Owner:
 
 def allocate(size: size_t) -> pointer[Block]:
     """NULL if there is no memory."""
-    if size >= SMALLEST_MAPPED:
+    if size >= MIN_MAPPED_SIZE:
         block = take_idle(size)
         if block == NULL:
             block = map_block(size)
@@ -63,11 +63,11 @@ def release(block: pointer[Block]) -> cython.void:
         free(block)
         return
     # One block of any size may wait, so that a loop over huge messages finds its memory again.
-    trim(0, MOST_IDLE_BYTES - min(block.mapped, MOST_IDLE_BYTES))
+    trim(0, MAX_IDLE_BYTES - min(block.mapped, MAX_IDLE_BYTES))
     block.idle_since = now()
     lock(address(guard))
     if recycling:
-        oldest = remove_idle(0) if idle_count == MOST_IDLE else NULL
+        oldest = remove_idle(0) if idle_count == MAX_IDLE else NULL
         idle[idle_count] = block
         idle_count += 1
         idle_bytes += block.mapped
@@ -102,6 +102,9 @@ def trim(idle_before: int64_t, keep_bytes: size_t) -> cython.void:
         unmap_block(block)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def take_idle(size: size_t) -> pointer[Block]:
     block: pointer[Block] = NULL
     lock(address(guard))
@@ -113,6 +116,9 @@ def take_idle(size: size_t) -> pointer[Block]:
     return block
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def remove_idle(index: cython.int) -> pointer[Block]:
     global idle_count, idle_bytes
     block = idle[index]
@@ -122,6 +128,9 @@ def remove_idle(index: cython.int) -> pointer[Block]:
     return block
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def map_block(size: size_t) -> pointer[Block]:
     # Sizes are rounded up by at most an eighth, so that similar messages share blocks. Recent
     # kernels align a mapping for huge pages if its size is a multiple of theirs.
@@ -144,20 +153,32 @@ def map_block(size: size_t) -> pointer[Block]:
     return block
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def unmap_block(block: pointer[Block]) -> cython.void:
     if block != NULL:
         mman.munmap(block.data, block.mapped)
         free(block)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def before_fork() -> cython.void:
     lock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_parent() -> cython.void:
     unlock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     guard.state = guard.waiters = 0
     set_recycling(False)

@@ -1,10 +1,8 @@
 from libc.stdint cimport uint64_t
-from pinwire._memory.rcache.keys cimport Extent
-from pinwire._memory.rcache.table cimport Record, Registry
-
+from pinwire._memory.rcache.keys cimport KeyRange
+from pinwire._memory.rcache.table cimport RegistrationRecord, Registry
 
 cdef class Lease
-
 
 cdef class RegistrationCache:
     cdef Registry registry
@@ -18,20 +16,15 @@ cdef class RegistrationCache:
     cdef bint search(self, Lease lease) except -1
     cdef int check_open(self) except -1
     cdef int register_missing(self, Lease lease, object key) except -1
-    cdef int register_once(self, Lease lease, object key, Extent* extent, Record record) except -1
-    cdef int watch(self, Record record, Lease lease) except -1
+    cdef int register_once(self, Lease lease, object key, KeyRange* extent, RegistrationRecord record) except -1
+    cdef int watch(self, RegistrationRecord record, Lease lease) except -1
     cdef int tidy(self, bint raising) except -1
     cdef int deregister_finished(self, bint raising) except -1
 
-
 cdef class Lease:
     cdef RegistrationCache cache  # None unless it is held
-    cdef Record record
-    cdef Extent key
+    cdef RegistrationRecord record
+    cdef KeyRange key
     cdef object array
 
     cdef bint let_go(self) noexcept
-
-
-cdef uint64_t limit(str name, object value) except? 0
-cdef int report(str event, Record record) except -1

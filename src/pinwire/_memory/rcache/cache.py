@@ -12,8 +12,8 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory.cache import lru as tables
 from cython.cimports.pinwire._memory.rcache import keys
 from cython.cimports.pinwire._memory.rcache import monitor as watcher
-from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, Extent
-from cython.cimports.pinwire._memory.rcache.table import Record, Registry
+from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, KeyRange
+from cython.cimports.pinwire._memory.rcache.table import RegistrationRecord, Registry
 
 from pinwire._log import log
 from pinwire._memory.rcache.keys import DmaBuf, Span
@@ -143,7 +143,7 @@ class RegistrationCache:
     def insert(self, key: object, handle: object) -> Lease:
         """Adds a registration that the caller made. If this raises, it is still the caller's."""
         lease = self.new_lease(key)
-        record = Record()
+        record = RegistrationRecord()
         self.tidy(False)
         known = self.registry.find(address(lease.key))
         if known is None:
@@ -169,7 +169,7 @@ class RegistrationCache:
 
     def invalidate(self, key: object) -> None:
         """Drops the entries that overlap the key. Held ones go at their last release."""
-        extent = cython.declare(Extent)
+        extent = cython.declare(KeyRange)
         keys.locate(key, 1, address(extent))
         self.registry.catch_up()
         self.registry.invalidate(SPAN, extent.start, extent.end)
@@ -185,7 +185,7 @@ class RegistrationCache:
     def entries(self) -> list:
         """The address, length, handle and number of holders of each entry that can be hit."""
         found = []
-        record: Record
+        record: RegistrationRecord
         for record in self.registry.listed():
             entry = address(record.slot.entry)
             length = entry.range.end - entry.range.start
@@ -244,7 +244,7 @@ class RegistrationCache:
         may_flush: bint = True
         may_merge: bint = True
         while True:
-            record = Record()
+            record = RegistrationRecord()
             self.check_open()
             self.registry.catch_up()
             extent = self.registry.widen(address(lease.key)) if may_merge else lease.key
@@ -263,7 +263,7 @@ class RegistrationCache:
         return report("registered", record)
 
     def register_once(
-        self, lease: Lease, key: object, extent: pointer[Extent], record: Record
+        self, lease: Lease, key: object, extent: pointer[KeyRange], record: RegistrationRecord
     ) -> cython.int:
         self.registry.begin(record, extent)
         self.callbacks += 1
@@ -281,7 +281,7 @@ class RegistrationCache:
         lease.cache, lease.record = self, record
         return 0
 
-    def watch(self, record: Record, lease: Lease) -> cython.int:
+    def watch(self, record: RegistrationRecord, lease: Lease) -> cython.int:
         span = address(record.slot.entry.range)
         if self.registry.monitored:
             if span.space != SPAN:
@@ -326,11 +326,15 @@ class RegistrationCache:
         return 0
 
 
+@cython.cfunc
+@cython.exceptval(0, check=True)
 def limit(name: str, value: object) -> uint64_t:
     return UINT64_MAX if value is None else min(keys.whole_number(name, value), UINT64_MAX)
 
 
-def report(event: str, record: Record) -> cython.int:
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def report(event: str, record: RegistrationRecord) -> cython.int:
     """Hits are not reported: even asking the logger would slow them."""
     if log.isEnabledFor(logging.DEBUG):
         span = address(record.slot.entry.range)

@@ -5,7 +5,7 @@ cdef enum:
     SPAN
     DMABUF
 
-cdef struct Extent:
+cdef struct KeyRange:
     int kind
     uint64_t start
     uint64_t end
@@ -26,8 +26,6 @@ cdef class DmaBuf:
     cdef readonly uint64_t base_address
     """The address at which the dma-buf starts."""
 
-cdef object locate(object key, uint64_t page_size, Extent* extent)
-cdef object locate_array(object value, Extent* extent)
-cdef bint is_on_device(object holder, Extent* extent) except -1
+cdef object locate(object key, uint64_t page_size, KeyRange* extent)
+cdef bint is_on_device(object holder, KeyRange* extent) except -1
 cdef object whole_number(str name, object value)
-cdef int check_range(object start, object length) except -1

@@ -12,7 +12,7 @@ from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._memory import inspection, rows
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.inspection import NUMPY_SCALAR, View
-from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, Extent
+from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, KeyRange
 
 from pinwire._memory.array import frameworks
 from pinwire._memory.device import backends
@@ -87,6 +87,8 @@ def whole_number(name: str, value: object) -> object:
     return number
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def check_range(start: object, length: object) -> cython.int:
     if not length:
         raise ValueError("a key must not be empty, but its length is 0")
@@ -95,7 +97,7 @@ def check_range(start: object, length: object) -> cython.int:
     return 0
 
 
-def locate(key: object, page_size: uint64_t, extent: pointer[Extent]) -> object:
+def locate(key: object, page_size: uint64_t, extent: pointer[KeyRange]) -> object:
     """Fills in `extent`. For an array, returns what keeps its memory in place."""
     holder = None
     if type(key) is Span:
@@ -116,7 +118,7 @@ def locate(key: object, page_size: uint64_t, extent: pointer[Extent]) -> object:
     return holder
 
 
-def is_on_device(holder: object, extent: pointer[Extent]) -> cython.bint:
+def is_on_device(holder: object, extent: pointer[KeyRange]) -> cython.bint:
     """Takes what `locate` gave. A Span is known only by the drivers that are loaded already."""
     if holder is not None:
         return frameworks.is_instance(holder, "pinwire._memory.device.device_arrays", "DeviceArray")
@@ -129,7 +131,8 @@ def is_on_device(holder: object, extent: pointer[Extent]) -> cython.bint:
     return False
 
 
-def locate_array(value: object, extent: pointer[Extent]) -> object:
+@cython.cfunc
+def locate_array(value: object, extent: pointer[KeyRange]) -> object:
     """From its lowest byte to its highest, gaps included."""
     view = cython.declare(View)
     try:

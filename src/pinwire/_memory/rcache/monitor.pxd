@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
     LOG_SIZE = 16384
-    MOST_SETTLING_NS = 100_000_000
+    MAX_SETTLING_NS = 100_000_000
 
 cdef struct Change:
     uint64_t start
@@ -17,12 +17,3 @@ cdef str watch(uint64_t start, uint64_t end)
 cdef bint settle() noexcept nogil
 cdef void start_reading(Reader* reader) noexcept nogil
 cdef bint next_change(Reader* reader, Change* change) noexcept nogil
-
-cdef str start_monitor()
-cdef bint is_inherited(object inode) except -1
-cdef void rest(uint64_t turns) noexcept nogil
-cdef str explain(int error)
-cdef int open_descriptor() noexcept nogil
-cdef void* run(void* unused) noexcept nogil
-cdef void record_fork() noexcept nogil
-cdef void in_child() noexcept nogil

@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux.atomics import add, load, load64, pause, sto
 from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.pinwire._memory.rcache.monitor import (
     LOG_SIZE,
-    MOST_SETTLING_NS,
+    MAX_SETTLING_NS,
     Change,
     Reader,
 )
@@ -58,6 +58,7 @@ def obstacle() -> str | None:
     return None
 
 
+@cython.cfunc
 def explain(error: cython.int) -> str:
     if error in (errnos.EPERM, errnos.EACCES):
         advice = (
@@ -73,6 +74,9 @@ def explain(error: cython.int) -> str:
     return f"userfaultfd failed ({os.strerror(error)}); {advice}"
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def open_descriptor() -> cython.int:
     """A userfaultfd that watches the probe page, or minus an errno."""
     global probe_page
@@ -91,6 +95,7 @@ def open_descriptor() -> cython.int:
     return fd
 
 
+@cython.cfunc
 def start_monitor() -> str:
     """Returns None, or why it failed. Holds the GIL throughout, so only one thread gets here."""
     global descriptor
@@ -136,6 +141,8 @@ def watch(start: uint64_t, end: uint64_t) -> str:
     return None
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def is_inherited(inode: object) -> bint:
     if inherited_at != load(address(forks)):  # a fork from C ran no hook
         note_inherited()
@@ -169,7 +176,7 @@ def settle() -> bint:
         if error != EAGAIN:
             return error == (0 if length else EINVAL)
         if not deadline:
-            deadline = now() + MOST_SETTLING_NS
+            deadline = now() + MAX_SETTLING_NS
         elif now() > deadline:
             break
         turns += 10
@@ -177,6 +184,9 @@ def settle() -> bint:
     return False
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def rest(turns: uint64_t) -> cython.void:
     """Spins at first. A mere yield would never let a thread of lower priority finish."""
     if turns < 200:
@@ -208,6 +218,9 @@ def next_change(reader: pointer[Reader], change: pointer[Change]) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
     change = cython.declare(Change)
     error: cython.int = 0
@@ -228,11 +241,17 @@ def run(unused: p_void) -> p_void:
     return NULL
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def record_fork() -> cython.void:
     """A write after a fork can move the parent to a copy of the page, with no event."""
     add(address(forks), 1)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global descriptor, reading, deaf
     # The descriptor is for the parent's memory, and with no reader would block its munmap.

@@ -1,14 +1,14 @@
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._memory.cache.lru cimport Entry, Stats, Table
-from pinwire._memory.rcache.keys cimport Extent
+from pinwire._memory.cache.lru cimport LruEntry, Stats, LruTable
+from pinwire._memory.rcache.keys cimport KeyRange
 from pinwire._memory.rcache.monitor cimport Reader
 
 cdef struct Slot:
-    Entry entry  # first, so that what a table finds is the slot
+    LruEntry entry  # first, so that what a table finds is the slot
     PyObject* record
 
-cdef class Record:
+cdef class RegistrationRecord:
     cdef Slot slot
     cdef object handle
     cdef bint unwatched
@@ -16,28 +16,25 @@ cdef class Record:
     cdef uint32_t generation
 
 cdef class Registry:
-    cdef Table table
+    cdef LruTable table
     cdef Stats stats
     cdef Reader reader
     cdef bint monitored
     cdef bint closed
     cdef uint32_t generation
-    cdef Table pending  # ranges being registered, so that changes to them are noticed
+    cdef LruTable pending  # ranges being registered, so that changes to them are noticed
     cdef Stats pending_stats
     cdef set records  # keeps alive what the tables point to
 
     cdef void catch_up(self) noexcept
-    cdef Record find(self, Extent* key)
+    cdef RegistrationRecord find(self, KeyRange* key)
     cdef void invalidate(self, int kind, uint64_t start, uint64_t end) noexcept
-    cdef Extent widen(self, Extent* key) noexcept
-    cdef int begin(self, Record record, Extent* extent) except -1
-    cdef int abandon(self, Record record) except -1
-    cdef void publish(self, Record record, Extent* key, bint absorb) noexcept
-    cdef void hold(self, Record record, Extent* key) noexcept
-    cdef bint release(self, Record record, Extent* key) noexcept
-    cdef Record take_finished(self)
+    cdef KeyRange widen(self, KeyRange* key) noexcept
+    cdef int begin(self, RegistrationRecord record, KeyRange* extent) except -1
+    cdef int abandon(self, RegistrationRecord record) except -1
+    cdef void publish(self, RegistrationRecord record, KeyRange* key, bint absorb) noexcept
+    cdef void hold(self, RegistrationRecord record, KeyRange* key) noexcept
+    cdef bint release(self, RegistrationRecord record, KeyRange* key) noexcept
+    cdef RegistrationRecord take_finished(self)
     cdef list listed(self)
     cdef void retire_all(self) noexcept
-
-cdef Record record_of(Entry* entry)
-cdef bint covers(Extent* key, Entry* entry) noexcept

@@ -10,16 +10,16 @@ from cython.cimports.cpython.object import PyObject
 from cython.cimports.libc.stdint import UINT64_MAX, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory.cache import interval_tree, lru
-from cython.cimports.pinwire._memory.cache.lru import DROPPED, INVALIDATED, MERGED, Entry
+from cython.cimports.pinwire._memory.cache.lru import DROPPED, INVALIDATED, MERGED, LruEntry
 from cython.cimports.pinwire._memory.rcache import monitor
-from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, Extent
+from cython.cimports.pinwire._memory.rcache.keys import DMABUF, SPAN, KeyRange
 from cython.cimports.pinwire._memory.rcache.monitor import Change
 from cython.cimports.pinwire._memory.rcache.table import Slot
 
 
 @cython.final
 @cython.cclass
-class Record:
+class RegistrationRecord:
     """One registration."""
 
 
@@ -42,7 +42,7 @@ class Registry:
         while self.monitored and monitor.next_change(address(self.reader), address(change)):
             self.invalidate(SPAN, change.start, change.end)
 
-    def find(self, key: pointer[Extent]) -> Record:
+    def find(self, key: pointer[KeyRange]) -> RegistrationRecord:
         """A record that contains the key and is not stale, or None."""
         if self.monitored and key.kind == SPAN:
             # In a large cache a hit waits for memory, which it can do during the system call.
@@ -57,7 +57,7 @@ class Registry:
         lru.invalidate(address(self.table), kind, start, end)
         lru.invalidate(address(self.pending), kind, start, end)
 
-    def widen(self, key: pointer[Extent]) -> Extent:
+    def widen(self, key: pointer[KeyRange]) -> KeyRange:
         """The key, with the entries that it would absorb."""
         table, wide = address(self.table), key[0]
         if key.kind == SPAN:
@@ -68,7 +68,7 @@ class Registry:
                 entry = lru.overlapping(table, SPAN, key.start, key.end, entry)
         return wide
 
-    def begin(self, record: Record, extent: pointer[Extent]) -> cython.int:
+    def begin(self, record: RegistrationRecord, extent: pointer[KeyRange]) -> cython.int:
         """Starts to note changes to a range. `publish` or `abandon` must follow."""
         self.records.add(record)
         record.slot.record, record.generation = cast(pointer[PyObject], record), self.generation
@@ -77,12 +77,14 @@ class Registry:
         lru.add(address(self.pending), address(record.slot.entry))
         return 0
 
-    def abandon(self, record: Record) -> cython.int:
+    def abandon(self, record: RegistrationRecord) -> cython.int:
         lru.retire(address(self.pending), address(record.slot.entry), DROPPED)
         self.records.discard(record)
         return 0
 
-    def publish(self, record: Record, key: pointer[Extent], absorb: bint) -> cython.void:
+    def publish(
+        self, record: RegistrationRecord, key: pointer[KeyRange], absorb: bint
+    ) -> cython.void:
         """Lists a record, held for `key`. If it is stale already, only that holder gets it."""
         table, new = address(self.table), address(record.slot.entry)
         self.catch_up()
@@ -101,11 +103,11 @@ class Registry:
         if self.closed:
             self.retire_all()
 
-    def hold(self, record: Record, key: pointer[Extent]) -> cython.void:
+    def hold(self, record: RegistrationRecord, key: pointer[KeyRange]) -> cython.void:
         lru.hold(address(self.table), address(record.slot.entry))
         record.whole_holders += covers(key, address(record.slot.entry))
 
-    def release(self, record: Record, key: pointer[Extent]) -> bint:
+    def release(self, record: RegistrationRecord, key: pointer[KeyRange]) -> bint:
         """True if that was the last holder."""
         table = address(self.table)
         self.catch_up()
@@ -121,7 +123,7 @@ class Registry:
                 entry = lru.overlapping(table, key.kind, key.start, key.end, entry)
         return lru.release(table, address(record.slot.entry))
 
-    def take_finished(self) -> Record:
+    def take_finished(self) -> RegistrationRecord:
         """The next record that is neither listed nor held, or None."""
         entry = lru.take_finished(address(self.table))
         if entry == NULL:
@@ -146,9 +148,12 @@ class Registry:
         lru.retire_all(address(self.pending))
 
 
-def record_of(entry: pointer[Entry]) -> Record:
-    return cast(Record, cast(pointer[Slot], entry).record)
+@cython.cfunc
+def record_of(entry: pointer[LruEntry]) -> RegistrationRecord:
+    return cast(RegistrationRecord, cast(pointer[Slot], entry).record)
 
 
-def covers(key: pointer[Extent], entry: pointer[Entry]) -> bint:
+@cython.cfunc
+@cython.exceptval(check=False)
+def covers(key: pointer[KeyRange], entry: pointer[LruEntry]) -> bint:
     return key.start == entry.range.start and key.end == entry.range.end

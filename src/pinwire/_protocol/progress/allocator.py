@@ -15,31 +15,34 @@ from cython.cimports.pinwire._protocol.progress.allocator import Py_IsInitialize
 channels = cython.declare(dict, {})
 
 
-def enrol(channel: Channel) -> cython.int:
+def register(channel: Channel) -> cython.int:
     channels[id(channel)] = channel
     return 0
 
 
-def strike(channel: Channel) -> cython.int:
+def unregister(channel: Channel) -> cython.int:
     channels.pop(id(channel), None)
     return 0
 
 
-def enrolled() -> list:
+def registered() -> list:
     return list(channels.values())
 
 
-def send_for(channel: Channel) -> cython.void:
-    channel.providing = not syscalls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
-    while not channel.providing and channel.needy.first != NULL:
-        match.end_receive(channel, cast(cython.pointer[Op], channel.needy.first), NO_MEMORY)
+def start_for(channel: Channel) -> cython.void:
+    channel.allocating = not syscalls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
+    while not channel.allocating and channel.needs_memory.first != NULL:
+        match.end_receive(channel, cast(cython.pointer[Op], channel.needs_memory.first), NO_MEMORY)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def run(channel: p_void) -> p_void:
     if Py_IsInitialized():
         with cython.gil:
             found: Channel = channels.get(cast(cython.size_t, channel))
             if found is not None:
-                found.provide()
+                found.allocate_device()
             found = None
     return NULL

@@ -12,13 +12,12 @@ cdef int kicks
 cdef uint64_t poll_at  # when some channel's events are to be polled, or 0
 
 cdef int reset() except -1
-cdef int enrol(Channel channel) except -1
-cdef void strike(Channel channel) noexcept nogil
+cdef int register(Channel channel) except -1
+cdef void unregister(Channel channel) noexcept nogil
 cdef void kick(Channel channel) noexcept nogil
-cdef void kick_later(Channel channel, int64_t ns) noexcept nogil
+cdef void kick_after(Channel channel, int64_t ns) noexcept nogil
 cdef bint take_poll(int64_t time) noexcept nogil
-cdef bint is_needy(Channel channel, int which) noexcept nogil
 cdef bint is_empty() noexcept nogil
 cdef void* borrow(int descriptor) noexcept nogil
-cdef void* borrow_needy(int* descriptor, int which) noexcept nogil
-cdef void put_down() noexcept nogil
+cdef void* borrow_due(int* descriptor, int which) noexcept nogil
+cdef void end_borrow() noexcept nogil

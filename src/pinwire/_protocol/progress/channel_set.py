@@ -29,27 +29,27 @@ borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in han
 def reset() -> cython.int:
     """Starts an empty roster, in place of one that came from a parent."""
     global epoll, kicks, count, borrowed, poll_at
-    fork.close_kept(epoll)
-    fork.close_kept(kicks)
+    fork.close_tracked(epoll)
+    fork.close_tracked(kicks)
     epoll = kicks = -1
     guard.state = guard.waiters = channels.size = count = borrowed = poll_at = 0
     poll_guard.state = poll_guard.waiters = 0
-    kicks = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+    kicks = fork.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
     epoll = syscalls.epoll_create1(syscalls.EPOLL_CLOEXEC)
     if epoll < 0 or syscalls.epoll_add(epoll, kicks):
         raise OSError(errno.errno, os.strerror(errno.errno))
-    fork.keep_from_children(epoll)
+    fork.close_on_fork(epoll)
     return 0
 
 
-def enrol(channel: Channel) -> cython.int:
+def register(channel: Channel) -> cython.int:
     """The caller keeps the channel alive until it is struck off."""
     global count
     lock(address(guard))
     error = errno.ENOMEM
     if hold_slot(address(channels), channel.link.descriptor, cast(p_void, channel)):
-        channel.delegated = channel.neglected = channel.remote != 0
-        channel.link.enrol(epoll)
+        channel.async_armed = channel.is_unread = channel.remote != 0
+        channel.link.register(epoll)
         error = errno.errno if syscalls.epoll_add(epoll, channel.link.descriptor) else 0
         if error:
             hold_slot(address(channels), channel.link.descriptor, NULL)
@@ -64,7 +64,7 @@ def enrol(channel: Channel) -> cython.int:
     return 0
 
 
-def strike(channel: Channel) -> cython.void:
+def unregister(channel: Channel) -> cython.void:
     """When this returns the thread has let go of the channel. The channel's lock is not held."""
     global count
     lock(address(guard))
@@ -84,7 +84,7 @@ def kick(channel: Channel) -> cython.void:
         syscalls.eventfd_write(kicks, 1)
 
 
-def kick_later(channel: Channel, ns: int64_t) -> cython.void:
+def kick_after(channel: Channel, ns: int64_t) -> cython.void:
     """Asks the thread to serve the channel within that time."""
     due: uint64_t = syscalls.now() + ns
     swap(address(channel.polled), 1)
@@ -98,7 +98,7 @@ def kick_later(channel: Channel, ns: int64_t) -> cython.void:
 
 
 def take_poll(time: int64_t) -> bint:
-    """True, once, when the time that `kick_later` set has come."""
+    """True, once, when the time that `kick_after` set has come."""
     lock(address(poll_guard))
     due: bint = 0 < poll_at <= cast(uint64_t, time)
     if due:
@@ -112,7 +112,7 @@ def is_empty() -> bint:
 
 
 def borrow(descriptor: cython.int) -> p_void:
-    """The channel, if it is still there. It stays alive until `put_down`."""
+    """The channel, if it is still there. It stays alive until `end_borrow`."""
     lock(address(guard))
     channel = slot_holder(address(channels), descriptor)
     store64(address(borrowed), cast(uint64_t, channel))
@@ -120,21 +120,24 @@ def borrow(descriptor: cython.int) -> p_void:
     return channel
 
 
-def borrow_needy(descriptor: p_int, which: cython.int) -> p_void:
+def borrow_due(descriptor: p_int, which: cython.int) -> p_void:
     """Borrows the next channel, from `descriptor` on, that was kicked or whose peer has gone."""
     found: p_void = NULL
     lock(address(guard))
     while found == NULL and descriptor[0] * sizeof(p_void) < channels.size:
         channel = slot_holder(address(channels), descriptor[0])
         descriptor[0] += 1
-        if channel != NULL and is_needy(cast(Channel, channel), which):
+        if channel != NULL and is_due(cast(Channel, channel), which):
             found = channel
     store64(address(borrowed), cast(uint64_t, found))
     unlock(address(guard))
     return found
 
 
-def is_needy(channel: Channel, which: cython.int) -> bint:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def is_due(channel: Channel, which: cython.int) -> bint:
     if load(address(channel.kicked)):
         return True
     if which != KICKED and load(address(channel.polled)):
@@ -144,11 +147,11 @@ def is_needy(channel: Channel, which: cython.int) -> bint:
         reaper.call()
     if which != TICKING or channel.error:
         return False
-    if channel.link.fate() >= CLOSED:
+    if channel.link.peer_state() >= CLOSED:
         return True
     if channel.remote:
         channel.link.tick()
-        return not channel.delegated and not load(address(channel.attending))
+        return not channel.async_armed and not load(address(channel.waiters))
     if channel.exported.size:
         channel.audit_due = AUDIT_ON_TICK
         return True
@@ -160,5 +163,5 @@ def is_needy(channel: Channel, which: cython.int) -> bint:
     return has_freed
 
 
-def put_down() -> cython.void:
+def end_borrow() -> cython.void:
     store64(address(borrowed), 0)

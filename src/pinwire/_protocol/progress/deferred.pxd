@@ -1,15 +1,10 @@
 from libc.stdint cimport int64_t
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
 
 cdef enum:
-    MOST_POLLED = 64       # operations of one list in one pass
-    SHORTEST_NAP = 5000    # ns
-    LONGEST_NAP = 1000000
+    MAX_POLLED = 64       # operations of one list in one pass
+    MIN_POLL_INTERVAL = 5000    # ns
+    MAX_POLL_INTERVAL = 1000000
 
 cdef void poll(Channel channel) noexcept nogil
-cdef int64_t nap(Channel channel) noexcept nogil
-
-cdef void poll_sends(Channel channel, int space) noexcept nogil
-cdef void poll_receives(Channel channel) noexcept nogil
-cdef bint is_due(Op* op) noexcept nogil
-cdef void stage(Channel channel, Op* op) noexcept nogil
+cdef int64_t poll_interval(Channel channel) noexcept nogil

@@ -22,9 +22,9 @@ from cython.cimports.pinwire._protocol.channel import (
     undefer,
 )
 from cython.cimports.pinwire._protocol.progress.deferred import (
-    LONGEST_NAP,
-    MOST_POLLED,
-    SHORTEST_NAP,
+    MAX_POLL_INTERVAL,
+    MAX_POLLED,
+    MIN_POLL_INTERVAL,
 )
 
 
@@ -35,14 +35,17 @@ def poll(channel: Channel) -> cython.void:
     poll_receives(channel)
 
 
-def nap(channel: Channel) -> int64_t:
+def poll_interval(channel: Channel) -> int64_t:
     """How long the next poll may wait: an eighth of the wait so far, within limits."""
     eighth: int64_t = (now() - channel.deferred_at) // 8
-    return min(max(eighth, cast(int64_t, SHORTEST_NAP)), cast(int64_t, LONGEST_NAP))
+    return min(max(eighth, cast(int64_t, MIN_POLL_INTERVAL)), cast(int64_t, MAX_POLL_INTERVAL))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def poll_sends(channel: Channel, space: cython.int) -> cython.void:
-    for _ in range(cast(cython.int, MOST_POLLED)):
+    for _ in range(cast(cython.int, MAX_POLLED)):
         op = cast(pointer[Op], channel.deferred_sends[space].first)
         if op == NULL or not is_due(op):
             return
@@ -54,14 +57,17 @@ def poll_sends(channel: Channel, space: cython.int) -> cython.void:
         else:
             op.state = WAITING
             match_queue.append(address(channel.outbox), address(op.node))
-        channel.behind = True
+        channel.has_work = True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def poll_receives(channel: Channel) -> cython.void:
     """They may wait for different streams, so each gets its turn."""
     receives = address(channel.deferred_receives)
     last = receives.last
-    for _ in range(cast(cython.int, MOST_POLLED)):
+    for _ in range(cast(cython.int, MAX_POLLED)):
         op = cast(pointer[Op], receives.first)
         if op == NULL:
             return
@@ -72,11 +78,14 @@ def poll_receives(channel: Channel) -> cython.void:
             match.end_receive(channel, op, DEVICE_FAILED)
         else:
             match.resume(channel, op)
-            channel.behind = True
+            channel.has_work = True
         if address(op.node) == last:
             return
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def is_due(op: pointer[Op]) -> bint:
     """Whether the operation's events have all completed, or one has failed."""
     complete: bint = False
@@ -92,6 +101,9 @@ def is_due(op: pointer[Op]) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def stage(channel: Channel, op: pointer[Op]) -> cython.void:
     """Copies a small message to the host, so that its send need not wait for the receiver."""
     earlier = channel.outbound.finish()  # that belongs to the send that is being streamed

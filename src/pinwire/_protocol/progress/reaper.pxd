@@ -7,9 +7,5 @@ cdef void call() noexcept nogil
 cdef void tick() noexcept nogil
 cdef bint is_wanted() noexcept nogil
 
-cdef void* run(void* unused) noexcept nogil
-cdef void run_hooks() noexcept
-cdef void in_child() noexcept nogil
-
 cdef extern from "Python.h" nogil:
     int Py_IsInitialized()

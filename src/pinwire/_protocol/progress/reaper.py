@@ -46,6 +46,9 @@ def tick() -> cython.void:
         call()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
     while True:
         while not swap(address(called), 0):
@@ -56,11 +59,16 @@ def run(unused: p_void) -> p_void:
             run_hooks()
 
 
+@cython.cfunc
+@cython.exceptval(check=False)
 def run_hooks() -> cython.void:
     for hook in hooks:
         hook()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     global called, started, waiters, parent
     called = started = waiters = parent = 0

@@ -8,12 +8,12 @@ from cython import bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux.syscalls import now, sched_yield
 from cython.cimports.pinwire._protocol.channel import Spin
-from cython.cimports.pinwire._protocol.progress.spin import LEAST_PATIENCE, MOST_PATIENCE, SHORTEST
+from cython.cimports.pinwire._protocol.progress.spin import MAX_MISSES, MIN_MISSES, MIN_SPIN
 
 
 def set_limit(spin: pointer[Spin], limit: int64_t) -> cython.void:
     spin.limit = spin.budget = limit
-    spin.misses, spin.patience = 0, LEAST_PATIENCE
+    spin.misses, spin.patience = 0, MIN_MISSES
 
 
 def budget(spin: pointer[Spin]) -> int64_t:
@@ -24,19 +24,19 @@ def budget(spin: pointer[Spin]) -> int64_t:
 def paid(spin: pointer[Spin]) -> cython.void:
     spin.budget = min(2 * budget(spin), spin.limit)
     spin.misses = 0
-    spin.patience = max(spin.patience - 1, cast(cython.int, LEAST_PATIENCE))
+    spin.patience = max(spin.patience - 1, cast(cython.int, MIN_MISSES))
 
 
 def wasted(spin: pointer[Spin]) -> cython.void:
     if spin.misses >= spin.patience:
         spin.misses = 0
-        spin.patience = min(2 * spin.patience, cast(cython.int, MOST_PATIENCE))
+        spin.patience = min(2 * spin.patience, cast(cython.int, MAX_MISSES))
     spin.misses += 1
-    spin.budget = min(max(spin.budget // 2, cast(int64_t, SHORTEST)), spin.limit)
+    spin.budget = min(max(spin.budget // 2, cast(int64_t, MIN_SPIN)), spin.limit)
 
 
 def give_way() -> bint:
     """Lets other threads have the core. True if one took it, so that spinning has a price."""
     before = now()
     sched_yield()
-    return now() - before > 2 * SHORTEST
+    return now() - before > 2 * MIN_SPIN

@@ -11,7 +11,7 @@ from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, now
 from cython.cimports.pinwire._memory.host import arenas, heap, pinning, recv_pool
 from cython.cimports.pinwire._protocol.channel import Channel
 from cython.cimports.pinwire._protocol.progress import allocator, channel_set, reaper, wait
-from cython.cimports.pinwire._protocol.progress.engine import HEAVY, pump
+from cython.cimports.pinwire._protocol.progress.engine import HEAVY, progress
 from cython.cimports.pinwire._protocol.progress.thread import (
     IDLE_BLOCK_SECONDS,
     LINGER,
@@ -36,6 +36,8 @@ def prepare_process() -> None:
         ensure_started()
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def ensure_started() -> cython.int:
     """The caller keeps other threads out."""
     global started_in
@@ -52,6 +54,9 @@ def ensure_started() -> cython.int:
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
     liveness.hold()
     ready = cython.declare(cython.int[EPOLL_BATCH])
@@ -66,17 +71,17 @@ def run(unused: p_void) -> p_void:
         count = syscalls.epoll_wait(channel_set.epoll, ready, ms)
         for index in range(count):
             if ready[index] == channel_set.kicks:
-                serve_needy(channel_set.KICKED)
+                serve_due(channel_set.KICKED)
                 continue
             channel = channel_set.borrow(ready[index])
             if channel != NULL:
                 serve(cast(Channel, channel), True)
         time = now()
         if poll_at and channel_set.take_poll(time):
-            serve_needy(channel_set.POLLED)
+            serve_due(channel_set.POLLED)
         if time >= next_tick:
             next_tick = time + TICK_MS * 900_000
-            serve_needy(channel_set.TICKING)
+            serve_due(channel_set.TICKING)
             idle_before = time - cast(int64_t, IDLE_BLOCK_SECONDS) * 1_000_000_000
             recv_pool.trim(idle_before, SIZE_MAX)
             heap.tick(idle_before)
@@ -84,43 +89,50 @@ def run(unused: p_void) -> p_void:
             reaper.tick()
 
 
-def serve_needy(which: cython.int) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def serve_due(which: cython.int) -> cython.void:
     descriptor: cython.int = 0
-    channel = channel_set.borrow_needy(address(descriptor), which)
+    channel = channel_set.borrow_due(address(descriptor), which)
     while channel != NULL:
         serve(cast(Channel, channel), False)
-        channel = channel_set.borrow_needy(address(descriptor), which)
+        channel = channel_set.borrow_due(address(descriptor), which)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def serve(channel: Channel, called: bint) -> cython.void:
     swap(address(channel.kicked), 0)
     lock_last(address(channel.mutex))
     if called and not channel.shut:
-        channel.link.hear()
-        channel.summoned = True
-    if channel.attending:
+        channel.link.read_socket()
+        channel.peer_called = True
+    if channel.waiters:
         if not channel.shut:
-            channel.link.wake_own()  # the caller does the work, but `hear` may have found news
+            channel.link.wake_waiters()  # a waiter does the work
     else:
-        wait.start_attending(channel)
-        channel.neglected = True
+        wait.add_waiter(channel)
+        channel.is_unread = True
         end = now() + TURN
         while True:
-            pump(channel, NULL, HEAVY)
+            progress(channel, NULL, HEAVY)
             moving: bint = channel.transfer.op != NULL or channel.streaming != NULL
-            if channel.shut or channel.attending > 1 or now() > end:
+            if channel.shut or channel.waiters > 1 or now() > end:
                 break
-            if not channel.behind and (not moving or channel.link.shares_core()):
+            if not channel.has_work and (not moving or channel.link.shares_core()):
                 break
             unlock(address(channel.mutex))
             linger: int64_t = min(channel.spin.limit, cast(int64_t, LINGER))
-            more = wait.spin_for_news(channel, NULL, now() + linger)
+            more = wait.spin_poll(channel, NULL, now() + linger)
             lock_last(address(channel.mutex))
             if not more:
                 break
-        if channel.needy.first != NULL and not channel.providing:
-            allocator.send_for(channel)
-        channel.summoned &= channel.behind  # what could not be read now waits for a receive
-        wait.stop_attending(channel)
+        if channel.needs_memory.first != NULL and not channel.allocating:
+            allocator.start_for(channel)
+        # What could not be read now waits for a receive.
+        channel.peer_called &= channel.has_work
+        wait.remove_waiter(channel)
     unlock(address(channel.mutex))
-    channel_set.put_down()
+    channel_set.end_borrow()

@@ -16,10 +16,16 @@ from cython.cimports.pinwire._linux.atomics import (
     unlock,
 )
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol.channel import LANDING, POSTED, Channel, Op, is_finished
+from cython.cimports.pinwire._protocol.channel import (
+    POSTED,
+    RECEIVING_EAGER,
+    Channel,
+    Op,
+    is_finished,
+)
 from cython.cimports.pinwire._protocol.progress import deferred, spin
-from cython.cimports.pinwire._protocol.progress.engine import HEAVY, LIGHT, hand_over, pump
-from cython.cimports.pinwire._protocol.progress.wait import LONGEST_SLEEP
+from cython.cimports.pinwire._protocol.progress.engine import HEAVY, LIGHT, leave_to_async, progress
+from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 
 
 def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
@@ -28,9 +34,9 @@ def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
         spin_with_gil(channel, op)
     while not reached(channel, op):
         with cython.nogil:
-            provides = attend(channel, op, min(deadline, now() + LONGEST_SLEEP))
-        if provides:
-            channel.provide()
+            allocates = drive(channel, op, min(deadline, now() + MAX_SLEEP))
+        if allocates:
+            channel.allocate_device()
         if reached(channel, op):
             break
         PyErr_CheckSignals()
@@ -39,19 +45,21 @@ def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.exceptval(check=False)
 def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
     """Beside a busy thread the GIL takes 5 ms to get back, so a quick answer is awaited with it."""
     if channel.shut or not spin.pays_with_gil(channel):
         return
     end: int64_t = 0
-    while not channel.behind and (op.state == POSTED or op.state == LANDING):
+    while not channel.has_work and (op.state == POSTED or op.state == RECEIVING_EAGER):
         for _ in range(32):
-            if channel.link.has_news():
+            if channel.link.poll():
                 lock_politely(address(channel.mutex))
-                pump(channel, op, LIGHT)
+                progress(channel, op, LIGHT)
                 finished = is_finished(op)
                 if finished:
-                    hand_over(channel)
+                    leave_to_async(channel)
                 unlock(address(channel.mutex))
                 if finished:
                     spin.paid(address(channel.spin))
@@ -59,58 +67,61 @@ def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
                 break
             pause()
         if not end:
-            end = now() + min(channel.spin.limit, spin.SHORTEST)
+            end = now() + min(channel.spin.limit, spin.MIN_SPIN)
         elif now() > end:
             return
 
 
-def attend(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def drive(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     """True if the caller is to provide for needy receives."""
     lock(address(channel.mutex))
-    start_attending(channel)
+    add_waiter(channel)
     interrupted: bint = False
-    provides: bint = False
+    allocates: bint = False
     while not reached(channel, op):
-        pump(channel, op, HEAVY)
-        if channel.needy.first != NULL and not channel.providing:
-            provides = channel.providing = True
-        if provides or reached(channel, op) or interrupted or now() >= deadline:
+        progress(channel, op, HEAVY)
+        if channel.needs_memory.first != NULL and not channel.allocating:
+            allocates = channel.allocating = True
+        if allocates or reached(channel, op) or interrupted or now() >= deadline:
             break
         end = deadline
         if channel.deferred:
-            end = min(deadline, now() + deferred.nap(channel))
+            end = min(deadline, now() + deferred.poll_interval(channel))
         unlock(address(channel.mutex))
-        interrupted = not stirred(channel, op) and idle(channel, op, end)
+        interrupted = not has_event(channel, op) and idle(channel, op, end)
         lock_last(address(channel.mutex))
-    stop_attending(channel)
+    remove_waiter(channel)
     unlock(address(channel.mutex))
-    return provides
+    return allocates
 
 
-def start_attending(channel: Channel) -> cython.void:
+def add_waiter(channel: Channel) -> cython.void:
     """While a thread attends, the link stays open and the progress thread is not called."""
-    channel.attending += 1
-    channel.neglected = False
-    if channel.delegated and not channel.shut:
-        channel.delegated = False
-        channel.link.delegate(False)
+    channel.waiters += 1
+    channel.is_unread = False
+    if channel.async_armed and not channel.shut:
+        channel.async_armed = False
+        channel.link.arm_async(False)
 
 
-def stop_attending(channel: Channel) -> cython.void:
-    channel.attending -= 1
-    hand_over(channel)
+def remove_waiter(channel: Channel) -> cython.void:
+    channel.waiters -= 1
+    leave_to_async(channel)
 
 
 def idle(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     """Waits for something to do, without the lock. True if a signal came."""
     if channel.spin.limit and not channel.link.shares_core():
-        if spin_for_news(channel, op, min(now() + spin.budget(address(channel.spin)), deadline)):
+        if spin_poll(channel, op, min(now() + spin.budget(address(channel.spin)), deadline)):
             spin.paid(address(channel.spin))
             return False
         spin.wasted(address(channel.spin))
     ticket = channel.link.prepare_sleep()
     lock(address(channel.mutex))
-    busy = stirred(channel, op)
+    busy = has_event(channel, op)
     if not busy:
         channel.link.call_for_room()
     unlock(address(channel.mutex))
@@ -118,11 +129,11 @@ def idle(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     return not busy and left > 0 and channel.link.sleep(ticket, left)
 
 
-def spin_for_news(channel: Channel, op: pointer[Op], end: int64_t) -> bint:
-    polite_from = now() + 4 * spin.SHORTEST
+def spin_poll(channel: Channel, op: pointer[Op], end: int64_t) -> bint:
+    polite_from = now() + 4 * spin.MIN_SPIN
     while True:
         for _ in range(32):
-            if stirred(channel, op):
+            if has_event(channel, op):
                 return True
             pause()
         time = now()
@@ -131,12 +142,18 @@ def spin_for_news(channel: Channel, op: pointer[Op], end: int64_t) -> bint:
         if time >= polite_from:
             if spin.give_way():
                 return False
-            polite_from = time + 4 * spin.SHORTEST
+            polite_from = time + 4 * spin.MIN_SPIN
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def reached(channel: Channel, op: pointer[Op]) -> bint:
     return load(address(channel.pending)) == 0 if op == NULL else is_finished(op)
 
 
-def stirred(channel: Channel, op: pointer[Op]) -> bint:
-    return reached(channel, op) or load(address(channel.behind)) or channel.link.has_news()
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def has_event(channel: Channel, op: pointer[Op]) -> bint:
+    return reached(channel, op) or load(address(channel.has_work)) or channel.link.poll()

@@ -3,16 +3,14 @@ from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.channel cimport Channel
 
 cdef enum:
-    MOST_RUNS = 256
+    MAX_RUNS = 256
     SPLIT_STEP = 256 << 10  # the sender may idle for one such read between its shares
-    LEAST_SHARE = 64 << 10
-    LARGEST_SHARE = 4 << 20
+    MIN_SHARE = 64 << 10
+    MAX_SHARE = 4 << 20
 
 cdef int64_t locate_source(Channel channel) noexcept nogil
 cdef int64_t pull(Channel channel, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
-cdef int grant(Channel channel, int way, uint64_t offset, uint64_t size) noexcept nogil
+cdef int grant(Channel channel, int method, uint64_t offset, uint64_t size) noexcept nogil
 cdef void deal(Channel channel) noexcept nogil
 cdef int64_t pull_share(Channel channel) noexcept nogil
 cdef void on_share_pushed(Channel channel, int64_t size) noexcept nogil
-
-cdef int64_t read(Channel channel, Cursor* target, Cursor* source, uint64_t size) noexcept nogil

@@ -12,14 +12,14 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import wire
-from cython.cimports.pinwire._protocol.channel import Channel, add_note, new_note
+from cython.cimports.pinwire._protocol.channel import Channel, new_control, send_control
 from cython.cimports.pinwire._protocol.rndv.cma import (
-    LARGEST_SHARE,
-    LEAST_SHARE,
-    MOST_RUNS,
+    MAX_RUNS,
+    MAX_SHARE,
+    MIN_SHARE,
     SPLIT_STEP,
 )
-from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
+from cython.cimports.pinwire._transport.link import MAX_GRANTED_RUNS
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.uio import iovec
 
@@ -54,10 +54,10 @@ def pull(
     channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
 ) -> int64_t:
     """Reads at most `size` bytes, and moves both cursors past them. A failure is -errno."""
-    local = cython.declare(iovec[MOST_RUNS])
-    remote = cython.declare(iovec[MOST_RUNS])
-    local_count: uint64_t = MOST_RUNS
-    remote_count: uint64_t = MOST_RUNS
+    local = cython.declare(iovec[MAX_RUNS])
+    remote = cython.declare(iovec[MAX_RUNS])
+    local_count: uint64_t = MAX_RUNS
+    remote_count: uint64_t = MAX_RUNS
     size = layout.list_runs(target[0], size, local, address(local_count))
     layout.list_runs(source[0], size, remote, address(remote_count))
     pulled = channel.link.pull(local, local_count, remote, remote_count)
@@ -67,19 +67,19 @@ def pull(
     return pulled
 
 
-def grant(channel: Channel, way: cython.int, offset: uint64_t, size: uint64_t) -> cython.int:
+def grant(channel: Channel, method: cython.int, offset: uint64_t, size: uint64_t) -> cython.int:
     """Asks the sender to write at most `size` bytes at the cursor. A failure is -errno."""
     transfer = address(channel.transfer)
     envelope = transfer.op.envelope
-    runs = cython.declare(iovec[MOST_RUNS])
-    count: uint64_t = MOST_GRANTED_RUNS
+    runs = cython.declare(iovec[MAX_RUNS])
+    count: uint64_t = MAX_GRANTED_RUNS
     size = layout.list_runs(transfer.op.cursor, size, runs, address(count))
     transfer.attempt += 1
     error = channel.link.grant(transfer.attempt, runs, count)
     if not error:
-        note = new_note(wire.CLEAR, envelope.slot, envelope.id, transfer.attempt)
-        note.way, note.offset, note.value, transfer.granted = way, offset, size, size
-        add_note(channel, address(note))
+        control = new_control(wire.CTS, envelope.slot, envelope.id, transfer.attempt)
+        control.method, control.offset, control.value, transfer.granted = method, offset, size, size
+        send_control(channel, address(control))
     return error
 
 
@@ -87,10 +87,10 @@ def deal(channel: Channel) -> cython.void:
     """Gives the sender its next share, if it has written the last."""
     transfer = address(channel.transfer)
     split = address(transfer.split)
-    size: uint64_t = min((transfer.op.nbytes - split.dealt) // 2, cast(uint64_t, LARGEST_SHARE))
-    if split.share or size < LEAST_SHARE or channel.cannot_split:
+    size: uint64_t = min((transfer.op.nbytes - split.dealt) // 2, cast(uint64_t, MAX_SHARE))
+    if split.share or size < MIN_SHARE or channel.cannot_split:
         return
-    error = grant(channel, transfer.way, split.dealt, size)
+    error = grant(channel, transfer.method, split.dealt, size)
     if error:
         channel.cannot_split = error != -errno.EBUSY
         return
@@ -121,10 +121,13 @@ def pull_share(channel: Channel) -> int64_t:
     return pulled
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def read(
     channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
 ) -> int64_t:
-    if channel.transfer.way == wire.SPLIT:
+    if channel.transfer.method == wire.SPLIT:
         return pull(channel, target, source, size)
     layout.copy_between(target, source, size, True)
     return size

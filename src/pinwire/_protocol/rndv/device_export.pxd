@@ -1,9 +1,9 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._protocol.wire cimport Note
+from pinwire._protocol.wire cimport ControlFrame
 from pinwire._protocol.channel cimport Channel, Op
 
 cdef enum:
-    MOST_EXPORTS = 131072
+    MAX_EXPORTS = 131072
     AUDIT_ON_TICK = 1024
     AUDIT_ON_OPEN = 1024  # a new mapping suggests that older allocations have been freed
 
@@ -12,9 +12,7 @@ cdef struct Export:
     uint64_t generation
     uint32_t device
 
-cdef void on_opened(Channel channel, Note* note) noexcept nogil
+cdef void on_opened(Channel channel, ControlFrame* control) noexcept nogil
 cdef void audit(Channel channel) noexcept nogil
 cdef void write_handle(Channel channel) noexcept nogil
 cdef bint stage(Channel channel, Op* op, uint64_t size) noexcept nogil
-
-cdef void* ferry_of(Channel channel, uint32_t device) noexcept nogil

@@ -21,56 +21,56 @@ from cython.cimports.pinwire._protocol.channel import (
     VIA_BOUNCE,
     VIA_IPC,
     Channel,
-    add_note,
-    break_off,
     count_fallback,
+    fail,
     free_data,
-    new_note,
-    path_of_way,
+    new_control,
+    path_of_method,
+    send_control,
 )
 from cython.cimports.pinwire._protocol.rndv import cma, device_ipc, stream, tuner
 from cython.cimports.pinwire._protocol.rndv.receiver import COPY, STEP
-from cython.cimports.pinwire._protocol.rndv.tuner import LEAST_PAST_CACHE
-from cython.cimports.pinwire._protocol.wire import Note
+from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
+from cython.cimports.pinwire._protocol.wire import ControlFrame
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
 
 
-def clear(channel: Channel, way: cython.int, fallback: cython.int) -> cython.void:
+def clear(channel: Channel, method: cython.int, fallback: cython.int) -> cython.void:
     """Tells the sender how the rest will move. Frames of earlier attempts are then ignored."""
     transfer = address(channel.transfer)
     op = transfer.op
     error: int64_t = 0
-    if way == wire.GET or way == wire.SPLIT:
-        error = cma.locate_source(channel) if transfer.chart.pieces == NULL else 0
-    elif way == wire.PUT:
+    if method == wire.GET or method == wire.SPLIT:
+        error = cma.locate_source(channel) if transfer.peer_map.pieces == NULL else 0
+    elif method == wire.PUT:
         size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
-        error = cma.grant(channel, way, transfer.moved, size)
+        error = cma.grant(channel, method, transfer.moved, size)
     if error == -errno.EBUSY:
-        way = wire.STREAM
+        method = wire.STREAM
     elif error:
         on_cma_error(channel, -error)
         return
-    transfer.way, op.path = way, path_of_way(way)
-    if wire.is_split(way):
+    transfer.method, op.path = method, path_of_method(method)
+    if wire.is_split(method):
         transfer.split.dealt = transfer.split.share = transfer.split.awaited = 0
         cma.deal(channel)
-        way = wire.GET if way == wire.SPLIT else wire.MAPPED  # if nothing was dealt
+        method = wire.GET if method == wire.SPLIT else wire.MAPPED  # if nothing was dealt
     if not transfer.granted:
         transfer.attempt += 1
-        note = new_note(wire.CLEAR, op.envelope.slot, op.envelope.id, transfer.attempt)
-        note.way, note.fallback, note.offset = way, fallback, transfer.moved
-        add_note(channel, address(note))
+        control = new_control(wire.CTS, op.envelope.slot, op.envelope.id, transfer.attempt)
+        control.method, control.fallback, control.offset = method, fallback, transfer.moved
+        send_control(channel, address(control))
 
 
 def is_copying(channel: Channel) -> bint:
     """Whether the transfer in hand waits for this side alone."""
-    way = channel.transfer.way
+    method = channel.transfer.method
     if channel.transfer.op == NULL:
         return False
-    if wire.is_split(way):
+    if wire.is_split(method):
         return not channel.transfer.split.awaited
-    return (way == wire.GET and not channel.remote) or way >= wire.MAPPED
+    return (method == wire.GET and not channel.remote) or method >= wire.MAPPED
 
 
 def copy_step(channel: Channel) -> cython.void:
@@ -81,16 +81,16 @@ def copy_step(channel: Channel) -> cython.void:
         return
     if transfer.route.taken:
         size = device_ipc.step(channel)
-    elif transfer.way == wire.MAPPED and op.on_device:
+    elif transfer.method == wire.MAPPED and op.on_device:
         channel.inbound.copy(address(op.cursor), address(transfer.remote), size)
-    elif transfer.way == COPY and op.on_device:  # it was salvaged after the receive took it
+    elif transfer.method == COPY and op.on_device:  # it was salvaged after the receive took it
         channel.inbound.scatter(address(op.cursor), op.envelope.data + transfer.moved, size)
-    elif transfer.way == COPY:
+    elif transfer.method == COPY:
         layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
-    elif transfer.way == wire.MAPPED:
-        too_large: bint = op.nbytes >= LEAST_PAST_CACHE
+    elif transfer.method == wire.MAPPED:
+        too_large: bint = op.nbytes >= MIN_NONTEMPORAL
         layout.copy_between(address(op.cursor), address(transfer.remote), size, too_large)
-    elif transfer.way == wire.GET:
+    elif transfer.method == wire.GET:
         size = cma.pull(channel, address(op.cursor), address(transfer.remote), size)
     else:
         size = cma.pull_share(channel)
@@ -100,10 +100,13 @@ def copy_step(channel: Channel) -> cython.void:
         advance(channel, size)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def is_void(channel: Channel) -> bint:
     """Drops an offer that has been withdrawn, so that no more of it lands."""
     envelope = channel.transfer.op.envelope
-    if not envelope.offered or channel.link.still_offered(envelope.slot, envelope.id):
+    if not envelope.at_sender or channel.link.is_rndv_open(envelope.slot, envelope.id):
         return False
     match.drop_message(channel, envelope, SENDER_WITHDREW)
     return True
@@ -111,30 +114,32 @@ def is_void(channel: Channel) -> bint:
 
 def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
     transfer = address(channel.transfer)
-    note = cython.declare(Note)
+    control = cython.declare(ControlFrame)
     size: uint32_t = 0
     for _ in range(chunks):
         frame = channel.link.peek(BULK, address(size))
         if frame == NULL:
             return
-        note.kind = 0
+        control.kind = 0
         if size > FRAME_ALIGNMENT or (size == FRAME_ALIGNMENT and channel.remote):
-            memcpy(address(note), frame, sizeof(Note))
+            memcpy(address(control), frame, sizeof(ControlFrame))
         barrier()
         op, part = transfer.op, size - FRAME_ALIGNMENT
-        if channel.link.unpoured:
-            part = channel.link.unpoured
-            note.offset += note.value - part
-        current: bint = op != NULL and transfer.way < wire.GET and note.attempt == transfer.attempt
-        if note.kind != wire.DATA or (
-            current and (note.offset != transfer.moved or part > transfer.end - transfer.moved)
+        if channel.link.zcopy_left:
+            part = channel.link.zcopy_left
+            control.offset += control.value - part
+        current: bint = (
+            op != NULL and transfer.method < wire.GET and control.attempt == transfer.attempt
+        )
+        if control.kind != wire.DATA or (
+            current and (control.offset != transfer.moved or part > transfer.end - transfer.moved)
         ):
-            break_off(channel, MALFORMED, b"streamed data out of place")
+            fail(channel, MALFORMED, b"streamed data out of place")
             return
         if current and op.space == wire.WINDOWS and is_void(channel):
             current = False
-        if channel.link.unpoured:
-            part = stream.take_poured(channel, op if current else NULL)
+        if channel.link.zcopy_left:
+            part = stream.recv_zcopy(channel, op if current else NULL)
             if current and part:
                 advance(channel, part)
             if part > STEP // 4:
@@ -143,50 +148,53 @@ def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
         if current and op.on_device:
             channel.inbound.scatter(address(op.cursor), frame + FRAME_ALIGNMENT, part)
         elif current:
-            to_memory: bint = transfer.way == wire.STREAM_TO_MEMORY
-            how = layout.SCATTER_PAST_CACHE if to_memory else layout.SCATTER
+            to_memory: bint = transfer.method == wire.STREAM_NONTEMPORAL_TARGET
+            how = layout.SCATTER_NONTEMPORAL if to_memory else layout.SCATTER
             layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, part, how)
         channel.link.consume(BULK, size)
         if current:
             advance(channel, part)
 
 
-def on_pushed(channel: Channel, note: pointer[Note]) -> cython.void:
+def on_pushed(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     transfer = address(channel.transfer)
-    if note.attempt != transfer.attempt:
+    if control.attempt != transfer.attempt:
         return
     if transfer.route.asked:
-        device_ipc.on_staged(channel, note)
+        device_ipc.on_staged(channel, control)
     if not transfer.granted:
         return
-    if note.value > cast(int64_t, transfer.granted):
-        break_off(channel, MALFORMED, b"a put of more than was granted")
+    if control.value > cast(int64_t, transfer.granted):
+        fail(channel, MALFORMED, b"a put of more than was granted")
         return
     channel.link.revoke()
     transfer.granted = 0
-    if wire.is_split(transfer.way):
-        cma.on_share_pushed(channel, note.value)
-        advance(channel, max(note.value, 0))
+    if wire.is_split(transfer.method):
+        cma.on_share_pushed(channel, control.value)
+        advance(channel, max(control.value, 0))
         return
-    if note.value <= 0:
-        on_cma_error(channel, -note.value)
+    if control.value <= 0:
+        on_cma_error(channel, -control.value)
         return
-    layout.skip(address(transfer.op.cursor), note.value)
-    advance(channel, note.value)
+    layout.skip(address(transfer.op.cursor), control.value)
+    advance(channel, control.value)
     if transfer.op != NULL:
         clear(channel, wire.PUT, 0)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def on_cma_error(channel: Channel, code: int64_t) -> cython.void:
     transfer = address(channel.transfer)
-    if transfer.way == wire.SPLIT:  # what has landed is not one stretch, so it starts again
+    if transfer.method == wire.SPLIT:  # what has landed is not one stretch, so it starts again
         if transfer.granted:
             channel.link.revoke()
         transfer.granted = transfer.moved = 0
         layout.start(address(transfer.op.cursor), transfer.op.cursor.first)
     if is_void(channel):
         return  # the sender gave up and freed its array, which says nothing against CMA
-    if channel.link.fate() >= link.CLOSED:
+    if channel.link.peer_state() >= link.CLOSED:
         clear(channel, wire.STREAM, 0)  # the pump is about to drop the offer
     else:
         channel.cma_obstacle = wire.CMA_FAILED
@@ -214,6 +222,9 @@ def fall_back(channel: Channel, reason: cython.int) -> cython.void:
         clear(channel, wire.STREAM, reason)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def advance(channel: Channel, size: uint64_t) -> cython.void:
     transfer = address(channel.transfer)
     transfer.moved += size
@@ -221,13 +232,18 @@ def advance(channel: Channel, size: uint64_t) -> cython.void:
         return
     if transfer.moved < transfer.op.nbytes:
         if transfer.moved == transfer.end:
-            transfer.way, transfer.end, channel.behind = wire.MAPPED, transfer.op.nbytes, True
+            transfer.method, transfer.end, channel.has_work = wire.MAPPED, transfer.op.nbytes, True
         return
     if transfer.began:
-        tuner.measure(address(channel.ways), transfer.moved, transfer.way, now() - transfer.began)
+        tuner.measure(
+            address(channel.tuner), transfer.moved, transfer.method, now() - transfer.began
+        )
     conclude(channel, OK)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def check_devices(channel: Channel) -> bint:
     """Waits for the last copies, if all have been started. False if the transfer is off."""
     transfer = address(channel.transfer)
@@ -237,7 +253,9 @@ def check_devices(channel: Channel) -> bint:
     op.failure = channel.inbound.finish()
     if transfer.route.taken:
         op.path = VIA_IPC if transfer.route.by_ipc > op.nbytes // 2 else VIA_BOUNCE
-        if channel.link.fate() >= link.CLOSED:  # what a dead exporter's memory held is unknown
+        if (
+            channel.link.peer_state() >= link.CLOSED
+        ):  # what a dead exporter's memory held is unknown
             match.drop_message(channel, op.envelope, PEER_LOST)
             return False
     if not has_failed(op.failure):
@@ -259,21 +277,21 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
         match.account(channel, envelope)
         return
     # A remote sender has given its own verdict, unless it waits to hear of a refusal or a window.
-    if envelope.offered and (not channel.remote or error or envelope.space == wire.WINDOWS):
-        verdict: link.Verdict = link.TAKEN
+    if envelope.at_sender and (not channel.remote or error or envelope.space == wire.WINDOWS):
+        outcome: link.RndvOutcome = link.TAKEN
         if error == DEVICE_FAILED:
-            verdict = link.REFUSED_DEVICE
+            outcome = link.REFUSED_DEVICE
         elif error:
-            verdict = link.REFUSED_MISMATCH if error == MISMATCH else link.REFUSED_PATH
-        if channel.link.settle(False, envelope.slot, envelope.id, verdict) != verdict:
+            outcome = link.REFUSED_MISMATCH if error == MISMATCH else link.REFUSED_PATH
+        if channel.link.resolve(False, envelope.slot, envelope.id, outcome) != outcome:
             match.drop_message(channel, envelope, SENDER_WITHDREW)
             return
         if envelope.flags & wire.LENT:
             free_data(envelope)  # so that the sender finds its cells free
-        note = new_note(wire.DONE, envelope.slot, envelope.id, 0)
-        note.fallback, note.way = op.fallback, wire.STAGE if op.path == VIA_IPC else 0
-        note.verdict = verdict
-        add_note(channel, address(note))
+        control = new_control(wire.FIN, envelope.slot, envelope.id, 0)
+        control.fallback, control.method = op.fallback, wire.STAGE if op.path == VIA_IPC else 0
+        control.outcome = outcome
+        send_control(channel, address(control))
     match.stop_transfer(channel)
     match_queue.remove(address(channel.transfers), address(op.node))
     match.complete(channel, op, error)

@@ -12,10 +12,10 @@ from cython.cimports.pinwire._protocol.channel import (
     MALFORMED,
     Channel,
     Op,
-    break_off,
+    arrays_size,
     count_fallback,
-    meta_of,
-    table_size,
+    fail,
+    header_of,
 )
 from cython.cimports.pinwire._protocol.rndv import (
     device_ipc,
@@ -25,7 +25,7 @@ from cython.cimports.pinwire._protocol.rndv import (
     tuner,
 )
 from cython.cimports.pinwire._protocol.rndv.receiver import COPY
-from cython.cimports.pinwire._protocol.rndv.tuner import LEAST_PAST_CACHE
+from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
 
 
 def start_transfers(channel: Channel) -> cython.void:
@@ -35,12 +35,12 @@ def start_transfers(channel: Channel) -> cython.void:
 
 def start(channel: Channel, op: pointer[Op]) -> cython.void:
     transfer, envelope = address(channel.transfer), op.envelope
-    transfer.op, transfer.way, transfer.moved, transfer.began = op, COPY, 0, 0
-    transfer.end, transfer.chart.pieces = op.nbytes, NULL
+    transfer.op, transfer.method, transfer.moved, transfer.began = op, COPY, 0, 0
+    transfer.end, transfer.peer_map.pieces = op.nbytes, NULL
     if op.refusal or (op.nbytes == 0 and not channel.remote):
         receiver.conclude(channel, op.refusal)
         return
-    if not envelope.offered:
+    if not envelope.at_sender:
         return
     if channel.remote:
         if not rdma_read.begin(channel):
@@ -51,12 +51,12 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
         receiver.clear(channel, wire.STREAM, 0)
         return
     runs = envelope.runs
-    if envelope.flags & wire.CHARTED:
-        if not read_chart(channel):
+    if envelope.flags & wire.HAS_SOURCE_MAP:
+        if not read_source_map(channel):
             return
-        reach = transfer.chart.reach
+        reach = transfer.peer_map.reach
         runs = (
-            layout.count_runs(transfer.chart.pieces, op.nbytes)
+            layout.count_runs(transfer.peer_map.pieces, op.nbytes)
             if reach == source_map.PRIVATE
             else 0
         )
@@ -77,6 +77,9 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
     pick_for_private(channel, runs)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def pick_for_private(channel: Channel, runs: uint64_t) -> cython.void:
     """For a payload that cannot be mapped. CMA could reach it in so many `runs`, unless 0."""
     op = channel.transfer.op
@@ -84,8 +87,8 @@ def pick_for_private(channel: Channel, runs: uint64_t) -> cython.void:
     cma = wire.CMA_OFF if op.on_device else wanted_cma(channel, flags)
     reason = channel.cma_obstacle
     if cma != wire.CMA_OFF and not reason:
-        most_runs: uint64_t = max(op.nbytes // wire.SHORTEST_RUN, 1)
-        if not 0 < runs <= most_runs or layout.count_runs(op.cursor.first, op.nbytes) > most_runs:
+        max_runs: uint64_t = max(op.nbytes // wire.MIN_RUN, 1)
+        if not 0 < runs <= max_runs or layout.count_runs(op.cursor.first, op.nbytes) > max_runs:
             reason = wire.CMA_SCATTERED
     if flags & wire.SMALL or op.bounced:
         receiver.clear(channel, wire.STREAM, 0)
@@ -93,43 +96,52 @@ def pick_for_private(channel: Channel, runs: uint64_t) -> cython.void:
         channel.transfer.began = now()
         may_get: bint = cma == wire.CMA_AUTO and not reason
         may_split: bint = may_get and not channel.cannot_split
-        way = tuner.choose(address(channel.ways), op.nbytes, may_get, may_split)
-        receiver.clear(channel, way, 0)
+        method = tuner.choose(address(channel.tuner), op.nbytes, may_get, may_split)
+        receiver.clear(channel, method, 0)
     elif reason:
         receiver.fall_back(channel, reason)
     else:
         receiver.clear(channel, wire.GET if cma == wire.CMA_GET else wire.PUT, 0)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def suits_split(channel: Channel) -> bint:
     """One core cannot fill the memory's bandwidth, so the sender puts some of a large window."""
     op = channel.transfer.op
-    if op.on_device or op.nbytes < LEAST_PAST_CACHE or channel.cannot_split or channel.cma_obstacle:
+    if op.on_device or op.nbytes < MIN_NONTEMPORAL or channel.cannot_split or channel.cma_obstacle:
         return False
     if wanted_cma(channel, op.envelope.flags) != wire.CMA_AUTO:
         return False
-    most_runs = op.nbytes // wire.SHORTEST_RUN
-    theirs = layout.count_runs(channel.transfer.chart.pieces, op.nbytes)
-    return max(theirs, layout.count_runs(op.cursor.first, op.nbytes)) <= most_runs
+    max_runs = op.nbytes // wire.MIN_RUN
+    theirs = layout.count_runs(channel.transfer.peer_map.pieces, op.nbytes)
+    return max(theirs, layout.count_runs(op.cursor.first, op.nbytes)) <= max_runs
 
 
-def read_chart(channel: Channel) -> bint:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def read_source_map(channel: Channel) -> bint:
     transfer = address(channel.transfer)
     envelope = transfer.op.envelope
-    data = meta_of(envelope) + table_size(envelope)
+    data = header_of(envelope) + arrays_size(envelope)
     loans = envelope.bundle if envelope.flags & wire.LENT else NULL
-    chart, memory = address(transfer.chart), address(transfer.remote_pieces)
-    error = source_map.read(chart, data, envelope.address, envelope.nbytes, loans, memory)
+    peer_map, memory = address(transfer.peer_map), address(transfer.remote_pieces)
+    error = source_map.read(peer_map, data, envelope.address, envelope.nbytes, loans, memory)
     if error == errno.ENOMEM:
         receiver.clear(channel, wire.STREAM, 0)
     elif error:
-        transfer.way = wire.STREAM
-        break_off(channel, MALFORMED, b"a chart that makes no sense")
+        transfer.method = wire.STREAM
+        fail(channel, MALFORMED, b"a chart that makes no sense")
     else:
-        layout.start(address(transfer.remote), chart.pieces)
+        layout.start(address(transfer.remote), peer_map.pieces)
     return not error
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def wanted_cma(channel: Channel, flags: cython.int) -> cython.int:
     """Either side may turn it off. Otherwise a side that names a way wins, the receiver first."""
     theirs = flags & wire.CMA_BITS

@@ -6,7 +6,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import MOST_AXES, Axis, Piece, overflows
+from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece, overflows
 from cython.cimports.pinwire._memory.host.imported import Bundle, pieces_of
 from cython.cimports.pinwire._protocol.rndv.source_map import (
     LOANED,
@@ -16,61 +16,67 @@ from cython.cimports.pinwire._protocol.rndv.source_map import (
     STAGED,
     STREAMED,
     UNSHARED,
-    Chart,
-    Legend,
-    Record,
+    DeviceAllocation,
+    Extent,
+    MapHeader,
+    SourceMap,
     Sources,
-    Stretch,
 )
 from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def write(
-    meta: pointer[Buffer], pieces: pointer[Piece], count: uint64_t, sources: pointer[Sources]
+    header: pointer[Buffer], pieces: pointer[Piece], count: uint64_t, sources: pointer[Sources]
 ) -> bint:
     """Appends a chart of the pieces. False without memory."""
-    start = meta.size
-    records_size, index_size = sources.record_count * sizeof(Record), 8 * sources.index_length
-    place = extend(meta, sizeof(Legend) + records_size + index_size)
+    start = header.size
+    records_size, index_size = (
+        sources.record_count * sizeof(DeviceAllocation),
+        8 * sources.index_length,
+    )
+    place = extend(header, sizeof(MapHeader) + records_size + index_size)
     if place == NULL:
         return False
     if records_size:
-        memcpy(place + sizeof(Legend), sources.records, records_size)
+        memcpy(place + sizeof(MapHeader), sources.records, records_size)
     if index_size:
-        memcpy(place + sizeof(Legend) + records_size, sources.index, index_size)
+        memcpy(place + sizeof(MapHeader) + records_size, sources.index, index_size)
     sources.highest = highest_of(sources.index, sources.index_length)
-    legend = Legend(sources.record_count, 0, sources.index_length)
+    map_header = MapHeader(sources.record_count, 0, sources.index_length)
     for number in range(count):
         piece: pointer[Piece] = pieces + number
         written: cython.int
         if not piece.nbytes:
             continue
         if piece.device:
-            written = write_device_piece(meta, piece, sources)
+            written = write_device_piece(header, piece, sources)
         elif sources.loans != NULL:
-            written = write_stretch(meta, piece, LOANED, number, sources.loans[number].base)
+            written = write_extent(header, piece, LOANED, number, sources.loans[number].base)
         else:
-            written = write_stretch(meta, piece, PRIVATE if sources.for_cma else STREAMED, 0, NULL)
+            written = write_extent(header, piece, PRIVATE if sources.for_cma else STREAMED, 0, NULL)
         if not written:
             return False
-        legend.stretches += written
-    cast(pointer[Legend], meta.data + start)[0] = legend
+        map_header.extents += written
+    cast(pointer[MapHeader], header.data + start)[0] = map_header
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def write_device_piece(
-    meta: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]
+    header: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]
 ) -> cython.int:
     """Returns the number of stretches: contiguous memory is cut where its allocations end."""
     number = find_record(sources, piece.device, piece.base)
     if number < 0:
-        return write_unmapped(meta, piece, sources)
-    record: pointer[Record] = sources.records + number
+        return write_unmapped(header, piece, sources)
+    record: pointer[DeviceAllocation] = sources.records + number
     base = cast(p_char, record.base)
     if piece.axes != NULL:
         if record.handle_size != UNSHARED and fits(piece, sources.highest, base, record.length):
-            return write_stretch(meta, piece, MAPPABLE, number, base)
-        return write_unmapped(meta, piece, sources)
+            return write_extent(header, piece, MAPPABLE, number, base)
+        return write_unmapped(header, piece, sources)
     part: Piece = piece[0]
     left: uint64_t = piece.nbytes
     count: cython.int = 0
@@ -78,9 +84,9 @@ def write_device_piece(
         record = sources.records + number
         part.nbytes = part.run = min(left, record.base + record.length - cast(uint64_t, part.base))
         if record.handle_size == UNSHARED:
-            if not write_unmapped(meta, address(part), sources):
+            if not write_unmapped(header, address(part), sources):
                 return 0
-        elif not write_stretch(meta, address(part), MAPPABLE, number, cast(p_char, record.base)):
+        elif not write_extent(header, address(part), MAPPABLE, number, cast(p_char, record.base)):
             return 0
         part.base += part.nbytes
         left -= part.nbytes
@@ -88,21 +94,29 @@ def write_device_piece(
         number = find_record(sources, piece.device, part.base) if left else 0
         if number < 0:
             part.nbytes = part.run = left
-            return count + 1 if write_unmapped(meta, address(part), sources) else 0
+            return count + 1 if write_unmapped(header, address(part), sources) else 0
     return count
 
 
-def write_unmapped(meta: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]) -> bint:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def write_unmapped(
+    header: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]
+) -> bint:
     number: int64_t = sources.record_count - 1
     while number >= 0 and sources.records[number].is_staging:
         if cast(cython.int, sources.records[number].home.index) == piece.device:
-            return write_stretch(meta, piece, STAGED, number, NULL)
+            return write_extent(header, piece, STAGED, number, NULL)
         number -= 1
-    return write_stretch(meta, piece, STREAMED, 0, NULL)
+    return write_extent(header, piece, STREAMED, 0, NULL)
 
 
-def write_stretch(
-    meta: pointer[Buffer],
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def write_extent(
+    header: pointer[Buffer],
     piece: pointer[Piece],
     reach: cython.int,
     source: uint64_t,
@@ -110,25 +124,28 @@ def write_stretch(
 ) -> bint:
     opaque: bint = reach in (STREAMED, STAGED)
     ndim: cython.int = 0 if opaque else piece.ndim
-    stretch = cast(pointer[Stretch], extend(meta, sizeof(Stretch) + ndim * sizeof(Axis)))
-    if stretch == NULL:
+    extent = cast(pointer[Extent], extend(header, sizeof(Extent) + ndim * sizeof(Axis)))
+    if extent == NULL:
         return False
-    stretch[0] = Stretch(reach, ndim, 0, 0, source, 0, piece.nbytes, piece.nbytes)
+    extent[0] = Extent(reach, ndim, 0, 0, source, 0, piece.nbytes, piece.nbytes)
     if not opaque:
-        stretch.address, stretch.run = piece.base - origin, piece.run
-        stretch.indexed = 0 if piece.index == NULL else piece.indexed + 1
+        extent.address, extent.run = piece.base - origin, piece.run
+        extent.indexed = 0 if piece.index == NULL else piece.indexed + 1
     if ndim:  # otherwise `axes` may be NULL
-        memcpy(stretch + 1, piece.axes, ndim * sizeof(Axis))
+        memcpy(extent + 1, piece.axes, ndim * sizeof(Axis))
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def find_record(sources: pointer[Sources], device: cython.int, place: p_char) -> int64_t:
     wanted = cast(uint64_t, place)
     low: int64_t = 0
     high: int64_t = sources.record_count
     while low < high:
         middle: int64_t = (low + high) // 2
-        record: pointer[Record] = sources.records + middle
+        record: pointer[DeviceAllocation] = sources.records + middle
         index: cython.int = record.home.index
         if record.is_staging or index > device or (index == device and record.base > wanted):
             high = middle
@@ -139,15 +156,15 @@ def find_record(sources: pointer[Sources], device: cython.int, place: p_char) ->
     return -1
 
 
-def record_in(data: p_char, number: uint64_t) -> pointer[Record]:
+def record_in(data: p_char, number: uint64_t) -> pointer[DeviceAllocation]:
     """Of a chart that this side wrote. NULL if there is no such record."""
-    if number >= cast(pointer[Legend], data).records:
+    if number >= cast(pointer[MapHeader], data).records:
         return NULL
-    return cast(pointer[Record], data + sizeof(Legend)) + number
+    return cast(pointer[DeviceAllocation], data + sizeof(MapHeader)) + number
 
 
 def read(
-    chart: pointer[Chart],
+    peer_map: pointer[SourceMap],
     data: p_char,
     size: uint64_t,
     nbytes: uint64_t,
@@ -155,81 +172,87 @@ def read(
     memory: pointer[Buffer],
 ) -> cython.int:
     """Returns 0, EPROTO or ENOMEM. A piece in a record has the offset there as its base."""
-    if size < sizeof(Legend):
+    if size < sizeof(MapHeader):
         return errno.EPROTO
-    legend = cast(pointer[Legend], data)
+    map_header = cast(pointer[MapHeader], data)
     end = data + size
-    fixed: uint64_t = sizeof(Legend) + legend.records * sizeof(Record)
+    fixed: uint64_t = sizeof(MapHeader) + map_header.records * sizeof(DeviceAllocation)
     if (
-        legend.index_length > size
-        or fixed + 8 * legend.index_length + legend.stretches * sizeof(Stretch) > size
+        map_header.index_length > size
+        or fixed + 8 * map_header.index_length + map_header.extents * sizeof(Extent) > size
     ):
         return errno.EPROTO
-    chart.records = cast(pointer[Record], legend + 1)
+    peer_map.records = cast(pointer[DeviceAllocation], map_header + 1)
     index = cast(pointer[int64_t], data + fixed)
-    highest = highest_of(index, legend.index_length)
+    highest = highest_of(index, map_header.index_length)
     if highest < 0:
         return errno.EPROTO
     pieces = cast(
-        pointer[Piece], extend(memory, legend.stretches * (sizeof(Piece) + sizeof(p_void)))
+        pointer[Piece], extend(memory, map_header.extents * (sizeof(Piece) + sizeof(p_void)))
     )
     if pieces == NULL:
         return errno.ENOMEM
-    chart.stretches = cast(pointer[pointer[Stretch]], pieces + legend.stretches)
-    data = cast(p_char, index + legend.index_length)
-    for number in range(legend.stretches):
-        stretch = chart.stretches[number] = cast(pointer[Stretch], data)
-        if cast(uint64_t, end - data) < sizeof(Stretch) or stretch.ndim > MOST_AXES:
+    peer_map.extents = cast(pointer[pointer[Extent]], pieces + map_header.extents)
+    data = cast(p_char, index + map_header.index_length)
+    for number in range(map_header.extents):
+        extent = peer_map.extents[number] = cast(pointer[Extent], data)
+        if cast(uint64_t, end - data) < sizeof(Extent) or extent.ndim > MAX_AXES:
             return errno.EPROTO
-        data += sizeof(Stretch) + stretch.ndim * sizeof(Axis)
-        if data > end or stretch.nbytes > nbytes or stretch.indexed > stretch.ndim:
+        data += sizeof(Extent) + extent.ndim * sizeof(Axis)
+        if data > end or extent.nbytes > nbytes or extent.indexed > extent.ndim:
             return errno.EPROTO
         piece: pointer[Piece] = pieces + number
-        layout.set_flat(piece, cast(p_char, stretch.address), stretch.nbytes)
-        piece.run, piece.ndim = stretch.run, stretch.ndim
-        if stretch.ndim:
-            piece.axes = cast(pointer[Axis], stretch + 1)
-        if stretch.indexed:
-            piece.index, piece.indexed = index, stretch.indexed - 1
-        if not is_sound(chart, legend, stretch, piece, highest, loans):
+        layout.set_flat(piece, cast(p_char, extent.address), extent.nbytes)
+        piece.run, piece.ndim = extent.run, extent.ndim
+        if extent.ndim:
+            piece.axes = cast(pointer[Axis], extent + 1)
+        if extent.indexed:
+            piece.index, piece.indexed = index, extent.indexed - 1
+        if not is_sound(peer_map, map_header, extent, piece, highest, loans):
             return errno.EPROTO
-        if stretch.reach == LOANED:
-            piece.base = pieces_of(loans)[stretch.source].base + stretch.address
-        chart.reach = stretch.reach if number == 0 or chart.reach == stretch.reach else MIXED
-        nbytes -= stretch.nbytes
-    if nbytes or data != end or not legend.stretches:
+        if extent.reach == LOANED:
+            piece.base = pieces_of(loans)[extent.source].base + extent.address
+        peer_map.reach = extent.reach if number == 0 or peer_map.reach == extent.reach else MIXED
+        nbytes -= extent.nbytes
+    if nbytes or data != end or not map_header.extents:
         return errno.EPROTO
-    chart.pieces = pieces
+    peer_map.pieces = pieces
     return 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def is_sound(
-    chart: pointer[Chart],
-    legend: pointer[Legend],
-    stretch: pointer[Stretch],
+    peer_map: pointer[SourceMap],
+    map_header: pointer[MapHeader],
+    extent: pointer[Extent],
     piece: pointer[Piece],
     highest: int64_t,
     loans: pointer[Bundle],
 ) -> bint:
     """Whether the piece makes sense, and stays inside what it is said to lie in."""
     length: uint64_t = INT64_MAX // 2
-    if stretch.reach == LOANED:
-        if loans == NULL or stretch.source >= loans.count or pieces_of(loans)[stretch.source].ndim:
+    if extent.reach == LOANED:
+        if loans == NULL or extent.source >= loans.count or pieces_of(loans)[extent.source].ndim:
             return False
-        length = pieces_of(loans)[stretch.source].nbytes
-    elif stretch.reach > LOANED:
-        if stretch.reach > STAGED or stretch.source >= legend.records:
+        length = pieces_of(loans)[extent.source].nbytes
+    elif extent.reach > LOANED:
+        if extent.reach > STAGED or extent.source >= map_header.records:
             return False
-        if stretch.reach == MAPPABLE:
-            length = min(length, chart.records[stretch.source].length)
+        if extent.reach == MAPPABLE:
+            length = min(length, peer_map.records[extent.source].length)
     if (
         piece.index != NULL
-        and cast(uint64_t, piece.axes[piece.indexed].length) > legend.index_length
+        and cast(uint64_t, piece.axes[piece.indexed].length) > map_header.index_length
     ):
         return False
     return fits(piece, highest, NULL, length)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def highest_of(index: pointer[int64_t], length: uint64_t) -> int64_t:
     """-1 if any is out of all range."""
     highest: int64_t = 0
@@ -240,11 +263,14 @@ def highest_of(index: pointer[int64_t], length: uint64_t) -> int64_t:
     return highest
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def fits(piece: pointer[Piece], highest: int64_t, first: p_char, length: uint64_t) -> bint:
     if piece.index == NULL:
         return layout.lies_within(piece, first, length)
     # Every row up to the highest that the index names has to be there.
-    axes = cython.declare(Axis[MOST_AXES])
+    axes = cython.declare(Axis[MAX_AXES])
     memcpy(axes, piece.axes, piece.ndim * sizeof(Axis))
     count: uint64_t = axes[piece.indexed].length
     if not count or piece.nbytes % count:

@@ -1,14 +1,14 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._linux.atomics cimport Mutex
 from pinwire._util.buffer cimport Buffer
-from pinwire._transport.fabric.library cimport Choice
+from pinwire._transport.fabric.library cimport Provider
 from pinwire._transport.fabric.ofi cimport (
     MrRequest, fi_cq_data_entry, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr
 )
 from pinwire._transport.mr_set cimport Registered
 
 cdef enum:
-    LONGEST_NAME = 128
+    MAX_NAME = 128
 
 # An endpoint that talks to one peer. All zeros is a closed one.
 cdef struct Port:
@@ -20,18 +20,18 @@ cdef struct Port:
     uint64_t peer
     bint is_connected  # a message has come from the peer, or reached it
     size_t name_size
-    char name[<int>LONGEST_NAME]
+    char name[<int>MAX_NAME]
     const char* failed_call
 
-cdef class Domain:
-    cdef Choice choice
+cdef class FabricDomain:
+    cdef Provider choice
     cdef Mutex mutex
     cdef fid_fabric* fabric
     cdef fid_domain* domain
     cdef uint32_t generation
     cdef uint64_t users  # the owner, and each region
     cdef bint closed
-    cdef Buffer shown  # a Registered for each region of the host's that the peer may read
+    cdef Buffer for_peer  # a Registered for each region of the host's that the peer may read
     cdef Buffer suspects  # see `strays`
     cdef bint needs_local, by_address
 

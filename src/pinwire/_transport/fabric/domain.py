@@ -10,8 +10,8 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._transport.fabric import library, ofi
-from cython.cimports.pinwire._transport.fabric.domain import LONGEST_NAME, Port, getrandom
-from cython.cimports.pinwire._transport.fabric.library import Choice
+from cython.cimports.pinwire._transport.fabric.domain import MAX_NAME, Port, getrandom
+from cython.cimports.pinwire._transport.fabric.library import Provider
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
 from cython.cimports.pinwire._transport.fabric.workarounds import leaked_sockets
 from cython.cimports.pinwire._transport.mr_set import Registered
@@ -20,8 +20,8 @@ from cython.cimports.pinwire._util.buffer import free_buffer
 
 @cython.final
 @cython.cclass
-class Domain:
-    def __init__(self, choice: Choice, like_hardware: bint = False) -> None:
+class FabricDomain:
+    def __init__(self, choice: Provider, like_hardware: bint = False) -> None:
         """`like_hardware` turns on the modes of registration that verbs and EFA demand."""
         self.choice, self.generation, self.users = choice, fork.generation, 1
         wishes = choice.info.domain_attr
@@ -67,7 +67,7 @@ class Domain:
             ofi.fi_close(address(self.fabric.fid))
         library.leave(address(saved))
         self.domain, self.fabric = NULL, NULL
-        free_buffer(address(self.shown))
+        free_buffer(address(self.for_peer))
         leaked_sockets.close_all(address(self.suspects))
 
     def register(self, request: pointer[MrRequest], region: pointer[pointer[fid_mr]]) -> cython.int:
@@ -86,14 +86,14 @@ class Domain:
     def deregister(self, region: pointer[fid_mr]) -> cython.void:
         entry = self.find_shown(ofi.fi_mr_key(region))
         if entry != NULL:
-            self.shown.size -= sizeof(Registered)
-            entry[0] = cast(pointer[Registered], self.shown.data + self.shown.size)[0]
+            self.for_peer.size -= sizeof(Registered)
+            entry[0] = cast(pointer[Registered], self.for_peer.data + self.for_peer.size)[0]
         ofi.fi_close(address(region.fid))
         self.drop_user()
 
     def find_shown(self, key: uint64_t) -> pointer[Registered]:
-        entries = cast(pointer[Registered], self.shown.data)
-        for index in range(self.shown.size // sizeof(Registered)):
+        entries = cast(pointer[Registered], self.for_peer.data)
+        for index in range(self.for_peer.size // sizeof(Registered)):
             if entries[index].key == key:
                 return entries + index
         return NULL
@@ -117,7 +117,7 @@ class Domain:
             if code:
                 port.ep = NULL
         if not code:
-            call, port.name_size = b"fi_enable", LONGEST_NAME
+            call, port.name_size = b"fi_enable", MAX_NAME
             code = (
                 ofi.fi_ep_bind(port.ep, address(port.av.fid), 0)
                 or ofi.fi_ep_bind(port.ep, address(port.cq.fid), ofi.FI_TRANSMIT | ofi.FI_RECV)
@@ -173,7 +173,7 @@ class Domain:
 def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> bint:
     """Makes that name the port's peer."""
     padded = cython.declare(cython.char[256])  # the provider decides how much to read
-    if not 0 < size <= LONGEST_NAME:
+    if not 0 < size <= MAX_NAME:
         return False
     memset(padded, 0, sizeof(padded))
     memcpy(padded, name, size)

@@ -1,8 +1,8 @@
 from typing import final
 
-from pinwire._transport.fabric.library import Choice
+from pinwire._transport.fabric.library import Provider
 
 @final
-class Domain:
-    def __init__(self, choice: Choice, like_hardware: bool = False) -> None: ...
+class FabricDomain:
+    def __init__(self, choice: Provider, like_hardware: bool = False) -> None: ...
     def close(self) -> None: ...

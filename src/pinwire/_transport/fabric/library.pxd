@@ -6,7 +6,7 @@ cdef enum:
     WITH_DMABUF = 1 << 16 | 20  # and the newest interface that is asked for
 
 # What the library exports.
-cdef struct Calls:
+cdef struct FabricCalls:
     uint32_t (*version)() noexcept nogil
     int (*getinfo)(uint32_t, const char*, const char*, uint64_t, fi_info*, fi_info**) noexcept nogil
     fi_info* (*dupinfo)(fi_info*) noexcept nogil
@@ -14,19 +14,13 @@ cdef struct Calls:
     int (*fabric)(fi_fabric_attr*, fid_fabric**, void*) noexcept nogil
     const char* (*strerror)(int) noexcept nogil
 
-cdef class Choice:
+cdef class Provider:
     cdef fi_info* info
     cdef readonly str name
     cdef readonly tuple protocol
     cdef readonly bint by_ip, takes_devices, takes_dmabuf
 
-cdef int open_fabric(Choice choice, fid_fabric** fabric) noexcept nogil
+cdef int open_fabric(Provider choice, fid_fabric** fabric) noexcept nogil
 cdef void enter(Signals* saved) noexcept nogil
 cdef void leave(Signals* saved) noexcept nogil
 cdef object error_of(str call, int code)
-cdef void* symbol(void* handle, bytes name) except NULL
-cdef fi_info* new_hints(bint devices) except NULL
-cdef Choice new_choice(fi_info* info)
-cdef void before_fork() noexcept nogil
-cdef void in_parent() noexcept nogil
-cdef void in_child() noexcept nogil

@@ -8,7 +8,7 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
 from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._transport.fabric import ofi
-from cython.cimports.pinwire._transport.fabric.library import OLDEST, WITH_DMABUF, Calls
+from cython.cimports.pinwire._transport.fabric.library import OLDEST, WITH_DMABUF, FabricCalls
 from cython.cimports.pinwire._transport.fabric.ofi import Signals, fi_info
 from cython.cimports.posix.dlfcn import RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
 
@@ -24,7 +24,7 @@ DEFAULTS = {
     "IPATH_NO_BACKTRACE": "1",  # PSM's signal handlers
 }
 
-calls = cython.declare(Calls)
+calls = cython.declare(FabricCalls)
 guard = cython.declare(Mutex)
 loaded = cython.declare(uint32_t, 0)  # the version
 
@@ -79,6 +79,8 @@ def start() -> int:
     return version
 
 
+@cython.cfunc
+@cython.exceptval(check=True)
 def symbol(handle: p_void, name: bytes) -> p_void:
     found = dlsym(handle, name)
     if found == NULL:
@@ -104,7 +106,7 @@ def error_of(call: str, code: cython.int) -> object:
 
 @cython.final
 @cython.cclass
-class Choice:
+class Provider:
     """One way in which a provider can serve."""
 
     def __dealloc__(self) -> None:
@@ -138,10 +140,12 @@ def choices(host: str | None, devices: bint) -> list:
         calls.freeinfo(found)
 
 
-def open_fabric(choice: Choice, fabric: pointer[pointer[ofi.fid_fabric]]) -> cython.int:
+def open_fabric(choice: Provider, fabric: pointer[pointer[ofi.fid_fabric]]) -> cython.int:
     return calls.fabric(choice.info.fabric_attr, fabric, NULL)
 
 
+@cython.cfunc
+@cython.exceptval(check=True)
 def new_hints(devices: bint) -> pointer[fi_info]:
     hints = calls.dupinfo(NULL)
     if hints == NULL:
@@ -160,8 +164,9 @@ def new_hints(devices: bint) -> pointer[fi_info]:
     return hints
 
 
-def new_choice(info: pointer[fi_info]) -> Choice:
-    choice: Choice = Choice.__new__(Choice)
+@cython.cfunc
+def new_choice(info: pointer[fi_info]) -> Provider:
+    choice: Provider = Provider.__new__(Provider)
     choice.info = calls.dupinfo(info)
     if choice.info == NULL:
         raise MemoryError("cannot allocate a description of a libfabric provider")
@@ -173,14 +178,23 @@ def new_choice(info: pointer[fi_info]) -> Choice:
     return choice
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def before_fork() -> cython.void:
     lock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_parent() -> cython.void:
     unlock(address(guard))
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def in_child() -> cython.void:
     guard.state = guard.waiters = 0
 

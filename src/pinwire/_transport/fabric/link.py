@@ -1,6 +1,6 @@
 """The libfabric transport: frames in packets, large payloads by reads, and a socket beside them.
 
-The domain's mutex is taken after the connection's lock, and is all that `has_news` needs in order
+The domain's mutex is taken after the connection's lock, and is all that `poll` needs in order
 to drive the provider.
 """
 
@@ -15,15 +15,15 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, lock, unlock
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.fabric.link import (
-    LEAST_READ_BY_HARDWARE,
-    LEAST_READ_BY_SOFTWARE,
+    MIN_READ_BY_HARDWARE,
+    MIN_READ_BY_SOFTWARE,
 )
 from cython.cimports.pinwire._transport.fabric.mr import Registrar
 from cython.cimports.pinwire._transport.fabric.packets import Packets
-from cython.cimports.pinwire._transport.fabric.stream import HEADROOM, Carrier
-from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
-from cython.cimports.pinwire._transport.link import Fate, Lane
-from cython.cimports.pinwire._transport.mr_set import Holding, Registered
+from cython.cimports.pinwire._transport.fabric.stream import HEADROOM, FabricStream
+from cython.cimports.pinwire._transport.fabric.wait_set import FabricWaitSet
+from cython.cimports.pinwire._transport.link import Lane, PeerState
+from cython.cimports.pinwire._transport.mr_set import MrSet, Registered
 from cython.cimports.pinwire._transport.stream import send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
 from cython.cimports.pinwire._transport.stream.framing import Prefix
@@ -42,47 +42,49 @@ class FabricLink(StreamLink):
         domain = packets.domain
         self.name, self.is_self = "fabric", is_self
         by_hardware: bint = domain.choice.name in providers.RDMA
-        self.least_read = LEAST_READ_BY_HARDWARE if by_hardware else LEAST_READ_BY_SOFTWARE
+        self.min_read = MIN_READ_BY_HARDWARE if by_hardware else MIN_READ_BY_SOFTWARE
         self.registrar = Registrar(domain, options.cache)
         # The `fi_trywait` of `net` does nothing.
-        sentry = Sentry(fork.keep_from_children(sock.fileno()), domain.choice.name == "net")
+        sentry = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
         try:
             self.open(sock, sentry.descriptor, options.peer_timeout, options.faults, HEADROOM)
-            self.carrier = Carrier(packets, sentry, dials, options.faults.get("read_err"))
+            self.byte_stream = FabricStream(packets, sentry, dials, options.faults.get("read_err"))
         except BaseException:
             self.close()
             sentry.release()
             raise
-        self.carrier.incoming = address(self.incoming)
-        self.carrier.outgoing = address(self.outgoing)
-        self.needs_target = domain.needs_local and not self.carrier.reads.asks
+        self.byte_stream.incoming = address(self.incoming)
+        self.byte_stream.outgoing = address(self.outgoing)
+        self.needs_target = domain.needs_local and not self.byte_stream.reads.asks
         self.mutex = address(domain.mutex)
         sock.detach()
 
     def release(self) -> cython.void:
-        ours: bint = self.carrier.domain.generation == fork.generation
+        ours: bint = self.byte_stream.domain.generation == fork.generation
         if ours:
             lock(self.mutex)
-        self.carrier.release()
+        self.byte_stream.release()
         if ours:
             unlock(self.mutex)
-        self.carrier.sentry.release()
+        self.byte_stream.sentry.release()
         self.close()
-        fork.close_kept(self.incoming.fd)
+        fork.close_tracked(self.incoming.fd)
         try:
             self.registrar.close()
         except KeyboardInterrupt:  # it runs Python code, and nobody will call this again
             self.registrar.close()
             _thread.interrupt_main()
         finally:
-            self.carrier.domain.close()
+            self.byte_stream.domain.close()
 
     def stats(self) -> dict:
         counters = {
-            "provider": self.carrier.domain.choice.name,
-            "bytes_read": self.carrier.reads.nbytes,
-            "restarts": self.carrier.reads.restarts,
-            "failed": bool(self.carrier.sends_by_socket and not self.parted_at and not self.fate()),
+            "provider": self.byte_stream.domain.choice.name,
+            "bytes_read": self.byte_stream.reads.nbytes,
+            "restarts": self.byte_stream.reads.restarts,
+            "failed": bool(
+                self.byte_stream.sends_by_socket and not self.parted_at and not self.peer_state()
+            ),
         }
         return {"fabric": counters, "registration_cache": self.registrar.stats()}
 
@@ -95,7 +97,7 @@ class FabricLink(StreamLink):
         limit, needed = send_buffer.limit_of(lane), send_buffer.room_for(size)
         if send_buffer.unsent(outgoing) + needed > min(limit, 64 << 10):
             lock(self.mutex)
-            self.carrier.drain()
+            self.byte_stream.drain()
             unlock(self.mutex)
         if send_buffer.unsent(outgoing) + needed > limit:
             self.wants_room = True
@@ -103,76 +105,76 @@ class FabricLink(StreamLink):
         return send_buffer.reserve(outgoing, size, limit)
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
-        flow = address(self.incoming)
-        if not (flow.ready or self.parted_at) or flow.unpoured:
+        buffer = address(self.incoming)
+        if not (buffer.ready or self.parted_at) or buffer.zcopy_left:
             lock(self.mutex)
-            self.carrier.fill()
+            self.byte_stream.fill()
             unlock(self.mutex)
-        if self.parted_at or not flow.ready or flow.prefix.kind != lane:
+        if self.parted_at or not buffer.ready or buffer.prefix.kind != lane:
             return NULL
-        size[0] = flow.prefix.size
-        return flow.data + flow.head + cython.sizeof(Prefix)
+        size[0] = buffer.prefix.size
+        return buffer.data + buffer.head + cython.sizeof(Prefix)
 
     def send_rest(self) -> cython.void:
         outgoing = address(self.outgoing)
         lock(self.mutex)
         unsent = send_buffer.unsent(outgoing)
-        self.carrier.drain()
+        self.byte_stream.drain()
         self.retry |= self.wants_room and send_buffer.unsent(outgoing) < max(unsent, 1)
         self.retry &= not outgoing.error
-        self.is_unfinished = self.carrier.is_unfinished()
-        owes: bint = self.carrier.sends_by_socket and self.is_unfinished
-        self.carrier.sentry.await_room(owes)
-        if self.is_awaited() or self.carrier.must_retry():
-            self.carrier.arm()
+        self.is_unfinished = self.byte_stream.is_unfinished()
+        owes: bint = self.byte_stream.sends_by_socket and self.is_unfinished
+        self.byte_stream.sentry.await_room(owes)
+        if self.is_awaited() or self.byte_stream.must_retry():
+            self.byte_stream.arm()
         unlock(self.mutex)
         if self.incoming.ready or self.retry:
             self.waker.wake()  # the descriptor does not show what is in the buffer
-        if self.waker.delegated != (self.delegated or owes):
-            self.waker.delegated = self.delegated or owes
+        if self.waker.async_armed != (self.async_armed or owes):
+            self.waker.async_armed = self.async_armed or owes
             self.waker.rearm()
         self.end_sending()
 
     def is_awaited(self) -> bint:
         """Whether a thread relies on the descriptor, whose news another may take from it."""
-        return self.delegated or load(address(self.waker.watched)) or self.sleepers != 0
+        return self.async_armed or load(address(self.waker.watched)) or self.sleepers != 0
 
     # The peer
 
-    def refresh(self) -> Fate:
+    def refresh(self) -> PeerState:
         self.retry = self.wants_room = False
         lock(self.mutex)
-        if self.slept or not (self.incoming.ready or self.carrier.packets.is_readable()):
-            self.carrier.progress(self.slept)
+        if self.slept or not (self.incoming.ready or self.byte_stream.packets.is_readable()):
+            self.byte_stream.progress(self.slept)
         self.slept = False
-        self.carrier.take_note()
-        self.carrier.fill()
+        self.byte_stream.take_note()
+        self.byte_stream.fill()
         unlock(self.mutex)
-        self.noted_fate = self.incoming.fate
-        return self.noted_fate
+        self.noted_state = self.incoming.peer_state
+        return self.noted_state
 
-    def has_news(self) -> bint:
-        if self.has_news_in_hand():
+    def poll(self) -> bint:
+        if self.poll_buffered():
             return True
         lock(self.mutex)
-        news = self.carrier.has_news()
+        news = self.byte_stream.poll()
         if not news:
-            self.carrier.progress(False)
-            news = self.carrier.has_news()
+            self.byte_stream.progress(False)
+            news = self.byte_stream.poll()
             if news and self.is_awaited():
-                self.carrier.sentry.ring_in(1)
+                self.byte_stream.sentry.ring_in(1)
         unlock(self.mutex)
         return news
 
-    def hear(self) -> cython.void:
+    def read_socket(self) -> cython.void:
         self.slept = True
-        StreamLink.hear(self)
+        StreamLink.read_socket(self)
 
     def part(self) -> cython.void:
         lock(self.mutex)
-        self.carrier.divert()
-        self.carrier.leave_fabric()
-        self.carrier.sentry.silence()
+        self.byte_stream.divert()
+        self.byte_stream.leave_fabric()
+        self.byte_stream.sentry.silence()
         unlock(self.mutex)
         self.wants_room = self.retry = False
 
@@ -182,16 +184,16 @@ class FabricLink(StreamLink):
 
     # Waiting
 
-    def enrol(self, epoll: cython.int) -> cython.void:
-        self.delegated = True
-        self.waker.enrol(epoll)
-        self.carrier.sentry.enrol(epoll)
-        self.carrier.sentry.ring_in(1)  # the handshake may have taken in the first packets
+    def register(self, epoll: cython.int) -> cython.void:
+        self.async_armed = True
+        self.waker.register(epoll)
+        self.byte_stream.sentry.register(epoll)
+        self.byte_stream.sentry.ring_in(1)  # the handshake may have taken in the first packets
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
         lock(self.mutex)
         self.sleepers += 1
-        self.carrier.arm()
+        self.byte_stream.arm()
         unlock(self.mutex)
         interrupted = self.waker.sleep(ticket, ns)
         lock(self.mutex)
@@ -203,42 +205,42 @@ class FabricLink(StreamLink):
     def watch(self) -> cython.void:
         self.waker.watch()
         lock(self.mutex)
-        self.carrier.arm()
+        self.byte_stream.arm()
         unlock(self.mutex)
 
-    def delegate(self, on: bint) -> bint:
-        unheard: bint = not self.delegated or self.incoming.ready
+    def arm_async(self, on: bint) -> bint:
+        unheard: bint = not self.async_armed or self.incoming.ready
         lock(self.mutex)
-        self.delegated = on
+        self.async_armed = on
         if on:
-            self.carrier.arm()
+            self.byte_stream.arm()
         unlock(self.mutex)
-        self.waker.delegated = on or self.carrier.sentry.wants_room
+        self.waker.async_armed = on or self.byte_stream.sentry.wants_room
         self.waker.rearm()
         return on and unheard
 
     # Reads
 
-    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
-        return self.registrar.hold(pieces, count, shown)
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
+        return self.registrar.hold(pieces, count, for_peer)
 
-    def forget(self, holding: Holding) -> cython.int:
-        self.registrar.forget(holding)
+    def forget(self, mrs: MrSet) -> cython.int:
+        self.registrar.forget(mrs)
         return 0
 
-    def show(self) -> int64_t:
+    def allow_reads(self) -> int64_t:
         lock(self.mutex)
-        epoch = self.carrier.reads.show()
+        epoch = self.byte_stream.reads.allow_reads()
         unlock(self.mutex)
         return epoch
 
-    def hide(self, epoch: int64_t, may_be_read: bint) -> cython.void:
+    def end_reads(self, epoch: int64_t, may_be_read: bint) -> cython.void:
         lock(self.mutex)
-        self.carrier.reads.follow()
+        self.byte_stream.reads.follow()
         if self.is_current(epoch) and may_be_read:
-            self.carrier.reads.withdraw()
+            self.byte_stream.reads.withdraw()
         elif self.is_current(epoch):
-            self.carrier.reads.shown -= 1
+            self.byte_stream.reads.readable -= 1
         unlock(self.mutex)
 
     def read(
@@ -253,22 +255,22 @@ class FabricLink(StreamLink):
         outcome: cython.int = -errno.EIO
         lock(self.mutex)
         if self.is_current(epoch):
-            outcome = self.carrier.reads.start(target, size, local, source, key)
+            outcome = self.byte_stream.reads.start(target, size, local, source, key)
         unlock(self.mutex)
         return outcome
 
     def count_reads(self, epoch: int64_t) -> cython.int:
         lock(self.mutex)
-        count: cython.int = self.carrier.reads.pending if self.is_current(epoch) else -1
+        count: cython.int = self.byte_stream.reads.pending if self.is_current(epoch) else -1
         unlock(self.mutex)
         return count
 
     def stop_reading(self, epoch: int64_t) -> cython.void:
         lock(self.mutex)
-        self.carrier.reads.refused_since = 0
-        if self.is_current(epoch) and self.carrier.reads.pending:
-            self.carrier.reads.restart()
+        self.byte_stream.reads.refused_since = 0
+        if self.is_current(epoch) and self.byte_stream.reads.pending:
+            self.byte_stream.reads.restart()
         unlock(self.mutex)
 
     def is_current(self, epoch: int64_t) -> bint:
-        return epoch >= 0 and cython.cast(uint64_t, epoch) == self.carrier.packets.epoch
+        return epoch >= 0 and cython.cast(uint64_t, epoch) == self.byte_stream.packets.epoch

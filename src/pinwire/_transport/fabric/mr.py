@@ -13,8 +13,8 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.fabric import library, ofi
-from cython.cimports.pinwire._transport.fabric.domain import Domain
-from cython.cimports.pinwire._transport.mr_set import Holding, Registered
+from cython.cimports.pinwire._transport.fabric.domain import FabricDomain
+from cython.cimports.pinwire._transport.mr_set import MrSet, Registered
 from cython.cimports.pinwire._util.buffer import extend
 
 from pinwire._log import log
@@ -35,16 +35,16 @@ COUNTERS = ("hits", "misses", "merges", "evictions", "invalidations", "entries",
 
 @cython.final
 @cython.cclass
-class Request:
-    """The arguments of `fi_mr_regattr`. Memory that is not `shown` is the target of our reads."""
+class Registering:
+    """The arguments of `fi_mr_regattr`. Memory that is not `for_peer` is a target of reads."""
 
-    def __init__(self, key: object, shown: bint, kind: str, number: cython.int) -> None:
+    def __init__(self, key: object, for_peer: bint, kind: str, number: cython.int) -> None:
         request = address(self.request)
         if isinstance(key, DmaBuf):
             ofi.ask_for_dmabuf(request, key.fd, key.offset, key.length, key.base_address)
         else:
             ofi.ask_for_span(request, key.address, key.length)
-        request.attr.access = ofi.FI_REMOTE_READ if shown else ofi.FI_READ
+        request.attr.access = ofi.FI_REMOTE_READ if for_peer else ofi.FI_READ
         ofi.name_device(request, INTERFACES[kind], number)
 
     @property
@@ -59,29 +59,29 @@ class Request:
 
 @cython.final
 @cython.cclass
-class Registration:
+class FabricMr:
     """A cache's handle."""
 
 
-def register(domain: Domain, shown: bint, backend: object, key: object) -> Registration:
+def register(domain: FabricDomain, for_peer: bint, backend: object, key: object) -> FabricMr:
     """`backend` is None for the host."""
-    made: Registration = Registration.__new__(Registration)
+    made: FabricMr = FabricMr.__new__(FabricMr)
     made.domain, made.entry.start, made.entry.end = domain, key.address, key.address + key.length
     kind, number = ("cpu", 0) if backend is None else (backend.device.kind, backend.device.number)
     if backend is not None and domain.choice.takes_dmabuf and backend.capabilities().dmabuf:
         fd, offset = backend.export_dmabuf(key.address, key.length)
         made.undo = functools.partial(backend.close_dmabuf, fd)
         key = DmaBuf(fd, offset, key.length, key.address - offset)
-    request = Request(key, shown, kind, number)
+    request = Registering(key, for_peer, kind, number)
     made.entry.origin = 0 if domain.by_address else made.entry.start
-    listed: bint = shown and backend is None
+    listed: bint = for_peer and backend is None
     with cython.nogil:
         lock(address(domain.mutex))
         code = domain.register(address(request.request), address(made.region))
         if not code:
             made.entry.key = ofi.fi_mr_key(made.region)
             made.entry.descriptor = ofi.fi_mr_desc(made.region)
-            place = extend(address(domain.shown), sizeof(Registered)) if listed else NULL
+            place = extend(address(domain.for_peer), sizeof(Registered)) if listed else NULL
             if place != NULL:
                 cast(pointer[Registered], place)[0] = made.entry
         unlock(address(domain.mutex))
@@ -92,7 +92,7 @@ def register(domain: Domain, shown: bint, backend: object, key: object) -> Regis
     return made
 
 
-def deregister(made: Registration) -> None:
+def deregister(made: FabricMr) -> None:
     domain = made.domain
     if domain.generation == fork.generation:
         with cython.nogil:
@@ -112,10 +112,10 @@ def check_cache(cache: str) -> None:
 @cython.final
 @cython.cclass
 class Registrar:
-    def __init__(self, domain: Domain, cache: str) -> None:
+    def __init__(self, domain: FabricDomain, cache: str) -> None:
         self.domain, self.caches, self.most_idle = domain, {}, 0 if cache == "no" else 1024
 
-    def hold(self, pieces: pointer[Piece], count: cython.size_t, shown: bint) -> Holding:
+    def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
         """None if the provider cannot take the memory, or if a key would show what lies between."""
         spans: list = []
         for index in range(count):
@@ -127,40 +127,40 @@ class Registrar:
             for axis in range(piece.ndim):
                 reach: int64_t = (piece.axes[axis].length - 1) * piece.axes[axis].stride
                 low, high = low + min(reach, 0), high + max(reach, 0)
-            if piece.index != NULL or (shown and high - low > piece.nbytes):
+            if piece.index != NULL or (for_peer and high - low > piece.nbytes):
                 return None
             if piece.device and not self.domain.choice.takes_devices:
                 return None
             spans.append((piece.device, low, high))
-        holding: Holding = Holding.__new__(Holding)
-        holding.leases = []
+        mrs: MrSet = MrSet.__new__(MrSet)
+        mrs.leases = []
         try:
             for device, start, end in spans:
-                holding.leases.append(self.cache(device, shown).acquire(Span(start, end - start)))
+                mrs.leases.append(self.cache(device, for_peer).acquire(Span(start, end - start)))
         except (PinwireError, MemoryError) as error:
             warn_once(str(error))
             return None
-        return list_entries(holding)
+        return list_entries(mrs)
 
-    def cache(self, device: cython.int, shown: bint) -> object:
-        if (device, shown) not in self.caches:
+    def cache(self, device: cython.int, for_peer: bint) -> object:
+        if (device, for_peer) not in self.caches:
             backend = registry.by_index[device].backend if device else None
             # No monitor sees a driver free its memory, so nothing on a device stays registered.
             cache = RegistrationCache(
-                functools.partial(register, self.domain, shown, backend),
+                functools.partial(register, self.domain, for_peer, backend),
                 deregister,
                 page_size=1 if device else None,
                 max_entries=0 if device else self.most_idle,
                 monitor="none" if device else "auto",
             )
-            self.caches.setdefault((device, shown), cache)
-        return self.caches[device, shown]
+            self.caches.setdefault((device, for_peer), cache)
+        return self.caches[device, for_peer]
 
-    def forget(self, holding: Holding) -> None:
+    def forget(self, mrs: MrSet) -> None:
         """Releases the leases, and has their keys end with the last that holds them."""
-        leases, holding.leases, holding.reach.count = holding.leases, [], 0
+        leases, mrs.leases, mrs.reach.count = mrs.leases, [], 0
         for lease in leases:
-            made: Registration = lease.handle
+            made: FabricMr = lease.handle
             for cache in list(self.caches.values()):
                 cache.invalidate(Span(made.entry.start, made.entry.end - made.entry.start))
             lease.release()
@@ -174,17 +174,18 @@ class Registrar:
             cache.close()
 
 
-def list_entries(holding: Holding) -> Holding:
-    reach = address(holding.reach)
-    reach.entries = cast(pointer[Registered], malloc(len(holding.leases) * sizeof(Registered) + 1))
+@cython.cfunc
+def list_entries(mrs: MrSet) -> MrSet:
+    reach = address(mrs.reach)
+    reach.entries = cast(pointer[Registered], malloc(len(mrs.leases) * sizeof(Registered) + 1))
     if reach.entries == NULL:
         return None
-    for lease in sorted(holding.leases, key=order_of):
-        entry: Registered = cast(Registration, lease.handle).entry
+    for lease in sorted(mrs.leases, key=order_of):
+        entry: Registered = cast(FabricMr, lease.handle).entry
         if not reach.count or entry.end > reach.entries[reach.count - 1].end:
             reach.entries[reach.count] = entry
             reach.count += 1
-    return holding
+    return mrs
 
 
 def order_of(lease: object) -> tuple:

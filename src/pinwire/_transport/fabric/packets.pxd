@@ -1,5 +1,5 @@
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
-from pinwire._transport.fabric.domain cimport LONGEST_NAME, Domain, Port
+from pinwire._transport.fabric.domain cimport MAX_NAME, FabricDomain, Port
 from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
 
 cdef enum:
@@ -8,8 +8,8 @@ cdef enum:
     KEPT = 64       # outbound buffers for bytes, which stay until the peer has read them
     OUTBOUND = 68
     WINDOW = 56     # unread packets of bytes; the other buffers are for the other kinds
-    MOST_INJECTED = 128
-    MOST_ASKS = 64
+    MAX_INJECTED = 128
+    MAX_ASKS = 64
 
 # Header.kind
 cdef enum:
@@ -19,7 +19,7 @@ cdef enum:
     READY       # the same, once that port is connected
     ASK         # an Ask
 
-cdef struct Header:
+cdef struct PacketHeader:
     uint64_t token  # from the handshake: anyone can send to a provider's port
     uint64_t epoch  # its upper half counts the ports for reads
     uint32_t taken  # how many packets of bytes the sender has read, in all
@@ -36,10 +36,10 @@ cdef struct Name:
     uint64_t port
     int kind
     size_t size
-    char bytes[<int>LONGEST_NAME]
+    char bytes[<int>MAX_NAME]
 
 # For a push, in the terms of the two sides' keys.
-cdef struct Ask:
+cdef struct ReadRequest:
     uint64_t port
     uint64_t number
     uint64_t size
@@ -47,7 +47,7 @@ cdef struct Ask:
     uint64_t target, target_key
 
 cdef class Packets:
-    cdef Domain domain
+    cdef FabricDomain domain
     cdef Port port
     cdef char* memory
     cdef char* spare  # one more registered buffer
@@ -69,7 +69,7 @@ cdef class Packets:
     cdef int error               # an errno, once the provider has lost the peer
     cdef uint64_t epoch, told_epoch, peer_epoch
     cdef Name peer_name
-    cdef Ask asks[<int>MOST_ASKS]
+    cdef ReadRequest asks[<int>MAX_ASKS]
     cdef uint64_t asks_heard, asks_served
 
     cdef uint64_t write(self, char* data, uint64_t size) noexcept nogil

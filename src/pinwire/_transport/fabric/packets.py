@@ -13,8 +13,8 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._transport.fabric import library, ofi
 from cython.cimports.pinwire._transport.fabric.domain import (
-    LONGEST_NAME,
-    Domain,
+    MAX_NAME,
+    FabricDomain,
     complete,
     introduce,
 )
@@ -23,16 +23,16 @@ from cython.cimports.pinwire._transport.fabric.packets import (
     BYTES,
     INBOUND,
     KEPT,
-    MOST_ASKS,
-    MOST_INJECTED,
+    MAX_ASKS,
+    MAX_INJECTED,
     NAME,
     NOTHING,
     OUTBOUND,
     PACKET,
     READY,
     WINDOW,
-    Ask,
-    Header,
+    PacketHeader,
+    ReadRequest,
     Slot,
 )
 from cython.cimports.posix import mman
@@ -45,12 +45,12 @@ SIZE = cython.declare(cython.size_t, (INBOUND + OUTBOUND + 1) * PACKET)
 @cython.final
 @cython.cclass
 class Packets:
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: FabricDomain) -> None:
         """Nobody else uses the domain yet."""
         self.domain = domain
         self.token = int.from_bytes(os.urandom(8))
         self.most_injected = min(
-            domain.choice.info.tx_attr.inject_size, cast(cython.size_t, MOST_INJECTED)
+            domain.choice.info.tx_attr.inject_size, cast(cython.size_t, MAX_INJECTED)
         )
         access = mman.PROT_READ | mman.PROT_WRITE
         memory = mman.mmap(NULL, SIZE, access, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1, 0)
@@ -116,7 +116,7 @@ class Packets:
         if not self.is_writable():
             self.poll()
         while done < size and self.is_writable():
-            part: uint64_t = min(size - done, cast(uint64_t, PACKET - sizeof(Header)))
+            part: uint64_t = min(size - done, cast(uint64_t, PACKET - sizeof(PacketHeader)))
             if not self.post(BYTES, data + done, part):
                 break
             self.sent += 1
@@ -133,10 +133,12 @@ class Packets:
             slot = self.outbound + KEPT + self.others % (OUTBOUND - KEPT)
         if slot.busy or self.error:
             return False
-        cast(pointer[Header], slot.data)[0] = Header(self.peer_token, self.epoch, self.taken, kind)
-        memcpy(slot.data + sizeof(Header), data, size)
-        size += sizeof(Header)
-        slot.start, slot.end = sizeof(Header), size
+        cast(pointer[PacketHeader], slot.data)[0] = PacketHeader(
+            self.peer_token, self.epoch, self.taken, kind
+        )
+        memcpy(slot.data + sizeof(PacketHeader), data, size)
+        size += sizeof(PacketHeader)
+        slot.start, slot.end = sizeof(PacketHeader), size
         # An injected packet has no completion to wait for, so it must be sure to find room.
         injects: bint = size <= self.most_injected and not self.large_unread and self.others
         port = address(self.port)
@@ -197,9 +199,9 @@ class Packets:
         self.tidy()
 
     def arrive(self, slot: pointer[Slot], size: cython.size_t) -> cython.void:
-        header = cast(pointer[Header], slot.data)
+        header = cast(pointer[PacketHeader], slot.data)
         slot.busy = slot.counted = slot.start = slot.end = 0
-        if not sizeof(Header) <= size <= PACKET or header.token != self.token:
+        if not sizeof(PacketHeader) <= size <= PACKET or header.token != self.token:
             return
         self.met, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
         freed: uint16_t = header.taken - self.acknowledged
@@ -208,19 +210,19 @@ class Packets:
             self.large_unread -= min(self.large_unread, cast(uint32_t, freed))
         name = address(self.peer_name)
         if header.kind == BYTES:
-            slot.start, slot.end, slot.counted = sizeof(Header), size, True
-        elif header.kind == ASK and size == sizeof(Header) + sizeof(Ask):
-            memcpy(self.asks + self.asks_heard % MOST_ASKS, header + 1, sizeof(Ask))
+            slot.start, slot.end, slot.counted = sizeof(PacketHeader), size, True
+        elif header.kind == ASK and size == sizeof(PacketHeader) + sizeof(ReadRequest):
+            memcpy(self.asks + self.asks_heard % MAX_ASKS, header + 1, sizeof(ReadRequest))
             self.asks_heard += 1
             # No more than that are unanswered, so the older ones were for a port that has gone.
-            if self.asks_heard - self.asks_served > MOST_ASKS:
+            if self.asks_heard - self.asks_served > MAX_ASKS:
                 self.asks_served += 1
-        elif NAME <= header.kind <= READY and size - sizeof(Header) <= LONGEST_NAME:
+        elif NAME <= header.kind <= READY and size - sizeof(PacketHeader) <= MAX_NAME:
             port: uint64_t = header.epoch >> 32
             if port > name.port or (port == name.port and header.kind == READY):
                 name.kind = 0
             if port >= name.port and not name.kind:
-                name.port, name.kind, name.size = port, header.kind, size - sizeof(Header)
+                name.port, name.kind, name.size = port, header.kind, size - sizeof(PacketHeader)
                 memcpy(name.bytes, header + 1, name.size)
 
     def tidy(self) -> cython.void:

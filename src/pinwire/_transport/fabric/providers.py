@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pinwire.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from pinwire._transport.fabric.library import Choice
+    from pinwire._transport.fabric.library import Provider
 
 # Best first. `net` is the name that native `tcp` had before 1.18.
 RDMA = ("efa", "verbs;ofi_rxm", "opx", "psm2")
@@ -37,12 +37,12 @@ def has_adapter() -> bool:
     return any(glob.glob(pattern) for pattern in _ADAPTERS)
 
 
-def present(host: str | None) -> list["Choice"]:
+def present(host: str | None) -> list["Provider"]:
     """One choice for each provider, best first. Those that use IP would listen only on `host`."""
     version()
     from pinwire._transport.fabric import library
 
-    found: dict[str, Choice] = {}
+    found: dict[str, Provider] = {}
     for devices in (True, False):
         anywhere = library.choices(None, devices)
         at_host = library.choices(host, devices) if host else anywhere
@@ -54,7 +54,7 @@ def present(host: str | None) -> list["Choice"]:
     return sorted(found.values(), key=lambda choice: (RDMA + SOFTWARE).index(choice.name))
 
 
-def candidates(host: str | None, forced: bool, provider: str | None) -> list["Choice"]:
+def candidates(host: str | None, forced: bool, provider: str | None) -> list["Provider"]:
     """What this side would take. Only a choice that the user made can fail."""
     if not forced and provider is None:
         try:
@@ -73,7 +73,7 @@ def candidates(host: str | None, forced: bool, provider: str | None) -> list["Ch
     return wanted
 
 
-def label(choice: "Choice") -> str:
+def label(choice: "Provider") -> str:
     """Two sides can talk if their labels are equal."""
     return "{}/{}.{}".format(choice.name, *choice.protocol)
 

@@ -1,16 +1,16 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._util.fault cimport Dice
-from pinwire._transport.fabric.domain cimport Domain, Port
+from pinwire._util.fault cimport FaultInjector
+from pinwire._transport.fabric.domain cimport FabricDomain, Port
 from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
 from pinwire._transport.fabric.packets cimport Packets
-from pinwire._transport.fabric.wait_set cimport Sentry
+from pinwire._transport.fabric.wait_set cimport FabricWaitSet
 from pinwire._transport.mr_set cimport Registered
 
 cdef enum:
-    MOST_READS = 64
-    MOST_PENDING_BYTES = 8 << 20  # bounds the work of one call to a software provider
-    MOST_FAILURES = 8  # in a row, after which the connection only streams
-    LONGEST_REST_NS = 2_000_000_000
+    MAX_READS = 64
+    MAX_PENDING_BYTES = 8 << 20  # bounds the work of one call to a software provider
+    MAX_FAILURES = 8  # in a row, after which the connection only streams
+    MAX_REST_NS = 2_000_000_000
     CONNECTING_NS = 2_000_000_000
 
 cdef struct Read:
@@ -20,13 +20,13 @@ cdef struct Read:
     bint busy
 
 cdef class Reads:
-    cdef Domain domain
+    cdef FabricDomain domain
     cdef Packets packets
     cdef Port port
-    cdef Read reads[<int>MOST_READS]
+    cdef Read reads[<int>MAX_READS]
     cdef uint32_t pending
     cdef uint64_t ended, nbytes, pending_bytes, restarts
-    cdef uint32_t shown  # offers of this epoch that the peer may be reading
+    cdef uint32_t readable  # offers of this epoch that the peer may be reading
     cdef int told        # the last kind of name that was sent
     cdef bint dials, knows_peer, has_dialled
     cdef fi_context2 greeting
@@ -34,8 +34,8 @@ cdef class Reads:
     cdef int failures
     cdef int64_t rest, rests_until  # no offers are shown, after many were withdrawn
     cdef int64_t refused_since  # 0 unless the provider has turned the last read away
-    cdef Dice errors
-    cdef Sentry sentry
+    cdef FaultInjector errors
+    cdef FabricWaitSet sentry
 
     cdef bint open(self) noexcept nogil
     cdef void advance(self, bint thorough) noexcept nogil
@@ -47,7 +47,7 @@ cdef class Reads:
     cdef ssize_t ask(self, Read* read, char* target, uint64_t source, uint64_t key) noexcept nogil
     cdef void follow(self) noexcept nogil
     cdef void end(self, Read* read) noexcept nogil
-    cdef int64_t show(self) noexcept nogil
+    cdef int64_t allow_reads(self) noexcept nogil
     cdef void give_up(self) noexcept nogil
     cdef void fail(self) noexcept nogil
     cdef void withdraw(self) noexcept nogil

@@ -13,19 +13,19 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._transport.fabric import ofi
 from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
-from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Ask, Packets
+from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Packets, ReadRequest
 from cython.cimports.pinwire._transport.fabric.rma import (
     CONNECTING_NS,
-    LONGEST_REST_NS,
-    MOST_FAILURES,
-    MOST_PENDING_BYTES,
-    MOST_READS,
+    MAX_FAILURES,
+    MAX_PENDING_BYTES,
+    MAX_READS,
+    MAX_REST_NS,
     Read,
 )
-from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
+from cython.cimports.pinwire._transport.fabric.wait_set import FabricWaitSet
 from cython.cimports.pinwire._transport.fabric.workarounds import read_by_write
 from cython.cimports.pinwire._transport.mr_set import Registered
-from cython.cimports.pinwire._util.fault import fires, load_dice
+from cython.cimports.pinwire._util.fault import fires, load_injector
 
 from pinwire._transport.fabric import providers
 
@@ -33,16 +33,16 @@ from pinwire._transport.fabric import providers
 @cython.final
 @cython.cclass
 class Reads:
-    def __init__(self, packets: Packets, sentry: Sentry, dials: bint, fault: object) -> None:
+    def __init__(self, packets: Packets, sentry: FabricWaitSet, dials: bint, fault: object) -> None:
         """One side `dials` each new port of the other's."""
         self.packets, self.domain, self.sentry, self.dials = packets, packets.domain, sentry, dials
         self.pushes = self.domain.choice.name in providers.SOFTWARE
         self.asks = self.pushes and providers.version() < (2, 0)
-        load_dice(address(self.errors), fault)
+        load_injector(address(self.errors), fault)
 
     def open(self) -> bint:
         port = address(self.port)
-        if port.ep == NULL and self.failures < MOST_FAILURES:
+        if port.ep == NULL and self.failures < MAX_FAILURES:
             failed: bint = self.domain.open_port(port) != 0
             if not failed:
                 self.sentry.add(port)
@@ -53,35 +53,35 @@ class Reads:
                     ofi.fi_recv(port.ep, spare, 8, descriptor, ofi.FI_ADDR_UNSPEC, context) != 0
                 )
             if failed:
-                self.failures = MOST_FAILURES
-        return self.failures < MOST_FAILURES
+                self.failures = MAX_FAILURES
+        return self.failures < MAX_FAILURES
 
-    def show(self) -> int64_t:
+    def allow_reads(self) -> int64_t:
         """Counts an offer that the peer may read. Returns its epoch, or -1 if it may not."""
         if (self.rest and now() < self.rests_until) or not self.open():
             return -1
-        self.shown += 1
+        self.readable += 1
         self.tell()
         return self.packets.epoch
 
     def advance(self, thorough: bint) -> cython.void:
         """Follows the peer's epoch, connects to its port, and drives ours if it has work."""
         self.follow()
-        if self.told != READY and self.failures < MOST_FAILURES:
+        if self.told != READY and self.failures < MAX_FAILURES:
             self.connect()
         if self.port.ep == NULL or not (thorough or self.is_busy()):
             return
-        entries = cython.declare(ofi.fi_cq_data_entry[MOST_READS])
+        entries = cython.declare(ofi.fi_cq_data_entry[MAX_READS])
         error: cython.int = 0
-        count = complete(address(self.port), entries, MOST_READS, address(error))
-        if self.pushes and self.shown and self.told == READY and not error:
+        count = complete(address(self.port), entries, MAX_READS, address(error))
+        if self.pushes and self.readable and self.told == READY and not error:
             error = not read_by_write.serve(self.packets, address(self.port), address(self.port))
         if error:
             self.fail()
             return
         for index in range(count):
             if entries[index].flags & ofi.FI_REMOTE_CQ_DATA:
-                entries[index].op_context = self.reads + entries[index].data % MOST_READS
+                entries[index].op_context = self.reads + entries[index].data % MAX_READS
             if entries[index].op_context == address(self.greeting):
                 self.port.is_connected = True
                 self.tell()
@@ -101,7 +101,7 @@ class Reads:
         if name.kind and name.port == self.packets.epoch >> 32 and not self.knows_peer:
             self.knows_peer = self.open() and introduce(port, name.bytes, name.size)
             if not self.knows_peer:
-                self.failures = MOST_FAILURES
+                self.failures = MAX_FAILURES
                 self.restart()
                 return
         self.tell()
@@ -112,13 +112,13 @@ class Reads:
 
     def tell(self) -> cython.void:
         kind: cython.int = READY if self.knows_peer and self.port.is_connected else NAME
-        if self.port.ep == NULL or self.told == kind or self.failures >= MOST_FAILURES:
+        if self.port.ep == NULL or self.told == kind or self.failures >= MAX_FAILURES:
             return
         if self.packets.post(kind, self.port.name, self.port.name_size):
             self.told = kind
 
     def is_busy(self) -> bint:
-        return self.pending or self.shown or self.refused_since != 0
+        return self.pending or self.readable or self.refused_since != 0
 
     def is_dialling(self) -> bint:
         return self.dials and self.knows_peer and not self.has_dialled and self.is_busy()
@@ -136,11 +136,11 @@ class Reads:
         key: uint64_t,
     ) -> cython.int:
         """Returns 0, -EAGAIN, or -EIO once the epoch is over."""
-        if self.failures >= MOST_FAILURES:
+        if self.failures >= MAX_FAILURES:
             return -errno.EIO
         if not self.is_ready():
             return self.refuse()
-        if self.pending == MOST_READS or self.pending_bytes >= MOST_PENDING_BYTES:
+        if self.pending == MAX_READS or self.pending_bytes >= MAX_PENDING_BYTES:
             return -errno.EAGAIN
         read: pointer[Read] = self.reads
         while read.busy:
@@ -176,14 +176,14 @@ class Reads:
     def ask(
         self, read: pointer[Read], target: p_char, source: uint64_t, key: uint64_t
     ) -> cython.ssize_t:
-        ask = Ask(self.packets.epoch >> 32, read - self.reads, read.size, source, key, 0, 0)
+        ask = ReadRequest(self.packets.epoch >> 32, read - self.reads, read.size, source, key, 0, 0)
         ask.target = cast(uint64_t, target) if self.domain.by_address else 0
         ask.target_key = ofi.fi_mr_key(read.region)
-        sent = self.packets.post(ASK, cast(p_char, address(ask)), sizeof(Ask))
+        sent = self.packets.post(ASK, cast(p_char, address(ask)), sizeof(ReadRequest))
         return 0 if sent else -ofi.FI_EAGAIN
 
     def end(self, read: pointer[Read]) -> cython.void:
-        if not (self.reads <= read < self.reads + MOST_READS and read.busy):
+        if not (self.reads <= read < self.reads + MAX_READS and read.busy):
             return
         if read.region != NULL:
             self.domain.deregister(read.region)
@@ -207,8 +207,8 @@ class Reads:
     def withdraw(self) -> cython.void:
         """A new port takes up to 0.1 s, so a sender that often gives up streams for a while."""
         if self.told == READY:
-            is_often: bint = now() < self.rests_until + LONGEST_REST_NS // 2
-            self.rest = min(4 * self.rest + 50_000_000, LONGEST_REST_NS) if is_often else 0
+            is_often: bint = now() < self.rests_until + MAX_REST_NS // 2
+            self.rest = min(4 * self.rest + 50_000_000, MAX_REST_NS) if is_often else 0
             self.rests_until = now() + self.rest
         self.restart()
 
@@ -224,7 +224,7 @@ class Reads:
     def enter(self, epoch: uint64_t) -> cython.void:
         if epoch >> 32 != self.packets.epoch >> 32:
             self.close()
-        self.packets.epoch, self.shown, self.refused_since = epoch, 0, 0
+        self.packets.epoch, self.readable, self.refused_since = epoch, 0, 0
         self.restarts += 1
         self.packets.tidy()
 
@@ -233,7 +233,7 @@ class Reads:
         if self.told == READY:
             self.close()
         self.sentry.remove(address(self.port))
-        self.failures, self.shown, self.refused_since = MOST_FAILURES, 0, 0
+        self.failures, self.readable, self.refused_since = MAX_FAILURES, 0, 0
         self.packets.epoch += 1
         self.packets.told_epoch = self.packets.epoch
 
@@ -241,6 +241,6 @@ class Reads:
         self.sentry.remove(address(self.port))
         self.domain.close_port(address(self.port))
         index: cython.int
-        for index in range(MOST_READS):
+        for index in range(MAX_READS):
             self.end(self.reads + index)
         self.told = self.knows_peer = self.has_dialled = 0

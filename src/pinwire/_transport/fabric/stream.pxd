@@ -1,24 +1,24 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._transport.fabric.domain cimport Domain
+from pinwire._transport.fabric.domain cimport FabricDomain
 from pinwire._transport.fabric.packets cimport Packets
 from pinwire._transport.fabric.rma cimport Reads
-from pinwire._transport.fabric.wait_set cimport Sentry
-from pinwire._transport.stream.recv_buffer cimport Inflow
-from pinwire._transport.stream.send_buffer cimport Outflow
+from pinwire._transport.fabric.wait_set cimport FabricWaitSet
+from pinwire._transport.stream.recv_buffer cimport RecvBuffer
+from pinwire._transport.stream.send_buffer cimport SendBuffer
 
 cdef enum:
     HEADROOM = 1 << 20     # before the outflow's buffer, for the packets that are sent again
     LISTEN_EVERY = 500000  # ns between looks at the socket, for a caller that never sleeps
-    SHORTEST_NAP = 50000
-    LONGEST_NAP = 10000000
+    MIN_NAP = 50000
+    MAX_NAP = 10000000
 
-cdef class Carrier:
-    cdef Domain domain
+cdef class FabricStream:
+    cdef FabricDomain domain
     cdef Packets packets
     cdef Reads reads
-    cdef Sentry sentry
-    cdef Inflow* incoming  # the link's
-    cdef Outflow* outgoing
+    cdef FabricWaitSet sentry
+    cdef RecvBuffer* incoming  # the link's
+    cdef SendBuffer* outgoing
     cdef bint sends_by_socket, receives_by_socket, has_ended
     cdef uint64_t resent_from  # the first word on the socket
     cdef uint32_t resent_from_size
@@ -27,7 +27,7 @@ cdef class Carrier:
     cdef uint64_t noted_reads
 
     cdef void progress(self, bint thorough) noexcept nogil
-    cdef bint has_news(self) noexcept nogil
+    cdef bint poll(self) noexcept nogil
     cdef void take_note(self) noexcept nogil
     cdef uint64_t state_of_reads(self) noexcept nogil
     cdef void fill(self) noexcept nogil

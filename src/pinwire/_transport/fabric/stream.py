@@ -18,10 +18,10 @@ from cython.cimports.pinwire._transport.fabric.packets import Packets
 from cython.cimports.pinwire._transport.fabric.rma import Reads
 from cython.cimports.pinwire._transport.fabric.stream import (
     LISTEN_EVERY,
-    LONGEST_NAP,
-    SHORTEST_NAP,
+    MAX_NAP,
+    MIN_NAP,
 )
-from cython.cimports.pinwire._transport.fabric.wait_set import Sentry
+from cython.cimports.pinwire._transport.fabric.wait_set import FabricWaitSet
 from cython.cimports.pinwire._transport.link import CLOSED, GARBLED
 from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
 from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
@@ -29,8 +29,8 @@ from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
 
 @cython.final
 @cython.cclass
-class Carrier:
-    def __init__(self, packets: Packets, sentry: Sentry, dials: bint, fault: object) -> None:
+class FabricStream:
+    def __init__(self, packets: Packets, sentry: FabricWaitSet, dials: bint, fault: object) -> None:
         self.packets, self.domain, self.sentry = packets, packets.domain, sentry
         self.reads = Reads(packets, sentry, dials, fault)
         sentry.add(address(packets.port))
@@ -52,7 +52,7 @@ class Carrier:
             self.listen_at = time + LISTEN_EVERY
             self.called = tcp.look(self.incoming.fd, tcp.POLLIN) != 0
 
-    def has_news(self) -> bint:
+    def poll(self) -> bint:
         if self.called:
             return True
         if self.sends_by_socket:
@@ -87,7 +87,7 @@ class Carrier:
     def must_retry(self) -> bint:
         if self.sends_by_socket:
             return False
-        if self.reads.shown and self.packets.asks_served < self.packets.asks_heard:
+        if self.reads.readable and self.packets.asks_served < self.packets.asks_heard:
             return True
         return self.packets.refused or self.reads.refused_since != 0 or self.reads.is_dialling()
 
@@ -109,57 +109,61 @@ class Carrier:
             self.reads.is_busy() and not reading.has_descriptor
         )
         if blind or not quiet or self.must_retry():
-            nap: int64_t = max((now() - self.active_at) // 8, cast(int64_t, SHORTEST_NAP))
-            self.sentry.ring_in(min(nap, cast(int64_t, LONGEST_NAP)))
-        if self.has_news():
+            nap: int64_t = max((now() - self.active_at) // 8, cast(int64_t, MIN_NAP))
+            self.sentry.ring_in(min(nap, cast(int64_t, MAX_NAP)))
+        if self.poll():
             self.sentry.ring_in(1)
 
     # Receiving
 
     def fill(self) -> cython.void:
         """Brings the next frame to the inflow, if `progress` has found it."""
-        flow = self.incoming
+        buffer = self.incoming
         if not self.has_ended:
             self.fill_from_packets()
-        if self.called and not (flow.ready or self.receives_by_socket) and flow.fate < CLOSED:
+        if (
+            self.called
+            and not (buffer.ready or self.receives_by_socket)
+            and buffer.peer_state < CLOSED
+        ):
             self.listen()
         if self.receives_by_socket:
-            flow.readable |= self.called
+            buffer.readable |= self.called
             self.called = False
-            recv_buffer.next_frame(flow)
-        if flow.unpoured:  # which only a socket link does
-            flow.ready = flow.unpoured = 0
-            store(address(flow.fate), GARBLED)
+            recv_buffer.next_frame(buffer)
+        if buffer.zcopy_left:  # which only a socket link does
+            buffer.ready = buffer.zcopy_left = 0
+            store(address(buffer.peer_state), GARBLED)
 
     def fill_from_packets(self) -> cython.void:
-        flow = self.incoming
-        while not (flow.ready or flow.unpoured) and flow.fate < CLOSED:
+        buffer = self.incoming
+        while not (buffer.ready or buffer.zcopy_left) and buffer.peer_state < CLOSED:
             if not self.packets.is_readable():
                 return
-            if flow.head:
-                memmove(flow.data, flow.data + flow.head, flow.tail - flow.head)
-                flow.head, flow.tail = 0, flow.tail - flow.head
-            room: uint32_t = min(IN_CAPACITY - flow.tail, 32 << 10)
-            flow.tail += self.packets.read(flow.data + flow.tail, room)
+            if buffer.head:
+                memmove(buffer.data, buffer.data + buffer.head, buffer.tail - buffer.head)
+                buffer.head, buffer.tail = 0, buffer.tail - buffer.head
+            room: uint32_t = min(IN_CAPACITY - buffer.tail, 32 << 10)
+            buffer.tail += self.packets.read(buffer.data + buffer.tail, room)
             self.active_at = now()
-            recv_buffer.parse(flow)
+            recv_buffer.parse(buffer)
 
     def listen(self) -> cython.void:
         """Reads the socket up to the first byte that the packets have not brought."""
-        flow = self.incoming
+        buffer = self.incoming
         ignored = cython.declare(cython.char[16384])
         while True:
             into: p_char = cast(p_char, address(self.resent_from)) + self.resent_from_size
             wanted: uint64_t = sizeof(uint64_t) - self.resent_from_size
             if not wanted:
                 if self.resent_from > self.packets.read_so_far:
-                    store(address(flow.fate), GARBLED)
+                    store(address(buffer.peer_state), GARBLED)
                     return
                 into, wanted = ignored, min(self.packets.read_so_far - self.resent_from, 16384)
             if not wanted:
                 self.receives_by_socket = True
                 return
-            size = syscalls.recv(flow.fd, into, wanted, syscalls.MSG_DONTWAIT)
+            size = syscalls.recv(buffer.fd, into, wanted, syscalls.MSG_DONTWAIT)
             if size < 0 and (errno.errno == errno.EAGAIN or errno.errno == errno.EINTR):
                 self.called = False
                 return
@@ -171,45 +175,45 @@ class Carrier:
                 self.resent_from_size += size
                 self.divert()
                 self.leave_fabric()
-        flow.error = flow.error or (errno.errno if size < 0 else 0)
+        buffer.error = buffer.error or (errno.errno if size < 0 else 0)
         for _ in range(0 if self.has_ended else 8):  # what a dead peer sent may still be on its way
             self.packets.poll()
         if self.has_ended or not self.packets.is_readable():
             self.leave_fabric()
-            flow.ended = self.receives_by_socket = True
-            recv_buffer.parse(flow)
+            buffer.ended = self.receives_by_socket = True
+            recv_buffer.parse(buffer)
 
     # Sending
 
     def drain(self) -> cython.void:
-        flow = self.outgoing
+        buffer = self.outgoing
         if self.packets.error:
             self.divert()
         if self.sends_by_socket:
-            send_buffer.drain(flow)
-        elif send_buffer.unsent(flow) and not self.has_ended:
-            sent = self.packets.write(flow.data + flow.head, send_buffer.unsent(flow))
-            flow.head += sent
-            if flow.head == flow.tail:
-                flow.head = flow.tail = 0
+            send_buffer.drain(buffer)
+        elif send_buffer.unsent(buffer) and not self.has_ended:
+            sent = self.packets.write(buffer.data + buffer.head, send_buffer.unsent(buffer))
+            buffer.head += sent
+            if buffer.head == buffer.tail:
+                buffer.head = buffer.tail = 0
             if sent:
                 self.active_at = now()
 
     def divert(self) -> cython.void:
         """From here on this side sends over the socket."""
-        flow = self.outgoing
+        buffer = self.outgoing
         if self.sends_by_socket:
             return
         self.sends_by_socket = True
         self.reads.give_up()
-        first = self.packets.copy_unread(flow.data + flow.head)
-        place: uint64_t = self.packets.written - (flow.data + flow.head - first)
+        first = self.packets.copy_unread(buffer.data + buffer.head)
+        place: uint64_t = self.packets.written - (buffer.data + buffer.head - first)
         first -= sizeof(uint64_t)
         memcpy(first, address(place), sizeof(uint64_t))
         # The buffer now starts earlier, by a whole number of words.
-        shift: uint32_t = (max(flow.data - first, 0) + 7) & ~7
-        flow.data -= shift
-        flow.head, flow.tail = first - flow.data, flow.tail + shift
+        shift: uint32_t = (max(buffer.data - first, 0) + 7) & ~7
+        buffer.data -= shift
+        buffer.head, buffer.tail = first - buffer.data, buffer.tail + shift
 
     def leave_fabric(self) -> cython.void:
         """No more packets are read. The port stays, so that those in flight still arrive."""

@@ -10,13 +10,13 @@ cdef extern from "pinwire/_transport/fabric/wait_set.h" nogil:
     int new_timer "pw_new_timer"()
     void set_timer "pw_set_timer"(int timer, int64_t ns)
 
-cdef class Sentry:
+cdef class FabricWaitSet:
     cdef int descriptor, timer, socket
     cdef int64_t due  # when the timer goes off, or 0
     cdef bint wants_room
     cdef bint by_edge  # the provider leaves its descriptors readable for good
 
-    cdef void enrol(self, int epoll) noexcept nogil
+    cdef void register(self, int epoll) noexcept nogil
     cdef void add(self, Port* port) noexcept nogil
     cdef void remove(self, Port* port) noexcept nogil
     cdef void await_room(self, bint wanted) noexcept nogil
@@ -24,5 +24,3 @@ cdef class Sentry:
     cdef void forget_edges(self) noexcept nogil
     cdef void silence(self) noexcept nogil
     cdef void release(self) noexcept
-
-cdef int kept(int fd) except -1

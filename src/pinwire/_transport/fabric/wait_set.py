@@ -25,7 +25,7 @@ from cython.cimports.pinwire._transport.fabric.wait_set import (
 
 @cython.final
 @cython.cclass
-class Sentry:
+class FabricWaitSet:
     def __init__(self, socket: cython.int, by_edge: bint) -> None:
         self.by_edge = by_edge
         self.socket, self.descriptor, self.timer = socket, -1, -1
@@ -40,11 +40,11 @@ class Sentry:
             raise
 
     def release(self) -> cython.void:
-        fork.close_kept(self.descriptor)
-        fork.close_kept(self.timer)
+        fork.close_tracked(self.descriptor)
+        fork.close_tracked(self.timer)
         self.descriptor = self.timer = -1
 
-    def enrol(self, epoll: cython.int) -> cython.void:
+    def register(self, epoll: cython.int) -> cython.void:
         """The peer's last word calls the progress thread, whether or not that is delegated."""
         epoll_set(epoll, EPOLL_CTL_ADD, self.socket, EPOLLRDHUP | EPOLLET, self.descriptor)
 
@@ -82,7 +82,9 @@ class Sentry:
             set_timer(self.timer, 0)
 
 
+@cython.cfunc
+@cython.exceptval(-1, check=False)
 def kept(fd: cython.int) -> cython.int:
     if fd < 0:
         raise OSError(errno.errno, os.strerror(errno.errno))
-    return fork.keep_from_children(fd)
+    return fork.close_on_fork(fd)

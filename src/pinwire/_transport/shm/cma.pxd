@@ -1,15 +1,15 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._linux.liveness cimport Life
-from pinwire._util.fault cimport Dice
+from pinwire._linux.liveness cimport LivenessPage
+from pinwire._util.fault cimport FaultInjector
 from pinwire._transport.shm.segment cimport Grant
 from posix.uio cimport iovec
 
 cdef struct Peer:
     int pid     # from the kernel; 0 where it lies outside our PID namespace
-    Life* life  # NULL until it has introduced itself
+    LivenessPage* life  # NULL until it has introduced itself
     bint probed
     int obstacle
-    Dice errors
+    FaultInjector errors
 
 # The low bits of a grant's state; the rest is the attempt.
 cdef enum:
@@ -27,6 +27,3 @@ cdef void revoke(Peer* peer, Grant* own) noexcept nogil
 cdef int64_t push(
     Peer* peer, Grant* theirs, uint32_t attempt, iovec* local, uint64_t count
 ) noexcept nogil
-
-cdef int obstacle(Peer* peer) noexcept nogil
-cdef int probe(Peer* peer) noexcept nogil

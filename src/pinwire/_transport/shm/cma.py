@@ -9,7 +9,7 @@ from cython.cimports.pinwire._linux.atomics import fence, load, replace, store
 from cython.cimports.pinwire._linux.liveness import has_ended
 from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
 from cython.cimports.pinwire._linux.syscalls import now, process_vm_readv, process_vm_writev
-from cython.cimports.pinwire._transport.link import MOST_GRANTED_RUNS
+from cython.cimports.pinwire._transport.link import MAX_GRANTED_RUNS
 from cython.cimports.pinwire._transport.shm.cma import GRANTED, IDLE, PHASE, WRITING, Peer
 from cython.cimports.pinwire._transport.shm.segment import Grant
 from cython.cimports.pinwire._util.fault import fires
@@ -17,7 +17,7 @@ from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import usleep
 
 # One write takes about a millisecond. A peer that claims to be in it for this long is lying.
-LONGEST_WRITE_NS = cython.declare(int64_t, 10_000_000_000)
+MAX_WRITE_NS = cython.declare(int64_t, 10_000_000_000)
 
 
 def pull(
@@ -70,7 +70,7 @@ def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
         return
     memset(own.runs, 0, sizeof(own.runs))
     fence()
-    deadline = now() + LONGEST_WRITE_NS
+    deadline = now() + MAX_WRITE_NS
     while load(address(own.state)) & PHASE == WRITING and now() < deadline:
         if is_halted(peer.pid):
             return
@@ -90,13 +90,16 @@ def push(
     granted: uint32_t = attempt << 2 | GRANTED
     if replace(address(theirs.state), granted, attempt << 2 | WRITING) != granted:
         return 0
-    size: int64_t = process_vm_writev(peer.pid, local, count, theirs.runs, MOST_GRANTED_RUNS, 0)
+    size: int64_t = process_vm_writev(peer.pid, local, count, theirs.runs, MAX_GRANTED_RUNS, 0)
     if size < 0:
         size = -errno.errno
     store(address(theirs.state), IDLE)
     return size
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def obstacle(peer: pointer[Peer]) -> cython.int:
     """Why the next call cannot be made, as an errno, or 0."""
     if peer.pid == 0 or peer.life == NULL or has_ended(peer.life):
@@ -109,6 +112,9 @@ def obstacle(peer: pointer[Peer]) -> cython.int:
     return errno.EIO if fires(address(peer.errors)) else 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def probe(peer: pointer[Peer]) -> cython.int:
     """Reads the peer's nonce from its own memory: policy differs by peer and by direction."""
     seen: uint64_t = 0

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
 from pinwire._transport.shm.cma cimport Peer
-from pinwire._util.fault cimport Dice
+from pinwire._util.fault cimport FaultInjector
 from pinwire._transport.link cimport LANES, Link
 from pinwire._transport.shm.ring cimport Ring
 from pinwire._transport.shm.segment cimport Side
@@ -14,7 +14,7 @@ cdef enum:
 
 cdef enum:
     PASSING = 1  # the byte that a passed descriptor comes with
-    MOST_PASSED = 8192
+    MAX_PASSED = 8192
 
 cdef class ShmLink(Link):
     cdef Side* sides
@@ -23,11 +23,11 @@ cdef class ShmLink(Link):
     cdef Ring outgoing[<int>LANES]
     cdef Ring incoming[<int>LANES]
     cdef Peer peer
-    cdef Dice full_ring
-    cdef int peer_bell
+    cdef FaultInjector full_ring
+    cdef int peer_event_fd
     cdef uint32_t generation
-    cdef uint32_t found_fate  # what the socket or a bad frame showed
-    cdef uint32_t noted_fate
+    cdef uint32_t found_state  # what the socket or a bad frame showed
+    cdef uint32_t noted_state
     cdef uint64_t called_at   # 1 + the tail at which we last called for room
     cdef Buffer passed        # descriptors from the peer, oldest first
     cdef int shortage         # why the next one had to stay in the socket
@@ -35,6 +35,3 @@ cdef class ShmLink(Link):
 
     cdef bint keep(self, int fd) noexcept nogil
     cdef bint meet(self) noexcept nogil
-
-cdef void lay_rings(Ring* rings, Side* writer) noexcept
-cdef bint wake(Side* side, int bell) noexcept nogil

@@ -24,14 +24,14 @@ from cython.cimports.pinwire._transport.link import (
     MESSAGES,
     OPEN,
     WITHDRAWN,
-    Fate,
     Lane,
     Link,
-    Verdict,
+    PeerState,
+    RndvOutcome,
 )
 from cython.cimports.pinwire._transport.shm import cma, ring
 from cython.cimports.pinwire._transport.shm.link import (
-    MOST_PASSED,
+    MAX_PASSED,
     PASSING,
     SLEEPING,
     WAITING,
@@ -40,7 +40,7 @@ from cython.cimports.pinwire._transport.shm.link import (
 from cython.cimports.pinwire._transport.shm.ring import Ring
 from cython.cimports.pinwire._transport.shm.segment import End, Side
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
-from cython.cimports.pinwire._util.fault import Dice, fires, load_dice
+from cython.cimports.pinwire._util.fault import FaultInjector, fires, load_injector
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import close, getpid
@@ -54,10 +54,10 @@ class ShmLink(Link):
     def __init__(self, end: End, faults: Mapping[str, Fault]) -> None:
         """Takes over a claimed end. This process's life page must be held."""
         self.name, self.is_local = "shm", True
-        absent = Dice(0, 0, 0)
-        load_dice(address(absent), faults.get("cma_notavail"))
-        load_dice(address(self.peer.errors), faults.get("cma_err"))
-        load_dice(address(self.full_ring), faults.get("ring_full"))
+        absent = FaultInjector(0, 0, 0)
+        load_injector(address(absent), faults.get("cma_notavail"))
+        load_injector(address(self.peer.errors), faults.get("cma_err"))
+        load_injector(address(self.full_ring), faults.get("ring_full"))
         if fires(address(absent)):
             self.peer.probed, self.peer.obstacle = True, errno.ENOSYS
 
@@ -72,27 +72,27 @@ class ShmLink(Link):
         except ConnectionError:
             pass  # the peer has gone already, but what it sent is still to be received
 
-        self.descriptor = fork.keep_from_children(end.socket.fileno())
-        self.bell = fork.keep_from_children(end.bell)
-        self.peer_bell = fork.keep_from_children(end.peer_bell)
+        self.descriptor = fork.close_on_fork(end.socket.fileno())
+        self.event_fd = fork.close_on_fork(end.event_fd)
+        self.peer_event_fd = fork.close_on_fork(end.peer_event_fd)
         self.generation = fork.generation
         self.sides = end.take_mapping()
         self.own, self.theirs = self.sides + end.side, self.sides + (1 - end.side)
         lay_rings(self.outgoing, self.own)
         lay_rings(self.incoming, self.theirs)
         end.socket.detach()
-        end.bell = end.peer_bell = -1
-        self.hear()
+        end.event_fd = end.peer_event_fd = -1
+        self.read_socket()
 
     def release(self) -> cython.void:
         if self.generation == fork.generation:  # a child inherits no mapping
             munmap(self.sides, 2 * sizeof(Side))
             liveness.close_life(self.peer.life)
-        fork.close_kept(self.descriptor)
-        fork.close_kept(self.bell)
-        fork.close_kept(self.peer_bell)
+        fork.close_tracked(self.descriptor)
+        fork.close_tracked(self.event_fd)
+        fork.close_tracked(self.peer_event_fd)
         for index in range(self.passed.size // sizeof(cython.int)):
-            fork.close_kept(cast(cython.p_int, self.passed.data)[index])
+            fork.close_tracked(cast(cython.p_int, self.passed.data)[index])
         free_buffer(address(self.passed))
 
     # Frames
@@ -113,7 +113,7 @@ class ShmLink(Link):
         if size[0] == 0:
             return NULL
         if not ring.lies_within(source, size[0]):
-            store(address(self.found_fate), GARBLED)
+            store(address(self.found_state), GARBLED)
             return NULL
         return source.data + source.offset + ring.PREFIX
 
@@ -128,10 +128,10 @@ class ShmLink(Link):
         self.wrote = self.made_room = False
         fence()  # pairs with the one after a waiter sets its flag
         ring.prepare_next(self.outgoing + MESSAGES)
-        woke = wake(self.theirs, self.peer_bell)
-        delegated = address(self.theirs.delegated)
-        if urgent and load(delegated) and swap(delegated, 0):
-            self.call_thread()
+        woke = wake(self.theirs, self.peer_event_fd)
+        async_armed = address(self.theirs.async_armed)
+        if urgent and load(async_armed) and swap(async_armed, 0):
+            self.wake_peer_thread()
             return True
         return woke
 
@@ -139,10 +139,10 @@ class ShmLink(Link):
         messages: pointer[Ring] = self.outgoing + MESSAGES
         if messages.full and self.called_at != messages.known_tail + 1:
             self.called_at = messages.known_tail + 1
-            self.call_thread()
+            self.wake_peer_thread()
 
-    def call_thread(self) -> cython.void:
-        # A full socket has woken the thread already, and a broken one shows in `hear`.
+    def wake_peer_thread(self) -> cython.void:
+        # A full socket has woken the thread already, and a broken one shows in `read_socket`.
         syscalls.send(self.descriptor, b"\0", 1, syscalls.MSG_DONTWAIT | syscalls.MSG_NOSIGNAL)
 
     # Descriptors
@@ -155,7 +155,7 @@ class ShmLink(Link):
 
     def next_descriptor(self) -> cython.int:
         if not self.passed.size:
-            self.hear()
+            self.read_socket()
         if not self.passed.size:
             return -(self.shortage or errno.EPROTO)
         return cast(cython.p_int, self.passed.data)[0]
@@ -166,43 +166,43 @@ class ShmLink(Link):
 
     def keep(self, fd: cython.int) -> bint:
         place: cython.p_int = NULL
-        if self.passed.size >= MOST_PASSED * sizeof(cython.int):
-            store(address(self.found_fate), GARBLED)
-        elif fork.try_to_keep(fd):
+        if self.passed.size >= MAX_PASSED * sizeof(cython.int):
+            store(address(self.found_state), GARBLED)
+        elif fork.try_close_on_fork(fd):
             place = cast(cython.p_int, extend(address(self.passed), sizeof(cython.int)))
         if place == NULL:
-            fork.close_kept(fd)
+            fork.close_tracked(fd)
             return False
         place[0] = fd
         return True
 
     # The peer
 
-    def fate(self) -> Fate:
+    def peer_state(self) -> PeerState:
         # Death is read first: a peer that closed and then exited has closed.
-        found = load(address(self.found_fate))
+        found = load(address(self.found_state))
         if found == OPEN and self.peer.life != NULL and liveness.has_ended(self.peer.life):
             found = LOST
-        said = load(address(self.theirs.fate))
+        said = load(address(self.theirs.peer_state))
         if found == GARBLED or said > LOST:
             return GARBLED
         return said if said >= CLOSED or found == OPEN else found
 
-    def refresh(self) -> Fate:
+    def refresh(self) -> PeerState:
         self.retry = False
         for lane in range(cast(cython.int, LANES)):
             self.outgoing[lane].full = False
-        self.noted_fate = self.fate()
-        return self.noted_fate
+        self.noted_state = self.peer_state()
+        return self.noted_state
 
-    def has_news(self) -> bint:
+    def poll(self) -> bint:
         for lane in range(cast(cython.int, LANES)):
             if ring.has_frame(self.incoming + lane) or ring.has_new_room(self.outgoing + lane):
                 return True
-        fate = self.fate()
-        return self.retry or fate >= CLOSED or fate != self.noted_fate
+        peer_state = self.peer_state()
+        return self.retry or peer_state >= CLOSED or peer_state != self.noted_state
 
-    def hear(self) -> cython.void:
+    def read_socket(self) -> cython.void:
         self.shortage = 0
         if not self.met and not self.meet():
             return
@@ -224,7 +224,7 @@ class ShmLink(Link):
             else:
                 unused: bint = not load(address(self.theirs.claimed))
                 closed: bint = unused and load(address(self.theirs.copies)) == 0
-                replace(address(self.found_fate), OPEN, CLOSED if closed else LOST)
+                replace(address(self.found_state), OPEN, CLOSED if closed else LOST)
                 return
 
     def meet(self) -> bint:
@@ -240,13 +240,13 @@ class ShmLink(Link):
         if extras.fd < 0:
             return True  # at the descriptor limit: no CMA, and only the socket shows a death
         page = liveness.open_life(extras.fd)
-        fence()  # `fate` reads the pointer without the lock
+        fence()  # `peer_state` reads the pointer without the lock
         self.peer.life = page
         close(extras.fd)
         return True
 
-    def announce(self, fate: Fate) -> cython.void:
-        store(address(self.own.fate), fate)
+    def announce(self, peer_state: PeerState) -> cython.void:
+        store(address(self.own.peer_state), peer_state)
         self.wrote = True
         self.flush(True)
 
@@ -271,18 +271,18 @@ class ShmLink(Link):
             set_bits(address(self.own.alert), WATCHING)
             fence()
 
-    def delegate(self, on: bint) -> bint:
-        delegated = address(self.own.delegated)
+    def arm_async(self, on: bint) -> bint:
+        async_armed = address(self.own.async_armed)
         if not on:
-            store(delegated, 0)
-        elif not load(delegated):
-            store(delegated, 1)
+            store(async_armed, 0)
+        elif not load(async_armed):
+            store(async_armed, 1)
             fence()
             return True
         return False
 
-    def wake_own(self) -> cython.void:
-        wake(self.own, self.bell)
+    def wake_waiters(self) -> cython.void:
+        wake(self.own, self.event_fd)
 
     def set_busy(self, on: bint) -> cython.void:
         store(address(self.own.busy), on)
@@ -297,17 +297,19 @@ class ShmLink(Link):
 
     # Offers: a slot holds the offer's id above three bits of verdict.
 
-    def offer(self, slot: uint32_t, id: uint32_t) -> cython.void:
+    def open_rndv(self, slot: uint32_t, id: uint32_t) -> cython.void:
         store(self.own.slots + slot, id << 3)
 
-    def still_offered(self, slot: uint32_t, id: uint32_t) -> bint:
+    def is_rndv_open(self, slot: uint32_t, id: uint32_t) -> bint:
         return load(self.theirs.slots + slot) == id << 3
 
-    def settle(self, ours: bint, slot: uint32_t, id: uint32_t, verdict: Verdict) -> Verdict:
+    def resolve(
+        self, ours: bint, slot: uint32_t, id: uint32_t, outcome: RndvOutcome
+    ) -> RndvOutcome:
         side = self.own if ours else self.theirs
-        found = replace(side.slots + slot, id << 3, id << 3 | verdict)
+        found = replace(side.slots + slot, id << 3, id << 3 | outcome)
         if found == id << 3:
-            return verdict
+            return outcome
         # A sender uses a slot again only when it has done with the offer.
         return found & 7 if found >> 3 == id else WITHDRAWN
 
@@ -321,12 +323,12 @@ class ShmLink(Link):
         remote_count: uint64_t,
     ) -> int64_t:
         if not self.met:
-            self.hear()
+            self.read_socket()
         return cma.pull(address(self.peer), local, local_count, remote, remote_count)
 
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
         if not self.met:
-            self.hear()
+            self.read_socket()
         return cma.grant(address(self.peer), address(self.own.grant), attempt, runs, count)
 
     def recall(self) -> bint:
@@ -337,10 +339,12 @@ class ShmLink(Link):
 
     def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
         if not self.met:
-            self.hear()
+            self.read_socket()
         return cma.push(address(self.peer), address(self.theirs.grant), attempt, local, count)
 
 
+@cython.cfunc
+@cython.exceptval(check=False)
 def lay_rings(rings: pointer[Ring], writer: pointer[Side]) -> cython.void:
     rings[MESSAGES].data, rings[MESSAGES].capacity = writer.messages, sizeof(writer.messages)
     rings[CONTROL].data, rings[CONTROL].capacity = writer.control, sizeof(writer.control)
@@ -350,7 +354,10 @@ def lay_rings(rings: pointer[Ring], writer: pointer[Side]) -> cython.void:
         rings[lane].batch = rings[lane].capacity // 32
 
 
-def wake(side: pointer[Side], bell: cython.int) -> bint:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def wake(side: pointer[Side], event_fd: cython.int) -> bint:
     alert = load(address(side.alert))
     for _ in range(4):  # honest waiters can change it only twice
         if not alert & WAITING:
@@ -362,5 +369,5 @@ def wake(side: pointer[Side], bell: cython.int) -> bint:
     if alert & SLEEPING:
         syscalls.futex_wake(address(side.alert))
     if alert & WATCHING:
-        syscalls.eventfd_write(bell, 1)
+        syscalls.eventfd_write(event_fd, 1)
     return True

@@ -11,8 +11,8 @@ from pinwire._linux.atomics cimport claim_line, fence, load, load64, store, stor
 cdef enum:
     LINE = 64
     PREFIX = 8
-    LEAST_PREPARED = 512
-    MOST_PREPARED = 8192
+    MIN_PREPARED = 512
+    MAX_PREPARED = 8192
     WRAP = 1  # in place of a size: the next frame is at the ring's start
 
 cdef struct Tail:
@@ -83,7 +83,7 @@ cdef inline void commit_frame(Ring* ring, uint32_t size) noexcept nogil:
 
 cdef inline void prepare_next(Ring* ring) noexcept nogil:
     # The next frame is likely to be as long as the last. Its first line is left to the reader.
-    cdef uint64_t end = ring.position + min(ring.last_length, MOST_PREPARED) + LEAST_PREPARED
+    cdef uint64_t end = ring.position + min(ring.last_length, MAX_PREPARED) + MIN_PREPARED
     cdef uint64_t at = max(ring.prepared, ring.position + 2 * LINE)
     end = min(end, ring.position + ring.capacity - ring.offset, ring.known_tail + ring.capacity)
     while at < end:

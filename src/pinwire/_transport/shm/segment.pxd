@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t
-from pinwire._transport.link cimport LANES, MOST_GRANTED_RUNS, SLOTS
+from pinwire._transport.link cimport LANES, MAX_GRANTED_RUNS, SLOTS
 from pinwire._transport.shm.ring cimport Tail
 from posix.uio cimport iovec
 
@@ -11,12 +11,12 @@ cdef enum:
 cdef struct Grant:
     uint32_t state
     char padding[124]
-    iovec runs[<int>MOST_GRANTED_RUNS]
+    iovec runs[<int>MAX_GRANTED_RUNS]
 
 # What one end writes, and the words that it waits on. Groups that change at different times
 # lie two cache lines apart, since processors fetch lines in pairs.
 cdef struct Side:
-    uint32_t fate
+    uint32_t peer_state
     uint32_t claimed
     uint32_t copies     # of this end, while it is unused, that nobody has closed
     uint32_t core       # 1 + the core that it last waited on
@@ -24,7 +24,7 @@ cdef struct Side:
     char padding1[108]
     uint32_t alert      # who sleeps or watches; also the futex
     char padding2[124]
-    uint32_t delegated  # urgent frames are to call the progress thread
+    uint32_t async_armed  # urgent frames are to call the progress thread
     char padding3[124]
     Tail tails[<int>LANES]
     Grant grant
@@ -38,7 +38,7 @@ cdef struct Side:
 cdef class End:
     cdef bint is_ours  # this copy has claimed it
     cdef readonly object socket
-    cdef readonly int memory, bell, peer_bell, side
+    cdef readonly int memory, event_fd, peer_event_fd, side
     cdef Side* sides
     cdef uint32_t generation
 

@@ -27,13 +27,18 @@ class End:
     """One unused end. It owns the descriptors that it is given, and may be copied to processes."""
 
     def __init__(
-        self, sock: socket.socket, memory: int, bell: int, peer_bell: int, side: int
+        self, sock: socket.socket, memory: int, event_fd: int, peer_event_fd: int, side: int
     ) -> None:
         self.socket = sock
-        self.memory, self.bell, self.peer_bell, self.side = memory, bell, peer_bell, side
+        self.memory, self.event_fd, self.peer_event_fd, self.side = (
+            memory,
+            event_fd,
+            peer_event_fd,
+            side,
+        )
 
     def descriptors(self) -> tuple[int, int, int]:
-        return self.memory, self.bell, self.peer_bell
+        return self.memory, self.event_fd, self.peer_event_fd
 
     def count_copies(self, change: cython.int) -> None:
         """An unused end that vanishes with copies unaccounted for was lost, and not closed."""
@@ -62,8 +67,8 @@ class End:
         fork.forget(self.socket.fileno())
         self.socket.close()
         for fd in self.descriptors():
-            fork.close_kept(fd)
-        self.memory = self.bell = self.peer_bell = -1
+            fork.close_tracked(fd)
+        self.memory = self.event_fd = self.peer_event_fd = -1
 
     def __del__(self) -> None:
         if self.memory >= 0 and self.socket is not None:  # an interrupt has dropped it
@@ -92,9 +97,9 @@ def create_end(sock: socket.socket) -> End:
     with ExitStack() as undo:
         memory = memfd.create("pinwire", SIZE)
         undo.callback(os.close, memory)
-        bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        undo.callback(os.close, bell)
-        end = End(sock, memory, bell, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), 0)
+        event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        undo.callback(os.close, event_fd)
+        end = End(sock, memory, event_fd, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), 0)
         undo.pop_all()
     return end
 
@@ -107,8 +112,8 @@ def create_pair() -> tuple[End, End]:
         second = End(far, -1, -1, -1, 1)
         undo.callback(second.close)
         second.memory = os.dup(first.memory)
-        second.bell = os.dup(first.peer_bell)
-        second.peer_bell = os.dup(first.bell)
+        second.event_fd = os.dup(first.peer_event_fd)
+        second.peer_event_fd = os.dup(first.event_fd)
         first.count_copies(1)
         second.count_copies(1)
         undo.pop_all()

@@ -16,17 +16,17 @@ from cython.cimports.pinwire._transport.link import (
     UNDELIVERED,
     UNDER_WAY,
     Delivery,
-    Fate,
     Lane,
     Link,
+    PeerState,
 )
 from cython.cimports.pinwire._transport.stream import keepalive, recv_buffer, send_buffer
-from cython.cimports.pinwire._transport.stream.base import REPLY_PATIENCE
-from cython.cimports.pinwire._transport.stream.framing import FATE, Prefix
+from cython.cimports.pinwire._transport.stream.base import REPLY_TIMEOUT
+from cython.cimports.pinwire._transport.stream.framing import PEER_STATE, Prefix
 from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
 from cython.cimports.pinwire._transport.stream.send_buffer import OUT_CAPACITY
 from cython.cimports.pinwire._transport.stream.waker import Waker
-from cython.cimports.pinwire._util.fault import fires, load_dice
+from cython.cimports.pinwire._util.fault import fires, load_injector
 from cython.cimports.posix import mman
 
 
@@ -41,11 +41,11 @@ class StreamLink(Link):
         headroom: cython.size_t,
     ) -> cython.int:
         """`descriptor` shows the peer's news. `headroom` is left free before the outflow."""
-        load_dice(address(self.full_ring), faults.get("ring_full"))
-        keepalive.start(address(self.pulse), sock, peer_timeout)
+        load_injector(address(self.full_ring), faults.get("ring_full"))
+        keepalive.start(address(self.silence), sock, peer_timeout)
         self.incoming.fd = self.outgoing.fd = sock.fileno()
         self.waker = Waker(descriptor)
-        self.descriptor, self.bell = descriptor, self.waker.bell
+        self.descriptor, self.event_fd = descriptor, self.waker.event_fd
         # Fresh pages: most are never touched, and padding cannot show the peer our old heap.
         size: cython.size_t = IN_CAPACITY + headroom + OUT_CAPACITY
         flags: cython.int = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
@@ -98,39 +98,39 @@ class StreamLink(Link):
 
     # The peer
 
-    def fate(self) -> Fate:
-        return load(address(self.incoming.fate))
+    def peer_state(self) -> PeerState:
+        return load(address(self.incoming.peer_state))
 
-    def has_news_in_hand(self) -> bint:
-        """The part of `has_news` that takes no system call."""
-        fate = load(address(self.incoming.fate))
+    def poll_buffered(self) -> bint:
+        """The part of `poll` that takes no system call."""
+        peer_state = load(address(self.incoming.peer_state))
         if load(address(self.incoming.ready)) or self.retry:
             return True
-        return fate >= CLOSED or fate != self.noted_fate
+        return peer_state >= CLOSED or peer_state != self.noted_state
 
-    def hear(self) -> cython.void:
+    def read_socket(self) -> cython.void:
         self.send_rest()
         if self.parted_at:
             recv_buffer.discard(address(self.incoming))
 
     def tick(self) -> cython.void:
-        if not self.is_silent and keepalive.has_stopped(address(self.pulse), self.incoming.fd):
+        if not self.is_silent and keepalive.has_stopped(address(self.silence), self.incoming.fd):
             self.is_silent = True
             tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
 
-    def announce(self, fate: Fate) -> cython.void:
+    def announce(self, peer_state: PeerState) -> cython.void:
         if send_buffer.reserve(address(self.outgoing), 0, OUT_CAPACITY) != NULL:
-            send_buffer.commit(address(self.outgoing), Prefix(0, FATE + fate, 0))
-        if fate >= CLOSED:
+            send_buffer.commit(address(self.outgoing), Prefix(0, PEER_STATE + peer_state, 0))
+        if peer_state >= CLOSED:
             self.part()
             self.parted_at = now()
-        self.hear()
+        self.read_socket()
 
     def part(self) -> cython.void:
         """For each transport: our last word is in the outflow, and no more room will be wanted."""
 
     def delivery(self) -> Delivery:
-        self.hear()
+        self.read_socket()
         if self.parted_at:
             self.tick()
         taken = self.is_acknowledged()
@@ -139,7 +139,7 @@ class StreamLink(Link):
             return DELIVERED if taken else UNDELIVERED
         if incoming.ended or not self.parted_at:
             return DELIVERED  # or else the peer has gone, and wants nothing more
-        return DELIVERED if taken and now() > self.parted_at + REPLY_PATIENCE else UNDER_WAY
+        return DELIVERED if taken and now() > self.parted_at + REPLY_TIMEOUT else UNDER_WAY
 
     def is_acknowledged(self) -> bint:
         """Whether the peer's kernel has every byte. The socket's own end counts as one."""
@@ -151,10 +151,13 @@ class StreamLink(Link):
     def prepare_sleep(self) -> uint32_t:
         return load(address(self.waker.count))
 
-    def wake_own(self) -> cython.void:
+    def wake_waiters(self) -> cython.void:
         self.waker.wake()
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def means_silence(error: cython.int) -> bint:
     """Whether the kernel ended the connection without a word from the other host."""
     return error != 0 and error != errno.ECONNRESET and error != errno.EPIPE

@@ -4,14 +4,14 @@ from libc.stdint cimport uint16_t, uint32_t
 
 cdef struct Prefix:
     uint16_t size    # of the frame
-    uint16_t kind    # its lane, or FATE plus the sender's fate
-    uint32_t poured  # bytes of payload that follow it, and pass through no buffer
+    uint16_t kind    # its lane, or PEER_STATE plus the sender's fate
+    uint32_t zcopy_bytes  # bytes of payload that follow it, and pass through no buffer
 
 cdef enum:
-    FATE = 16
-    MOST_POURED = 1 << 20
+    PEER_STATE = 16
+    MAX_ZCOPY = 1 << 20
 
 
 cdef inline uint32_t footprint(Prefix prefix) noexcept nogil:
     # Up to the poured bytes. Padding comes before them, so that the next prefix is aligned.
-    return ((sizeof(Prefix) + prefix.size + prefix.poured + 7) & ~7) - prefix.poured
+    return ((sizeof(Prefix) + prefix.size + prefix.zcopy_bytes + 7) & ~7) - prefix.zcopy_bytes

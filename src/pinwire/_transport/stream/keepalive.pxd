@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t
 
-cdef struct Pulse:
+cdef struct Keepalive:
     int64_t patience  # ns
     int64_t heard_at
     int64_t asked_at  # when something was first seen to be unanswered, or 0
@@ -8,5 +8,5 @@ cdef struct Pulse:
     int64_t due_at    # of the next look
     uint32_t received
 
-cdef int start(Pulse* pulse, object sock, double peer_timeout) except -1
-cdef bint has_stopped(Pulse* pulse, int fd) noexcept nogil
+cdef int start(Keepalive* silence, object sock, double peer_timeout) except -1
+cdef bint has_stopped(Keepalive* silence, int fd) noexcept nogil

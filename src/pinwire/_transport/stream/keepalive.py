@@ -12,17 +12,17 @@ from cython import address, bint, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._linux.tcp import awaits_answer
-from cython.cimports.pinwire._transport.stream.keepalive import Pulse
+from cython.cimports.pinwire._transport.stream.keepalive import Keepalive
 
 from pinwire._util.interrupts import suppress
 
-LEAST_TIMEOUT = 2.0  # the kernel probes once a second at most
+MIN_TIMEOUT = 2.0  # the kernel probes once a second at most
 SAMPLING = 0.4  # how late two looks, a tick of the progress thread apart, can be in all
 TCP_RTO_MAX_MS = 44
 
 
-def start(pulse: pointer[Pulse], sock: object, peer_timeout: cython.double) -> cython.int:
-    timeout = min(max(peer_timeout, LEAST_TIMEOUT), 1e9)
+def start(silence: pointer[Keepalive], sock: object, peer_timeout: cython.double) -> cython.int:
+    timeout = min(max(peer_timeout, MIN_TIMEOUT), 1e9)
     interval = int(min(max(timeout / 6, 1.0), 120.0))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
@@ -30,28 +30,35 @@ def start(pulse: pointer[Pulse], sock: object, peer_timeout: cython.double) -> c
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, int(min(timeout / interval + 1, 127)))
     with suppress(OSError):  # before Linux 6.15 window probes back off to two minutes
         sock.setsockopt(socket.IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * interval)
-    pulse.patience = int((timeout - SAMPLING) * 1e9)
-    pulse.heard_at = pulse.looked_at = now()
+    silence.patience = int((timeout - SAMPLING) * 1e9)
+    silence.heard_at = silence.looked_at = now()
     return 0
 
 
-def has_stopped(pulse: pointer[Pulse], fd: cython.int) -> bint:
+def has_stopped(silence: pointer[Keepalive], fd: cython.int) -> bint:
     """Whether nothing has come for too long, and not for want of asking."""
     time: int64_t = now()
-    if time < pulse.due_at:
+    if time < silence.due_at:
         return False
     received: uint32_t = 0
     silent_ms: uint32_t = 0
     asking = awaits_answer(fd, address(received), address(silent_ms))
-    if received != pulse.received or not received:  # some sandboxes do not count
+    if received != silence.received or not received:  # some sandboxes do not count
         heard_at: int64_t = time - cython.cast(int64_t, silent_ms) * 1_000_000
-        pulse.received, pulse.heard_at, pulse.asked_at = received, max(heard_at, pulse.looked_at), 0
-    elif asking and not pulse.asked_at:
-        pulse.asked_at = time
+        silence.received, silence.heard_at, silence.asked_at = (
+            received,
+            max(heard_at, silence.looked_at),
+            0,
+        )
+    elif asking and not silence.asked_at:
+        silence.asked_at = time
     # A system call for each of thousands of idle connections would add up, so looks are rare
     # until the silence has lasted a while.
-    is_recent: bint = time - pulse.heard_at < pulse.patience // 2
-    pulse.looked_at, pulse.due_at = time, time + pulse.patience // (4 if is_recent else 32)
-    if not pulse.asked_at:
+    is_recent: bint = time - silence.heard_at < silence.patience // 2
+    silence.looked_at, silence.due_at = time, time + silence.patience // (4 if is_recent else 32)
+    if not silence.asked_at:
         return False
-    return time - pulse.heard_at >= pulse.patience and time - pulse.asked_at >= pulse.patience // 16
+    return (
+        time - silence.heard_at >= silence.patience
+        and time - silence.asked_at >= silence.patience // 16
+    )

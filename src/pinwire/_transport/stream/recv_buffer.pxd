@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from pinwire._transport.link cimport FRAME_ALIGNMENT
 from pinwire._transport.stream.framing cimport Prefix
 from posix.uio cimport iovec
@@ -9,7 +9,7 @@ cdef enum:
     SHORT_READ = 8 << 10
 
 # The bytes from `head` to `tail` have left the kernel. Words of 32 bits are read without the lock.
-cdef struct Inflow:
+cdef struct RecvBuffer:
     int fd
     char* data
     uint32_t head
@@ -17,19 +17,16 @@ cdef struct Inflow:
     Prefix prefix       # of the next frame
     uint32_t ready      # that frame is whole, or some of its poured bytes are in the buffer
     uint32_t readable   # the kernel may have more
-    uint32_t fate
-    uint64_t unpoured
-    bint after_pour     # another is likely, whose bytes should not go through the buffer
+    uint32_t peer_state
+    uint64_t zcopy_left
+    bint after_zcopy     # another is likely, whose bytes should not go through the buffer
     bint ended
     int error
-    char poured_frame[<int>FRAME_ALIGNMENT]
+    char zcopy_frame[<int>FRAME_ALIGNMENT]
 
-cdef char* next_frame(Inflow* flow) noexcept nogil
-cdef void consume(Inflow* flow) noexcept nogil
-cdef uint64_t take_poured(Inflow* flow, iovec* runs, uint64_t count) noexcept nogil
-cdef void discard(Inflow* flow) noexcept nogil
+cdef char* next_frame(RecvBuffer* buffer) noexcept nogil
+cdef void consume(RecvBuffer* buffer) noexcept nogil
+cdef uint64_t recv_zcopy(RecvBuffer* buffer, iovec* runs, uint64_t count) noexcept nogil
+cdef void discard(RecvBuffer* buffer) noexcept nogil
 
-cdef void parse(Inflow* flow) noexcept nogil
-cdef bint is_sound(Prefix prefix) noexcept nogil
-cdef void fill(Inflow* flow) noexcept nogil
-cdef uint64_t outcome_of(Inflow* flow, int64_t size, uint64_t wanted) noexcept nogil
+cdef void parse(RecvBuffer* buffer) noexcept nogil

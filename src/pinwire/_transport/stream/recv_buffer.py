@@ -16,111 +16,135 @@ from cython.cimports.pinwire._transport.link import (
     LANES,
     LOST,
 )
-from cython.cimports.pinwire._transport.stream.framing import FATE, MOST_POURED, Prefix, footprint
+from cython.cimports.pinwire._transport.stream.framing import (
+    MAX_ZCOPY,
+    PEER_STATE,
+    Prefix,
+    footprint,
+)
 from cython.cimports.pinwire._transport.stream.recv_buffer import (
     IN_CAPACITY,
     LONG_READ,
     SHORT_READ,
-    Inflow,
+    RecvBuffer,
 )
 from cython.cimports.posix.uio import iovec
 
 
-def next_frame(flow: pointer[Inflow]) -> p_char:
-    """The frame that `flow.prefix` describes, or NULL."""
-    while not (flow.ready or flow.unpoured) and flow.fate < CLOSED and load(address(flow.readable)):
-        fill(flow)
-        parse(flow)
-    if flow.unpoured:
-        return flow.poured_frame if flow.ready or load(address(flow.readable)) else NULL
-    return flow.data + flow.head + sizeof(Prefix) if flow.ready else NULL
+def next_frame(buffer: pointer[RecvBuffer]) -> p_char:
+    """The frame that `buffer.prefix` describes, or NULL."""
+    while (
+        not (buffer.ready or buffer.zcopy_left)
+        and buffer.peer_state < CLOSED
+        and load(address(buffer.readable))
+    ):
+        fill(buffer)
+        parse(buffer)
+    if buffer.zcopy_left:
+        return buffer.zcopy_frame if buffer.ready or load(address(buffer.readable)) else NULL
+    return buffer.data + buffer.head + sizeof(Prefix) if buffer.ready else NULL
 
 
-def consume(flow: pointer[Inflow]) -> cython.void:
-    flow.head += footprint(flow.prefix)
-    flow.after_pour = False
-    parse(flow)
+def consume(buffer: pointer[RecvBuffer]) -> cython.void:
+    buffer.head += footprint(buffer.prefix)
+    buffer.after_zcopy = False
+    parse(buffer)
 
 
-def parse(flow: pointer[Inflow]) -> cython.void:
+def parse(buffer: pointer[RecvBuffer]) -> cython.void:
     """Finds what is at the head of the buffer."""
     ready: bint = False
-    while flow.fate < CLOSED and not flow.unpoured and flow.tail - flow.head >= sizeof(Prefix):
-        memcpy(address(flow.prefix), flow.data + flow.head, sizeof(Prefix))
-        prefix = flow.prefix
+    while (
+        buffer.peer_state < CLOSED
+        and not buffer.zcopy_left
+        and buffer.tail - buffer.head >= sizeof(Prefix)
+    ):
+        memcpy(address(buffer.prefix), buffer.data + buffer.head, sizeof(Prefix))
+        prefix = buffer.prefix
         if not is_sound(prefix):
-            store(address(flow.fate), GARBLED)
-        elif flow.tail - flow.head < footprint(prefix):
+            store(address(buffer.peer_state), GARBLED)
+        elif buffer.tail - buffer.head < footprint(prefix):
             break
-        elif prefix.kind < LANES and not prefix.poured:
+        elif prefix.kind < LANES and not prefix.zcopy_bytes:
             ready = True
             break
         else:
-            if prefix.poured:
-                memcpy(flow.poured_frame, flow.data + flow.head + sizeof(Prefix), FRAME_ALIGNMENT)
-                flow.unpoured, flow.after_pour = prefix.poured, True
+            if prefix.zcopy_bytes:
+                memcpy(
+                    buffer.zcopy_frame, buffer.data + buffer.head + sizeof(Prefix), FRAME_ALIGNMENT
+                )
+                buffer.zcopy_left, buffer.after_zcopy = prefix.zcopy_bytes, True
             else:
-                store(address(flow.fate), prefix.kind - FATE)
-            flow.head += footprint(prefix)
-    ready |= flow.unpoured != 0 and flow.head < flow.tail
-    if flow.ended and not ready and flow.fate < CLOSED:
-        flow.unpoured = 0
-        store(address(flow.fate), LOST)
-    if flow.fate == CLOSED:
-        tcp.shutdown(flow.fd, tcp.SHUT_WR)  # the acknowledgement that the peer's `close` awaits
-    store(address(flow.ready), ready)
+                store(address(buffer.peer_state), prefix.kind - PEER_STATE)
+            buffer.head += footprint(prefix)
+    ready |= buffer.zcopy_left != 0 and buffer.head < buffer.tail
+    if buffer.ended and not ready and buffer.peer_state < CLOSED:
+        buffer.zcopy_left = 0
+        store(address(buffer.peer_state), LOST)
+    if buffer.peer_state == CLOSED:
+        tcp.shutdown(buffer.fd, tcp.SHUT_WR)  # the acknowledgement that the peer's `close` awaits
+    store(address(buffer.ready), ready)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def is_sound(prefix: Prefix) -> bint:
-    if prefix.poured:
-        fits: bint = prefix.size == FRAME_ALIGNMENT and prefix.poured <= MOST_POURED
+    if prefix.zcopy_bytes:
+        fits: bint = prefix.size == FRAME_ALIGNMENT and prefix.zcopy_bytes <= MAX_ZCOPY
         return fits and prefix.kind == BULK
     if prefix.kind < LANES:
         return prefix.size >= 8
-    return prefix.size == 0 and FATE + CLOSING <= prefix.kind <= FATE + LOST
+    return prefix.size == 0 and PEER_STATE + CLOSING <= prefix.kind <= PEER_STATE + LOST
 
 
-def fill(flow: pointer[Inflow]) -> cython.void:
-    if flow.head:
-        memmove(flow.data, flow.data + flow.head, flow.tail - flow.head)
-        flow.head, flow.tail = 0, flow.tail - flow.head
-    room: uint32_t = SHORT_READ if flow.after_pour else LONG_READ
-    room = min(room, IN_CAPACITY - flow.tail)
-    size = syscalls.recv(flow.fd, flow.data + flow.tail, room, syscalls.MSG_DONTWAIT)
-    flow.tail += outcome_of(flow, size, room)
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def fill(buffer: pointer[RecvBuffer]) -> cython.void:
+    if buffer.head:
+        memmove(buffer.data, buffer.data + buffer.head, buffer.tail - buffer.head)
+        buffer.head, buffer.tail = 0, buffer.tail - buffer.head
+    room: uint32_t = SHORT_READ if buffer.after_zcopy else LONG_READ
+    room = min(room, IN_CAPACITY - buffer.tail)
+    size = syscalls.recv(buffer.fd, buffer.data + buffer.tail, room, syscalls.MSG_DONTWAIT)
+    buffer.tail += outcome_of(buffer, size, room)
 
 
-def take_poured(flow: pointer[Inflow], runs: pointer[iovec], count: uint64_t) -> uint64_t:
+def recv_zcopy(buffer: pointer[RecvBuffer], runs: pointer[iovec], count: uint64_t) -> uint64_t:
     wanted: uint64_t = 0
     size: uint64_t = 0
     for index in range(count):
         wanted += runs[index].iov_len
-        part: uint32_t = min(runs[index].iov_len, flow.tail - flow.head)
+        part: uint32_t = min(runs[index].iov_len, buffer.tail - buffer.head)
         if part:
-            memcpy(runs[index].iov_base, flow.data + flow.head, part)
-        flow.head += part
+            memcpy(runs[index].iov_base, buffer.data + buffer.head, part)
+        buffer.head += part
         size += part
     if not size:
-        size = outcome_of(flow, tcp.receive_runs(flow.fd, runs, count), wanted)
-    flow.unpoured -= size
-    parse(flow)
+        size = outcome_of(buffer, tcp.receive_runs(buffer.fd, runs, count), wanted)
+    buffer.zcopy_left -= size
+    parse(buffer)
     return size
 
 
-def discard(flow: pointer[Inflow]) -> cython.void:
+def discard(buffer: pointer[RecvBuffer]) -> cython.void:
     """Reads and drops what has come. A socket that closes on unread bytes drops its own, too."""
-    flow.head = flow.tail = flow.unpoured = flow.ready = 0
+    buffer.head = buffer.tail = buffer.zcopy_left = buffer.ready = 0
     for _ in range(64):
-        size = syscalls.recv(flow.fd, flow.data, IN_CAPACITY, syscalls.MSG_DONTWAIT)
-        if not outcome_of(flow, size, IN_CAPACITY):
+        size = syscalls.recv(buffer.fd, buffer.data, IN_CAPACITY, syscalls.MSG_DONTWAIT)
+        if not outcome_of(buffer, size, IN_CAPACITY):
             return
 
 
-def outcome_of(flow: pointer[Inflow], size: int64_t, wanted: uint64_t) -> uint64_t:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def outcome_of(buffer: pointer[RecvBuffer], size: int64_t, wanted: uint64_t) -> uint64_t:
     """The bytes that a read gave. A short one has emptied the kernel's queue."""
     if size < 0 and errno.errno != errno.EAGAIN and errno.errno != errno.EINTR:
-        flow.ended, flow.error = True, errno.errno
-    flow.ended |= size == 0
+        buffer.ended, buffer.error = True, errno.errno
+    buffer.ended |= size == 0
     if size < 0 or wanted > cython.cast(uint64_t, size):
-        store(address(flow.readable), False)
+        store(address(buffer.readable), False)
     return max(size, 0)

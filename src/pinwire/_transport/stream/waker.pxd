@@ -3,19 +3,19 @@ from pinwire._linux.atomics cimport Mutex
 
 cdef class Waker:
     cdef int descriptor
-    cdef int bell, alarm
+    cdef int event_fd, alarm
     cdef uint32_t count      # of wake-ups: the ticket, and the futex
     cdef uint32_t leader     # 1 while a sleeper is in the kernel's poll
     cdef uint32_t followers  # sleepers on the futex, and those about to be either
     cdef uint32_t watched
-    cdef bint delegated
+    cdef bint async_armed
     cdef bint wants_room     # the protocol has more to write
     cdef bint owes_bytes     # the link itself has
     cdef bint blind_to_room  # the leader polls for input alone
     cdef Mutex guard         # of `armed`, as `watch` holds no other lock
     cdef int epoll, armed
 
-    cdef void enrol(self, int epoll) noexcept nogil
+    cdef void register(self, int epoll) noexcept nogil
     cdef void rearm(self) noexcept nogil
     cdef int events(self) noexcept nogil
     cdef bint sleep(self, uint32_t ticket, int64_t ns) noexcept nogil

@@ -19,22 +19,22 @@ from cython.cimports.pinwire._linux.tcp import POLLIN, POLLOUT
 class Waker:
     def __init__(self, descriptor: cython.int) -> None:
         self.descriptor = descriptor
-        self.bell = self.alarm = self.epoll = -1
+        self.event_fd = self.alarm = self.epoll = -1
         try:
-            self.bell = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-            self.alarm = fork.keep_from_children(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            self.event_fd = fork.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            self.alarm = fork.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         except BaseException:
             self.release()
             raise
 
     def release(self) -> cython.void:
-        fork.close_kept(self.bell)
-        fork.close_kept(self.alarm)
-        self.bell = self.alarm = -1
+        fork.close_tracked(self.event_fd)
+        fork.close_tracked(self.alarm)
+        self.event_fd = self.alarm = -1
 
-    def enrol(self, epoll: cython.int) -> cython.void:
+    def register(self, epoll: cython.int) -> cython.void:
         """The descriptor is about to be added, for input."""
-        self.epoll, self.armed, self.delegated = epoll, POLLIN, True
+        self.epoll, self.armed, self.async_armed = epoll, POLLIN, True
 
     def events(self) -> cython.int:
         return POLLIN | POLLOUT if self.wants_room or self.owes_bytes else POLLIN
@@ -43,7 +43,7 @@ class Waker:
         """Follows any change to the flags."""
         lock(address(self.guard))
         wanted: cython.int = POLLOUT if self.owes_bytes else 0
-        if self.delegated or load(address(self.watched)):
+        if self.async_armed or load(address(self.watched)):
             wanted = self.events()
         if wanted != self.armed:
             self.armed = wanted
@@ -87,4 +87,4 @@ class Waker:
         if load(address(self.leader)):
             syscalls.eventfd_write(self.alarm, 1)
         if load(address(self.watched)) and swap(address(self.watched), 0):
-            syscalls.eventfd_write(self.bell, 1)
+            syscalls.eventfd_write(self.event_fd, 1)

@@ -18,7 +18,7 @@ from pinwire.cli.bench.results import PINWIRE, PIPE, TITLES, Results, Row
 from pinwire.cli.children import Child, ChildError
 
 _ROUNDS = 16  # aimed at; fewer fit when single trips outlast a turn
-_LONGEST_TURN = 0.1  # seconds; a longer run gets more rounds
+_MAX_TURN = 0.1  # seconds; a longer run gets more rounds
 _COPIES = 8  # of the largest message: four buffers, and the Pipe's own on both sides
 
 Orders = PipeEnd | pinwire.Connection
@@ -133,7 +133,7 @@ def rounds(
 ) -> list[Row]:
     names, start = list(driver.contenders), monotonic()
     budget = max(deadline - start, 1e-9)
-    turn_seconds = min(budget / (_ROUNDS * len(sizes) * len(names)), _LONGEST_TURN)
+    turn_seconds = min(budget / (_ROUNDS * len(sizes) * len(names)), _MAX_TURN)
 
     def play(rows: list[Row]) -> bool:
         """Adds a round to the rows, and says whether there is time for another."""

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _STYLES = {PINWIRE: ("#0072b2", "o"), PIPE: ("#d55e00", "s")}
-_MOST_LABELS = 9
+_MAX_LABELS = 9
 
 
 def draw(results: Results) -> "Figure":
@@ -25,7 +25,7 @@ def draw(results: Results) -> "Figure":
         latency.plot(sizes, [row.microseconds(name) for row in rows], **style)
         bandwidth.plot(sizes, [row.gigabytes_per_second(name) for row in rows], **style)
 
-    labelled = rows[:: -(-len(rows) // _MOST_LABELS)]
+    labelled = rows[:: -(-len(rows) // _MAX_LABELS)]
     for row in labelled:
         latency.annotate(
             f"{text.figure(row.speedup)}x",

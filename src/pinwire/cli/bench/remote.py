@@ -18,7 +18,7 @@ from pinwire._wireup.tcp_address import HostAddress
 from pinwire.cli.bench import measure
 from pinwire.cli.bench.measure import BenchError
 from pinwire.cli.bench.results import Results
-from pinwire.cli.children import PATIENCE
+from pinwire.cli.children import TIMEOUT
 
 _TOKEN_SIZE = 32
 
@@ -29,7 +29,7 @@ def serve(where: HostAddress, announce: Callable[[str], None]) -> None:
         announce(listener.address)
         conn = listener.accept()
     with conn:
-        largest = conn.recv(timeout=PATIENCE)
+        largest = conn.recv(timeout=TIMEOUT)
         if type(largest) is not int or largest < 1:
             raise BenchError("the peer is not pinwire bench --connect")
         try:
@@ -49,12 +49,12 @@ def run(
 ) -> Results:
     measure.check_memory(max(sizes))
     with pinwire.connect(str(where)) as conn:
-        conn.send(max(sizes), timeout=PATIENCE)
-        token = conn.recv(timeout=PATIENCE)
+        conn.send(max(sizes), timeout=TIMEOUT)
+        token = conn.recv(timeout=TIMEOUT)
         if type(token) is not bytes:
             cause = token if type(token) is str else "it is not pinwire bench --listen"
             raise BenchError(f"at {where}: {cause:.200}")
-        with socket.create_connection((where.host, where.port), PATIENCE) as sock:
+        with socket.create_connection((where.host, where.port), TIMEOUT) as sock:
             sock.sendall(token)
             pipe = _as_pipe(sock)
         with pipe:
@@ -64,7 +64,7 @@ def run(
 
 
 def _accept_pipe(conn: pinwire.Connection, where: HostAddress) -> PipeEnd:
-    token, deadline = os.urandom(_TOKEN_SIZE), monotonic() + PATIENCE
+    token, deadline = os.urandom(_TOKEN_SIZE), monotonic() + TIMEOUT
     with where.listen()[0] as door:
         conn.send(token)
         while (left := deadline - monotonic()) > 0:
@@ -73,7 +73,7 @@ def _accept_pipe(conn: pinwire.Connection, where: HostAddress) -> PipeEnd:
                 sock.settimeout(1)
                 if hmac.compare_digest(sock.recv(_TOKEN_SIZE, socket.MSG_WAITALL), token):
                     return _as_pipe(sock)
-    raise BenchError(f"the peer made no second connection within {PATIENCE:g} s")
+    raise BenchError(f"the peer made no second connection within {TIMEOUT:g} s")
 
 
 def _as_pipe(sock: socket.socket) -> PipeEnd:

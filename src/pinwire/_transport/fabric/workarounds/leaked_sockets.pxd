@@ -22,5 +22,3 @@ cdef struct Suspect:
 
 cdef void find(Buffer* suspects, const char* name, size_t size) noexcept nogil
 cdef void close_all(Buffer* suspects) noexcept nogil
-
-cdef uint64_t inode_of(int fd) noexcept nogil

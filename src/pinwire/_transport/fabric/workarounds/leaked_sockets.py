@@ -54,6 +54,9 @@ def close_all(suspects: pointer[Buffer]) -> cython.void:
     free_buffer(suspects)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def inode_of(fd: cython.int) -> uint64_t:
     """0 unless it is a socket."""
     status = cython.declare(struct_stat)

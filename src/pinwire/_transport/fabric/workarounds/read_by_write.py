@@ -10,13 +10,13 @@ from cython import NULL, address, bint, cast, p_void, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._transport.fabric import ofi
 from cython.cimports.pinwire._transport.fabric.domain import Port
-from cython.cimports.pinwire._transport.fabric.packets import MOST_ASKS, Ask, Packets
+from cython.cimports.pinwire._transport.fabric.packets import MAX_ASKS, Packets, ReadRequest
 
 
 def serve(packets: Packets, port: pointer[Port], context: p_void) -> bint:
     """False if the provider fails, or if the peer asks for memory that it has no key to."""
     while packets.asks_served < packets.asks_heard:
-        ask = address(packets.asks[packets.asks_served % MOST_ASKS])
+        ask = address(packets.asks[packets.asks_served % MAX_ASKS])
         if ask.port == packets.epoch >> 32:
             entry = packets.domain.find_shown(ask.source_key)
             if entry == NULL:
@@ -31,8 +31,15 @@ def serve(packets: Packets, port: pointer[Port], context: p_void) -> bint:
     return True
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def push(
-    port: pointer[Port], ask: pointer[Ask], source: p_void, descriptor: p_void, context: p_void
+    port: pointer[Port],
+    ask: pointer[ReadRequest],
+    source: p_void,
+    descriptor: p_void,
+    context: p_void,
 ) -> cython.ssize_t:
     """An empty write follows with the news: ofi_rxm crashes if a write with both is cut off."""
     ep, peer, target, key = port.ep, port.peer, ask.target, ask.target_key
