@@ -13,8 +13,18 @@ STUBS := $(shell find src -name '*.pyi')
 demo: build
 	$(BIN)/pinwire bench
 
-test: build .venv/test.stamp doubles
-	$(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+# Most tests fork, which is several times slower once PyTorch and JAX have been imported. So the
+# files that import them run afterwards, in processes of their own.
+HEAVY = $(shell grep -rlE '^(import|from) (torch|jax|pandas|pyarrow)\b' --include 'test_*.py' tests)
+PYTEST = $(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test: build .venv/test.stamp doubles support
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) $(addprefix --ignore ,$(HEAVY))
+	$(PYTEST) $(HEAVY)
+endif
 
 check: build .venv/test.stamp
 	$(BIN)/ruff check
@@ -41,7 +51,7 @@ build: .venv/build.stamp
 	touch $@
 
 include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \
-	tests/devices/gpu.mk
+	tests/devices/gpu.mk tests/support/compiled/compiled.mk
 
 clean:
 	rm -rf .venv .venv-* build

@@ -34,7 +34,7 @@ def build(name, compiler, flags, modules=()):
     settings = {
         "Python_EXECUTABLE": sys.executable,
         "CMAKE_C_COMPILER": compiler,
-        "CMAKE_C_FLAGS": flags,
+        "CMAKE_C_FLAGS": f"{flags} -DPINWIRE_DEBUG",  # which turns on the assertions
         "CMAKE_C_COMPILE_OBJECT": _COMPILE,
     }
     definitions = [f"-D{key}={value}" for key, value in settings.items()]

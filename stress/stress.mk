@@ -12,7 +12,7 @@ stress-crowds: build
 	$(BIN)/python -m benchmarks crowds $(ARGS)
 
 stress-fuzz: .venv/stress.stamp
-stress-sanitize: doubles
+stress-sanitize: doubles support
 
 # Atheris brings libFuzzer.
 .venv/stress.stamp: .venv/tools.stamp

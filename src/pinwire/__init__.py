@@ -1,5 +1,8 @@
 """Moves arrays and tensors between processes: the right bytes, fast, or an exception."""
 
+import importlib as _importlib
+import typing as _typing
+
 from pinwire._api.connect import connect, pair
 from pinwire._api.connection import Connection
 from pinwire._api.listener import Listener, listen
@@ -27,7 +30,8 @@ from pinwire.errors import (
     UnavailableError,
 )
 
-from pinwire import aio, memory  # isort: skip
+if _typing.TYPE_CHECKING:
+    from pinwire import aio, memory
 
 __version__ = "0.1.0"
 
@@ -64,3 +68,14 @@ __all__ = [
     "wait",
     "wait_all",
 ]
+
+if not _typing.TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name: str) -> object:
+        """Imports `aio` and `memory` on first use, since most programs need neither."""
+        if name in ("aio", "memory"):
+            return _importlib.import_module(f"pinwire.{name}")
+        raise AttributeError(f"module 'pinwire' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -9,7 +9,7 @@ SITES = {
     "hardware_mr": "a software provider demands the registrations that verbs and EFA do",
     "ring_full": "a ring has no room, for one attempt",
 }
-_MAX_BLOCK = 2**32 - 1
+_MAX_NUMBER = 2**32 - 1
 
 
 class Fault(NamedTuple):
@@ -21,7 +21,7 @@ class Fault(NamedTuple):
 
 
 def parse_faults(value: object) -> dict[str, Fault]:
-    """Read `site=num:denom[:seed]`, comma separated."""
+    """Parses a comma-separated list of `site=num:denom[:seed]`."""
     if not isinstance(value, str):
         raise TypeError
     text = value.strip().lower()
@@ -32,7 +32,7 @@ def parse_faults(value: object) -> dict[str, Fault]:
         if site not in SITES or len(numbers) not in (2, 3):
             raise ValueError
         fault = Fault(*numbers)
-        if not all(0 <= number <= _MAX_BLOCK for number in fault):
+        if not all(0 <= number <= _MAX_NUMBER for number in fault):
             raise ValueError
         if fault.denominator == 0 or fault.numerator > fault.denominator:
             raise ValueError

@@ -1,7 +1,6 @@
-"""Every option, declared once: its type, default and help, as a keyword and as a variable."""
+"""Declares each option once, with its type, default and help, for keywords and the environment."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import os
@@ -22,11 +21,12 @@ _SIZE = re.compile(r"(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(e\+?\d{1,2})?\s*(?:([
 _MAX_SIZE = 2**60
 _TIME = re.compile(r"(.*?)(us|µs|ms|s|sec|min|h|)", re.DOTALL)
 _TIME_UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "min": 60, "h": 3600}
-_GROUPED = re.compile(r"\s*([1-9]\d{0,2})\.(\d{3})(?!\d)(.*)")  # a thousand, in many countries
+# 1.000 is a thousand in many countries.
+_GROUPED = re.compile(r"\s*([1-9]\d{0,2})\.(\d{3})(?!\d)(.*)")
 
 
 class Kind(NamedTuple):
-    """A type of value: how to read one, and how to describe the good ones."""
+    """A type of option value: its parser, and a description of valid values for error messages."""
 
     parse: Callable[[Any], Any]
     good: str
@@ -39,7 +39,7 @@ def _word(value: object) -> str:
 
 
 def _choice(*names: str, yes: str = "", no: str = "") -> Kind:
-    """One of `names`. The words of a switch stand for the names `yes` and `no`."""
+    """Makes a `Kind` that accepts one of `names`. True and false words map to `yes` and `no`."""
 
     def parse(value: object) -> str:
         word = _word(value)
@@ -155,7 +155,7 @@ class Options:
         SIZE, "256 MiB", "Unreceived data per connection; above it the sender is held back"
     )
     faults: Mapping[str, Fault] = _option(FAULTS, "none", "Faults to inject, for testing")
-    name: str | None = None  # of one connection, and so with no variable
+    name: str | None = None  # names one connection, so it has no environment variable
 
 
 class Keywords(TypedDict, total=False):
@@ -184,6 +184,8 @@ VARIABLES = {PREFIX + name.upper(): name for name in FIELDS}
 def _suggest(name: str, known: Mapping[str, object]) -> str:
     short = {one.removeprefix(PREFIX).lower(): one for one in known}
     typed = name.removeprefix(PREFIX).lower()[:100]
+    import difflib  # only a misspelt name needs it
+
     nearest = difflib.get_close_matches(typed, list(short), n=1, cutoff=0.7)
     nearest += [one for one in short if len(typed) > 2 and typed in one]
     return f"did you mean {short[nearest[0]]}?" if nearest else "docs/options.md lists them all"
@@ -214,7 +216,10 @@ def _parse(name: str, value: object, label: str) -> Any:
 
 
 def resolve(keywords: Mapping[str, object], name: object = None) -> Options:
-    """Keywords win over variables, and those over defaults. None, or a blank variable, is unset."""
+    """Builds the options from keywords, then environment variables, then defaults.
+
+    A keyword of None, or a blank variable, counts as unset.
+    """
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a str; got {type(name).__name__}")
     values: dict[str, Any] = {"name": name and str.__str__(name)}

@@ -32,7 +32,7 @@ class PeerClosedError(PinwireError, EOFError, BrokenPipeError):
 
 
 class PeerLostError(PinwireError, EOFError, BrokenPipeError):
-    """The peer died, or gave the connection up before it had finished."""
+    """The peer died, or abandoned the connection before it had finished."""
 
 
 class MismatchError(PinwireError, ValueError):
@@ -42,7 +42,7 @@ class MismatchError(PinwireError, ValueError):
 
 
 class LimitError(PinwireError, ValueError):
-    """A message or structure is past a stated limit."""
+    """A message or structure exceeds a documented limit."""
 
 
 class AuthError(PinwireError):
@@ -56,9 +56,9 @@ class ProtocolError(PinwireError):
 class UnavailableError(PinwireError):
     """A transport, path, device or framework that is needed cannot be used here.
 
-    If a message arrived but a framework for its arrays is missing, `value` holds the message
-    with NumPy arrays in their places. For a class that is not registered here, it has the
-    flattened parts in that place.
+    If a message arrived but a framework for its arrays is missing, `value` holds the message with
+    NumPy arrays in their places. If a class in the message is not registered here, `value` has the
+    instance's flattened parts in its place.
     """
 
     value: _Any = None

@@ -33,7 +33,7 @@ def act(what):
 
 
 def offer(table, nbytes, chart=b"", flags=0, space=0):
-    flags |= r.OFFER | CHARTED * bool(chart)
+    flags |= r.RTS | CHARTED * bool(chart)
     frame = bytearray(r.start(table + chart, nbytes, flags=flags, address=len(chart)))
     frame[1] = space
     return (SLOT, bytes([0, 1 << 3])), (MESSAGES, bytes(frame))
@@ -71,11 +71,11 @@ SEEDS = [
     steps(*loan(64, 64), *offer(_FORM, 32, chart(2, 16, 32, [(2, 16)], [3, 0]), LENT), act(RECV)),
     steps(*loan(8, 32, 4, 16), *offer(_FORM, 32, flags=LENT), act(RECV_STRIDED)),
     steps(*loan(32, 32), (MESSAGES, r.whole(_FORM[:3] + b"\1" + _FORM[4:])), act(RECV)),
-    steps(act(SEND), (CONTROL, r.note(r.CLEAR)), (CONTROL, r.note(r.STOP))),
-    steps(act(SEND_SHARED), (VERDICT, bytes([0, 1 << 3 | 1])), (CONTROL, r.note(r.DONE))),
+    steps(act(SEND), (CONTROL, r.note(r.CTS)), (CONTROL, r.note(r.STOP))),
+    steps(act(SEND_SHARED), (VERDICT, bytes([0, 1 << 3 | 1])), (CONTROL, r.note(r.FIN))),
     steps(act(SEND), (CONTROL, r.note(r.CREDIT, value=256)), (CONTROL, r.note(RELEASED))),
     steps((MESSAGES, r.whole(ask(0, 4), space=WINDOWS)), act(REVOKE)),
-    steps((MESSAGES, r.whole(ask(1, 0, [3, 9]), space=WINDOWS)), (CONTROL, r.note(r.CLEAR))),
+    steps((MESSAGES, r.whole(ask(1, 0, [3, 9]), space=WINDOWS)), (CONTROL, r.note(r.CTS))),
     steps(*offer(ask(2, 4), 32, space=WINDOWS), _BODY),
     steps(*offer(ask(2, 0, [15, 0, 7, 8]), 32, chart(0, 32, 32), space=WINDOWS), _BODY),
     steps(act(SERVE), (MESSAGES, r.whole(_FORM, bytes(32), space=CALLS))),

@@ -54,7 +54,7 @@ _SCRIPTS = [
     [offer(_FORM), act(frames.RECV_INTO), _POURED],
     [offer(_FORM), act(frames.RECV_INTO), act(frames.CANCEL), _POURED, act(frames.RECV)],
     [offer(_FORM), act(frames.RECV), (CONTROL, r.note(r.CANCEL))],
-    [act(frames.SEND), (CONTROL, r.note(r.CLEAR)), (CONTROL, r.note(r.STOP))],
+    [act(frames.SEND), (CONTROL, r.note(r.CTS)), (CONTROL, r.note(r.STOP))],
     [(MESSAGES, r.whole(frames.ask(0, 4), space=frames.WINDOWS))],
     [offer(frames.ask(2, 4), frames.WINDOWS), _POURED, act(frames.REVOKE)],
 ]

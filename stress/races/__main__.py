@@ -8,7 +8,10 @@ import sysconfig
 from stress import ROOT, builds
 
 FLAGS = "-fsanitize=thread -g1 -Wno-tsan"
-CACHES = ("cache", "entries", "ipc", "keys", "monitor", "ranges", "registry")
+CACHES = (
+    *(f"cache.{name}" for name in ("interval_tree", "lru", "mappings")),
+    *(f"rcache.{name}" for name in ("cache", "keys", "monitor", "table")),
+)
 HOME = ROOT / "build/races"
 
 modules = ["pinwire._linux.fork", *(f"pinwire._memory.{name}" for name in CACHES)]

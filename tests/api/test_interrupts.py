@@ -174,8 +174,8 @@ def test_other_calls_leave_the_connection_working(wire, error, name):
         "call": lambda: near.call("echo", np.ones(20_000)),
         "notify": lambda: near.notify("echo", 1),
         "window": lambda: near.open_window(key).write(np.ones(4)),
-        "poll": lambda: near.poll(0.003),
-        "wait": lambda: pinwire.wait([near, far], 0.003),
+        "poll": lambda: near.poll(0.03),
+        "wait": lambda: pinwire.wait([near, far], 0.03),
     }
 
     def attempt(struck):

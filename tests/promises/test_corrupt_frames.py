@@ -66,11 +66,11 @@ BAD_MESSAGES = {
     "table beyond the frame": [r.label(r.WHOLE, 200) + form(0)],
     "unknown space": [whole(form(0), space=200)],
     "no table": [whole(b"", b"abc")],
-    "huge table": [start(form(1), 1, flags=r.OFFER, table_size=1 << 40)],
+    "huge table": [start(form(1), 1, flags=r.RTS, table_size=1 << 40)],
     "size that wraps": [start(form(1), 2**64 - 16)],
     "eager beyond the credit": [start(form(1 << 30), 1 << 30)],
-    "slot out of range": [start(form(9), 9, flags=r.OFFER, slot=32768)],
-    "too many runs": [start(form(MIB), MIB, flags=r.OFFER, runs=1 << 40)],
+    "slot out of range": [start(form(9), 9, flags=r.RTS, slot=32768)],
+    "too many runs": [start(form(MIB), MIB, flags=r.RTS, runs=1 << 40)],
     "longer than it said": [start(form(2), 2, b"abc")],
     "more than it said": [start(form(2), 2, b"a"), r.more(b"bc")],
     "shape above the payload": [whole(form(4000), b"abc")],
@@ -145,13 +145,13 @@ BAD_FRAMES = {
     "unknown note": (waiting, CONTROL, note(99)),
     "short note": (waiting, CONTROL, note(r.CREDIT, value=1)[:24]),
     "negative credit": (waiting, CONTROL, note(r.CREDIT, value=-1)),
-    "unknown way": (offered, CONTROL, note(r.CLEAR, way=9)),
-    "unknown fallback": (offered, CONTROL, note(r.CLEAR, fallback=99)),
-    "clear past the end": (offered, CONTROL, note(r.CLEAR, offset=MIB + 1)),
-    "put past the end": (offered, CONTROL, note(r.CLEAR, way=r.PUT, offset=1, value=MIB)),
-    "negative put": (offered, CONTROL, note(r.CLEAR, way=r.PUT, value=-1)),
-    "done without a verdict": (offered, CONTROL, note(r.DONE)),
-    "not data": (waiting, BULK, r.data(b"x", kind=r.CLEAR)),
+    "unknown way": (offered, CONTROL, note(r.CTS, way=255)),
+    "unknown fallback": (offered, CONTROL, note(r.CTS, fallback=99)),
+    "clear past the end": (offered, CONTROL, note(r.CTS, offset=MIB + 1)),
+    "put past the end": (offered, CONTROL, note(r.CTS, way=r.PUT, offset=1, value=MIB)),
+    "negative put": (offered, CONTROL, note(r.CTS, way=r.PUT, value=-1)),
+    "done without a verdict": (offered, CONTROL, note(r.FIN)),
+    "not data": (waiting, BULK, r.data(b"x", kind=r.CTS)),
     "short data": (waiting, BULK, note(r.DATA)),
     "data past the target": (accepted, BULK, r.data(b"x" * 4097)),
     "data out of order": (accepted, BULK, r.data(b"x", offset=4096)),
@@ -316,8 +316,8 @@ def suffer_damage(listener, frames, seed):
         requests += [victim.irecv_into(guarded[1]) for _ in range(dice.choice([0, 0, 3, 9]))]
         peer.poke(r.SLOTS, 1 << 3)
         script = [(MESSAGES, frame) for frame in frames]
-        script += [(MESSAGES, start(form(9000), 9000, flags=r.OFFER))]
-        script += [(CONTROL, note(r.CLEAR)), (CONTROL, note(r.STOP)), (BULK, r.data(bytes(9000)))]
+        script += [(MESSAGES, start(form(9000), 9000, flags=r.RTS))]
+        script += [(CONTROL, note(r.CTS)), (CONTROL, note(r.STOP)), (BULK, r.data(bytes(9000)))]
         spoiled = dice.randrange(len(script))
         for index, (lane, frame) in enumerate(script):
             peer.write(lane, damage(dice, frame) if index == spoiled else frame)

@@ -114,8 +114,8 @@ BAD_FRAMES = {
     "a view longer than its loan": [region(), lend(), view(4096)],
     "a shape that is not its loan's": [region(), lend((3, 8), run=2, nbytes=6), view(2, 3)],
     "an aborted loan": [region(), lend(), r.label(r.ABORT), view(3)],
-    "a payload without loans": [start(form(3), 3, flags=r.OFFER | LENT)],
-    "a payload longer than its loans": [region(), lend(), start(form(9), 9, flags=r.OFFER | LENT)],
+    "a payload without loans": [start(form(3), 3, flags=r.RTS | LENT)],
+    "a payload longer than its loans": [region(), lend(), start(form(9), 9, flags=r.RTS | LENT)],
     "a lent payload that is no offer": [region(), lend(), start(form(3), 3, flags=LENT)],
 }
 

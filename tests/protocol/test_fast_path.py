@@ -1,4 +1,4 @@
-"""Whatever the express path for small arrays cannot do is left, whole, for the general path."""
+"""Whatever the fast path for small arrays cannot do is left, whole, for the general path."""
 
 import numpy as np
 import pytest
@@ -129,3 +129,26 @@ def test_closing_is_noticed(warm):
     for use in receiver.recv, lambda: receiver.send(b"a"):
         with pytest.raises(pinwire.PeerClosedError):
             use()
+
+
+@pytest.mark.parametrize("with_handlers", [False, True])
+def test_small_arrays_and_bytes_take_the_fast_path_and_others_do_not(warm, with_handlers):
+    ends = sender, receiver = warm()
+    if with_handlers:
+        receiver.on("echo", lambda value: value)
+        assert sender.call("echo", 1, timeout=PATIENCE) == 1
+
+    def fast_shares(value):
+        """Of the sends and of the receives. The handler thread may read a frame now and then."""
+        before = [end._source().fast_path_count for end in ends]
+        for _ in range(1000):
+            sender.send(value)
+            receiver.recv(timeout=PATIENCE)
+        after = [end._source().fast_path_count for end in ends]
+        return [round((new - old) / 1000) for old, new in zip(before, after, strict=True)]
+
+    assert fast_shares(noise(8)) == fast_shares(b"abc") == [1, 1]
+    assert fast_shares(noise(64)[::2]) == [0, 1]
+    assert fast_shares([b"abc"]) == [0, 0]
+    if with_handlers:
+        assert sender.call("echo", 2, timeout=PATIENCE) == 2

@@ -10,9 +10,9 @@ import struct
 from pinwire._wireup.unix_address import Address
 from support.peers import PATIENCE
 
-WHOLE, START, MORE, ABORT, CLEAR, STOP, DONE, CANCEL, PUSHED, CREDIT, DATA = range(1, 12)
+WHOLE, START, MORE, ABORT, CTS, STOP, FIN, CANCEL, PUSHED, CREDIT, DATA = range(1, 12)
 STREAM, GET, PUT = 0, 3, 5
-OFFER = 4
+RTS = 4
 MESSAGES, CONTROL, BULK = range(3)
 UINT8 = 3
 
@@ -140,7 +140,7 @@ class Rogue:
 
     def offer(self, nbytes, **fields):
         self.poke(SLOTS, 1 << 3)
-        self.write(MESSAGES, start(form(nbytes), nbytes, flags=OFFER, **fields))
+        self.write(MESSAGES, start(form(nbytes), nbytes, flags=RTS, **fields))
 
     def has_answer(self):
         """Whether the victim has written to its control lane."""

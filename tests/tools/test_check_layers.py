@@ -17,6 +17,8 @@ STATEMENTS = [
     ("py", "from cython.cimports.pinwire.{}.module import name"),
     ("py", "from cython.cimports.pinwire import {}"),
     ("py", "import cython.cimports.pinwire.{}.module as module"),
+    ("py", "importlib.import_module('pinwire.{}.module')"),
+    ("py", "NAME = f'pinwire.{}.{{kind}}'"),
     ("pyi", "from pinwire.{}.module import Name"),
     ("pxd", "from pinwire.{}.module cimport Name  # why"),
     ("pxd", "from pinwire.{}.module cimport (\n    Name,  # (why)\n)"),
@@ -52,3 +54,28 @@ def test_the_package_itself_is_the_top_layer(tmp_path, statement):
 def test_a_module_in_no_layer_is_reported(tmp_path):
     [report] = check(tmp_path, "stray.py", "")
     assert "no layer" in report
+
+
+@pytest.mark.parametrize(
+    ("suffix", "statement"),
+    [
+        ("py", "from pinwire._api import first"),
+        ("py", "def late(): from pinwire._api.first import name"),
+        ("py", "importlib.import_module('pinwire._api.first')"),
+        ("pxd", "from pinwire._api.first cimport Name"),
+    ],
+)
+def test_a_cycle_within_a_layer_is_reported(tmp_path, suffix, statement):
+    assert check(tmp_path, "_api/first.py", "from pinwire._api.rpc import second") == []
+    [report] = check(tmp_path, f"_api/rpc/second.{suffix}", statement)
+    assert "cycle" in report and "_api.first" in report and "_api.rpc.second" in report
+
+
+def test_an_import_for_annotations_alone_makes_no_cycle(tmp_path):
+    check(tmp_path, "_api/first.py", "from pinwire._api import second")
+    assert check(tmp_path, "_api/second.py", "if TYPE_CHECKING: import pinwire._api.first") == []
+
+
+def test_a_folder_holds_at_most_16_modules(tmp_path):
+    reports = [check(tmp_path, f"_api/module{number}.py", "") for number in range(17)]
+    assert not any(reports[:16]) and "17 modules" in reports[16][0]

@@ -10,7 +10,7 @@ import pytest
 from support import gear
 from support.doubles import checked
 from support.peers import ANY_PORT, PATIENCE, Wire, eventually
-from support.rogue import BULK, MESSAGES, OFFER, data, form, start, whole
+from support.rogue import BULK, MESSAGES, RTS, data, form, start, whole
 from support.stage import MIB, Flag, hold_gil, linger, pattern, same, shared, within
 from support.tcp_rogue import TcpRogue, framed
 
@@ -186,7 +186,7 @@ def test_a_withdrawn_receive_on_a_device_loses_nothing(wire):
         first, second = (gear.tensor(np.zeros(SIZE, np.uint8), "cuda:0") for _ in range(2))
         with TcpRogue(wire.listen()) as peer:
             request = peer.victim.irecv_into(first)
-            peer.write(framed(MESSAGES, start(form(SIZE), SIZE, flags=OFFER)))
+            peer.write(framed(MESSAGES, start(form(SIZE), SIZE, flags=RTS)))
             peer.next_frame()
             peer.write(
                 framed(BULK, data(bytes(source[:9000]))), framed(MESSAGES, whole(form(0), tag=1))

@@ -25,7 +25,7 @@ def listener(cleanup):
 
 
 def offer(size):
-    return framed(MESSAGES, start(form(size), size, flags=r.OFFER))
+    return framed(MESSAGES, start(form(size), size, flags=r.RTS))
 
 
 def poured(body, **fields):
@@ -37,7 +37,7 @@ def cleared(peer, size=SIZE):
     target = np.zeros(size, np.uint8)
     request = peer.victim.irecv_into(target)
     peer.write(offer(size))
-    assert peer.next_frame()[0] == r.CLEAR
+    assert peer.next_frame()[0] == r.CTS
     return request, target
 
 
@@ -63,10 +63,10 @@ BAD_STREAMS = {
     "poured message": framed(MESSAGES, bytes(56), b"x"),
     "poured without its note": framed(BULK, bytes(8), b"x"),
     "too much poured": framed(BULK, r.data(b""), poured_size=2**32 - 1),
-    "bulk of another kind": framed(BULK, r.data(b"x", kind=r.CLEAR)),
+    "bulk of another kind": framed(BULK, r.data(b"x", kind=r.CTS)),
     "short control": framed(CONTROL, note(r.CREDIT, value=1)[:24]),
     "eager beyond the credit": framed(MESSAGES, start(form(1 << 30), 1 << 30)),
-    "a chart": framed(MESSAGES, start(form(9) + bytes(8), 9, flags=r.OFFER | 128, address=8)),
+    "a chart": framed(MESSAGES, start(form(9) + bytes(8), 9, flags=r.RTS | 128, address=8)),
     **{f"local message {kind}": framed(MESSAGES, note(kind)) for kind in range(12, 16)},
     **{f"local note {kind}": framed(CONTROL, note(kind)) for kind in range(16, 19)},
 }
@@ -107,10 +107,10 @@ def test_no_payload_lands_out_of_place(listener, frame):
 @pytest.mark.parametrize(
     "answer",
     [
-        *(note(r.CLEAR, way=way, value=8) for way in (*range(1, 10), 200)),
-        note(r.CLEAR, offset=MIB + 1),
-        note(r.CLEAR, value=2 * MIB),
-        note(r.DONE),
+        *(note(r.CTS, way=way, value=8) for way in (*range(1, 10), 200)),
+        note(r.CTS, offset=MIB + 1),
+        note(r.CTS, value=2 * MIB),
+        note(r.FIN),
     ],
     ids=range(13),
 )

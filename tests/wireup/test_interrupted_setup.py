@@ -11,6 +11,7 @@ from support.peers import ANY_PORT, KEY, PATIENCE, eventually, unique_address
 
 import pinwire
 
+SETUP = "pinwire._api", "pinwire._wireup", "pinwire._linux.poller", "pinwire._util.deadline"
 PLACES = {
     "shm": (unique_address, {}),
     "tcp": (lambda: ANY_PORT, {"authkey": KEY}),
@@ -23,7 +24,7 @@ def interrupt_at(point, call):
     points = itertools.count()
 
     def profile(frame, event, _):
-        ours = frame.f_globals["__name__"].startswith(("pinwire._api", "pinwire._wireup"))
+        ours = frame.f_globals["__name__"].startswith(SETUP)
         if ours and event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
 

@@ -7,7 +7,7 @@ cdef object tag_to_int(Tag tag)
 cdef int64_t read_timeout(object timeout) except -1
 
 
-# The defaults cost no call.
+# These are inline so that the default arguments cost no function call.
 
 cdef inline int read_selector(Selector* selector, object tag, object mask) except -1:
     if tag is not None or mask is not None:
@@ -17,5 +17,5 @@ cdef inline int read_selector(Selector* selector, object tag, object mask) excep
 
 
 cdef inline int64_t read_deadline(object timeout) except -1:
-    # In the monotonic clock's nanoseconds; 0 for a timeout of 0.
+    # Returns nanoseconds on the monotonic clock, or 0 for a timeout of 0.
     return INT64_MAX if timeout is None else read_timeout(timeout)

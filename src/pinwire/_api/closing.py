@@ -34,7 +34,7 @@ def close(endpoint: Endpoint, timeout: object) -> None:
 @cython.final
 @cython.cclass
 class Closer:
-    """One caller's part. Inside its `with`, the caller waits until `is_over` or it gives up."""
+    """One caller's share of a close. Inside `with`, it waits until `is_over` or its timeout."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -44,7 +44,8 @@ class Closer:
         if endpoint.generation != fork.generation:
             endpoint.release()
         elif not endpoint.shutting:
-            # Counted first, since the next step wakes threads whose errors would abort it.
+            # Count this closer first: the next step wakes threads whose errors would otherwise
+            # abort the endpoint.
             self.has_joined = True
             endpoint.closers += 1
             endpoint.stop_receiving()
@@ -83,10 +84,10 @@ class Closer:
             )
         if endpoint.told_of_loss:
             return
-        if endpoint.lost_sends:
+        if endpoint.counters.lost_sends:
             raise PeerLostError(
                 f"{endpoint.name}: the peer died, or gave up on an error, before it had received "
-                f"{endpoint.lost_sends} of the sends that close was finishing"
+                f"{endpoint.counters.lost_sends} of the sends that close was finishing"
             )
         if not endpoint.delivered:
             raise TimeoutError(f"{endpoint.name} closed before the peer acknowledged what was sent")

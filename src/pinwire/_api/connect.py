@@ -25,9 +25,9 @@ _MIN_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
 
 
 def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
-    """Two connected ends. An unused one can go to another process, like an end of a Pipe.
+    """Returns two connected ends. An unused one can go to another process, like an end of a Pipe.
 
-    Errors call them by `name`.
+    Error messages refer to them by `name`.
     """
     settings = resolve(options, name)
     negotiation.check(settings, None)
@@ -41,7 +41,7 @@ def connect(
 ) -> Connection:
     """Connects to a listener, trying again until it is up or `timeout` seconds have passed.
 
-    Errors call the connection by `name`, or else by the address.
+    Error messages refer to the connection by `name`, or else by the address.
     """
     with closing(attempts(address, timeout, resolve(options, name))) as steps:
         while True:

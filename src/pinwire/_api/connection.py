@@ -1,5 +1,5 @@
 # cython: binding=False, embedsignature.format=clinic
-"""The connection that users hold. Its methods are built-in ones, which are faster to call."""
+"""The connection that users hold. Its methods compile to built-ins, which are faster to call."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._api.wait import Waitable, wait_for
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire
-from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, Envelope
 from cython.cimports.pinwire._protocol.fast_path import Whole
 from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.op import CLOSED_HERE, Envelope
 
 from pinwire._api import shutdown
 from pinwire._api.reports import Peer
@@ -136,7 +136,7 @@ class Connection(Waitable):
         return request.start(self.filling(target, address(selector), partial, DEFER))
 
     def _irecv_into(self, target: object, tag: object, mask: object, partial: bint) -> Request:
-        """Unlike a request that took the express path, this one can give its message back."""
+        """Starts a `recv_into` off the fast path, so that it can still give its message back."""
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
         return request.start(self.filling(target, address(selector), partial, DEFER))
@@ -157,7 +157,7 @@ class Connection(Waitable):
         return found
 
     def poll(self, timeout: object = 0) -> bool:
-        """Whether there is a message, or the peer is gone: `recv` would not have to wait."""
+        """Whether `recv` would not have to wait, because a message is here or the peer is gone."""
         selector = cython.declare(Selector)
         read_selector(address(selector), None, None)
         return bool(wait_for([self], address(selector), read_deadline(timeout)))
@@ -206,9 +206,10 @@ class Connection(Waitable):
             self.use()
         self.endpoint.check()
         self.endpoint.is_awaited = True
-        if not (certain or self.endpoint.queued or self.endpoint.error or self.endpoint.closing):  # noqa: SIM102
-            if not self.endpoint.link.poll():
-                return False
+        may_be_ready: bint = certain or self.endpoint.receiving.queued != 0
+        may_be_ready |= self.endpoint.error != 0 or self.endpoint.closing
+        if not (may_be_ready or self.endpoint.link.poll()):
+            return False
         seen = cython.declare(Envelope)
         outcome = post.probe(self.endpoint, wire.USER, selector, address(seen), NULL)
         if outcome == CLOSED_HERE:
@@ -218,17 +219,20 @@ class Connection(Waitable):
     # Windows
 
     def expose(self, arrays: object, *, axis: object = 0, writable: bint = False) -> object:
-        """Lets the peer read, and perhaps write, rows of one array or of a list of like arrays."""
+        """Lets the peer read, and perhaps write, rows of one array or of a list of similar ones."""
         return windows.expose(self, arrays, axis, writable)
 
     def open_window(self, key: object) -> object:
-        """Opens a window of the peer's, by the key that `expose` gave it."""
+        """Opens one of the peer's windows, given the key that its `expose` produced."""
         return windows.open_window(self, key)
 
     # Active messages
 
     def on(self, name: object, handler: Callable) -> None:
-        """Has `handler(obj)` serve the peer's calls of `name`, on a library thread, in order."""
+        """Registers `handler(obj)` for the peer's calls of `name`.
+
+        Handlers run in order, on a library thread.
+        """
         server.register(self, name, handler, None)
 
     def call(self, name: object, obj: object = None, *, timeout: object = None) -> object:
@@ -236,7 +240,7 @@ class Connection(Waitable):
         return client.call(self, name, obj, timeout)
 
     def notify(self, name: object, obj: object = None) -> None:
-        """Has the peer's handler run, without waiting for its result."""
+        """Runs the peer's handler, without waiting for its result."""
         self._isend_named(wire.CALLS, 0, server.check_name(name), obj, True)
 
     def _isend_named(
@@ -263,7 +267,7 @@ class Connection(Waitable):
         operation.prepare_receive(address(selector), None)
         return request.start(operation)
 
-    # Life
+    # Lifetime and state
 
     def use(self) -> Endpoint:
         if self.endpoint is None:
@@ -286,12 +290,12 @@ class Connection(Waitable):
 
     @property
     def transport(self) -> str:
-        """What carries its messages: `shm`, `fabric` or `socket`."""
+        """The transport that carries its messages: `shm`, `fabric` or `socket`."""
         return "shm" if self.endpoint is None else self.endpoint.transport
 
     @property
     def name(self) -> str:
-        """What errors call this connection: the `name` that it was given, or else its address."""
+        """The name in its error messages: the `name` that it was given, or else its address."""
         return self.unused.label if self.endpoint is None else self.endpoint.given_name
 
     @property

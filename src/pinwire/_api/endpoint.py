@@ -11,18 +11,17 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, swap
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import close, post, wire
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol.channel import Channel, Tally
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.op import (
     DEVICE_FAILED,
     MALFORMED,
     NO_MEMORY,
     PEER_CLOSED,
     PEER_LOST,
-    Channel,
     Envelope,
     Op,
-    Tally,
 )
-from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import allocator, channel_set, spin
 from cython.cimports.pinwire._transport.link import DELIVERED, UNDER_WAY, Delivery, Link
 
@@ -43,7 +42,7 @@ abandoned = cython.declare(set, set())
 
 @cython.cclass
 class Held:
-    """The owner of an operation, which the channel keeps alive while that is pending."""
+    """The owner of an operation, which the channel keeps alive while the operation is pending."""
 
     def retire(self) -> cython.int:
         return 0
@@ -61,7 +60,7 @@ class Endpoint(Channel):
         peer_max_queued: int,
         peer_pickles: bool,
     ) -> None:
-        """Takes over the link. `prepare_process` comes first, and `announce` afterwards.
+        """Takes over the link. Call `prepare_process` before this, and `announce` after it.
 
         It runs no Python code, so no signal handler can leave it half done.
         """
@@ -69,16 +68,16 @@ class Endpoint(Channel):
         self.hooks, self.generation = [], fork.generation
         self.may_pickle = options.allow_pickle and peer_pickles
         self.max_message_bytes = options.max_message_bytes
-        self.eager_limit, self.strict = options.eager_limit, options.strict
-        self.max_queued = options.max_queued_bytes
-        self.keeps_mappings, self.gdrcopy = options.cache != "no", options.gdrcopy
-        self.credit = self.peer_max_queued = peer_max_queued
-        self.cma = CMA_SETTINGS.index(options.cma)
+        self.settings.eager_limit, self.settings.strict = options.eager_limit, options.strict
+        self.settings.max_queued = options.max_queued_bytes
+        self.settings.keeps_mappings, self.settings.gdrcopy = options.cache != "no", options.gdrcopy
+        self.sending.credit = self.settings.peer_max_queued = peer_max_queued
+        self.settings.cma = CMA_SETTINGS.index(options.cma)
         limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)
         spin.set_limit(address(self.spin), limit)
         self.link, self.transport = link, link.name
         if not link.is_local:
-            self.remote, self.cma = reports.PATHS.index(link.name), wire.CMA_OFF
+            self.remote, self.settings.cma = reports.PATHS.index(link.name), wire.CMA_OFF
         self.exposures, self.free_windows = {}, []
         open_endpoints.add(self)
         try:
@@ -92,7 +91,7 @@ class Endpoint(Channel):
 
     def announce(self) -> None:
         close_abandoned()
-        cma = CMA_SETTINGS[self.cma]
+        cma = CMA_SETTINGS[self.settings.cma]
         log.debug("%s: connected by %s, with cma=%s", self.name, self.transport, cma)
 
     @property
@@ -107,7 +106,7 @@ class Endpoint(Channel):
 
     @property
     def name(self) -> str:
-        """For errors: its own name, and its peer's."""
+        """The name for error messages, which identifies both the connection and its peer."""
         label = self.label if self.label.isprintable() else repr(self.label)
         pid, where = self.peer_pid, self.peer_address
         if pid:
@@ -117,7 +116,7 @@ class Endpoint(Channel):
         return f"{label} (peer {where.removeprefix('tcp://')})"
 
     def check(self) -> cython.int:
-        """Comes before any use, since a forked child has neither the memory nor a sound lock."""
+        """Raises in a forked child, which has neither the shared memory nor a usable lock."""
         if self.generation != fork.generation:
             raise errors.ClosedError(
                 f"{self.name} is in use by the process that this one forked from"
@@ -125,7 +124,7 @@ class Endpoint(Channel):
         return 0
 
     def reap(self) -> cython.int:
-        """Lets go of the operations that finished while nobody waited for them."""
+        """Retires the operations that finished while no thread was waiting for them."""
         if self.retired == NULL:
             return 0
         owners = []
@@ -151,15 +150,15 @@ class Endpoint(Channel):
         if not self.logged_paths & 1 << path:
             self.logged_paths |= 1 << path
             log.debug("%s: first message by the path %s", self.name, reports.PATHS[path])
-        if load(address(self.unreported)):
-            reasons = swap(address(self.unreported), 0)
+        if load(address(self.counters.unreported)):
+            reasons = swap(address(self.counters.unreported), 0)
             for reason in range(cast(cython.int, wire.FALLBACKS)):
                 if reasons & 1 << reason:
                     warn_of_fallback(reason, self.name)
         return 0
 
     def failure(self, error: cython.int) -> object:
-        """The exception for an error of the channel as a whole."""
+        """Returns the exception for an error of the channel as a whole."""
         if error == PEER_CLOSED:
             return errors.PeerClosedError(f"{self.name}: the peer has closed the connection")
         if error == PEER_LOST:
@@ -196,25 +195,40 @@ class Endpoint(Channel):
         of_host: dict = post.ipc_stats(self, False)
         of_devices: dict = post.ipc_stats(self, True)
         return {
-            "sent": totals(self.sent),
-            "received": totals(self.received),
-            "unexpected": self.unexpected,
-            "queued": self.queued,
+            "sent": totals(self.counters.sent),
+            "received": totals(self.counters.received),
+            "unexpected": self.counters.unexpected,
+            "queued": self.receiving.queued,
             "ipc_cache": {name: of_host[name] + of_devices[name] for name in of_host},
             "fallbacks": {
-                text: self.fallbacks[reason]
+                text: self.counters.fallbacks[reason]
                 for reason, text in enumerate(reports.FALLBACKS)
-                if self.fallbacks[reason]
+                if self.counters.fallbacks[reason]
             },
             **self.link.stats(),
         }
 
     def watch(self) -> int:
-        """Returns a descriptor that is signalled at the next news, or -1 once there can be none."""
+        """Returns a descriptor that is signalled at the next event, or -1 if none can come."""
         if self.shut or self.generation != fork.generation:
             return -1
         self.link.watch()
         return self.link.event_fd
+
+    def watch_calls(self) -> int:
+        """Like `watch`, but for incoming calls.
+
+        Ordinary messages need not signal the descriptor.
+        """
+        if self.shut or self.generation != fork.generation:
+            return -1
+        self.link.watch_calls()
+        return self.link.event_fd
+
+    @property
+    def fast_path_count(self) -> int:
+        """How many messages have been sent or received by the fast path."""
+        return self.counters.fast_path
 
     def advance(self) -> None:
         """Does the light work that pending requests wait for."""
@@ -233,14 +247,14 @@ class Endpoint(Channel):
             post.unclaim(self, claimed, True)
 
     def stop_receiving(self) -> bint:
-        """The first step of closing. False if it had been taken."""
+        """Takes the first step of closing. Returns False if it was already taken."""
         first: bint
         with cython.nogil:
             first = close.stop_receiving(self)
         return first
 
     def part(self, patience: int64_t) -> bint:
-        """For an endpoint without requests: ends the stream. False while that is under way."""
+        """Ends the stream of an idle endpoint. Returns False while delivery is still under way."""
         delivery: Delivery = DELIVERED
         self.parted_at = self.parted_at or now()
         if self.remote and not self.shutting:
@@ -256,7 +270,7 @@ class Endpoint(Channel):
             self.shut_down(False)
 
     def shut_down(self, complete: bint) -> None:
-        """The last step of closing. Unless the stream is `complete`, the peer has lost it."""
+        """Takes the last step of closing. Unless `complete`, the peer sees a lost connection."""
         if self.generation != fork.generation:
             self.release()
         elif not self.shutting:
@@ -283,7 +297,7 @@ class Endpoint(Channel):
             prepare_device.release(self, not open_endpoints)
 
     def abandon(self) -> None:
-        """Its connection was dropped: it closes now, or by itself once its requests finish."""
+        """Closes the endpoint of a dropped connection, now or once its requests have finished."""
         if self.generation == fork.generation and close.abandon(self):
             abandoned.add(self)
         elif self.generation != fork.generation:
@@ -327,7 +341,7 @@ def adopt(unused: object, end: object, options: Options, label: str) -> None:
 
 
 def call_locked(lock: object, function: object, *arguments: object) -> object:
-    """In plain Python an exception can come between a `with` block and its lock's release."""
+    """Calls `function` under `lock`. In uncompiled Python, an interrupt could skip the release."""
     with lock:
         return function(*arguments)
 

@@ -30,7 +30,7 @@ _open_backlogs: set["Backlog"] = set()
 
 
 class Backlog:
-    """The part of a listener that the handshake thread holds, so that the rest can be dropped."""
+    """The state that the handshake thread holds, kept apart so that a Listener can be collected."""
 
     def __init__(self, address: Address | HostAddress, options: Options) -> None:
         self.address, self._options = address, options
@@ -80,7 +80,7 @@ class Backlog:
                     new = handshake.welcome(end, options, name, terms, adopt)
             self._connections.append(new)
         self._event_fd.ring()
-        if self not in _open_backlogs:  # the collector has closed it, on this thread
+        if self not in _open_backlogs:  # a garbage collection on this thread has closed it
             self._turn_away()
 
     def _turn_away(self) -> None:
@@ -93,12 +93,12 @@ class Backlog:
             raise ClosedError(f"the listener at {self.address} belongs to this process's parent")
         if self not in _open_backlogs:
             raise ClosedError(f"the listener at {self.address} is closed")
-        while self._is_welcoming:  # that client expects to be in the backlog already
+        while self._is_welcoming:  # that client's `connect` may already have returned
             time.sleep(0.0001)
         return bool(self._connections)
 
     def take(self, taken: list[Connection]) -> bool:
-        """Adds the oldest to `taken`, in one step that no signal handler can split."""
+        """Moves the oldest connection to `taken`, in one step that no signal handler can split."""
         if self.is_ready():
             with suppress(IndexError):
                 taken += map(deque.popleft, [self._connections])
@@ -119,7 +119,7 @@ class Backlog:
         return self._event_fd.watch()
 
     def advance(self) -> None:
-        """The handshake thread does all the work."""
+        """Does nothing, because the handshake thread does all the work."""
 
     def close(self) -> None:
         try:
@@ -149,7 +149,7 @@ class Listener(Waitable):
 
     @property
     def address(self) -> str:
-        """What to give `connect`. For port 0, it has the port that was chosen."""
+        """The address to pass to `connect`. For port 0, it has the port that was chosen."""
         return str(self._backlog.address)
 
     def accept(self, timeout: Timeout = None) -> Connection:
@@ -203,7 +203,7 @@ def listen(address: Where, *, name: str | None = None, **options: Unpack[Keyword
     where, settings = parse(address), resolve(options, name)
     negotiation.check(settings, where)
     with explain_descriptors("a listener", 5):
-        # The listener comes first, so that it closes what Ctrl-C leaves half open.
+        # Create the listener first, so that its finaliser closes whatever Ctrl-C leaves half open.
         listener = Listener(backlog := Backlog(where, settings))
         backlog.open()
         return listener

@@ -1,4 +1,4 @@
-"""What a probe finds."""
+"""The `Message` that a probe returns."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire
-from cython.cimports.pinwire._protocol.channel import Envelope
 from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
+from cython.cimports.pinwire._protocol.op import Envelope
 
 
 def probe(
     endpoint: Endpoint, connection: object, selector: pointer[Selector], claim: bint
 ) -> Message:
-    """None if nothing matches yet."""
+    """Returns None if no message matches yet."""
     seen = cython.declare(Envelope)
     endpoint.is_awaited = True
     message: Message = Message.__new__(Message)
@@ -62,7 +62,7 @@ class Message:
         return self.filling(target, partial, deadline).run(deadline, timeout)
 
     def discard(self) -> None:
-        """Throws this claimed message away. Its sender succeeds."""
+        """Discards this claimed message. The peer's send still succeeds."""
         self.check()
         envelope, self.claim.envelope = self.claim.envelope, NULL
         post.unclaim(self.endpoint, envelope, True)
@@ -88,14 +88,14 @@ class Message:
         operation = new_operation(self.endpoint, wire.USER)
         anything = Selector(Tag(0, 0), Tag(0, 0))
         operation.prepare_receive(address(anything), device)
-        self.check()  # again: loading a back end may have let another thread in
+        self.check()  # another thread may have taken it while a back end loaded
         operation.claim = self.claim
         return operation
 
     def filling(self, target: object, partial: bint, deadline: int64_t) -> Operation:
         operation = self.receiving(None)
         operation.aim(target, partial, deadline)
-        self.check()  # again: taking the target may have let another thread in
+        self.check()  # another thread may have taken it while the target was prepared
         return operation
 
     def __repr__(self) -> str:

@@ -18,7 +18,8 @@ from pinwire.errors import ClosedError
 unused_ends: set["PairEnd"] = set()
 _guard = RLock()
 _forker = _parent = -1  # the process that is forking, and the one that this was forked from
-_inherited: dict["PairEnd", Endpoint] = {}  # ends of the parent's, whose other ends are in use here
+# Maps each inherited copy of a parent's end to the endpoint of the other end, which is in use here.
+_inherited: dict["PairEnd", Endpoint] = {}
 
 
 class PairEnd:
@@ -26,14 +27,14 @@ class PairEnd:
         self._end, self._options = end, options
         self.endpoint: Endpoint | None = None
         self.closed = False
-        self._creator = 0  # a pid, unless this end came by a pickle
+        self._creator = 0  # the creator's pid, or 0 if this end was unpickled
         self._other: Callable[[], PairEnd | None] = lambda: None
         unused_ends.add(self)
 
     def open(self) -> Endpoint:
         """Makes this process the end's owner, if no other has used it.
 
-        After an interrupt, the next call goes on where this one was.
+        After an interrupt, the next call resumes where this one stopped.
         """
         return call_locked(_guard, self._open)
 
@@ -75,7 +76,7 @@ class PairEnd:
                 self._end.count_copies(-1)
             if deliberate and self._creator == os.getpid():
                 self._end.leave()
-        self._end.close()  # which an interrupt may have kept the last call from
+        self._end.close()  # repeated, in case an interrupt cut the last call short
         unused_ends.discard(self)
 
     def note_copy(self) -> None:

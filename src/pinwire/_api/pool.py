@@ -41,7 +41,7 @@ named_dtypes = cython.declare(dict, {})
 
 
 def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> object:
-    """An array that peers on this host can map, with unspecified contents.
+    """Returns an array that peers on this host can map, with unspecified contents.
 
     It is a NumPy array on the host, and a `Tensor` on a device.
     """
@@ -52,7 +52,7 @@ def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> 
         lengths = tuple([wanted.lengths[axis] for axis in range(wanted.ndim)])
         return tensor_of(strided.allocate(backend_for(device), lengths, dtype))
     look_after_heap()
-    holder = allocation.hold(heap.shelf_for(wanted.nbytes), wanted.nbytes)
+    holder = allocation.hold(heap.size_class_for(wanted.nbytes), wanted.nbytes)
     return array_of(holder, address(wanted), dtype)
 
 
@@ -86,14 +86,15 @@ class Pool:
         look_after_heap()
         allocation.check_room(self.count * self.shape.nbytes)
         size: uint64_t = max(self.shape.nbytes, 1)
-        shelf = heap.open_shelf(size, self.count)
+        shelf = heap.open_size_class(size, self.count)
         if shelf == NULL:
             raise MemoryError(f"cannot allocate {sizeof(SizeClass)} bytes for a pool")
         self.shelf, self.generation = shelf, fork.generation
         holders = [allocation.hold(shelf, size) for _ in range(self.count)]
         holder: Holder
         for holder in holders if size >= 64 << 10 else ():
-            # Or the first write to each array would fault in every page. An old kernel declines.
+            # Prefault, or the first write to each array would fault on every page. An old kernel
+            # rejects the call, which is harmless.
             with cython.nogil:
                 madvise(holder.cell.data, size, MADV_POPULATE_WRITE)
             PyErr_CheckSignals()
@@ -115,7 +116,7 @@ class Pool:
         return array_of(holder, address(self.shape), own_copy(self.dtype))
 
     def wait(self, deadline: int64_t) -> Holder:
-        """An array may be held by a send that has finished, and that nobody has reaped."""
+        """Waits for a free array, and reaps finished sends, since they may still hold one."""
         add(address(reaper.waiters), 1)
         try:
             while True:
@@ -137,12 +138,12 @@ class Pool:
 
     def __dealloc__(self) -> None:
         if self.shelf != NULL and self.generation == fork.generation:
-            heap.close_shelf(self.shelf)
+            heap.close_size_class(self.shelf)
 
 
 @cython.cfunc
 def own_copy(dtype: cnp.dtype) -> object:
-    """The names of a structured dtype can be changed, which must not reach other arrays."""
+    """Copies a structured dtype, so that renaming its fields cannot affect other arrays."""
     return dtype.newbyteorder("|") if cnp.PyDataType_HASFIELDS(dtype) else dtype
 
 
@@ -206,7 +207,7 @@ def array_of(holder: Holder, shape: pointer[Shape], dtype: object) -> object:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def look_after_heap() -> cython.int:
-    """The progress thread gives idle memory back."""
+    """Starts the progress thread, which returns the heap's idle memory to the system."""
     if heap.timer < 0:
         prepare_process()
     return 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pinwire._log import log
 
-# Both are in the order of the protocol's own numbers.
+# PATHS and FALLBACKS are indexed by the protocol's codes for paths and fallbacks.
 PATHS = (
     "inline",
     "eager",
@@ -41,7 +41,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class Pending:
-    """An unfinished request or a queued message, which has been so for `age` seconds."""
+    """An unfinished request or a queued message, which has been waiting for `age` seconds."""
 
     kind: str
     tag: int | None

@@ -13,8 +13,9 @@ from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.ops.operation import Operation, Status
 from cython.cimports.pinwire._api.wait import Waitable
-from cython.cimports.pinwire._protocol import post
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol import post, wire
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.op import (
     CANCELLED,
     NEEDS_DEVICE_MEMORY,
     NO_FILES,
@@ -23,11 +24,11 @@ from cython.cimports.pinwire._protocol.channel import (
     PEER_CLOSED,
     PEER_LOST,
     is_finished,
+    is_pending_receive,
 )
-from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import reaper, wait
+from cython.cimports.pinwire._protocol.wire import space_has
 
-from pinwire._api.aio import reactor
 from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt
 from pinwire.errors import PinwireError
@@ -46,7 +47,7 @@ def start(operation: Operation) -> Request:
 
 
 def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
-    """A request that needed no operation."""
+    """Returns an already finished request, for a message that took the fast path."""
     request: Request = Request.__new__(Request)
     request.endpoint, request.outcome = endpoint, status
     request.has_result, request.filled = True, filled
@@ -57,7 +58,10 @@ def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
 @cython.no_gc_clear
 @cython.cclass
 class Request(Waitable):
-    """What `isend`, `irecv`, `irecv_into`, `iread` and `iwrite` return. Dropped, it goes on."""
+    """An operation started by `isend`, `irecv`, `irecv_into`, `iread` or `iwrite`.
+
+    The operation continues even if its request is dropped.
+    """
 
     def wait(self, timeout: object = None) -> object:
         """Returns or raises what the blocking call would. A timeout leaves the request running."""
@@ -71,7 +75,7 @@ class Request(Waitable):
         return self.has_result
 
     def cancel(self) -> bool:
-        """True if this withdrew the request. A receive's message goes back to the queue."""
+        """Returns True if this withdrew the request. A receive's message goes back to the queue."""
         if self.has_result or self.result_maker == cast(cython.ulong, PyThread_get_thread_ident()):
             return False
         self.endpoint.check()
@@ -87,6 +91,8 @@ class Request(Waitable):
         return self.outcome
 
     def __await__(self) -> Generator:
+        from pinwire._api.aio import reactor  # so that `import pinwire` need not load asyncio
+
         return reactor.result_of(self).__await__()
 
     def __init__(self) -> None:
@@ -123,7 +129,7 @@ class Request(Waitable):
         op = address(self.operation.op)
         if not is_finished(op):
             post.make_progress(self.endpoint, op)
-        if op.state == NEEDS_DEVICE_MEMORY:  # sooner than the thread that would be started for it
+        if op.state == NEEDS_DEVICE_MEMORY:  # faster than waiting for an allocator thread to start
             self.endpoint.allocate_device()
         return is_finished(op)
 
@@ -136,15 +142,23 @@ class Request(Waitable):
         if not (look and self.finished()):
             return False
         if self.operation.has_target:
-            self.make_result()  # which fills the rest of the target
+            self.make_result()  # this fills the rest of the target
         return True
+
+    def watch_with(self, poller: object) -> cython.int:
+        if self.has_result or not is_pending_receive(address(self.operation.op)):
+            return poller.watch(self.endpoint)
+        if not space_has(self.operation.op.space, wire.HANDLED):
+            return poller.watch(self.endpoint)
+        return poller.add(self.endpoint, self.endpoint.watch_calls())
 
     def make_result(self) -> cython.int:
         """Makes the result, once. After an interrupt the next call makes it again."""
         thread: cython.ulong = PyThread_get_thread_ident()
         while self.result_maker and self.result_maker != thread:
             time.sleep(0.0002)
-        if self.has_result or self.result_maker:  # which a signal handler has then interrupted
+        # If set, a signal handler has interrupted its maker.
+        if self.has_result or self.result_maker:
             return 0
         operation = self.operation
         self.result_maker = thread
@@ -157,7 +171,7 @@ class Request(Waitable):
             is_ours: bint = operation.op.error or operation.spoiled or operation.faulted
             if not (is_ours or isinstance(error, MemoryError)) or is_interrupt(error):
                 raise
-            if operation.op.error:  # an exception that the caller is handling would hold its frames
+            if operation.op.error:  # the context would keep the caller's frames alive
                 error.__context__ = None
             self.error = error
             operation.abandon()
@@ -191,7 +205,7 @@ class Request(Waitable):
             raise self.operation.timed_out(timeout)
 
     def _when_finished(self, callback: Callable) -> None:
-        """The callback runs in whichever thread reaps the unfinished request."""
+        """Adds a callback, which runs in whichever thread reaps the request once it finishes."""
         if self.operation is not None:
             self.operation.callbacks = [*(self.operation.callbacks or ()), callback]
 
@@ -203,7 +217,7 @@ class Request(Waitable):
 
     @property
     def _has_no_message(self) -> bool:
-        """Whether it failed because something that this side lacks holds up the connection."""
+        """Whether it failed because a lack of memory or descriptors here stalls the connection."""
         return self.operation.op.error in (NO_ROOM, NO_MAPPING, NO_FILES)
 
     @property
@@ -233,7 +247,7 @@ class Request(Waitable):
 
 @cython.cfunc
 def copy_of(error: object) -> object:
-    """Once raised, a stored error would hold its caller's frames, and they the request."""
+    """Copies a stored error. Raising the original would tie it to the request in a cycle."""
     kind = type(error)
     if kind.__module__ not in ("builtins", "pinwire.errors"):
         return error

@@ -36,7 +36,7 @@ def close(endpoint: Endpoint, timeout: Timeout) -> None:
 
 
 def drop(unused: PairEnd | None, endpoint: Endpoint | None) -> None:
-    """For a connection that nothing refers to any more."""
+    """Closes a connection that nothing refers to any more, or aborts it during a crash."""
     if endpoint is None:
         if unused is not None and not unused.closed:
             unused.close(not _is_crashing())
@@ -48,7 +48,7 @@ def drop(unused: PairEnd | None, endpoint: Endpoint | None) -> None:
 
 
 def is_failure(error: object) -> bool:
-    """A generator that is closed early, or sys.exit(0), is no crash."""
+    """Whether `error` is a crash. GeneratorExit and sys.exit(0) are not."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
     return error is not None and not isinstance(error, GeneratorExit)
@@ -57,8 +57,9 @@ def is_failure(error: object) -> bool:
 def _is_crashing() -> bool:
     """Whether the target of this thread, or of this multiprocessing child, has failed.
 
-    Nothing public says so in time. A thread's own frame frees things only when it lets go of an
-    uncaught exception, and a child's exit code is a local of `_bootstrap` until the very end.
+    No public API reports this in time. `Thread._bootstrap_inner` runs finalisers only when it
+    releases an uncaught exception, and a child's exit code is a local of `_bootstrap` until the
+    very end.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals is globals():
@@ -78,7 +79,7 @@ def _note_outcome() -> None:
 
 
 def _hush_daemon_threads() -> None:
-    """Closing ends their waits with an error, which at exit is no news to anyone."""
+    """Hides the errors that daemon threads get when the exit closes their connections."""
     report = threading.excepthook
 
     def report_others(failure: threading.ExceptHookArgs) -> None:
@@ -123,7 +124,7 @@ def _close_all() -> None:
 
 
 def _close_together(endpoints: list[Endpoint]) -> None:
-    """None waits for another, since its peer may be waiting for that very one to close."""
+    """Closes all endpoints at once, since the peer of one may be waiting for another to close."""
     deadline = Deadline(EXIT_TIMEOUT)
     for endpoint in endpoints:
         if endpoint.service is not None and not endpoint.closed:
@@ -142,9 +143,9 @@ def _close_together(endpoints: list[Endpoint]) -> None:
 
 
 class _AfterExitHandlers:
-    """Closes when every exit handler has run, in whatever order they were registered.
+    """Closes everything after all exit handlers have run, whatever their order of registration.
 
-    atexit lets go of its handlers only then, and the interpreter is still whole.
+    atexit releases its handlers only then, while the interpreter is still intact.
     """
 
     is_due = False
@@ -158,10 +159,10 @@ class _AfterExitHandlers:
 
 
 def _before_joining_children() -> None:
-    """multiprocessing is about to wait for children, which may be waiting for these connections.
+    """Closes connections before multiprocessing joins children that may be waiting on them.
 
-    In a child of its own this is also the last chance, unless that was spawned: the others leave
-    by os._exit.
+    In a multiprocessing child that was not spawned, this is also the last chance to close, because
+    such a child leaves by os._exit.
     """
     global _child_failed
     is_child = multiprocessing.parent_process() is not None

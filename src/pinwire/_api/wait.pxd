@@ -7,11 +7,12 @@ cdef enum:
     MISSES_TO_PARK = 16
 
 cdef class Waitable:
-    cdef Endpoint endpoint  # None if it has none, or none yet
-    cdef uint64_t parked_by # the token of a lookout that hears of its next news
-    cdef int misses         # looks in a row that found nothing
+    cdef Endpoint endpoint   # None if it has none, or none yet
+    cdef uint64_t parked_by  # the token of the wait set that will get its next event, or 0
+    cdef int misses          # consecutive checks that found it not ready
 
     cdef bint is_ready(self, Selector* selector, bint certain) except -1
+    cdef int watch_with(self, object poller) except -2
     cdef bint may_park(self) noexcept
 
 cdef class WaitSet:

@@ -30,12 +30,16 @@ class Waitable:
     """What `wait` takes. A subclass in plain Python overrides `_ready` and `_source`."""
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
-        """Only the last look before a sleep has to be `certain`; the others may skip the lock."""
+        """Only the last check before a sleep must be `certain`; the others may skip the lock."""
         return self._ready()
 
+    def watch_with(self, poller: object) -> cython.int:
+        """Makes the poller wake when this item may be ready. Returns the descriptor, or -1."""
+        return poller.watch(self._source())
+
     def may_park(self) -> bint:
-        """Whether only news can make it ready, whatever the selector."""
-        return self.endpoint is not None and not self.endpoint.queued
+        """Whether only a new event can make it ready, whatever the selector."""
+        return self.endpoint is not None and not self.endpoint.receiving.queued
 
     def _ready(self) -> bool:
         raise NotImplementedError
@@ -93,7 +97,7 @@ def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> lis
 
 @cython.cfunc
 def scan(items: list, selector: pointer[Selector], wait_set: WaitSet | None) -> list:
-    """None if no item is ready."""
+    """Returns the ready items, or None if there are none."""
     if wait_set is not None:
         wait_set.hear(0)
         return wait_set.scan(items, selector, False)
@@ -109,10 +113,10 @@ def scan(items: list, selector: pointer[Selector], wait_set: WaitSet | None) -> 
 @cython.final
 @cython.cclass
 class WaitSet:
-    """Sleeps for one waiter at a time, and spares it the connections that have been quiet.
+    """Blocks one waiter at a time, and lets it skip the connections that have been quiet.
 
-    Looking at a ring costs several cache misses. A parked connection has been asked to ring its
-    bell at the next news, so until then it costs none.
+    Checking a ring costs several cache misses. So a quiet connection is parked: it is asked to
+    signal its eventfd at the next event, and is not checked until then.
     """
 
     def __init__(self) -> None:
@@ -130,7 +134,7 @@ class WaitSet:
                 continue
             item.misses += 1
             watched: bint = to_sleep or (item.misses > MISSES_TO_PARK and item.may_park())
-            fd = self.watcher.watch(item._source()) if watched else -1
+            fd = item.watch_with(self.watcher) if watched else -1
             if item.is_ready(selector, watched):
                 item.misses = 0
                 ready = [] if ready is None else ready
@@ -171,7 +175,7 @@ def borrow() -> WaitSet:
 def spin_for(
     items: list, selector: pointer[Selector], deadline: int64_t, wait_set: WaitSet | None
 ) -> list:
-    """Looks with the GIL held, since that keeps the items open, and lets it go in between."""
+    """Spins on the items, holding the GIL to keep them open and releasing it between checks."""
     record: pointer[Spin] = NULL
     for item in items:
         endpoint = cast(Waitable, item).endpoint

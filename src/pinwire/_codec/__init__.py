@@ -1,1 +1,1 @@
-"""Python objects to and from a table of arrays and a run of bytes."""
+"""Converts a Python object to a header and a payload, and back."""

@@ -1,4 +1,4 @@
-"""Gives the new arrays of a message device memory, and uploads what had to land on the host."""
+"""Allocates device memory for a message's new arrays, and uploads what arrived on the host."""
 
 import cython
 from cython import address, bint, cast, p_char, pointer, size_t, sizeof
@@ -34,7 +34,7 @@ FRAMEWORKS = {
 
 
 def wanted_entries(plan: ScatterPlan) -> bytes:
-    """A flag for each entry, which is set for a new array that may belong on a device."""
+    """Returns a flag for each entry, which is set for a new array that may belong on a device."""
     flags = PyBytes_FromStringAndSize(cython.NULL, plan.message.count + 2)
     for number in range(plan.message.count):
         PyBytes_AS_STRING(flags)[number] = plan.wants_device(number)
@@ -42,7 +42,10 @@ def wanted_entries(plan: ScatterPlan) -> bytes:
 
 
 def requests_in(header: bytes, wanted: bytes, device: cython.int) -> dict:
-    """Takes its own copy of the table, since the message may be withdrawn meanwhile."""
+    """Returns the device allocations that the wanted entries need, by entry number.
+
+    It parses its own copy of the header, since the message may be withdrawn meanwhile.
+    """
     table = cython.declare(ArrayTable)
     memset(address(table), 0, sizeof(ArrayTable))
     requests = {}
@@ -65,14 +68,14 @@ def requests_in(header: bytes, wanted: bytes, device: cython.int) -> dict:
                     requests[number] = Request(backend, shape_of(leaf), dtype_of(leaf), framework)
             except ValueError as error:
                 reraise_interrupt(error)
-                continue  # unpacking finds the fault again, and reports it
+                continue  # unpacking meets the same error, and reports it
     finally:
         free_buffer(address(table.memory))
     return requests
 
 
 def list_pieces(made: dict, count: size_t, buffer: pointer[Buffer]) -> cython.int:
-    """A piece for each entry, which is on the host unless it was made."""
+    """Appends a piece for each entry: its device array in `made`, or else an empty host piece."""
     pieces = cast(pointer[Piece], extend_or_raise(buffer, count * sizeof(Piece)))
     memset(pieces, 0, count * sizeof(Piece))
     number: size_t
@@ -80,12 +83,12 @@ def list_pieces(made: dict, count: size_t, buffer: pointer[Buffer]) -> cython.in
         layout.set_flat(
             pieces + number, cast(p_char, cast(uintptr_t, placed.address)), placed.nbytes
         )
-        pieces[number].device = registry.enlist(placed.backend).number
+        pieces[number].device = registry.register_backend(placed.backend).number
     return 0
 
 
-def homes_of(plan: ScatterPlan) -> set:
-    """The sender's devices that had arrays which landed in host memory."""
+def sender_devices(plan: ScatterPlan) -> set:
+    """Returns the ids of the sender's devices whose arrays arrived in host memory."""
     homes = set()
     for number in range(plan.message.count):
         home = plan.message.leaves[number].home
@@ -95,9 +98,9 @@ def homes_of(plan: ScatterPlan) -> set:
 
 
 def finish(plan: ScatterPlan, gdrcopy: bint) -> cython.int:
-    """The last step of a receive that involves a device."""
+    """Does the copies that remain after a receive that involves a device."""
     if plan.direct and not plan.message.is_structure and not plan.message.views:
-        return 0  # the one array has landed where it belongs
+        return 0  # the only array has arrived in its final place
     count: size_t = plan.message.count
     given = cast(pointer[Piece], plan.given.data)
     copier = copiers.borrow(gdrcopy)

@@ -1,4 +1,4 @@
-"""Writes, checks and compares tables of arrays. The .pxd gives the format."""
+"""Writes, validates and compares message headers. header.pxd describes the format."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
@@ -9,7 +9,7 @@ from cython.cimports.pinwire._codec.header import (
     ON_DEVICE,
     REQUIRED,
     STRUCTURE,
-    UNPLACED,
+    UNMATCHED,
     ArrayEntry,
     ArrayHeader,
     ArrayInfo,
@@ -20,20 +20,20 @@ from cython.cimports.pinwire._codec.header import (
 from cython.cimports.pinwire._memory.array.layout import MAX_AXES, overflows
 from cython.cimports.pinwire._memory.device.copiers import CUDA, NEURON, DeviceId
 from cython.cimports.pinwire._memory.inspection import BYTES, KINDS, View
-from cython.cimports.pinwire._protocol.channel import MALFORMED, NO_MEMORY, OK
+from cython.cimports.pinwire._protocol.op import MALFORMED, NO_MEMORY, OK
 from cython.cimports.pinwire._util.buffer import Buffer, extend, extend_or_raise
 
 from pinwire._memory.array import dtypes
 
 CODED = cython.declare(tuple, dtypes.CODED)
-itemsizes = cython.declare(cython.char[256])  # by code; 0 for one that does not exist
+itemsizes = cython.declare(cython.char[256])  # by dtype code; 0 for an unused code
 coded_texts = cython.declare(cython.char[8 * 256])
 for index, dtype in enumerate(CODED):
     strcpy(coded_texts + 8 * cast(cython.int, index + 1), dtypes.to_text(dtype))
     itemsizes[index + 1] = dtype.itemsize
 
 
-def write_form(header: pointer[Buffer], view: pointer[View]) -> cython.int:
+def write_array_header(header: pointer[Buffer], view: pointer[View]) -> cython.int:
     text_room: uint64_t = 0 if view.code else 8 + (view.text_size + 7) // 8 * 8
     array_header = cast(
         pointer[ArrayHeader],
@@ -56,12 +56,15 @@ def write_form(header: pointer[Buffer], view: pointer[View]) -> cython.int:
 
 
 def read_table(table: pointer[ArrayTable], header: p_char, size: uint64_t) -> cython.int:
-    """The leaves point into `header`. Returns OK, MALFORMED or NO_MEMORY."""
+    """Parses and validates `header`, and returns OK, MALFORMED or NO_MEMORY.
+
+    The table's leaves point into `header`, which must outlive them.
+    """
     if size < sizeof(ArrayHeader):
         return MALFORMED
     end = header + size
     table.is_structure = cast(pointer[ArrayHeader], header).kind == STRUCTURE
-    table.count, table.views, table.skeleton_size, table.has_homes = 0, 0, 0, False
+    table.count, table.views, table.skeleton_size, table.has_device_arrays = 0, 0, 0, False
     count: uint32_t = 1
     if table.is_structure:
         if size < sizeof(Contents):
@@ -92,10 +95,10 @@ def read_table(table: pointer[ArrayTable], header: p_char, size: uint64_t) -> cy
         else:
             return MALFORMED
         header = read_array_header(leaf, header, end)
-        if header == NULL or leaf.entry.source > index or leaf.entry.role > UNPLACED:
+        if header == NULL or leaf.entry.source > index or leaf.entry.role > UNMATCHED:
             return MALFORMED
         source: pointer[ArrayInfo] = table.leaves + leaf.entry.source
-        table.has_homes |= leaf.home != NULL
+        table.has_device_arrays |= leaf.home != NULL
         if source == leaf and leaf.array_header.flags & LENT:
             if not can_be_view(leaf.array_header.kind):
                 return MALFORMED
@@ -112,7 +115,7 @@ def read_table(table: pointer[ArrayTable], header: p_char, size: uint64_t) -> cy
 
 
 def read_array_header(leaf: pointer[ArrayInfo], position: p_char, end: p_char) -> p_char:
-    """Returns the position after it, or NULL."""
+    """Parses one array header, and returns the position after it, or NULL if it is malformed."""
     if cast(uint64_t, end - position) < sizeof(ArrayHeader):
         return NULL
     array_header = leaf.array_header = cast(pointer[ArrayHeader], position)
@@ -165,7 +168,7 @@ def agree(message: pointer[ArrayInfo], target: pointer[ArrayInfo], partial: bint
 @cython.nogil
 @cython.exceptval(check=False)
 def have_equal_dtypes(one: pointer[ArrayInfo], other: pointer[ArrayInfo]) -> bint:
-    """Compares the first lines of their texts."""
+    """Compares two dtypes by the first line of their text."""
     size: uint64_t = 0
     other_size: uint64_t = 0
     text = first_line(one, address(size))

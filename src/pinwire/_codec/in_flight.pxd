@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._codec.packed cimport Packed
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.cache.interval_tree cimport Index, Range
-from pinwire._protocol.channel cimport Op
+from pinwire._protocol.op cimport Op
 from pinwire._protocol.match_queue cimport List, Node
 
 cdef struct InFlightSpan:
@@ -29,5 +29,5 @@ cdef InFlightSet sends, receives
 
 cdef void add(InFlight* entry, InFlightSet* side) noexcept
 cdef void remove(InFlight* entry) noexcept
-cdef int doubt_overlaps(Packed packed, InFlightSet* side) except -1
+cdef int mark_overlaps(Packed packed, InFlightSet* side) except -1
 cdef Op* find_overlap(Piece* piece, InFlightSet* side) except? NULL

@@ -1,4 +1,4 @@
-"""The unfinished operations of this process, and the memory that they use. The GIL guards it.
+"""Tracks this process's unfinished operations and the memory they use, under the GIL.
 
 Their arrays are indexed only when a send and a receive are under way at the same time.
 """
@@ -19,7 +19,7 @@ from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.cache import interval_tree
 from cython.cimports.pinwire._memory.cache.interval_tree import Range
 from cython.cimports.pinwire._protocol import match_queue
-from cython.cimports.pinwire._protocol.channel import Op, is_finished
+from cython.cimports.pinwire._protocol.op import Op, is_finished
 
 
 def add(entry: pointer[InFlight], side: pointer[InFlightSet]) -> cython.void:
@@ -37,15 +37,15 @@ def remove(entry: pointer[InFlight]) -> cython.void:
     entry.side, entry.spans = NULL, NULL
 
 
-def doubt_overlaps(packed: Packed, side: pointer[InFlightSet]) -> cython.int:
+def mark_overlaps(packed: Packed, side: pointer[InFlightSet]) -> cython.int:
     for number in range(packed.count):
         if find_overlap(arrays_of(packed) + number, side) != NULL:
-            packed.doubt(number)
+            packed.mark_staged(number)
     return 0
 
 
 def find_overlap(piece: pointer[Piece], side: pointer[InFlightSet]) -> pointer[Op]:
-    """An unfinished operation that shares host memory with the piece, or NULL."""
+    """Returns an unfinished operation that shares host memory with the piece, or NULL."""
     if piece.device or not piece.nbytes:
         return NULL
     index_new(side)
@@ -67,7 +67,7 @@ def find_overlap(piece: pointer[Piece], side: pointer[InFlightSet]) -> pointer[O
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def index_new(side: pointer[InFlightSet]) -> cython.int:
-    """The entries that are in the index all come before those that are not."""
+    """Adds the entries that are not indexed yet, which are always at the end of the list."""
     low: int64_t = 0
     entry = cast(pointer[InFlight], side.entries.last)
     if entry == NULL or entry.spans != NULL:
@@ -99,7 +99,7 @@ def index_new(side: pointer[InFlightSet]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def in_child() -> cython.void:
-    """The parent's operations never finish here."""
+    """Empties both sets after a fork, since the parent's operations never finish in the child."""
     for turn in range(2):
         side: pointer[InFlightSet] = address(sends) if turn else address(receives)
         entry = cast(pointer[InFlight], side.entries.first)

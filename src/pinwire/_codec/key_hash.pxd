@@ -1,5 +1,6 @@
-# A place is a 128-bit hash of the keys that lead to an array, so that a message and a target can
-# be matched by key without the GIL, and a long key costs nothing for each array below it.
+# A key hash is a 128-bit hash of the keys that lead to an array in a structure. It lets a message
+# and a target be matched by key without the GIL, and a long key costs nothing for each array below
+# it.
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
@@ -26,7 +27,7 @@ cdef inline KeyHash under_number(KeyHash place, uint64_t number) noexcept nogil:
 
 
 cdef inline KeyHash under_text(KeyHash place, int sort, const char* text, size_t size) noexcept nogil:
-    # `sort`, 1 or 2, keeps a str apart from another key that is spelled the same.
+    # `sort` is 1 for an ASCII str and 2 for any other key, so that equal spellings hash apart.
     cdef uint64_t word
     cdef size_t done = 0
     place = absorb(place, size << 2 | sort)
@@ -38,5 +39,5 @@ cdef inline KeyHash under_text(KeyHash place, int sort, const char* text, size_t
     return place
 
 
-cdef inline bint same_place(KeyHash one, KeyHash other) noexcept nogil:
+cdef inline bint same_hash(KeyHash one, KeyHash other) noexcept nogil:
     return one.low == other.low and one.high == other.high

@@ -1,4 +1,4 @@
-"""Puts places in a structure into words, for error messages."""
+"""Formats the path of keys to a value in a structure, for error messages."""
 
 import json
 import reprlib
@@ -13,15 +13,15 @@ from pinwire.errors import LimitError, UnavailableError
 
 CONTAINERS = dict, list, tuple, OrderedDict
 _MAX_KEYS = 12
-IN_KEY = object()  # ends a row of keys, for what lies in one of that dict's own keys
+IN_KEY = object()  # ends a path when the value lies inside one of the dict's keys
 
 
 class UnsendableError(Exception):
-    """Becomes a TypeError, without the advice to allow pickling."""
+    """A value cannot be sent. `locate` makes it a TypeError that does not suggest pickling."""
 
 
 class UnknownClassError(TypeError):
-    """Its argument is a value of that class."""
+    """A value's class is not registered. The argument is that value."""
 
     def __str__(self) -> str:
         return f"a {type_name(self.args[0])}"
@@ -33,7 +33,7 @@ def type_name(value: object) -> str:
 
 
 def plain_key(key: object) -> object:
-    """One spelling for keys that a dict takes to be the same, such as 1, 1.0 and np.int64(1)."""
+    """Normalises keys that a dict treats as equal, such as 1, 1.0 and np.int64(1)."""
     if isinstance(key, np.generic):
         key = key.item()
     if isinstance(key, tuple):
@@ -42,10 +42,10 @@ def plain_key(key: object) -> object:
 
 
 def key_text(key: object) -> str:
-    """Like `ascii`, which refuses a long integer."""
+    """Spells a key much as `ascii` does, but integers in hex, since `ascii` refuses huge ones."""
     if type(key) is tuple:
         return f"({','.join(map(key_text, key))})"
-    if type(key) is frozenset:  # whose order differs between processes
+    if type(key) is frozenset:  # sorted, since a set's order differs between processes
         return f"{{{','.join(sorted(key_text(plain_key(item)) for item in key))}}}"
     return hex(key) if type(key) is int else ascii(key)
 
@@ -55,13 +55,13 @@ def _show(key: object) -> str:
         return json.dumps(key[:200], ensure_ascii=not key.isprintable())
     try:
         return reprlib.repr(key)
-    except ValueError as error:  # a long integer
+    except ValueError as error:  # an integer has too many digits for repr
         reraise_interrupt(error)
         return key_text(key)[:30] + "..."
 
 
 def spell(root: str, keys: Sequence[object]) -> str:
-    """As in `obj["batch"][3]`."""
+    """Returns the expression that reaches a value, such as `obj["batch"][3]`."""
     if keys and keys[-1] is IN_KEY:
         return f"a key of {spell(root, keys[:-1])}"
     steps = "".join(f"[{_show(key)}]" for key in keys[:_MAX_KEYS])
@@ -69,7 +69,7 @@ def spell(root: str, keys: Sequence[object]) -> str:
 
 
 def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:
-    """The error that a walk met, now saying where."""
+    """Returns the error to raise for one that a walk met, with the value's path added."""
     place = spell(root, keys)
     if type(error) in (LimitError, UnavailableError):
         return type(error)(f"{error}, at {place}")

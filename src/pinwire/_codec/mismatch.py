@@ -3,7 +3,7 @@
 import cython
 from cython import bint, pointer
 from cython.cimports.pinwire._codec.header import REQUIRED, ArrayInfo, agree, dtype_of, shape_of
-from cython.cimports.pinwire._codec.pack import name_places
+from cython.cimports.pinwire._codec.pack import paths_by_hash
 from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._memory.inspection import BYTES
 
@@ -26,8 +26,12 @@ def error_for(plan: ScatterPlan, target: object, value: object, kept: bint) -> o
 
 @cython.cfunc
 def explain(plan: ScatterPlan, target: object, value: object) -> str:
-    """`value` is the message, if it was kept. Only it knows the keys that the target lacks."""
-    ours, theirs = name_places(target, "target"), name_places(value, "obj")
+    """Lists the differences between the message and the target.
+
+    `value` is the message, if it was kept. Without it, the keys that the target lacks cannot be
+    named, since a header holds only their hashes.
+    """
+    ours, theirs = paths_by_hash(target, "target"), paths_by_hash(value, "obj")
     differences = []
     for number in range(plan.target.count):
         wanted: pointer[ArrayInfo] = plan.target.leaves + number

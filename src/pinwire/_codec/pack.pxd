@@ -10,17 +10,17 @@ cdef extern from "Python.h":
 cdef class Walk:
     cdef Packed packed
     cdef bint may_pickle
-    cdef object root  # until its items have been counted
+    cdef object root  # set to None once its items have been counted
     cdef list values
     cdef Buffer steps
     cdef Py_ssize_t items
     cdef int depth
     cdef void* parents[<int>MAX_DEPTH]
-    cdef list keys    # filled in, innermost first, as an error unwinds
-    cdef list trail   # the keys so far, kept only if `names` is
+    cdef list keys    # the path to an error, filled in innermost first as the error unwinds
+    cdef list trail   # the path to the current value, kept only while collecting `names`
     cdef dict names
     cdef list pickled  # the values for the pickle stream, or None
-    cdef list arrays   # by entry, where it may pickle
+    cdef list arrays   # the arrays by entry number, kept only if pickling is allowed
     cdef set objects   # the types that have been found to need pickling
     cdef tuple failure
 
@@ -43,4 +43,4 @@ cdef class Walk:
 
 cdef int pack(Packed packed, object value, bint may_pickle, str name) except -1
 cdef int aim(Packed packed, object target, bint may_pickle) except -1
-cdef dict name_places(object value, str root)
+cdef dict paths_by_hash(object value, str root)

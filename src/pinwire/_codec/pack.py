@@ -1,4 +1,4 @@
-"""Walks an object to be sent, or a target to be filled, and puts its arrays in a parcel."""
+"""Walks an object to be sent, or a target to be filled, and records its arrays in a `Packed`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cython.cimports.pinwire._codec.header import (
     MAX_DEPTH,
     MAX_ITEMS,
     REQUIRED,
-    UNPLACED,
+    UNMATCHED,
     ArrayEntry,
     ArrayHeader,
 )
@@ -33,14 +33,15 @@ from pinwire.errors import LimitError
 
 REGISTERED = cython.declare(dict, classes.by_class)
 ORDERED_DICT = cython.declare(object, OrderedDict)
-# A walk that gets this far counts the rest first: a few lists that hold each other many times can
-# be past the limit, and walking up to it would take seconds and a gigabyte.
+# After this many items, a walk counts the whole structure before it goes on. A few lists that hold
+# each other many times can exceed MAX_ITEMS, and walking that far would take seconds and a
+# gigabyte.
 MANY_ITEMS = cython.declare(cython.Py_ssize_t, 100_000)
 encode = cython.declare(object, msgspec.msgpack.Encoder().encode)
 
 
 def pack(packed: Packed, value: object, may_pickle: bint, name: str | None) -> cython.int:
-    """An active message has a `name`, which travels beside the value."""
+    """Packs a value for sending. `name` is given for an active message, and is sent with it."""
     packed.is_target = False
     if name is None and take_bare(packed, value):
         return 0
@@ -58,12 +59,12 @@ def pack(packed: Packed, value: object, may_pickle: bint, name: str | None) -> c
 @cython.exceptval(-1, check=False)
 def add_stream(walk: Walk, root: object) -> cython.int:
     try:
-        stream = pickling.dump(walk.pickled, walk.add_unplaced, walk.arrays or ())
+        stream = pickling.dump(walk.pickled, walk.add_unmatched, walk.arrays or ())
     except (MemoryError, LimitError):
         raise
     except Exception as error:
         reraise_interrupt(error)
-        # Only now is it worth finding out which value it was, and where that lies.
+        # Finding the value that failed, and its path, is slow, so it is done only after a failure.
         culprit = pickling.find_culprit(walk.pickled)
         if culprit is not None:
             walk_over(Packed(), root, True, None, (culprit, error))
@@ -93,13 +94,13 @@ def aim(packed: Packed, target: object, may_pickle: bint) -> cython.int:
     return 0
 
 
-def name_places(value: object, root: str) -> dict:
-    """What the user would write for each place of `value`, by the place's low word."""
+def paths_by_hash(value: object, root: str) -> dict:
+    """Maps the low word of each key hash in `value` to the expression that a user would write."""
     walk = Walk()
     walk.packed, walk.values, walk.trail, walk.names = Packed(), [], [], {}
     walk.may_pickle = True
     walk.packed.begin_structure()
-    with suppress(Exception):  # names are a courtesy
+    with suppress(Exception):  # the names only improve an error message
         walk.visit(value, KeyHash(0, 0), REQUIRED)
     return {0: root} | {low: key_path.spell(root, keys) for low, keys in walk.names.items()}
 
@@ -128,7 +129,10 @@ def is_weak(array_header: pointer[ArrayHeader], value: object) -> bint:
 def count_items(
     container: object, depth: cython.int, count: cython.Py_ssize_t
 ) -> cython.Py_ssize_t:
-    """Adds to `count`, and stops once that is past the limit. -1 if it nests too deep."""
+    """Returns `count` plus the number of items in the container, or -1 if it nests too deep.
+
+    It stops counting once the total is past MAX_ITEMS.
+    """
     if depth == MAX_DEPTH:
         return -1
     count += len(container)
@@ -153,7 +157,7 @@ def take_bare(packed: Packed, value: object) -> bint:
             return False
         if not is_weak(cast(pointer[ArrayHeader], packed.header.data), value):
             return True
-        packed.clear()  # only a skeleton can say so
+        packed.clear()  # only a skeleton can mark a JAX array as weakly typed
         return False
     except (TypeError, ValueError) as error:
         reraise_interrupt(error)
@@ -164,7 +168,11 @@ def take_bare(packed: Packed, value: object) -> bint:
 def walk_over(
     packed: Packed, value: object, may_pickle: bint, name: str | None, failure: tuple | None
 ) -> Walk:
-    """`failure` is a value that could not be pickled and its error, to be raised at its place."""
+    """Walks the value into `packed`.
+
+    `failure` is a value that could not be pickled, with its error. The walk raises when it reaches
+    that value, so that the error can give its path.
+    """
     walk: Walk = Walk.__new__(Walk)
     walk.failure = failure
     walk.packed, walk.may_pickle, walk.values, walk.root = packed, may_pickle, [], value
@@ -183,7 +191,7 @@ def walk_over(
 
 
 @cython.cfunc
-def place_under(parent: KeyHash, key: object) -> KeyHash:
+def hash_under(parent: KeyHash, key: object) -> KeyHash:
     size: cython.Py_ssize_t = 0
     overflow: cython.int = 0
     if type(key) is str and PyUnicode_IS_ASCII(key):
@@ -192,7 +200,7 @@ def place_under(parent: KeyHash, key: object) -> KeyHash:
     if type(key) is not int:
         key = key_path.plain_key(key)
         if type(key) is str and PyUnicode_IS_ASCII(key):
-            return place_under(parent, key)
+            return hash_under(parent, key)
     if type(key) is int:
         number = PyLong_AsLongLongAndOverflow(key, address(overflow))
         if not overflow:
@@ -215,7 +223,7 @@ class Walk:
         return self.step(step)
 
     def visit_plain(self, value: object) -> bint:
-        """Takes a value that can hold no array. False for any other."""
+        """Records a None, bool, number or str. Returns False for any other value."""
         kind = type(value)
         overflow: cython.int = 0
         if kind is str:
@@ -296,7 +304,7 @@ class Walk:
     def visit_container(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
         kind = type(value)
         count: cython.Py_ssize_t = 0
-        count_at = len(self.values)  # written last: another thread may change a list meanwhile
+        count_at = len(self.values)  # set last, since another thread may change the length
         if kind is list or kind is tuple:
             self.record(skeleton.LIST if kind is list else skeleton.TUPLE, None)
             for item in value:
@@ -314,15 +322,18 @@ class Walk:
                     self.visit_child(key, item, place, role)
                 count += 1
             if kind is not dict and not self.packed.is_target:
-                # PyTorch keeps a state dict's layer versions there.
+                # PyTorch keeps the layer versions of a state dict in `_metadata`.
                 metadata = getattr(value, "_metadata", None)
                 if not self.visit_plain(metadata):
-                    self.visit(metadata, place, UNPLACED)
+                    self.visit(metadata, place, UNMATCHED)
         self.values[count_at] = count
         return 0
 
     def pickle_whole(self, items: object, count_at: cython.Py_ssize_t) -> bint:
-        """For a list whose first item has been visited: pickle walks a list of objects faster."""
+        """Pickles a list or tuple as one value if all its items need pickling, which is faster.
+
+        It is called after the first item has been visited, and returns whether it took the list.
+        """
         if self.pickled is None or self.failure is not None or len(self.values) != count_at + 1:
             return False
         if self.steps.data[self.steps.size - 1] != skeleton.PICKLE:
@@ -342,14 +353,18 @@ class Walk:
         return True
 
     def is_object(self, value: object) -> bint:
-        """Whether it is known to need pickling. Of an array's signs, only one is not its type's."""
+        """Returns whether an earlier value of this type has been found to need pickling.
+
+        `__cuda_array_interface__` is checked each time, since it is the only mark of an array that
+        can differ between instances of one type.
+        """
         if self.objects is None or type(value) not in self.objects:
             return False
         return not hasattr(value, "__cuda_array_interface__")
 
     def visit_key(self, key: object, parent: KeyHash) -> cython.int:
         try:
-            return self.visit(key, parent, UNPLACED)
+            return self.visit(key, parent, UNMATCHED)
         except Exception:
             self.keys = [key_path.IN_KEY]
             raise
@@ -358,7 +373,7 @@ class Walk:
         self, key: object, value: object, parent: KeyHash, role: cython.int
     ) -> cython.int:
         try:
-            place = place_under(parent, key)
+            place = hash_under(parent, key)
             if self.names is not None:
                 self.trail.append(key)
                 self.names[place.low] = tuple(self.trail)
@@ -377,7 +392,7 @@ class Walk:
             return 0
         if self.is_object(value):
             return self.pickle(value)
-        form_at = self.packed.header.size + sizeof(ArrayEntry)
+        header_at = self.packed.header.size + sizeof(ArrayEntry)
         try:
             entry = self.packed.add_entry(value, place, role, True)
         except TypeError as error:
@@ -386,7 +401,7 @@ class Walk:
                 raise
             if objects.is_strings(value):
                 self.step(skeleton.STRINGS)
-                return self.visit(objects.split_strings(value), place, UNPLACED)
+                return self.visit(objects.split_strings(value), place, UNMATCHED)
             if not self.may_pickle:
                 raise
             return self.pickle(value)
@@ -401,7 +416,7 @@ class Walk:
             if self.arrays is None:
                 self.arrays = []
             self.arrays.append(value)
-        weak = is_weak(cast(pointer[ArrayHeader], self.packed.header.data + form_at), value)
+        weak = is_weak(cast(pointer[ArrayHeader], self.packed.header.data + header_at), value)
         return self.record(skeleton.WEAK if weak else skeleton.ARRAY, entry)
 
     def visit_object(self, value: object, place: KeyHash) -> cython.int:
@@ -413,7 +428,7 @@ class Walk:
         registration = standard.find(value)
         if registration is None:
             raise key_path.UnknownClassError(value)
-        return self.visit_class(skeleton.STANDARD, registration, value, place, UNPLACED)
+        return self.visit_class(skeleton.STANDARD, registration, value, place, UNMATCHED)
 
     def pickle(self, value: object) -> cython.int:
         if self.failure is not None and value is self.failure[0]:
@@ -424,8 +439,8 @@ class Walk:
         self.pickled.append(value)
         return self.step(skeleton.PICKLE)
 
-    def add_unplaced(self, array: object, may_tie: bint) -> int:
-        return self.packed.add_entry(array, KeyHash(0, 0), UNPLACED, may_tie)
+    def add_unmatched(self, array: object, may_tie: bint) -> int:
+        return self.packed.add_entry(array, KeyHash(0, 0), UNMATCHED, may_tie)
 
     def __dealloc__(self) -> None:
         free_buffer(address(self.steps))

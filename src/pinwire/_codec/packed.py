@@ -1,4 +1,4 @@
-"""The arrays of one message or target: their table, and where their bytes lie."""
+"""The arrays of one message or target: their header, and where their bytes lie."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
@@ -27,16 +27,19 @@ structures = cython.declare(uint64_t, 0)
 @cython.no_gc
 @cython.cclass
 class Packed:
-    """A structure's first piece is its skeleton, and each entry has one more."""
+    """A packed message or target.
+
+    A structure's first piece is its skeleton, and one piece for each entry follows it.
+    """
 
     def add_bare(self, value: object) -> bint:
-        """False if the value is no array."""
+        """Adds an array that is the whole message or target. Returns False if it is no array."""
         view = cython.declare(View)
         holder = inspection.inspect(value, address(view), self.is_target)
         if holder is None:
             return False
         self.add_piece()[0] = view.piece
-        header.write_form(address(self.header), address(view))
+        header.write_array_header(address(self.header), address(view))
         self.first, self.nbytes, self.count = holder, view.piece.nbytes, 1
         self.on_device = view.piece.device != 0
         if self.is_target:
@@ -58,9 +61,10 @@ class Packed:
     def add_entry(
         self, value: object, place: KeyHash, role: cython.int, may_tie: bint
     ) -> cython.long:
-        """Returns the entry's number, or -1 if the value is no array.
+        """Adds an array of a structure. Returns its entry number, or -1 if the value is no array.
 
-        With `may_tie`, it arrives as one object with an earlier entry that is the same view.
+        With `may_tie`, an array that is the same view as an earlier entry is sent only once, and
+        both arrive as one object.
         """
         view = cython.declare(View)
         holder = inspection.inspect_part(value, address(view), self.is_target, self.structure)
@@ -68,7 +72,7 @@ class Packed:
             return -1
         if view.kind == inspection.NUMPY_SCALAR or view.kind == inspection.BYTES:
             if self.is_target:
-                return 0  # in a target these are values, and not places to fill
+                return 0  # in a target these are plain values, and are not filled
             role = max(role, cast(cython.int, header.OPTIONAL))
         elif view.kind == inspection.BYTEARRAY:
             role = max(role, cast(cython.int, header.OPTIONAL))
@@ -77,7 +81,7 @@ class Packed:
         self.on_device |= piece.device != 0
         entry_at = self.header.size
         extend_or_raise(address(self.header), sizeof(ArrayEntry))
-        header.write_form(address(self.header), address(view))
+        header.write_array_header(address(self.header), address(view))
         if self.header.size > MAX_HEADER:
             raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
         self.holders.append(holder)
@@ -94,21 +98,23 @@ class Packed:
         self.count += 1
         return self.count - 1
 
-    def find_source(self, piece: pointer[Piece], form_at: size_t) -> uint32_t:
-        """The first entry that shows the same memory in the same way, as tied weights do."""
-        cast(pointer[size_t], extend_or_raise(address(self.offsets), sizeof(size_t)))[0] = form_at
+    def find_source(self, piece: pointer[Piece], header_at: size_t) -> uint32_t:
+        """Returns the first entry that is the same view of the same memory, as tied weights are."""
+        cast(pointer[size_t], extend_or_raise(address(self.offsets), sizeof(size_t)))[0] = header_at
         if piece.nbytes == 0:
             return self.count
         pieces = cast(pointer[Piece], self.pieces.data) + 1
         offsets = cast(pointer[size_t], self.offsets.data)
-        array_header, form_size = self.header.data + form_at, self.header.size - form_at
+        array_header, array_header_size = self.header.data + header_at, self.header.size - header_at
         axes_size: size_t = piece.ndim * sizeof(Axis)
         first: uint32_t = 0
         last: uint32_t = self.count
-        if self.count >= 16:  # the first few are simply compared
+        if self.count >= 16:  # the first 16 entries are searched linearly, and the rest by hash
             if self.seen is None:
                 self.seen = {}
-            key = under_text(KeyHash(cast(uint64_t, piece.base), 0), 1, array_header, form_size)
+            key = under_text(
+                KeyHash(cast(uint64_t, piece.base), 0), 1, array_header, array_header_size
+            )
             key = under_text(key, 1, cast(p_char, piece.axes), axes_size)
             first, last = self.seen.setdefault(key.low, self.count), 16
         for turn in range(last + 1):
@@ -119,7 +125,7 @@ class Packed:
                 and other.nbytes == piece.nbytes
                 and other.run == piece.run
                 and other.ndim == piece.ndim
-                and not memcmp(self.header.data + offsets[index], array_header, form_size)
+                and not memcmp(self.header.data + offsets[index], array_header, array_header_size)
                 and not (axes_size and memcmp(other.axes, piece.axes, axes_size))
             ):
                 return index
@@ -137,16 +143,19 @@ class Packed:
         return 0
 
     def check_target(self, value: object, view: pointer[View], number: uint32_t) -> cython.int:
-        """A ValueError's text says what is wrong with the target."""
+        """Checks that an array can be received into, and marks it for staging if it needs that.
+
+        The text of a ValueError is a noun phrase, which `key_path.locate` puts into a sentence.
+        """
         if not view.writable:
             raise ValueError(f"a read-only {type(value).__name__}")
         for index in range(view.piece.ndim):
             if view.piece.axes[index].stride == 0:
                 raise ValueError("a broadcast view, whose items share memory")
         if view.piece.axes != NULL and overlap.may_overlap_itself(address(view.piece)):
-            self.doubt(number)
+            self.mark_staged(number)
         if not view.code and gaps.may_be_foreign(value):
-            self.doubt(number)
+            self.mark_staged(number)
             self.gapped[number] = value
         if view.kind == inspection.TORCH:
             if self.tensors is None:
@@ -154,10 +163,10 @@ class Packed:
             self.tensors.append(value)
         return 0
 
-    def doubt(self, number: uint32_t) -> cython.int:
-        if self.doubtful is None:
-            self.doubtful, self.gapped = set(), {}
-        self.doubtful.add(number)
+    def mark_staged(self, number: uint32_t) -> cython.int:
+        if self.to_stage is None:
+            self.to_stage, self.gapped = set(), {}
+        self.to_stage.add(number)
         return 0
 
     def add_piece(self) -> pointer[Piece]:
@@ -174,11 +183,11 @@ class Packed:
             for index in range(self.lent.size // sizeof(Piece)):
                 free(cast(pointer[Piece], self.lent.data)[index].axes)
             empty_buffer(address(self.lent))
-        if self.doubtful is not None:
+        if self.to_stage is not None:
             for index in range(self.staged.size // sizeof(Staged)):
                 free(cast(pointer[Staged], self.staged.data)[index].array.axes)
             free_buffer(address(self.staged))
-            self.doubtful = self.gapped = self.stand_ins = None
+            self.to_stage = self.gapped = self.stand_ins = None
         empty_buffer(address(self.header))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))

@@ -7,35 +7,38 @@ from pinwire._memory.host.imported cimport Bundle
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.device.copiers cimport Copier
 from pinwire._memory.array.layout cimport Piece
-from pinwire._protocol.channel cimport Envelope, Op
+from pinwire._protocol.op cimport Envelope, Op
 
 cdef enum:
-    SMALL_MESSAGE = 4096  # these, and small arrays in any message, are copied out of the scratch
+    # A message up to SMALL_MESSAGE bytes, and an array up to SMALL_ARRAY bytes in any message, is
+    # received into the scratch buffer and copied out of it.
+    SMALL_MESSAGE = 4096
     SMALL_ARRAY = 128
     AS_SENT = -1
 
 cdef class ScatterPlan:
     cdef ArrayTable message, target
-    cdef Piece* target_pieces  # by entry; NULL if the receive allocates
+    cdef Piece* target_pieces  # indexed by entry; NULL if the receive has no target
     cdef Bundle* views
     cdef bint partial, fits
-    cdef bint touched          # some message has begun to land in the target
+    cdef bint touched          # some message has begun to be written to the target
     cdef uint64_t max_allocated
     cdef Buffer memory, scratch, index
     cdef Piece* pieces         # the skeleton, and then one for each entry of the message
-    cdef Block** blocks        # by entry
+    cdef Block** blocks        # indexed by entry
     cdef uint64_t block_count
-    cdef int device            # where new arrays go: 0 for the host, or AS_SENT
+    cdef int device            # where new arrays go: a device's number, 0 for the host, or AS_SENT
     cdef bint target_on_device
-    cdef bint direct           # the payload may land on a device, and need not pass the host first
-    cdef Buffer given          # a piece for each entry; those on a device are its new memory
-    cdef uint64_t given_for    # the order of the message
-    cdef bint has_given        # for the message in hand, and not for one withdrawn since
+    # The payload is still at the sender, so it can go straight to a device.
+    cdef bint direct
+    cdef Buffer given          # a piece for each entry; the device pieces are its new memory
+    cdef uint64_t given_for    # the `order` of the message that `given` was allocated for
+    cdef bint has_given        # whether `given` is for this message, and not a withdrawn one
     cdef dict made             # the new arrays that those pieces lie in, by entry
-    cdef object error          # why there are none
-    cdef Event events          # which complete before the target or the new arrays are written
+    cdef object error          # the exception, if allocating them failed
+    cdef Event events          # must complete before the target or the new arrays are written
 
-    cdef int aim_at(self, Packed target, bint partial) except -1
+    cdef int set_target(self, Packed target, bint partial) except -1
     cdef int place(self, Op* op, Envelope* envelope, uint64_t max_kept) noexcept nogil
     cdef bint wants_device(self, uint64_t number) noexcept nogil
     cdef void copy_rest(self, Copier copier) noexcept nogil

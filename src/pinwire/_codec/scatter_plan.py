@@ -4,8 +4,8 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.string import memset
-from cython.cimports.pinwire._codec.header import REQUIRED, UNPLACED, ArrayInfo, agree, read_table
-from cython.cimports.pinwire._codec.key_hash import same_place
+from cython.cimports.pinwire._codec.header import REQUIRED, UNMATCHED, ArrayInfo, agree, read_table
+from cython.cimports.pinwire._codec.key_hash import same_hash
 from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.scatter_plan import SMALL_ARRAY, SMALL_MESSAGE
 from cython.cimports.pinwire._memory.array import layout
@@ -15,7 +15,7 @@ from cython.cimports.pinwire._memory.host import recv_pool
 from cython.cimports.pinwire._memory.host.imported import pieces_of
 from cython.cimports.pinwire._memory.host.recv_pool import Block
 from cython.cimports.pinwire._memory.inspection import BYTES, NUMPY_SCALAR
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol.op import (
     MALFORMED,
     MISMATCH,
     NO_DEVICE_TARGET,
@@ -36,21 +36,21 @@ from cython.cimports.pinwire._util.buffer import (
 
 
 def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
-    """The protocol's Placer."""
-    return cast(ScatterPlan, op.context).place(op, envelope, max_kept)
+    """The callback by which the protocol asks where a matched message's payload goes."""
+    return cast(ScatterPlan, op.recv.context).place(op, envelope, max_kept)
 
 
 @cython.final
 @cython.cclass
 class ScatterPlan:
-    def aim_at(self, target: Packed, partial: bint) -> cython.int:
+    def set_target(self, target: Packed, partial: bint) -> cython.int:
         if read_table(address(self.target), target.header.data, target.header.size):
             raise MemoryError(f"cannot allocate a table for {target.count} arrays")
         self.target_pieces = cast(pointer[Piece], target.pieces.data) + self.target.is_structure
         self.partial, self.target_on_device = partial, target.on_device
         if self.target.count < 2:
             return 0
-        # A hash table of entries by place, for a message that has them in another order.
+        # Index the entries by key hash, for a message that has them in another order.
         size: uint64_t = 2 * self.target.count
         slots = cast(pointer[int32_t], extend_or_raise(address(self.index), 4 * size))
         memset(slots, -1, 4 * size)
@@ -76,10 +76,11 @@ class ScatterPlan:
         mismatch: bint = self.target_pieces != NULL and not self.fits
         if mismatch and nbytes > max_kept:
             return MISMATCH
-        op.bounced = self.message.has_homes or self.target_on_device
+        op.bounced = self.message.has_device_arrays or self.target_on_device
         for number in range(self.message.count if self.device > 0 else 0):
             op.bounced |= self.wants_device(number)
-        passing: bint = self.target_on_device and not self.direct  # it is in memory already
+        # A payload that has already arrived in host memory is exempt from max_allocated.
+        passing: bint = self.target_on_device and not self.direct
         error = self.lay_out(nbytes if mismatch or passing else self.max_allocated, op.bounced)
         if error:
             self.release_blocks()
@@ -91,14 +92,14 @@ class ScatterPlan:
         return OK
 
     def wants_device(self, number: uint64_t) -> bint:
-        """Whether the entry is a new array that may belong on a device."""
+        """Returns whether the entry is a new array that may belong on a device."""
         leaf: pointer[ArrayInfo] = self.message.leaves + number
         if not self.device or leaf.entry.source != number or (self.fits and leaf.partner >= 0):
             return False
         if leaf.array_header.kind >= BYTES or leaf.array_header.kind == NUMPY_SCALAR:
             return False
         if leaf.home == NULL:
-            return self.device > 0 and leaf.entry.role != UNPLACED
+            return self.device > 0 and leaf.entry.role != UNMATCHED
         return self.device > 0 or leaf.home.kind != NEURON
 
     def has_its_views(self) -> bint:
@@ -111,7 +112,10 @@ class ScatterPlan:
         return True
 
     def match(self) -> bint:
-        """Pairs every array that it can, so that a mismatch can be explained in full."""
+        """Pairs the message's arrays with the target's, and returns whether the message fits.
+
+        It goes on after a mismatch, so that the error can list every difference.
+        """
         targets = self.target.leaves
         for number in range(self.target.count):
             targets[number].partner = targets[number].filled_from = -1
@@ -119,13 +123,13 @@ class ScatterPlan:
         paired: uint64_t = 0
         for number in range(self.message.count):
             leaf: pointer[ArrayInfo] = self.message.leaves + number
-            partner = -1 if leaf.entry.role == UNPLACED else self.find_target(number)
+            partner = -1 if leaf.entry.role == UNMATCHED else self.find_target(number)
             if partner < 0 or targets[partner].partner >= 0:
                 fits &= leaf.entry.role != REQUIRED
                 continue
             leaf.partner, targets[partner].partner = partner, number
             paired += 1
-            # Memory that the target shows twice cannot take two different arrays.
+            # Memory that appears twice in the target cannot receive two different arrays.
             shared: pointer[ArrayInfo] = targets + targets[partner].entry.source
             if shared.filled_from < 0:
                 shared.filled_from = leaf.entry.source
@@ -136,13 +140,13 @@ class ScatterPlan:
     def find_target(self, number: uint64_t) -> int64_t:
         wanted = self.message.leaves[number].entry.place
         targets = self.target.leaves
-        if number < self.target.count and same_place(targets[number].entry.place, wanted):
+        if number < self.target.count and same_hash(targets[number].entry.place, wanted):
             return number
         if self.target.count < 2:
-            return 0 if self.target.count and same_place(targets[0].entry.place, wanted) else -1
+            return 0 if self.target.count and same_hash(targets[0].entry.place, wanted) else -1
         slots, size = cast(pointer[int32_t], self.index.data), self.index.size // 4
         slot: uint64_t = wanted.low % size
-        while slots[slot] >= 0 and not same_place(targets[slots[slot]].entry.place, wanted):
+        while slots[slot] >= 0 and not same_hash(targets[slots[slot]].entry.place, wanted):
             slot = (slot + 1) % size
         return slots[slot]
 
@@ -208,9 +212,10 @@ class ScatterPlan:
         return self.message.nbytes <= SMALL_MESSAGE or leaf.nbytes <= SMALL_ARRAY
 
     def copy_rest(self, copier: Copier) -> cython.void:
-        """Fills the rest of the target: from views, the host, and arrays that travelled once.
+        """Fills the arrays of the target that the payload was not written to directly.
 
-        `copier` is None where all is on the host.
+        Their bytes are in a zero-copy view, in host memory on their way to a device, or in a tied
+        array that was sent only once. `copier` is None if everything is on the host.
         """
         for number in range(self.message.count):
             leaf: pointer[ArrayInfo] = self.message.leaves + number

@@ -1,4 +1,4 @@
-"""Picks out the arrays of a parcel that lie in shared memory, where the peer can reach them."""
+"""Finds the arrays of a packed message that lie in shared memory, which the peer can map."""
 
 import cython
 from cython import NULL, address, bint, cast, pointer, size_t, sizeof
@@ -17,7 +17,7 @@ from pinwire._util.interrupts import reraise_interrupt
 
 
 def take_views(packed: Packed) -> cython.int:
-    """Moves the shared arrays out of the payload, and marks them in the table."""
+    """Takes the shared arrays out of the payload, and marks them as views in the header."""
     is_structure: bint = packed.holders is not None
     pieces = cast(pointer[Piece], packed.pieces.data) + is_structure
     for number in range(packed.count):
@@ -39,7 +39,10 @@ def take_views(packed: Packed) -> cython.int:
 
 
 def make_mappable(packed: Packed) -> bint:
-    """True if the whole payload is now shared. A small rest, like a skeleton, is copied there."""
+    """Returns whether the whole payload now lies in shared memory.
+
+    If only a small part is private, such as the skeleton, that part is copied to shared memory.
+    """
     pieces = cast(pointer[Piece], packed.pieces.data)
     count: size_t = packed.pieces.size // sizeof(Piece)
     most: uint64_t = min(max(packed.nbytes // 8, cast(uint64_t, ALWAYS_STAGED)), packed.nbytes // 2)
@@ -52,10 +55,10 @@ def make_mappable(packed: Packed) -> bint:
     if not private:
         return True
     try:
-        holder = allocation.hold(heap.shelf_for(private), private)
+        holder = allocation.hold(heap.size_class_for(private), private)
     except (MemoryError, OSError) as error:
         reraise_interrupt(error)
-        return False  # any other path will do
+        return False  # the message can still go by another method
     packed.holders.append(holder)
     place = holder.cell.data
     staged = cython.declare(Piece)
@@ -75,7 +78,7 @@ def make_mappable(packed: Packed) -> bint:
 
 
 def is_shared(piece: pointer[Piece], loans: uint64_t) -> bint:
-    """False too if its arena has no room to record so many more `loans`."""
+    """Returns whether the piece lies in a shared arena that can record `loans` more loans."""
     lock(address(arenas.guard))
     cell = arenas.cell_of(piece)
     found: bint = cell != NULL and (not loans or cell.arena.loans + loans <= arenas.WORDS)

@@ -8,7 +8,7 @@ cdef struct ByteRange:
     uint64_t end
     uint32_t number
 
-cdef int doubt_overlaps(Packed target) except -1
+cdef int mark_overlaps(Packed target) except -1
 cdef int stage(Packed target) except -1
 cdef int finish(Packed target, ScatterPlan plan) except -1
 cdef int snapshot(Packed source) except -1

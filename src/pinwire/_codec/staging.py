@@ -1,8 +1,8 @@
-"""Stand-ins in private memory, for arrays that a transfer must not touch where they lie.
+"""Temporary buffers (stand-ins) for arrays that a transfer must not read or write in place.
 
-A target is staged if it may overlap itself, another array of the target or a pending send's source,
-or if its dtype has gaps. It is filled once the whole message is here, and then checked: arrays that
-overlap are fine as long as they get equal values.
+An array of a target is staged if it may overlap itself, another array of the target or a pending
+send's source, or if its dtype has gaps. It is filled once the whole message has arrived, and then
+checked: overlapping arrays are accepted as long as they receive equal values.
 """
 
 import cython
@@ -23,8 +23,8 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_b
 from pinwire._memory.array import gaps
 
 
-def doubt_overlaps(target: Packed) -> cython.int:
-    """Finds the arrays of a structure that may overlap each other, without being the same view."""
+def mark_overlaps(target: Packed) -> cython.int:
+    """Marks for staging the arrays that may overlap each other without being the same view."""
     pieces = arrays_of(target)
     memory = Buffer(NULL, 0, 0)
     extents = cast(
@@ -43,7 +43,7 @@ def doubt_overlaps(target: Packed) -> cython.int:
     try:
         if not in_order:
             qsort(extents, count, sizeof(ByteRange), by_start)
-        return doubt_sorted(target, extents, count)
+        return mark_sorted(target, extents, count)
     finally:
         free_buffer(address(memory))
 
@@ -58,7 +58,7 @@ def by_start(first: cython.p_const_void, second: cython.p_const_void) -> cython.
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def doubt_sorted(target: Packed, extents: pointer[ByteRange], count: uint32_t) -> cython.int:
+def mark_sorted(target: Packed, extents: pointer[ByteRange], count: uint32_t) -> cython.int:
     pieces = arrays_of(target)
     effort: int64_t = 256 * cast(int64_t, count) + (1 << 16)
     reached: uint64_t = 0
@@ -68,22 +68,23 @@ def doubt_sorted(target: Packed, extents: pointer[ByteRange], count: uint32_t) -
         has_next: bint = index + 1 < count and other.start < one.end
         while effort > 0 and other < extents + count and other.start < one.end:
             if overlap.may_overlap(pieces + one.number, pieces + other.number, address(effort)):
-                target.doubt(one.number)
-                target.doubt(other.number)
+                target.mark_staged(one.number)
+                target.mark_staged(other.number)
             other += 1
-        if effort <= 0 and (has_next or one.start < reached):  # staging is never wrong
-            target.doubt(one.number)
+        # If the overlap search has used up its budget, stage the array to be safe.
+        if effort <= 0 and (has_next or one.start < reached):
+            target.mark_staged(one.number)
         reached = max(reached, one.end)
     return 0
 
 
 def stage(target: Packed) -> cython.int:
-    """Puts a stand-in in place of each doubtful array. A second view of one shares its stand-in."""
+    """Gives each marked array a stand-in. Entries that are the same view share one."""
     pieces = arrays_of(target)
     for number in range(target.count):
         piece: pointer[Piece] = pieces + number
         source = source_of(target, number)
-        if source not in target.doubtful or not piece.nbytes:
+        if source not in target.to_stage or not piece.nbytes:
             continue
         stand_in: p_char = pieces[source].base
         if source == number:
@@ -97,7 +98,10 @@ def stage(target: Packed) -> cython.int:
 
 
 def finish(target: Packed, plan: ScatterPlan) -> cython.int:
-    """Fills the staged arrays. Returns 1 + the number of one that has lost its values, or 0."""
+    """Copies each stand-in to its array, and then checks that the arrays kept their values.
+
+    Returns 0, or 1 + the entry number of an array that an overlapping copy has overwritten.
+    """
     staged = cast(pointer[Staged], target.staged.data)
     count: size_t = target.staged.size // sizeof(Staged)
     for index in range(count):
@@ -111,7 +115,7 @@ def finish(target: Packed, plan: ScatterPlan) -> cython.int:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def fill(target: Packed, plan: ScatterPlan, staged: pointer[Staged], check: bint) -> bint:
-    """To `check` is only to find out whether the array has kept what it was filled with."""
+    """Copies the stand-in to its array or, with `check`, returns whether the two are equal."""
     array: Piece = staged.array
     array.nbytes = plan.message.leaves[plan.target.leaves[staged.number].partner].nbytes
     gapped = target.gapped.get(staged.number)
@@ -129,9 +133,9 @@ def fill(target: Packed, plan: ScatterPlan, staged: pointer[Staged], check: bint
 
 
 def snapshot(source: Packed) -> cython.int:
-    """Puts a copy in place of each doubtful array of a message."""
+    """Replaces each marked array of an outgoing message with a private copy."""
     flat = cython.declare(Piece)
-    for number in source.doubtful:
+    for number in source.to_stage:
         piece: pointer[Piece] = arrays_of(source) + cast(uint32_t, number)
         if piece.nbytes:
             layout.set_flat(address(flat), stand_in_for(source, piece.nbytes), piece.nbytes)
@@ -171,8 +175,8 @@ def copy(target: pointer[Piece], source: pointer[Piece]) -> cython.int:
 @cython.cfunc
 @cython.exceptval(check=False)
 def source_of(packed: Packed, number: uint32_t) -> uint32_t:
-    """The first entry that is the same view."""
+    """Returns the first entry that is the same view as this one."""
     if packed.holders is None:
         return 0
-    form_at = cast(pointer[size_t], packed.offsets.data)[number]
-    return (cast(pointer[ArrayEntry], packed.header.data + form_at) - 1).source
+    header_at = cast(pointer[size_t], packed.offsets.data)[number]
+    return (cast(pointer[ArrayEntry], packed.header.data + header_at) - 1).source

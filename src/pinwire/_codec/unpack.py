@@ -1,4 +1,4 @@
-"""Builds the object of a message that has landed. The skeleton is the peer's word."""
+"""Builds the object of a message that has arrived. The skeleton is untrusted input."""
 
 from collections import OrderedDict
 
@@ -39,11 +39,17 @@ MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, m
 
 
 class MalformedError(ProtocolError):
-    """From this connection's peer, unlike a ProtocolError that unpickling may raise."""
+    """This connection's peer sent a malformed message.
+
+    The subclass tells that apart from a ProtocolError that unpickled code may raise.
+    """
 
 
 def unpack(plan: ScatterPlan, target: Packed, may_pickle: bint, kept: list) -> object:
-    """`kept` takes what owns the landed bytes, so that they outlive an interrupt."""
+    """Returns the message's object.
+
+    The owners of the received bytes are added to `kept`, so that the bytes outlive an interrupt.
+    """
     message = address(plan.message)
     if not message.is_structure and not plan.fits and not plan.has_given:  # noqa: SIM102
         if message.leaves.array_header.kind == inspection.NUMPY:
@@ -151,7 +157,7 @@ def build_view(plan: ScatterPlan, leaf: pointer[ArrayInfo], dtype: object) -> ob
     if not layout.find_strides(piece, leaf.itemsize, leaf.array_header.ndim, leaf.shape, strides):
         raise MalformedError
     sight = imported.see(plan.views, leaf.view)
-    writable: bint = leaf.array_header.kind == inspection.TORCH  # which has no read-only tensors
+    writable: bint = leaf.array_header.kind == inspection.TORCH  # PyTorch has no read-only tensors
     return array_over(
         piece.base, sight, dtype, leaf.array_header.ndim, leaf.shape, strides, writable
     )
@@ -175,7 +181,7 @@ def build_bytes(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
     if block == NULL or size <= step:
         read_piece(piece, data)
         return result
-    # These types cannot adopt memory, so the block shrinks as the copy grows.
+    # bytes and bytearray cannot adopt memory, so the block's pages are freed as they are copied.
     kept.append(result)
     done: uint64_t = 0
     with cython.nogil:
@@ -210,7 +216,7 @@ def read_piece(piece: pointer[Piece], flat: p_char) -> cython.int:
 @cython.cclass
 class Rebuild:
     def take(self, kind: object) -> object:
-        """The next value, which must be of that type or, for None, a plain one."""
+        """Returns the next value, which must be of type `kind` or, if that is None, a plain one."""
         if self.next_value == len(self.values):
             raise MalformedError
         value = self.values[self.next_value]
@@ -234,7 +240,10 @@ class Rebuild:
         return 0
 
     def instance(self, known: dict, depth: cython.int) -> object:
-        """If it cannot be made its flattened value stays, and the message fails at the end."""
+        """Rebuilds an instance of a registered or standard class.
+
+        If that fails, the flattened value takes its place, and `unpack` raises at the end.
+        """
         name, flat = self.take(str), self.node(depth)
         self.has_instances = True
         registration = known.get(name)

@@ -1,1 +1,1 @@
-"""One interface over plain addresses, and the back ends that implement it."""
+"""The interface to host and device memory, by plain addresses, and its back ends."""

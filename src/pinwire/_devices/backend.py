@@ -1,4 +1,4 @@
-"""What pinwire needs from a kind of memory. It speaks of addresses, never of arrays."""
+"""The interface that each kind of memory implements. It deals in addresses, never in arrays."""
 
 import os
 from abc import ABC, abstractmethod
@@ -27,8 +27,8 @@ class Capabilities:
     dmabuf: bool
     max_allocation: int | None
     max_registration: int | None
-    registration_cost: float  # a rough figure, in seconds for each byte
-    key_size: int = 0  # the domain fills this in, since the keys are its own
+    registration_cost: float  # a rough figure, in seconds per byte
+    key_size: int = 0  # filled in by the domain, which makes the keys
 
 
 class Allocation(NamedTuple):
@@ -37,8 +37,8 @@ class Allocation(NamedTuple):
     base: int
     length: int
     generation: int = 0
-    is_chunk: bool = False  # of a larger range, so that an array may go on into the next
-    context: int = 0  # the CUDA context that it belongs to, unless that is the primary one
+    is_chunk: bool = False  # one chunk of a larger range, so an array may continue in the next
+    context: int = 0  # its CUDA context, or 0 for the primary one
 
 
 class Pin(NamedTuple):
@@ -51,7 +51,7 @@ class Pin(NamedTuple):
 
 
 class Backend(ABC):
-    """One device. Making it loads the driver, or raises `UnavailableError` with the reason.
+    """One device. The constructor loads the driver, or raises `UnavailableError` with the reason.
 
     Any thread may call any method, and `unpin` and `close_*` are also called by finalisers.
     A call has taken effect, for every stream, when it returns.
@@ -64,18 +64,18 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        """The address of at least one byte, and an owner that frees them when it is dropped."""
+        """Allocates at least one byte, and returns its address and an owner that frees it."""
 
     @abstractmethod
     def find(self, address: int) -> Allocation | None:
-        """The allocation on this device that holds the address now, if it knows of one.
+        """Returns the allocation on this device that holds the address now, or None.
 
         Where an address range is mapped in chunks, each chunk is an allocation.
         """
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Waits for no stream of the user's. Each side is on this device or on the host.
+        """Copies without waiting for the user's streams. Each side is on this device or the host.
 
         The ranges are not empty and do not overlap.
         """
@@ -84,34 +84,34 @@ class Backend(ABC):
     def pin(self, address: int, length: int) -> Pin:
         """Makes whole pages of host memory reachable by the device. Pins may overlap.
 
-        A shortage is a `MemoryError`.
+        Raises `MemoryError` if resources run short.
         """
 
     @abstractmethod
     def unpin(self, pin: Pin) -> None:
-        """Is safe after the memory has been unmapped, and in a forked child."""
+        """Undoes a pin. It is safe after the memory has been unmapped, and in a forked child."""
 
     def is_stale(self, pin: Pin) -> bool:
-        """Whether the driver has freed the pinned memory, which it may do without unmapping it."""
+        """Returns whether the driver has freed the pinned memory, which need not unmap it."""
         return False
 
     def export_dmabuf(self, address: int, length: int) -> tuple[int, int]:
-        """A descriptor for memory of this device, and the offset of `address` in it."""
+        """Returns a dma-buf descriptor for device memory, and the offset of `address` in it."""
         raise self._lacks("dma-buf export")
 
     def close_dmabuf(self, fd: int) -> None:
         os.close(fd)
 
-    # The rest is for accelerators.
+    # The remaining methods matter only for accelerators.
 
     @property
     def dlpack_number(self) -> int:
-        """The device's number as frameworks count."""
+        """The device's number as DLPack and the frameworks count it."""
         return self.device.number
 
     @property
     def may_keep_idle_pins(self) -> bool:
-        """False where a pin that has outlived its memory would mislead copies that never asked."""
+        """False if a pin that outlives its memory would misdirect other copies at that address."""
         return True
 
     def check(self) -> None:
@@ -121,48 +121,53 @@ class Backend(ABC):
     def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
         """Waits for the work that is queued now on a stream, numbered as DLPack does.
 
-        None stands for all work on the device. Raises `TimeoutError`, and Ctrl-C ends it; for None
-        both may have to wait for the work. `context` is that of the memory's `Allocation`.
+        A `stream` of None stands for all work on the device. The wait ends early with
+        `TimeoutError` or on Ctrl-C, though for None both may be delayed until the work is done.
+        `context` is that of the memory's `Allocation`.
         """
         return
 
     def record_event(self, stream: int | None, context: int = 0) -> "Event | None":
-        """For the same work as `wait_for_stream`, or None if that has ended.
+        """Returns an event for the work that `wait_for_stream` waits for, or None if it is done.
 
-        A back end without events waits for it.
+        A back end without events waits for the work here.
         """
         self.wait_for_stream(stream, None, context)
         return None
 
     def new_stream(self) -> int:
-        """One that waits for no other, and lasts as long as the process."""
+        """Creates a stream that waits for no other, and lasts as long as the process."""
         raise self._lacks("streams")
 
     def order_streams(self, first: int, second: int) -> None:
-        """Has later work on `second` wait for what `first` has queued now. It never raises."""
+        """Makes later work on `second` wait for what `first` has queued now. It never raises."""
         return
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls a framework, with this device current and without harm to any graph capture."""
+        """Calls a framework's function with this device current, leaving graph captures intact."""
         return function(*arguments)
 
     def free_memory(self) -> int | None:
-        """In bytes, where the driver tells."""
+        """Returns the free bytes on the device, or None if the driver does not report them."""
         return None
 
     def new_engine(self) -> "Engine":
         raise self._lacks("engine")
 
     def export_ipc(self, allocation: Allocation) -> bytes | None:
-        """The handle by which another process maps the allocation, asking the driver only once.
+        """Returns the handle by which another process maps the allocation.
 
-        It is empty if a descriptor serves instead, and None if the memory cannot be shared.
-        What `allocate` gives can be shared, if anything on the device can.
+        The driver is asked only once. The handle is empty if a file descriptor is used instead, and
+        None if the memory cannot be shared.
+        Memory from `allocate` can be shared if any memory on the device can.
         """
         return None
 
     def error(self, call: str, code: int) -> Exception:
-        """Names the call and gives the vendor's text. A shortage is a `MemoryError`."""
+        """Returns the exception for a failed driver call, with its name and the vendor's text.
+
+        Running out of memory gives a `MemoryError`.
+        """
         return PinwireError(f"{call} failed on {self.device} with status {code}")
 
     def _lacks(self, feature: str) -> UnavailableError:
@@ -170,7 +175,7 @@ class Backend(ABC):
 
 
 class Runtime(ABC):
-    """One vendor's library. Making it raises `UnavailableError` unless there is a device."""
+    """One vendor's library. The constructor raises `UnavailableError` if there is no device."""
 
     version: str
     count: int
@@ -178,16 +183,16 @@ class Runtime(ABC):
 
     @abstractmethod
     def identity(self, number: int) -> bytes:
-        """16 bytes that name the device in every process on this host, or zeros."""
+        """Returns 16 bytes that identify the device in every process on this host, or zeros."""
 
     @abstractmethod
     def device_of(self, address: int) -> int | None:
-        """The number of the device whose memory this is. None for host memory, pinned or not."""
+        """Returns the number of the address's device, or None for host memory, pinned or not."""
 
     def is_in_use(self, number: int) -> bool:
-        """Whether anything in this process is known to have a context on the device."""
+        """Returns whether anything in this process is known to have a context on the device."""
         return False
 
     @abstractmethod
     def open(self, number: int) -> Backend:
-        """The caller has checked the number, and keeps the back end."""
+        """Makes the device's back end. The caller has checked the number, and keeps the result."""

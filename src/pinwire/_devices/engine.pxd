@@ -9,7 +9,8 @@ cdef enum:
     BOUNCE_SIZE = 4 << 20
     MAX_HANDLE_BYTES = 64
 
-# `count` runs of `run` bytes. A step may be negative, and the source's may be 0.
+# Describes a strided copy of `count` runs of `run` bytes. A step may be negative, and the source's
+# may be 0.
 cdef struct Rows:
     char* target
     int64_t target_step
@@ -18,20 +19,20 @@ cdef struct Rows:
     uint64_t run
     uint64_t count
 
-# How a driver call ended. All zeros is success.
+# The result of a driver call. All zeros means success.
 cdef struct Outcome:
-    const char* call  # its name, a constant
-    int code          # the vendor's own
+    const char* call  # the call's name, as a static string
+    int code          # the vendor's status code
     int meaning
 
-# Outcome.meaning, for the failures that a caller can do something about.
+# Values of Outcome.meaning, which mark the failures that a caller can act on.
 cdef enum:
     FAILED
     NO_DEVICE_MEMORY
     IS_MAPPED      # a stale mapping of the same addresses is in the way
     NEEDS_BOUNCE   # that host memory cannot be copied directly
 
-# Gives a range of addresses back to a driver. It stays valid after its engine has gone.
+# A callback that returns an address range to its driver. It may outlive the engine that made it.
 cdef struct Release:
     void (*call)(void* context, char* base, uint64_t length) noexcept nogil
     void* context
@@ -39,8 +40,9 @@ cdef struct Release:
 cdef class Engine:
     cdef readonly object backend
     cdef char* bounce       # BOUNCE_SIZE bytes of pinned host memory
-    cdef bint pins_host     # it has `pin`, and downloads to any host memory as fast as to `bounce`
-    cdef bint maps_hidden   # `open` is worth trying for a device that this process cannot list
+    # `pin` works, and downloads are as fast to any host memory as to `bounce`.
+    cdef bint pins_host
+    cdef bint maps_hidden   # `open` may work on memory of a device that this process cannot see
 
     cdef Outcome copy(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome finish(self) noexcept nogil
@@ -58,8 +60,8 @@ cdef class Engine:
     cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
 
 cdef class Event:
-    cdef Event next  # in a chain, all of which have to complete
-    cdef int device  # as `accelerators` numbers it
+    cdef Event next  # the next event of a chain, all of which must complete
+    cdef int device  # as `_memory.device.registry` numbers it
 
     cdef Outcome query(self, bint* complete) noexcept nogil
 

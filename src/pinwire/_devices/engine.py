@@ -14,26 +14,29 @@ from cython.cimports.pinwire._devices.engine import Outcome, Release, Rows, outc
 class Engine:
     """A queue of copies and a bounce buffer, which it frees when it is dropped."""
 
-    # One thread at a time copies. The copies wait for no stream of the user's.
+    # Only one thread at a time may copy. The copies do not wait for the user's streams.
 
     def copy(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
         """Queues a copy, which `flush` or `finish` starts at the latest.
 
-        Those between two `finish` calls may run in any order. The device's side is checked
-        already, but may span adjacent allocations. The host's side lies either wholly in `bounce`
-        or wholly outside it.
+        Copies between two `finish` calls may run in any order. The caller has checked the device
+        range, which may span adjacent allocations. The host range lies either wholly in `bounce` or
+        wholly outside it.
         """
 
     def finish(self) -> Outcome:
-        """Waits for the copies, whose data every stream then sees. None outlasts a failure."""
+        """Waits for the copies, whose data every stream then sees.
 
-    # These use no queue, and may run beside the others.
+        No copy is still running when it returns, even after a failure.
+        """
+
+    # The methods below do not use the queue, and may run at the same time as copies.
 
     def export_descriptor(self, base: uint64_t, length: uint64_t, fd: p_int) -> Outcome:
-        """For an allocation whose IPC handle is empty. The caller closes the descriptor."""
+        """Exports a descriptor, for the caller to close, where the IPC handle is empty."""
 
     def is_current(self, base: uint64_t, generation: uint64_t) -> bint:
-        """Whether an allocation that `Backend.export_ipc` has shared is still there."""
+        """Returns whether an allocation that `Backend.export_ipc` has shared still exists."""
 
     def open(
         self,
@@ -45,14 +48,14 @@ class Engine:
     ) -> Outcome:
         """Maps another process's allocation, by its handle or, if that is empty, by `fd`.
 
-        The handle and the length are a peer's word: this fails unless all `length` bytes are there.
-        The caller closes the descriptor.
+        The handle and the length are untrusted input, so this fails unless the allocation has all
+        `length` bytes. The caller closes the descriptor.
         """
 
     def close(self, base: p_char, length: uint64_t, by_descriptor: bint) -> cython.void:
         """Undoes one `open`, by this engine or another of the same device.
 
-        Where the driver would first wait for the device, that is left to another thread.
+        If the driver would first wait for the device, the call is left to another thread.
         """
 
     def flush(self) -> Outcome:
@@ -63,11 +66,11 @@ class Engine:
         """Pins a mapping that nothing else uses. `undo` then unpins it, and unmaps it too."""
 
     def prepare_stores(self) -> cython.int:
-        """Comes before `store`, if the user has asked for that."""
+        """Sets up for `store`. It is called only if the user has set the `gdrcopy` option."""
         return 0
 
     def store(self, target: p_char, source: p_char, size: uint64_t) -> bint:
-        """Uploads at once, by the processor's own stores. False if it cannot."""
+        """Uploads at once, with the CPU's own stores. Returns False if it cannot."""
         return False
 
 
@@ -76,7 +79,7 @@ class Event:
     """Completes when the work that a stream had queued at some moment has ended."""
 
     def query(self, complete: pointer[bint]) -> Outcome:
-        """Never waits."""
+        """Sets `complete` to whether the work has ended, without waiting."""
 
 
 @cython.cclass
@@ -84,4 +87,7 @@ class Locator:
     """Tells quickly whether an allocation that `Backend.find` has described is still there."""
 
     def generation_at(self, place: uint64_t) -> uint64_t:
-        """Of the allocation that holds the address, on any device of its kind. 0 if unknown."""
+        """Returns the generation of the allocation that holds the address, or 0 if it is unknown.
+
+        The address may be on any device of this kind.
+        """

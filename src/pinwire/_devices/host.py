@@ -14,7 +14,7 @@ from pinwire._devices.names import HOST
 
 
 class Host(Backend):
-    """It is given the heap of shared memory, which lies in the layer above."""
+    """The shared heap belongs to the layer above, so its functions are passed in."""
 
     device = HOST
 

@@ -16,9 +16,9 @@ from pinwire._linux.fork import current_generation
 from pinwire._linux.free_memory import headroom
 
 _CAP_IPC_LOCK = 1 << 14
-_UNCHECKED = 4 << 20  # less than this is not worth reading the headroom for
-# The kernel holds the address space for the whole of a call. A thread that maps memory meanwhile
-# waits, often with the GIL, so long ranges go in steps.
+_UNCHECKED = 4 << 20  # a smaller range is locked without checking for free memory
+# The kernel holds the address space's lock for the whole of a call. A thread that maps memory
+# meanwhile waits, often with the GIL held, so long ranges are locked in steps.
 _STEP = 16 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mlock.argtypes = _libc.munlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
@@ -37,8 +37,8 @@ class LockCounts:
 
     def lock(self, start: int, end: int) -> None:
         _check_room(start, end)
-        # Counted first, so that no other thread unlocks these pages once they are locked. Pages
-        # that were counted already are locked again: they may have been remapped since.
+        # The pages are counted first, so that no other thread unlocks them once they are locked.
+        # Pages that were counted already are locked again, since they may have been remapped.
         self._submit(start, end, 1)
         try:
             for low in range(start, end, _STEP):
@@ -55,7 +55,7 @@ class LockCounts:
             self._submit(start, end, -1)
 
     def _submit(self, start: int, end: int, change: int) -> None:
-        # A finaliser can call this in the middle of a change. Its own then waits in the queue.
+        # A finaliser can call this in the middle of a change. Its change then waits in the queue.
         with self._guard:
             if self._busy and change > 0:
                 raise RuntimeError("cannot pin memory in code that has interrupted other pinning")
@@ -94,14 +94,14 @@ _ledgers: dict[int, LockCounts] = {}
 
 
 def ledger() -> LockCounts:
-    """The one ledger of this process."""
+    """Returns this process's lock counts. A forked child starts with new ones."""
     generation = current_generation()
     return _ledgers.get(generation) or _ledgers.setdefault(generation, LockCounts())
 
 
 def limit() -> int | None:
-    """The most bytes that this process may lock."""
-    # The capability counts only in the first user namespace.
+    """Returns the most bytes that this process may lock, or None if there is no limit."""
+    # CAP_IPC_LOCK lifts the limit only in the initial user namespace.
     if credentials.maps_every_user() and int(_status("CapEff"), 16) & _CAP_IPC_LOCK:
         return None
     soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -121,7 +121,10 @@ def _status(field: str) -> str:
 
 
 def _check_room(start: int, end: int) -> None:
-    """Locking brings every page in, and the kernel would kill a process to make room for them."""
+    """Raises MemoryError if the range's absent pages do not fit in free memory.
+
+    Locking faults every page in, and the kernel would kill a process to make room for them.
+    """
     if end - start < _UNCHECKED:
         return
     absent, step = 0, 1 << 30

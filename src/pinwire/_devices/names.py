@@ -21,7 +21,7 @@ HOST = Device("cpu")
 
 
 def parse_device(name: object) -> Device:
-    """Takes a name in any case, or a `torch.device`."""
+    """Parses a `torch.device`, or a name such as "cuda:0" in upper or lower case."""
     if isinstance(name, Device):
         return name
     from_torch = (type(name).__module__, type(name).__name__) == ("torch", "device")

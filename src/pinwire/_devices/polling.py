@@ -1,4 +1,4 @@
-"""Waits for a GPU's event by asking, since the drivers' own waits have no timeout."""
+"""Waits for a GPU's event by polling, since the drivers' own waits have no timeout."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ _SPIN, _MAX_NAP = 1e-4, 1e-3  # seconds
 
 
 def poll(has_ended: Callable[[], bool], timeout: float | None) -> bool:
-    """False at the timeout. It spins at first, and then sleeps for longer and longer."""
+    """Polls until `has_ended`, or returns False at the timeout. It spins, and then backs off."""
     start = time.monotonic()
     while not has_ended():
         waited = time.monotonic() - start

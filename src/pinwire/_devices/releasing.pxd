@@ -10,9 +10,9 @@ cdef struct Job:
     char* base
     uint64_t length
 
-cdef uint32_t postponed  # the job in hand waits for a better moment, and has not called the driver
-cdef uint32_t exiting    # it is to give up that wait
-cdef int64_t started_at  # of the thread
+cdef uint32_t postponed  # the current job is waiting for an idle device, before its driver call
+cdef uint32_t exiting    # the process is exiting, so the job must give up that wait
+cdef int64_t started_at  # when the thread started
 
 cdef void later(Release release, char* base, uint64_t length) noexcept nogil
 cpdef void settle() noexcept nogil

@@ -1,7 +1,7 @@
-"""Gives mappings and pins back to a driver, on a thread that lives while there are any to give.
+"""Releases mappings and pins on a helper thread, which runs only while there are any to release.
 
-Such a call may wait for all the work on the device. On the progress thread it would stop every
-connection of the process, those of host arrays too.
+Such a driver call may wait for all the work on the device. On the progress thread it would stall
+every connection of the process, even those that carry only host arrays.
 """
 
 import cython
@@ -23,7 +23,7 @@ exiting = postponed = 0
 
 
 def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
-    """Without memory or a thread for that, the caller makes the call itself."""
+    """Queues a release. If memory or a thread cannot be had, it runs in the calling thread."""
     global first, last, hooked
     job = cast(pointer[Job], malloc(sizeof(Job)))
     if job == NULL:
@@ -46,7 +46,7 @@ def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
 
 
 def settle() -> cython.void:
-    """Waits briefly until all has been given back, unless that waits for the user's work."""
+    """Waits up to TIMEOUT for the queued releases, unless they are waiting for the user's work."""
     end = now() + TIMEOUT
     while load(address(running)) and not load(address(postponed)) and now() < end:
         usleep(20)
@@ -77,7 +77,7 @@ def run(unused: p_void) -> p_void:
 @cython.nogil
 @cython.exceptval(check=False)
 def at_exit() -> cython.void:
-    """No thread may be inside the driver while that is taken apart."""
+    """Stops the thread, which must not be inside the driver while the driver shuts down."""
     store(address(exiting), 1)
     end = now() + TIMEOUT
     while load(address(running)) and now() < end:

@@ -1,1 +1,1 @@
-"""What the kernel and the processor offer, in the shapes that the layers above need."""
+"""Thin wrappers around Linux system calls, /proc and processor instructions."""

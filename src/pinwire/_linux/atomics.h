@@ -14,10 +14,10 @@
 #define pw_add(p, v) __atomic_add_fetch((p), (v), __ATOMIC_SEQ_CST)
 #define pw_set_bits(p, v) __atomic_or_fetch((p), (v), __ATOMIC_SEQ_CST)
 #define pw_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
-/* Stops the compiler from reading shared memory again in place of a checked copy. */
+/* Stops the compiler from rereading shared memory in place of a local copy that was validated. */
 #define pw_barrier() __atomic_signal_fence(__ATOMIC_SEQ_CST)
 
-/* Returns what the word held: `expected` if it was replaced. */
+/* Compare-and-swap. Returns the old value, which equals `expected` if the swap took place. */
 static inline uint32_t pw_replace(uint32_t *word, uint32_t expected, uint32_t value) {
     __atomic_compare_exchange_n(word, &expected, value, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     return expected;
@@ -31,8 +31,8 @@ static inline void pw_pause(void) {
 #endif
 }
 
-/* Starts to take a cache line from the other cores, so that a later write need not wait. */
-static inline void pw_claim_line(const void *line) {
+/* Prefetches a cache line for writing, so that a later store need not wait for other cores. */
+static inline void pw_prefetch_for_write(const void *line) {
 #if defined(__x86_64__)
     __asm__("prefetchw %0" : : "m"(*(const char *)line));
 #else
@@ -60,15 +60,16 @@ static inline void pw_lock(pw_mutex *m) {
     pw_add(&m->waiters, -1);
 }
 
-/* For loops that take the lock again and again: those who already wait go first. */
+/* Lets threads that are already waiting lock first, so that a loop that relocks cannot starve
+ * them. */
 static inline void pw_lock_last(pw_mutex *m) {
     for (int turns = 0; turns < 1000 && pw_load(&m->waiters); turns++)
         sched_yield();
     pw_lock(m);
 }
 
-/* For a caller that may hold the GIL. If the wait grows long, it goes on without the GIL. */
-static inline void pw_lock_politely(pw_mutex *m) {
+/* Locks for a caller that may hold the GIL, and releases the GIL if the wait exceeds 5 ms. */
+static inline void pw_lock_releasing_gil(pw_mutex *m) {
     if (__builtin_expect(pw_replace(&m->state, 0, 1) == 0, 1))
         return;
     PyThreadState *own = PyGILState_GetThisThreadState();
@@ -84,7 +85,8 @@ static inline void pw_lock_politely(pw_mutex *m) {
     while (!spins && pw_swap(&m->state, 2)) {
         if (syscall(SYS_futex, &m->state, FUTEX_WAIT_PRIVATE, 2, &patience, NULL, 0) &&
             errno == ETIMEDOUT) {
-            /* The lock is never held while the GIL is awaited. */
+            /* Retake the GIL before the mutex, so that the mutex is never held while waiting for
+             * the GIL. */
             PyEval_SaveThread();
             while (pw_load(&m->state))
                 usleep(200);
@@ -97,4 +99,15 @@ static inline void pw_lock_politely(pw_mutex *m) {
 static inline void pw_unlock(pw_mutex *m) {
     if (pw_swap(&m->state, 0) == 2)
         syscall(SYS_futex, &m->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+/* For code that may be entered with the GIL or without. The result is for pw_restore_gil. */
+static inline void *pw_release_gil_if_held(void) {
+    PyThreadState *own = PyGILState_GetThisThreadState();
+    return own && own == _PyThreadState_UncheckedGet() ? PyEval_SaveThread() : NULL;
+}
+
+static inline void pw_restore_gil(void *thread) {
+    if (thread)
+        PyEval_RestoreThread(thread);
 }

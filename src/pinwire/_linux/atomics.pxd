@@ -14,7 +14,7 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
     void fence "pw_fence"()
     void barrier "pw_barrier"()
     void pause "pw_pause"()
-    void claim_line "pw_claim_line"(const void* line)
+    void prefetch_for_write "pw_prefetch_for_write"(const void* line)
 
     ctypedef struct Mutex "pw_mutex":
         uint32_t state
@@ -22,5 +22,7 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
 
     void lock "pw_lock"(Mutex* mutex)
     void lock_last "pw_lock_last"(Mutex* mutex)
-    void lock_politely "pw_lock_politely"(Mutex* mutex)
+    void lock_releasing_gil "pw_lock_releasing_gil"(Mutex* mutex)
+    void* release_gil_if_held "pw_release_gil_if_held"()
+    void restore_gil "pw_restore_gil"(void* thread)
     void unlock "pw_unlock"(Mutex* mutex)

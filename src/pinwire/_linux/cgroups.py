@@ -1,4 +1,4 @@
-"""Where the limits of this process's control groups are, in both cgroup versions."""
+"""Finds the directories that hold this process's cgroup limits, under cgroup v1 or v2."""
 
 import os
 from functools import cache
@@ -10,7 +10,7 @@ _OWN = Path("/proc/self")
 
 
 def folders(controller: str) -> list[Path]:
-    """Those of this process's group and the groups above it, as far as they are mounted."""
+    """Returns the mounted directories of this process's cgroup and of its ancestors."""
     groups = {}
     for line in _lines(_OWN / "cgroup"):
         _, controllers, group = line.split(":", 2)
@@ -24,7 +24,7 @@ def folders(controller: str) -> list[Path]:
     return found
 
 
-@cache  # a host may have thousands of mounts, and every large allocation asks
+@cache  # a host may have thousands of mounts, and every large allocation needs this list
 def _mounts(path: Path) -> list[list[str]]:
     return [line.split(" ") for line in _lines(path) if " - cgroup" in line]
 

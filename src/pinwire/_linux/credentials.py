@@ -1,4 +1,4 @@
-"""Who is at the other end of a Unix socket, according to the kernel."""
+"""Asks the kernel which process and user are at the other end of a Unix socket."""
 
 import socket
 import struct
@@ -17,7 +17,7 @@ def peer_ids(sock: socket.socket) -> tuple[int, int]:
 
 
 def may_be_anyone(uid: int) -> bool:
-    """Every user that this user namespace does not map appears as the one overflow uid."""
+    """Whether `uid` is the overflow uid, which stands for every user unmapped in this namespace."""
     overflow = 65534
     with suppress(OSError, ValueError):
         overflow = int(Path("/proc/sys/kernel/overflowuid").read_text())
@@ -25,7 +25,7 @@ def may_be_anyone(uid: int) -> bool:
 
 
 def maps_every_user() -> bool:
-    """Whether this user namespace does, as the first one does. False if that cannot be told."""
+    """Whether this user namespace maps every uid, as the initial one does. False if unknown."""
     try:
         return Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
     except OSError as error:

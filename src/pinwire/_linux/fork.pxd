@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t
 
-# Counts the forks above this process. What was made under another count belongs to an ancestor.
+# The fork generation, which goes up by one in each forked child. An object that recorded another
+# value was inherited from an ancestor process.
 cdef uint32_t generation
 
 cpdef int current_generation() noexcept

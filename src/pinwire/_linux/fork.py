@@ -1,7 +1,7 @@
-"""Keeps a forked child away from its parent's descriptors, even when C code does the fork.
+"""Keeps a forked child from using its parent's descriptors, even when C code does the fork.
 
-The child's copies are replaced with a dummy and not closed: their owners still hold the numbers,
-and will close them.
+In the child, each tracked descriptor is replaced with a dummy instead of being closed. The object
+that owns it still holds the number and will close it later, so the number must not be reused.
 """
 
 import os
@@ -35,7 +35,10 @@ def close_on_fork(fd: cython.int) -> cython.int:
 
 
 def try_close_on_fork(fd: cython.int) -> cython.bint:
-    """For use without the GIL, once `close_on_fork` has run. False without memory."""
+    """Tracks a descriptor without the GIL, and returns False if out of memory.
+
+    `close_on_fork` must have run once before, since it creates the dummy descriptor.
+    """
     global kept, capacity
     lock(address(guard))
     if fd >= capacity:
@@ -52,7 +55,7 @@ def try_close_on_fork(fd: cython.int) -> cython.bint:
 
 
 def forget(fd: cython.int) -> cython.void:
-    """Must come before the descriptor is closed, since its number will be used again."""
+    """Stops tracking a descriptor. Call it before closing, since the number will be reused."""
     lock(address(guard))
     if 0 <= fd < capacity:
         kept[fd] = 0

@@ -1,4 +1,8 @@
-"""How much memory is left. The kernel maps shared memory of any size, and kills when it is used."""
+"""Finds how much memory is left, on the machine and under cgroup limits.
+
+The kernel maps shared memory of any size, and kills a process only when the pages run out. So
+callers have to check first.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +10,8 @@ from pathlib import Path
 from pinwire._linux import cgroups
 from pinwire._util.interrupts import suppress
 
-# The limit, the usage, and the part of the usage that can be reclaimed.
+# For each cgroup version: the limit's file, the usage's file, and the keys in memory.stat that
+# count reclaimable memory.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = (
     "memory.limit_in_bytes",
@@ -16,7 +21,7 @@ _V1 = (
 
 
 def headroom() -> tuple[int, str] | None:
-    """The bytes that are left, and what sets that bound. None if nothing can be read."""
+    """Returns the free bytes and a phrase naming the tightest limit, or None if unknown."""
     return min([*_machine(), *_cgroups()], default=None)
 
 
@@ -34,7 +39,7 @@ def _machine() -> Iterator[tuple[int, str]]:
 def _cgroups() -> Iterator[tuple[int, str]]:
     for folder in cgroups.folders("memory"):
         for limit_file, usage_file, reclaimable in _V2, _V1:
-            with suppress(OSError, KeyError, ValueError):  # also "max", which is no limit
+            with suppress(OSError, KeyError, ValueError):  # ValueError: "max" means no limit
                 limit = int((folder / limit_file).read_text())
                 stat = _numbers(folder / "memory.stat")
                 used = int((folder / usage_file).read_text()) - sum(stat[k] for k in reclaimable)

@@ -1,4 +1,4 @@
-"""Whether this system wants transparent huge pages used."""
+"""Reads the system's setting for transparent huge pages."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from pinwire._util.interrupts import reraise_interrupt
 
 
 def setting() -> str | None:
-    """`always`, `madvise` or `never`; None if the kernel has none, or does not say."""
+    """Returns `always`, `madvise` or `never`, or None if the setting cannot be read."""
     try:
         choices = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
     except OSError as error:

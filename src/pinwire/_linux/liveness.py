@@ -1,8 +1,9 @@
-"""A page that tells peers, with one load, whether this process still lives.
+"""The liveness page: shared memory that tells peers, in one load, whether this process is alive.
 
-A thread holds a robust mutex in it, and the kernel marks that mutex as soon as the process dies
-or execs. A socket's end-of-file comes only after the process's memory is torn down, which takes
-seconds for a large one, and never comes while another process holds a copy of the socket.
+A thread holds a robust mutex in the page, and the kernel marks that mutex as soon as the process
+dies or execs. A socket would not do: its end-of-file comes only after the process's memory is torn
+down, which takes seconds for a large process, and never comes while another process holds a copy of
+the socket.
 """
 
 import fcntl
@@ -14,7 +15,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
-from cython.cimports.pinwire._linux.liveness import LIFE_SIZE, LivenessPage
+from cython.cimports.pinwire._linux.liveness import LIVENESS_PAGE_SIZE, LivenessPage
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._linux.syscalls import F_ADD_SEALS, hold_until_death
 from cython.cimports.posix.mman import munmap
@@ -29,14 +30,14 @@ own = NULL
 
 
 def prepare() -> cython.int:
-    """Makes this process's page, in place of one that came from a parent."""
+    """Creates this process's liveness page, replacing any that was inherited from a parent."""
     global own, own_descriptor
     fork.close_tracked(own_descriptor)
     own_descriptor = -1
-    own_descriptor = fork.close_on_fork(memfd.create("pinwire-life", LIFE_SIZE))
-    own = cast(pointer[LivenessPage], map_sealed(own_descriptor, LIFE_SIZE, True))
+    own_descriptor = fork.close_on_fork(memfd.create("pinwire-life", LIVENESS_PAGE_SIZE))
+    own = cast(pointer[LivenessPage], map_sealed(own_descriptor, LIVENESS_PAGE_SIZE, True))
     if own == NULL:
-        raise OSError(errno.errno, f"cannot map {LIFE_SIZE} bytes of shared memory")
+        raise OSError(errno.errno, f"cannot map {LIVENESS_PAGE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
     own.home = cast(uint64_t, own)
     try:
@@ -48,15 +49,15 @@ def prepare() -> cython.int:
 
 
 def hold() -> cython.void:
-    """For a thread that runs until the process ends."""
+    """Locks the page's robust mutex. The calling thread must run until the process ends."""
     own.offset = max(hold_until_death(own.mutex), 0)
     store(address(own.held), 1)
 
 
-def open_life(fd: cython.int) -> pointer[LivenessPage]:
-    return cast(pointer[LivenessPage], map_sealed(fd, LIFE_SIZE, False))
+def map_page(fd: cython.int) -> pointer[LivenessPage]:
+    return cast(pointer[LivenessPage], map_sealed(fd, LIVENESS_PAGE_SIZE, False))
 
 
-def close_life(life: pointer[LivenessPage]) -> cython.void:
+def unmap_page(life: pointer[LivenessPage]) -> cython.void:
     if life != NULL:
-        munmap(life, LIFE_SIZE)
+        munmap(life, LIVENESS_PAGE_SIZE)

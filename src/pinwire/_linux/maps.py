@@ -28,7 +28,7 @@ class Vma(NamedTuple):
 def covering(start: int, end: int) -> list[Vma]:
     """The mappings that hold a range, in order. Empty if any of the range is not mapped."""
     found: list[Vma] = []
-    # A bare descriptor would leak at a Ctrl-C that came just as it was opened.
+    # Use a file object: a raw descriptor would leak if Ctrl-C came just after the open.
     with open(PATH, "rb", buffering=0) as file:
         try:
             while start < end:
@@ -47,7 +47,10 @@ def covering(start: int, end: int) -> list[Vma]:
 
 
 def parts(start: int, end: int, rights: str = "") -> list[tuple[int, int]]:
-    """The mapped parts of a range. With `rights`, such as "rw", those that have one of them."""
+    """Returns the mapped parts of a range.
+
+    If `rights` is given, such as "rw", only parts with at least one of those permissions count.
+    """
     found = []
     for first, last, granted, *_ in _LINE.findall(_read()):
         low, high = max(int(first, 16), start), min(int(last, 16), end)
@@ -57,7 +60,7 @@ def parts(start: int, end: int, rights: str = "") -> list[tuple[int, int]]:
 
 
 def allows(start: int, end: int, rights: str) -> bool:
-    """Whether each byte of the range has one of the rights."""
+    """Whether every byte of the range has at least one of the permissions in `rights`."""
     return sum(high - low for low, high in parts(start, end, rights)) == end - start
 
 

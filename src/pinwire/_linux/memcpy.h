@@ -1,4 +1,4 @@
-/* Copies to and from the rings. Non-temporal stores go to memory, and bypass this core's caches. */
+/* Copy routines for the shared-memory rings. Non-temporal stores bypass this core's caches. */
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -30,9 +30,9 @@ __attribute__((target("avx"))) static inline void pw_copy_avx(char *to, const ch
     size_t i = -(uintptr_t)to & 31;
     memcpy(to, from, 32);
     for (; i + 128 <= n; i += 128) {
-        if (i + 1152 <= n) { /* not past the end, where a reader may poll */
-            pw_claim_line(to + i + 1024);
-            pw_claim_line(to + i + 1088);
+        if (i + 1152 <= n) { /* never prefetch past the end, where a reader may be polling */
+            pw_prefetch_for_write(to + i + 1024);
+            pw_prefetch_for_write(to + i + 1088);
         }
 #pragma GCC unroll 4
         for (int j = 0; j < 128; j += 32)
@@ -63,7 +63,7 @@ static inline void pw_lines(char *to, const char *from, size_t n) {
 #define pw_lines memcpy
 #endif
 
-static inline void pw_copy_past_cache(char *to, const char *from, size_t n) {
+static inline void pw_copy_nontemporal(char *to, const char *from, size_t n) {
     if (n < 1024) {
         memcpy(to, from, n);
         return;

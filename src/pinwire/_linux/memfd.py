@@ -1,4 +1,4 @@
-"""Shared memory without a name, so that nothing outlives the processes that use it."""
+"""Creates and maps memfds, which have no name and so cannot outlive the processes that use them."""
 
 import fcntl
 import os
@@ -37,9 +37,9 @@ def create(name: str, size: int) -> int:
 
 
 def map_sealed(fd: cython.int, size: size_t, writable: bint) -> p_char:
-    """Maps the memory for this process alone, not its children. NULL, with errno, on failure."""
+    """Maps a sealed memfd, which forked children do not inherit. Sets errno if it returns NULL."""
     status = cython.declare(struct_stat)
-    # Memory that is too short, or that a peer can shrink, would be a SIGBUS later.
+    # A file that is too short, or that a peer can shrink, would cause a SIGBUS later.
     seals = c_fcntl.fcntl(fd, F_GET_SEALS)
     sealed: bint = seals >= 0 and seals & F_SEAL_SHRINK != 0
     if not sealed or fstat(fd, address(status)) or cast(size_t, status.st_size) < size:
@@ -52,9 +52,9 @@ def map_sealed(fd: cython.int, size: size_t, writable: bint) -> p_char:
 
 
 def map_shared(fd: cython.int, size: size_t, writable: bint) -> p_char:
-    """At an address that suits huge pages, as a rule. NULL, with errno, on failure."""
-    # Only a hint. A MAP_FIXED that fails can leave a gap in the reservation under it, and
-    # unmapping that would then destroy whatever another thread has put there.
+    """Maps a file, aligned for huge pages if possible. Sets errno if it returns NULL."""
+    # The address is only a hint. A failed MAP_FIXED can leave a hole in the reservation under it,
+    # and unmapping the reservation would then destroy whatever another thread has mapped there.
     hint: p_char = find_aligned_room(size) if size >= HUGE_PAGE else NULL
     access = mman.PROT_READ | (mman.PROT_WRITE if writable else 0)
     memory = mman.mmap(hint, size, access, mman.MAP_SHARED, fd, 0)
@@ -65,7 +65,7 @@ def map_shared(fd: cython.int, size: size_t, writable: bint) -> p_char:
 @cython.nogil
 @cython.exceptval(check=False)
 def find_aligned_room(size: size_t) -> p_char:
-    """The start of a huge page, from which that many addresses were free just now, or NULL."""
+    """Returns a huge-page-aligned address at which `size` bytes were free just now, or NULL."""
     step: size_t = HUGE_PAGE
     flags = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
     room = cast(p_char, mman.mmap(NULL, size + step, mman.PROT_NONE, flags, -1, 0))

@@ -1,4 +1,4 @@
-"""Sleeps until any of many sources has news."""
+"""Waits on many event sources at once, with epoll."""
 
 import errno
 import os
@@ -11,16 +11,17 @@ from pinwire._util.unpatched import select
 
 class Pollable(Protocol):
     def watch(self) -> int:
-        """Returns a descriptor that is signalled at the next news, or -1 once there can be none."""
+        """Returns a descriptor that is signalled at the next event, or -1 if none can come."""
 
 
 class EventFd:
-    """A source that this process rings itself."""
+    """An event source that this process signals itself."""
 
     _fd = -1
 
     def __init__(self) -> None:
-        # Stored by C code, as Ctrl-C could come between a call and an assignment.
+        # `map` and unpacking store the descriptor without running Python code in between. After a
+        # plain call, Ctrl-C could come before the assignment and leak it.
         (self._fd,) = map(os.eventfd, [0], [os.EFD_CLOEXEC | os.EFD_NONBLOCK])
 
     def watch(self) -> int:
@@ -40,9 +41,10 @@ class EventFd:
 
 
 class Poller:
-    """Bells are edge-triggered and never emptied, so any number of watchers can share one.
+    """An epoll set of event sources.
 
-    A source stays registered after a wait, which saves the system calls of the next one.
+    Their eventfds are edge-triggered and never read, so any number of pollers can share one. A
+    source stays registered after a wait, which saves system calls in the next wait.
     """
 
     def __init__(self) -> None:
@@ -51,16 +53,19 @@ class Poller:
         self._known: dict[int, weakref.ref[Pollable]] = {}
 
     def watch(self, source: Pollable) -> int:
-        fd = source.watch()
+        return self.add(source, source.watch())
+
+    def add(self, source: Pollable, fd: int) -> int:
+        """For a descriptor that the source has just been asked to signal."""
         known = self._known.get(fd)
         if fd >= 0 and (known is None or known() is not source):
             try:
                 self.epoll.register(fd, select.EPOLLIN | select.EPOLLET)
             except FileExistsError:
-                pass  # an interrupt came between an earlier call and its record
+                pass  # an earlier call registered it, but was interrupted before recording that
             except OSError as error:
                 if error.errno is None:
-                    raise  # from a signal handler
+                    raise  # a signal handler raised it, not epoll
                 if source.watch() != fd:
                     return -1  # another thread has just closed it
                 hint = "; raise fs.epoll.max_user_watches" * (error.errno == errno.ENOSPC)

@@ -20,12 +20,12 @@ def proc_is_ours() -> bint:
 
 
 def is_halted(pid: cython.int) -> bint:
-    """True if each thread was seen stopped, asleep or dead, so in the middle of no copy."""
+    """True if every thread was seen stopped, asleep or dead, so that none is in a CMA copy."""
     path = cython.declare(cython.char[64])
     snprintf(path, sizeof(path), "/proc/%d/task", pid)
     folder = opendir(path)
     if folder == NULL:
-        # A /proc mounted with hidepid leaves out living processes too.
+        # A /proc mounted with hidepid hides live processes too, so ask with signal 0.
         return kill(pid, 0) != 0 and errno.errno == errno.ESRCH
     halted: bint = True
     entry = readdir(folder)
@@ -42,7 +42,7 @@ def is_halted(pid: cython.int) -> bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def thread_state(pid: cython.int, thread: p_const_char) -> cython.char:
-    """The state's letter. A thread that cannot be looked at counts as running."""
+    """Returns the thread's state letter from /proc, or "R" (running) if it cannot be read."""
     text = cython.declare(cython.char[320])
     snprintf(text, sizeof(text), "/proc/%d/task/%s/stat", pid, thread)
     fd = fcntl.open(text, fcntl.O_RDONLY | O_CLOEXEC)

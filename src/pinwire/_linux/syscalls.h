@@ -30,7 +30,7 @@ static inline void pw_futex_wake(uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Edge-triggered, so that nobody has to empty the descriptor. */
+/* Adds `fd` as edge-triggered, so that nobody has to drain it. */
 static inline int pw_epoll_add(int epoll, int fd) {
     struct epoll_event event = {.events = EPOLLIN | EPOLLRDHUP | EPOLLET, .data.fd = fd};
     return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event);
@@ -57,7 +57,7 @@ static inline void pw_await_readable(int fd, int64_t ns) {
     ppoll(&watched, 1, &t, NULL);
 }
 
-/* What came with some bytes on a Unix socket. */
+/* The ancillary data that arrived with some bytes on a Unix socket. */
 typedef struct {
     int fd;   /* the first descriptor, or -1 */
     int pid;  /* the sender in our PID namespace, or 0 */
@@ -103,7 +103,7 @@ static inline ssize_t pw_send_descriptor(int socket, char byte, int fd) {
     return sendmsg(socket, &m, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-/* Starts a detached thread that takes no signals. Returns 0 or an errno. */
+/* Starts a detached thread with all signals blocked. Returns 0 or an errno. */
 static inline int pw_start_thread(void *(*run)(void *), void *argument, const char *name) {
     sigset_t all, before;
     pthread_t thread;
@@ -118,8 +118,9 @@ static inline int pw_start_thread(void *(*run)(void *), void *argument, const ch
     return error;
 }
 
-/* Holds a robust mutex at `page` until the calling thread dies. Returns the offset of the word
- * that the kernel then marks, found by its value because C libraries place it differently. */
+/* Locks a robust mutex at `page`, to be held until the calling thread dies. Returns the offset of
+ * the futex word that the kernel then marks, or -1. C libraries place that word differently, so it
+ * is found by its value, the thread id. */
 static inline int pw_hold_until_death(void *page) {
     pthread_mutexattr_t kind;
     pthread_mutexattr_init(&kind);
@@ -133,7 +134,7 @@ static inline int pw_hold_until_death(void *page) {
     return -1;
 }
 
-/* A few milliseconds behind `pw_now` at most, and several times as quick to read. */
+/* Several times faster than `pw_now`, and at most a few milliseconds behind it. */
 static inline int64_t pw_coarse_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

@@ -74,7 +74,7 @@ cdef extern from "<dirent.h>" nogil:
     int closedir(DIR* folder)
 
 
-# Shared memory whose pages are taken and given back without the GIL.
+# The calls below create shared memory, and allocate and free its pages, without the GIL.
 
 cdef extern from "<sys/mman.h>" nogil:
     enum:

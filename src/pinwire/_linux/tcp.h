@@ -1,4 +1,4 @@
-/* Calls on TCP sockets, and the waits that go with them. None of the transfers blocks. */
+/* Non-blocking I/O on TCP sockets, and the calls that wait for them. */
 #pragma once
 #include <errno.h>
 #include <linux/sockios.h>
@@ -21,13 +21,14 @@ static inline ssize_t pw_receive_runs(int socket, struct iovec *runs, size_t cou
     return recvmsg(socket, &m, MSG_DONTWAIT);
 }
 
-/* Those of `events` that hold now, and any error. */
+/* Polls without waiting. Returns those of `events` that are ready, and any error flags. */
 static inline int pw_look(int fd, int events) {
     struct pollfd one = {fd, events, 0};
     return poll(&one, 1, 0) > 0 ? one.revents : 0;
 }
 
-/* Sleeps until `fd` has one of `events` or `alarm` is readable: 1 for the alarm, -1 for a signal. */
+/* Sleeps until `fd` has one of `events`, `alarm` is readable, or `ns` has passed. Returns 1 if
+ * `alarm` is readable, -1 if a signal ended the sleep, and otherwise 0. */
 static inline int pw_await(int fd, int events, int alarm, int64_t ns) {
     struct pollfd both[] = {{fd, events, 0}, {alarm, POLLIN, 0}};
     struct timespec t = {ns / 1000000000, ns % 1000000000};
@@ -36,20 +37,21 @@ static inline int pw_await(int fd, int events, int alarm, int64_t ns) {
     return both[1].revents != 0;
 }
 
-/* An event that holds already is reported as a new edge. */
+/* Changes the events to watch. One that is already ready is reported as a new edge. */
 static inline void pw_epoll_change(int epoll, int fd, int events) {
     struct epoll_event event = {.events = events | EPOLLRDHUP | EPOLLET, .data.fd = fd};
     epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event);
 }
 
-/* Bytes that the other host has not acknowledged. A FIN counts as one. */
+/* Returns how many bytes the other host has not acknowledged. A TCP FIN counts as one. */
 static inline int pw_unacknowledged(int socket) {
     int count = 0;
     ioctl(socket, SIOCOUTQ, &count);
     return count;
 }
 
-/* Gives the count of segments received. True if a probe or a segment of ours is unanswered. */
+/* Returns true if a probe or a segment of ours is unacknowledged. Also stores the number of
+ * segments received, and the milliseconds since the last data or ACK arrived. */
 static inline int pw_awaits_answer(int socket, uint32_t *received, uint32_t *silent_ms) {
     struct tcp_info info = {0};
     socklen_t size = sizeof info;

@@ -1,4 +1,4 @@
-/* userfaultfd, used only to hear that memory has been unmapped, moved or discarded. */
+/* userfaultfd, used only to learn that memory has been unmapped, moved or discarded. */
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
@@ -30,15 +30,16 @@ static inline int pw_userfault_open(void) {
     return -error;
 }
 
-/* Write-protect mode with nothing protected raises no faults. In missing mode, a system call that
- * wrote to an untouched page would fail. Returns 0 or an errno. */
+/* Registers a range for events, and returns 0 or an errno. It uses write-protect mode, which raises
+ * no faults while nothing is protected. In missing mode, a system call that wrote to an untouched
+ * page would fail. */
 static inline int pw_userfault_watch(int fd, uint64_t start, uint64_t length) {
     struct uffdio_register request = {.range = {start, length}, .mode = UFFDIO_REGISTER_MODE_WP};
     return ioctl(fd, UFFDIO_REGISTER, &request) ? errno : 0;
 }
 
-/* Changes nothing. Returns EAGAIN from the start of a change to any watched memory until its event
- * has been read; otherwise 0, or EINVAL for an empty range. */
+/* Tests for a change in progress, with no side effect. Returns EAGAIN from the start of a change to
+ * any watched memory until its event has been read; otherwise 0, or EINVAL for an empty range. */
 static inline int pw_userfault_probe(int fd, uint64_t start, uint64_t length) {
     struct uffdio_writeprotect request = {
         .range = {start, length}, .mode = UFFDIO_WRITEPROTECT_MODE_DONTWAKE};
@@ -49,7 +50,7 @@ static inline void pw_userfault_wait(int fd) {
     poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, -1);
 }
 
-/* Reads which range has changed, and so lets the thread that changes it go on. 0 or an errno. */
+/* Reads the range of one event, which unblocks the thread that caused it. Returns 0 or an errno. */
 static inline int pw_userfault_read(int fd, uint64_t *start, uint64_t *end) {
     struct uffd_msg message;
     ssize_t size = read(fd, &message, sizeof message);

@@ -1,1 +1,1 @@
-"""Arrays as plain memory: where their bytes lie, and where received bytes can go."""
+"""Describes arrays as plain memory, and allocates, copies and registers that memory."""

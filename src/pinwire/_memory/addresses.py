@@ -1,4 +1,4 @@
-"""Turns host arrays into addresses, for plain Python."""
+"""Gives uncompiled Python code the address and layout of an array."""
 
 import cython
 from cython import NULL, address, cast, pointer
@@ -13,7 +13,10 @@ from pinwire._memory.array import dtypes
 
 
 def describe(value: object, as_target: bool) -> object:
-    """(owner, address, shape, strides, dtype, writable, plain bytes), or None for no array."""
+    """Returns (owner, address, shape, strides, dtype, writable, is plain bytes).
+
+    Returns None if the value is not an array.
+    """
     view = cython.declare(View)
     steps = cython.declare(int64_t[MAX_AXES])
     view.piece.axes = NULL

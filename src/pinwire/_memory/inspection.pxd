@@ -2,14 +2,14 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._memory.array.layout cimport MAX_AXES, Piece
 
-# What an array arrives as. The values are part of the protocol.
+# The type that an array is received as. The values are part of the protocol.
 cdef enum:
     NUMPY
     NUMPY_SCALAR
     TORCH
     JAX
     CUPY
-    BYTES      # from here on: plain bytes, which agree with any dtype and shape
+    BYTES      # this and the later kinds are untyped bytes, which match any dtype and shape
     BYTEARRAY
     RAW        # an mmap or a memoryview of bytes; arrives as a NumPy array
     KINDS
@@ -17,18 +17,18 @@ cdef enum:
 cdef struct View:
     Piece piece
     int kind
-    const char* home   # of a device array, for as long as its device is in use
+    const char* home   # a device array's packed DeviceId, valid while its device is in use
     bint writable
     int code           # 0 if the dtype travels as text
-    const char* text   # good until Python code next runs
+    const char* text   # the dtype's text, valid only until Python code next runs
     size_t text_size
-    uint64_t structure # that the array is part of, or 0
+    uint64_t structure # the number of the structure that the array is part of, or 0
     int64_t itemsize
     int ndim
     int64_t shape[<int>MAX_AXES]
 
-cdef object storage_type  # PyTorch's, once one of its tensors has been met
-cdef char codes[32]  # by NumPy's type number
+cdef object storage_type  # torch.UntypedStorage, or None until a tensor has been seen
+cdef char codes[32]  # the dtype's wire code for each NumPy type number
 
 cdef object inspect(object value, View* view, bint as_target)
 cdef object inspect_part(object value, View* view, bint as_target, uint64_t structure)

@@ -1,4 +1,4 @@
-"""Finds where the bytes of any kind of array lie."""
+"""Finds the address, layout and dtype of an array from any supported library."""
 
 import mmap
 import sys
@@ -52,7 +52,8 @@ cupy_stream = cython.declare(object, frameworks.current_cupy_stream)
 def inspect(value: object, view: pointer[View], as_target: bint) -> object:
     """Fills in `view`, and returns what keeps its memory in place, or None if it is no array.
 
-    The caller frees `view.piece.axes`. A TypeError's text says what the value is, as a noun.
+    The caller frees `view.piece.axes`. The text of a TypeError is a noun phrase, such as "a JAX
+    tracer, which has no data", which the caller puts into its own message.
     """
     return inspect_part(value, view, as_target, 0)
 
@@ -60,7 +61,10 @@ def inspect(value: object, view: pointer[View], as_target: bint) -> object:
 def inspect_part(
     value: object, view: pointer[View], as_target: bint, structure: uint64_t
 ) -> object:
-    """For a caller that keeps the results for all the arrays of a structure, which it numbers."""
+    """Like `inspect`, for one of the arrays in the structure that the caller numbers `structure`.
+
+    The caller must keep every result for that structure alive, since allocation lookups are cached.
+    """
     view.structure = structure
     if cnp.PyArray_CheckExact(value):
         if cnp.PyDataType_HASFIELDS(cast(cnp.ndarray, value).descr):
@@ -95,7 +99,7 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     if type(value) is bytearray or isinstance(value, (mmap.mmap, memoryview)):
         return inspect_buffer(value, view)
     if isinstance(value, (np.ndarray, bytes, bytearray)):
-        return None  # a subclass would lose its meaning
+        return None  # sent as its base class, a subclass would lose its meaning
     if frameworks.is_instance(value, "torch", "Tensor"):
         if not frameworks.is_plain_tensor(value):
             return None
@@ -136,7 +140,10 @@ def inspect_records(array: object, view: pointer[View], as_target: bint) -> obje
 
 @cython.cfunc
 def inspect_cupy(array: object, view: pointer[View]) -> object:
-    """CuPy's DLPack garbles negative strides, and follows the current device's stream alone."""
+    """Reads a CuPy array's own attributes.
+
+    CuPy's DLPack export garbles negative strides, and follows only the current device's stream.
+    """
     strides = cython.declare(int64_t[MAX_AXES])
     memory, dtype = array.data, array.dtype
     view.kind, view.writable = CUPY, True
@@ -148,7 +155,7 @@ def inspect_cupy(array: object, view: pointer[View]) -> object:
 
 @cython.cfunc
 def inspect_own(tensor: object, view: pointer[View]) -> object:
-    """For a `pinwire.Tensor`, which may be in use on any stream."""
+    """Inspects a `pinwire.Tensor`, which may be in use on any stream."""
     placed = tensor._placed
     device = placed.backend.device
     if device.kind == "cpu":
@@ -164,7 +171,7 @@ def inspect_own(tensor: object, view: pointer[View]) -> object:
 
 @cython.cfunc
 def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> object:
-    """For a NumPy array or a `Description`."""
+    """Inspects an imported array, which is a NumPy array or a `Description`."""
     if isinstance(array, np.ndarray):
         return inspect_numpy(array, view, kind)
     strides = cython.declare(int64_t[MAX_AXES])
@@ -181,7 +188,10 @@ def inspect_foreign(array: object, view: pointer[View], kind: cython.int) -> obj
 def read_layout(
     view: pointer[View], strides: pointer[int64_t], shape: object, steps: object, dtype: cnp.dtype
 ) -> cython.int:
-    """Without `steps` the array is in C order. An overflow there is refused later, by its size."""
+    """Stores the shape in `view` and the strides in `strides`. No `steps` means C order.
+
+    C-order strides may overflow here, but such an array is refused later for its size.
+    """
     if len(shape) > MAX_AXES:
         raise TypeError(f"an array of more than {MAX_AXES} dimensions")
     view.ndim, view.itemsize = len(shape), dtype.itemsize
@@ -207,7 +217,7 @@ def inspect_device(
     strides: pointer[int64_t],
     dtype: cnp.dtype,
 ) -> DeviceArray:
-    """For a view that has its shape. The caller gives the result its owner and its stream."""
+    """Completes a view whose shape is set. The caller sets the result's owner and stream."""
     array = device_arrays.locate(
         kind, number, start, view.itemsize, view.ndim, view.shape, strides, view.structure
     )
@@ -275,7 +285,7 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
         raise frameworks.explain_tensor(tensor)
     view.writable = True
     if tensor.is_neg() or (torch_dtype.is_complex and tensor.is_conj()):
-        # Its memory holds other values than it shows.
+        # The negation or conjugation is lazy, so the memory does not hold the tensor's values.
         view.writable = False
         if not as_target:
             tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -292,7 +302,7 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
         empty |= view.shape[axis] == 0
         extent += (view.shape[axis] - 1) * strides[axis]
     try:
-        storage = tensor.untyped_storage()  # outlives `tensor.data = ...`
+        storage = tensor.untyped_storage()  # stays alive even after `tensor.data = ...`
         data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
     except RuntimeError:
         raise TypeError("a tensor without memory of its own, as inside vmap") from None
@@ -314,6 +324,6 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
 def set_dtype(view: pointer[View], dtype: cnp.dtype) -> cython.int:
     view.code = code_of(dtype)
     if not view.code:
-        text: bytes = dtypes.to_text(dtype)  # which its cache keeps alive
+        text: bytes = dtypes.to_text(dtype)  # the cache in `dtypes` keeps these bytes alive
         view.text, view.text_size = PyBytes_AS_STRING(text), len(text)
     return 0

@@ -3,7 +3,7 @@ from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.inspection cimport View
 
-# Positions along an axis: a list, or else `count` from `start` by `step`.
+# Positions along an axis: those in `index` or, if that is NULL, `count` from `start` by `step`.
 cdef struct RowSelection:
     int64_t* index
     int64_t start

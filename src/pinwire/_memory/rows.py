@@ -1,7 +1,7 @@
-"""Makes pieces of chosen rows of some arrays, in time and memory that grow with the arrays alone.
+"""Describes selected rows of arrays as pieces, at a cost independent of the number of rows.
 
-A pool is a whole array as a piece whose axis `indexed` is the one to choose along, and whose
-`nbytes` is the size of one row.
+Here a pool is a piece that describes a whole array. Its axis `indexed` is the one to select along,
+and its `nbytes` is the size of one row.
 """
 
 import cython
@@ -17,7 +17,7 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend
 
 
 def describe_pool(pool: pointer[Piece], view: pointer[View], axis: cython.int) -> cython.int:
-    """The caller frees `pool.axes`, even after an exception."""
+    """Describes an array to select along `axis`. The caller frees `pool.axes`, even on error."""
     strides = cython.declare(int64_t[MAX_AXES])
     shape, inner = view.shape, axis + 1
     layout.set_flat(pool, NULL, 0)
@@ -38,7 +38,7 @@ def describe_pool(pool: pointer[Piece], view: pointer[View], axis: cython.int) -
 
 
 def span_of(pool: pointer[Piece], span: pointer[Piece]) -> cython.void:
-    """From the lowest byte to the highest."""
+    """Sets `span` to the flat range from the pool's lowest byte to its highest."""
     layout.set_flat(span, pool.base, pool.run)
     for number in range(pool.ndim):
         reach: int64_t = (pool.axes[number].length - 1) * pool.axes[number].stride
@@ -69,7 +69,10 @@ def select(
     selection: pointer[RowSelection],
     memory: pointer[Buffer],
 ) -> int64_t:
-    """Fills `memory` with a piece for each pool, then their axes. Returns their bytes, or -1."""
+    """Appends to `memory` a piece for each pool's selected rows, and then those pieces' axes.
+
+    Returns the total bytes selected, or -1 if out of memory or if that total is too large.
+    """
     axis_count: uint64_t = 0
     for number in range(count):
         axis_count += pools[number].ndim

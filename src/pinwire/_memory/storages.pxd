@@ -5,7 +5,7 @@ cdef enum:
     WORDS_SEARCHED = 8
 
 cdef struct Watch:
-    uint64_t* word  # in the storage's C++ object, where it keeps the address of its memory
+    uint64_t* word  # the field of the storage's C++ object that holds its data pointer
     uint64_t address
 
 cdef int watch(list holders, object bare, Buffer* watches) except -1

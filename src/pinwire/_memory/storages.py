@@ -1,7 +1,7 @@
-"""Notices, without the GIL, that PyTorch has moved or freed the memory of a storage.
+"""Detects, without the GIL, that PyTorch has moved or freed the memory of a storage.
 
-Holding a storage does not hold its memory in place: `resize_`, `share_memory_` and FSDP replace
-it. PyTorch can forbid only the first of these, and only for good.
+A reference to a storage does not keep its memory in place: `resize_`, `share_memory_` and FSDP
+replace it. PyTorch can forbid only `resize_`, and only permanently.
 """
 
 import cython
@@ -16,7 +16,7 @@ word_number = cython.declare(cython.int, -1)
 
 
 def watch(holders: list, bare: object, watches: pointer[Buffer]) -> cython.int:
-    """For the holders of a structure's arrays or, if those are None, that of a `bare` array."""
+    """Watches the storages among `holders` or, if that is None, the single holder `bare`."""
     if storage_type is None:
         return 0
     if holders is None:
@@ -35,7 +35,7 @@ def watch_one(holder: object, watches: pointer[Buffer]) -> cython.int:
     if type(holder) is not storage_type:
         return 0
     words = cast(pointer[uint64_t], cast(uintptr_t, holder._cdata))
-    if word_number < 0:  # the layout is PyTorch's own affair, so the word is found by its value
+    if word_number < 0:  # the C++ layout is private, so find the data pointer by its value
         start: uint64_t = holder.data_ptr()
         for number in range(WORDS_SEARCHED - 1, -1, -1):
             if start and words[number] == start:

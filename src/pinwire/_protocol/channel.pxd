@@ -1,150 +1,20 @@
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from pinwire._devices.engine cimport Event
-from pinwire._linux.atomics cimport Mutex, load
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from pinwire._linux.atomics cimport Mutex, unlock
+from pinwire._memory.array.layout cimport Piece
+from pinwire._memory.cache.lru cimport Stats
+from pinwire._memory.cache.mappings cimport IpcCache
+from pinwire._memory.device.copiers cimport Copier
 from pinwire._memory.host.arenas cimport Ledger
 from pinwire._memory.host.imported cimport Bundle, Imports
-from pinwire._util.buffer cimport Buffer
-from pinwire._memory.cache.lru cimport Stats
-from pinwire._memory.device.copiers cimport Failure, Copier
-from pinwire._memory.cache.mappings cimport IpcCache
-from pinwire._memory.array.layout cimport Cursor, Piece
-from pinwire._protocol.rndv.source_map cimport SourceMap
-from pinwire._protocol.wire cimport (
-    FALLBACKS, GET, MAX_INLINE, PUT, SPACES, STAGE, ControlFrame, RemoteRun, map_size
-)
-from pinwire._protocol.match_queue cimport List, Node, Queue, Selector, Tag
+from pinwire._protocol.match_queue cimport List, Queue, Tag
+from pinwire._protocol.op cimport DEFERRED, PATHS, VIA_EAGER, VIA_INLINE, Envelope, Op
 from pinwire._protocol.rndv.tuner cimport Tuner
-from pinwire._transport.mr_set cimport MrTable
+from pinwire._protocol.wire cimport FALLBACKS, MAX_INLINE, SPACES, ControlFrame
 from pinwire._transport.link cimport Link
-from posix.uio cimport iovec
-
-# How an operation ended, or why a channel did.
-cdef enum:
-    OK
-    CLOSED_HERE
-    PEER_CLOSED
-    PEER_LOST
-    MALFORMED
-    CANCELLED
-    SENDER_WITHDREW  # a claimed message
-    MISMATCH         # and too large to keep, so the sender is told
-    PATH_REFUSED     # `strict`
-    TOO_LARGE        # the message stays queued
-    NO_MEMORY        # the message stays queued
-    NO_ROOM          # no memory to queue an earlier message, which stays in its lane
-    NO_MAPPING       # likewise, for its shared memory
-    NO_FILES         # likewise, at the descriptor limit
-    DEVICE_FAILED    # here; a message that was being received stays queued
-    PEER_FAILED      # a window's owner could not serve the request
-    REVOKED
-    NO_LOAN          # an arena could not record one more view
-    MOVED            # a framework has moved or freed the memory
-    NO_DEVICE_TARGET       # from a Placer: the message needs device memory first
+from pinwire._util.buffer cimport Buffer
 
 cdef enum:
-    VIA_INLINE
-    VIA_EAGER
-    VIA_STREAM
-    VIA_GET
-    VIA_PUT
-    VIA_MAPPING
-    VIA_VIEW
-    VIA_IPC
-    VIA_BOUNCE
-    VIA_SOCKET
-    VIA_FABRIC
-    PATHS
-
-# Where an operation is.
-cdef enum:
-    FINISHED
-    DEFERRED  # a send that waits for its events, or behind one that does
-    WAITING   # a send in the outbox
-    RTS_SENT   # a send that waits for a receive
-    CTS_RECEIVED  # a send that a receive has begun to take
-    POSTED    # a receive without a message
-    RECEIVING_EAGER   # a receive that an eager message is arriving in
-    MATCHED   # a receive in the list of transfers
-    NEEDS_DEVICE_MEMORY     # a receive that waits for Python to allocate its device memory
-    DEFERRED_RECEIVE  # it has its message, and waits for its events
-
-# A message from its first frame until it is received. The table follows the struct.
-cdef struct Envelope:
-    Node node
-    uint64_t header_size
-    uint64_t nbytes
-    uint64_t viewed    # bytes of its views, which are no part of the payload
-    Bundle* bundle
-    void* proxies      # its nodes in the indexes
-    int64_t queued_at
-    Envelope* prev_held  # a circle of those to fetch
-    Envelope* next_held
-    uint64_t capacity  # of what follows the struct
-    char* data         # the payload, where it waits on this side
-    Op* op             # the receive that has it
-    uint64_t cost      # credit that the sender gets back
-    uint64_t address
-    uint64_t runs
-    uint32_t slot
-    uint32_t id
-    uint8_t space
-    uint8_t flags
-    uint8_t path
-    uint8_t at_sender    # the payload is still with the sender
-    uint8_t queued
-    uint8_t claimed    # owned by a probe, and not by the channel
-    uint8_t error      # why a claimed message can no longer be had
-    uint8_t owns_data
-
-# Points the receive's cursor at where a payload is to go, which may be on a device only if the
-# message is on offer. Runs without the GIL, perhaps more than once. A message that does not fit is
-# kept if it has at most `max_kept` bytes. Returns OK, MISMATCH, NO_DEVICE_TARGET or the error.
-ctypedef int (*PlaceFunction)(Op* op, Envelope* envelope, uint64_t max_kept) noexcept nogil
-
-# A send or a receive. The channel touches neither it nor its memory once it is FINISHED.
-cdef struct Op:
-    Node node
-    uint32_t state
-    int error
-    int path
-    int fallback
-    int space
-    bint held     # its owner is kept alive for it, and is to be let go from the retired list
-    bint orphaned # nobody will ask for its result
-    void* owner
-    Buffer* storages  # of its tensors, which must not move; or NULL
-    Cursor cursor
-    uint64_t nbytes
-    uint64_t viewed
-    bint on_device  # the cursor has pieces there
-    bint bounced    # some of the bytes start or end there
-    Failure failure
-    void* event     # the first Event that has to complete before its memory is touched, or NULL
-    # Sends
-    Piece* staging  # host memory that a small payload is copied to after its events, or NULL
-    bint sync
-    bint is_rndv
-    char* header
-    uint64_t header_size
-    uint64_t map_size
-    uint64_t written  # of the table and, if eager, the payload
-    uint32_t slot
-    uint32_t id
-    iovec* runs
-    Piece* lent       # the views or, if there are none, the payload
-    uint64_t lent_count
-    uint64_t lent_written
-    bint reads_allowed     # a remote peer may be reading it, in this epoch of the link
-    int64_t epoch
-    # Receives
-    MrTable* reach      # the target's registrations, or NULL
-    Selector selector
-    PlaceFunction place
-    void* context
-    Envelope* envelope
-    Envelope* spare
-    int refusal
-    bint fills  # it has a target
+    MAX_RMA_OPS = 16
 
 # A queue whose nodes have their tags under one mask.
 cdef struct Masked:
@@ -154,51 +24,10 @@ cdef struct Masked:
 
 cdef struct Matcher:
     Queue messages
-    Masked* indexes          # of the messages, for the masks that have had to look far
+    Masked* indexes  # indexes of `messages`, one for each mask with a long search
     Queue exact_receives
     List wildcard_receives
     Masked* masked_receives
-
-cdef struct Split:
-    uint64_t dealt  # bytes that either side has taken on
-    uint64_t share  # what is left of the sender's share
-    Cursor target   # where that goes
-    Cursor source
-    bint awaited    # the sender is writing it, and nothing else is left
-
-# A transfer from device memory, which goes stretch by stretch.
-cdef struct Route:
-    bint taken
-    bint downloads    # this side copies even what goes to the host
-    Buffer mappings   # held until the copies have finished
-    uint64_t by_ipc
-    uint64_t asked    # of the staging buffer
-    uint64_t staged
-    char* staging
-    int descriptor    # for the record in hand: -1, or AWAITED
-
-# A transfer by a remote link's reads.
-cdef struct Reading:
-    int64_t epoch
-    RemoteRun* source    # the next to post
-    uint64_t within
-    uint64_t posted
-
-# The one inbound transfer that is under way.
-cdef struct Transfer:
-    Op* op
-    int method
-    uint32_t attempt
-    uint64_t moved
-    uint64_t end  # of what is being streamed
-    uint64_t granted
-    int64_t began  # 0 if its time says nothing about the way
-    Buffer remote_pieces
-    Cursor remote
-    Split split
-    SourceMap peer_map
-    Route route
-    Reading reading
 
 cdef struct Tally:
     uint64_t messages
@@ -210,97 +39,143 @@ cdef struct Spin:
     int misses
     int patience
 
-cdef enum:
-    AWAITED = -2
-    MAX_RMA_OPS = 16
+cdef struct Settings:
+    uint64_t eager_limit
+    uint64_t max_queued
+    uint64_t peer_max_queued
+    int cma
+    bint strict
+    bint keeps_mappings
+    bint gdrcopy
 
+# Owned by send.py and rndv/sender.py.
+cdef struct SendSide:
+    List outbox
+    uint64_t credit
+    bint owes_abort     # a send was withdrawn after its first frame
+    Ledger* ledger      # what the peer has been lent
+    Buffer rndv_sends   # the Op in each slot
+    Buffer free_slots
+    uint64_t rts_bytes  # the total header size of those sends
+    uint32_t last_id
+    List streams        # the sends that have a CTS to serve, oldest CTS first
+    bint small_first    # whether a send that overtakes goes first in the next pass
+    int eager_method    # how the current eager message is being copied
+    int64_t eager_ns    # the time spent on it so far, excluding waits for room
+    Tuner eager_tuner
+
+# Owned by receive.py, match.py, credit.py and rndv/receiver.py.
+cdef struct ReceiveSide:
+    Envelope* arriving         # the message whose frames are being read
+    Bundle* bundle             # the loans for the next message
+    uint64_t arrived           # the bytes of `arriving` that have been read
+    uint32_t handler_receives  # how many receives are POSTED in a HANDLED space
+    uint32_t user_streak       # the user's receives since the last call arrived
+    bint stalled               # there was no memory for the next message
+    uint64_t stalled_bytes
+    uint64_t charged           # credit that the peer has spent and not got back
+    int64_t owed               # credit to return; below 0 after a fetch
+    Envelope* held_back        # small messages that were sent as an RTS for lack of credit
+    Matcher matchers[<int>SPACES]
+    uint64_t queued
+    uint64_t newest_queued     # the highest `order` of any USER message queued so far
+    uint64_t requeued          # how many USER messages were queued behind that order
+    Buffer envelopes           # the Envelope in each of the peer's slots
+    uint64_t rts_bytes_received
+    List matched               # receives that wait for a Transfer, oldest first
+    bint may_start             # one of those receives may have become able to start
+    void* transfers            # the Transfers under way, newest first
+    void* spare_transfer
+    void* granted              # the Transfer that holds the link's only put grant, or NULL
+    uint32_t last_attempt
+    uint32_t passes            # counts the passes over `transfers`
+    int cma_obstacle
+    bint cannot_split
+    Op fetch                   # the internal receive that fetches a held-back message
+    Piece fetch_piece
+    Imports imports
+    Tuner tuner
+
+# Owned by progress/deferred.py, progress/allocator.py and the device IPC method.
+cdef struct DeviceSide:
+    uint32_t deferred    # how many operations wait for events
+    uint32_t polled      # whether the progress thread has to poll those events
+    int64_t deferred_at
+    List needs_memory
+    bint allocating
+    ControlFrame wanted  # a WANT to answer, unless its kind is 0
+    uint64_t audit_due
+    uint64_t audited
+    Buffer exported      # the allocations that the peer has mapped
+    List deferred_sends[<int>SPACES]
+    List deferred_receives
+    IpcCache* device_cache
+    uint64_t unmappable  # a bit for each hidden device of the peer that failed to map
+    bint heard           # the link has been asked whether the peer is this process
+
+# Owned by rma.py.
+cdef struct RmaSide:
+    int rma_op_count
+    Buffer windows
+    void* rma_ops[<int>MAX_RMA_OPS]
+
+cdef struct Counters:
+    uint32_t unreported  # a bit for each fallback reason that has not been logged yet
+    uint64_t fast_path   # messages sent or received by the fast path
+    Tally sent[<int>PATHS]
+    Tally received[<int>PATHS]
+    uint64_t unexpected
+    uint64_t lost_sends  # sends that were pending at `close`, and lost with the peer
+    uint64_t fallbacks[<int>FALLBACKS]
+    Stats ipc_stats      # this and `device_stats` are snapshots from when the channel ended
+    Stats device_stats
+
+# The states of a channel. It never returns to an earlier one.
+#
+#   open       none of the fields below is set
+#   closing    `closing`: this side receives no more, and finishes its sends
+#   failing    `pending_error`: the pass that is under way will end the channel
+#   ended      `error`: nothing moves, but messages that are wholly here can be received
+#   shut       `shut`, with `error`: the queues are empty, and the link may be released
+#
+# It may skip closing or failing. `closing` can also be set after it has ended.
 cdef class Channel:
     cdef Link link
     cdef Mutex mutex
     cdef uint32_t generation
-    # Settings
-    cdef uint64_t eager_limit, max_queued, peer_max_queued
-    cdef int cma
-    cdef bint strict
     cdef int remote  # the path of every message, or 0 if the link is local
-    # Life
-    cdef int error        # set once nothing more can arrive
-    cdef int pending_error      # an error that is about to end the channel
-    cdef const char* detail
-    cdef bint closing, abandoned
-    cdef bint peer_was_lost      # the peer was lost before the closing began
-    cdef uint64_t lost_sends  # that were pending when it began
+
+    cdef int error, pending_error
+    cdef const char* detail  # describes the cause of the error
+    cdef bint closing
     cdef readonly bint shut
-    # Work
-    cdef uint32_t pending, waiters, kicked, has_work
-    cdef bint wake_local, urgent, async_armed, woke_peer
-    cdef bint peer_called  # the progress thread was called to read the message lane
-    cdef bint is_unread # no caller has read a remote link since that thread did
-    cdef bint stalled   # there was no memory for the next message
-    cdef Op* retired
+    cdef bint abandoned      # its user has dropped it, so it ends once nothing is pending
+    cdef bint peer_was_lost  # the peer had gone before closing began
+
+    cdef uint32_t pending   # unfinished operations
+    cdef uint32_t waiters   # threads that are driving it
+    cdef uint32_t has_work  # another pass could do more without the peer
+    cdef uint32_t kicked    # this process has asked its progress thread to serve it
+    cdef bint async_armed   # the peer's urgent frames wake the progress thread
+    cdef bint peer_called   # the peer woke that thread to read the message lane
+    cdef bint is_unread     # no caller has read a remote link since that thread last did
+    cdef bint urgent, wake_local, wake_handlers  # whom the next flush wakes
+    cdef bint woke_peer
+    cdef Op* retired        # finished operations whose owners are to be released
+    cdef List completed     # finished operations whose hooks are to run
+    cdef bint runs_hooks
     cdef Spin spin
-    cdef uint64_t order
+    cdef uint64_t order     # counts operations and messages, to tell which is older
     cdef Buffer control_queue
     cdef size_t controls_sent
-    # Sending
-    cdef List outbox
-    cdef bint owes_abort
-    cdef uint64_t credit, rts_bytes
-    cdef Buffer rndv_sends, free_slots
-    cdef uint32_t last_id
-    cdef Tuner eager_tuner       # of the message lane
-    cdef int eager_method         # the way of the message that is being written
-    cdef int64_t eager_ns  # and its time so far, less the waits for room
-    cdef Op* streaming
-    cdef ControlFrame stream
-    cdef uint64_t stream_end
-    cdef Ledger* ledger
-    # Receiving
-    cdef Matcher matchers[<int>SPACES]
-    cdef uint64_t newest_queued  # the order of the newest message of the user's that has been queued
-    cdef uint64_t requeued       # how many have come back
-    cdef Envelope* arriving
-    cdef uint64_t arrived, stalled_bytes
-    cdef uint64_t charged, rts_bytes_received
-    cdef int64_t owed  # credit to return; below 0 after a fetch
-    cdef Envelope* held_back
-    cdef Op fetch
-    cdef Piece fetch_piece
-    cdef Op salvage
-    cdef Piece salvage_piece
-    cdef Buffer envelopes
-    cdef List transfers
-    cdef Transfer transfer
-    cdef int cma_obstacle
-    cdef bint cannot_split
-    cdef Tuner tuner
-    cdef Imports imports
-    cdef Bundle* bundle  # for the next message
-    # Devices
-    cdef Copier inbound, outbound  # None until an operation needs them
-    cdef IpcCache* device_cache
-    cdef List needs_memory
-    cdef bint allocating, heard
-    cdef bint keeps_mappings, gdrcopy
-    cdef List deferred_sends[<int>SPACES]
-    cdef List deferred_receives
-    cdef uint32_t deferred, polled  # how many there are; whether the progress thread is to look
-    cdef int64_t deferred_at
-    cdef uint64_t unmappable        # a bit for each of the peer's devices that is hidden for good
-    cdef ControlFrame wanted      # a WANT to answer, unless its kind is 0
-    cdef Buffer exported  # the allocations that the peer has mapped
-    cdef uint64_t audited, audit_due
-    # Windows
-    cdef Buffer windows
-    cdef void* rma_ops[<int>MAX_RMA_OPS]
-    cdef int rma_op_count
-    # Counters
-    cdef Tally sent[<int>PATHS]
-    cdef Tally received[<int>PATHS]
-    cdef uint64_t unexpected, queued
-    cdef uint64_t fallbacks[<int>FALLBACKS]
-    cdef uint32_t unreported
-    cdef Stats ipc_stats, device_stats  # as they were when the channel ended
+
+    cdef Copier inbound, outbound  # None until an operation needs a device
+    cdef Settings settings
+    cdef DeviceSide devices
+    cdef RmaSide rma
+    cdef Counters counters
+    cdef SendSide sending
+    cdef ReceiveSide receiving
 
     cdef int allocate_device(self) except -1
 
@@ -317,14 +192,14 @@ cdef void* slot_holder(Buffer* table, uint32_t slot) noexcept nogil
 cdef bint hold_slot(Buffer* table, uint32_t slot, void* holder) noexcept nogil
 cdef void free_envelope(Envelope* envelope) noexcept nogil
 cdef void free_data(Envelope* envelope) noexcept nogil
+cdef void run_hooks(Channel channel) noexcept nogil
 
 
-cdef inline char* header_of(Envelope* envelope) noexcept nogil:
-    return <char*>(envelope + 1)
-
-
-cdef inline uint64_t arrays_size(Envelope* envelope) noexcept nogil:
-    return envelope.header_size - map_size(envelope.flags, envelope.address)
+cdef inline void unlock_channel(Channel channel) noexcept nogil:
+    # Always release the lock through this function, so that pending completion hooks run.
+    if channel.completed.first != NULL and not channel.runs_hooks:
+        run_hooks(channel)
+    unlock(&channel.mutex)
 
 
 cdef inline int path_of_eager(Channel channel, uint64_t nbytes) noexcept nogil:
@@ -333,24 +208,7 @@ cdef inline int path_of_eager(Channel channel, uint64_t nbytes) noexcept nogil:
     return VIA_INLINE if nbytes <= MAX_INLINE else VIA_EAGER
 
 
-cdef inline int path_of_method(int method) noexcept nogil:
-    if method >= STAGE:
-        return VIA_IPC if method == STAGE else VIA_MAPPING
-    return VIA_STREAM if method < GET else VIA_PUT if method == PUT else VIA_GET
-
-
-cdef inline void await_events(Op* op, Event chain) noexcept:
-    # The caller keeps the chain alive for as long as the operation.
-    op.event = NULL if chain is None else <void*>chain
-
-
 cdef inline List* deferred_list(Channel channel, Op* op) noexcept nogil:
-    return &channel.deferred_sends[op.space] if op.state == DEFERRED else &channel.deferred_receives
-
-
-cdef inline bint is_finished(Op* op) noexcept nogil:
-    return load(&op.state) == FINISHED
-
-
-cdef inline ControlFrame new_control(int kind, uint32_t slot, uint32_t id, uint32_t attempt) noexcept nogil:
-    return ControlFrame(kind, 0, 0, 0, slot, id, attempt, 0, 0)
+    if op.state == DEFERRED:
+        return &channel.devices.deferred_sends[op.space]
+    return &channel.devices.deferred_receives

@@ -1,9 +1,9 @@
-"""A channel's state, and the steps that both directions share.
+"""A channel's state, and the helpers that sending and receiving share.
 
 One mutex guards a channel. Its holder never takes the GIL, so a thread that holds the GIL may wait
 for it. The holder may wait for a driver, or for a copy that the peer's kernel has begun, so such a
-thread lets the GIL go after a while. Unless they say otherwise, the functions of this
-package expect the mutex to be held.
+thread releases the GIL after a while. Unless they say otherwise, the functions of this package
+expect the mutex to be held.
 """
 
 import cython
@@ -11,11 +11,20 @@ from cython import NULL, address, bint, cast, p_const_char, p_void, pointer, siz
 from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux.atomics import (
+    lock_releasing_gil,
+    release_gil_if_held,
+    restore_gil,
+    store,
+    unlock,
+)
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.host.imported import free_bundle
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol import wire
+from cython.cimports.pinwire._protocol.channel import Tally, deferred_list
+from cython.cimports.pinwire._protocol.match_queue import Node, append, remove
+from cython.cimports.pinwire._protocol.op import (
     FINISHED,
     MOVED,
     NO_MEMORY,
@@ -26,14 +35,12 @@ from cython.cimports.pinwire._protocol.channel import (
     VIA_VIEW,
     Envelope,
     Op,
-    Tally,
-    deferred_list,
 )
-from cython.cimports.pinwire._protocol.match_queue import Node, append, remove
 from cython.cimports.pinwire._protocol.progress import reaper
-from cython.cimports.pinwire._protocol.wire import CREDIT, WINDOWS, ControlFrame
+from cython.cimports.pinwire._protocol.wire import CREDIT, ControlFrame, space_has
 from cython.cimports.pinwire._transport.link import CONTROL
 from cython.cimports.pinwire._util.buffer import Buffer, empty_buffer, extend
+from cython.cimports.pinwire._util.debug import check
 
 
 @cython.cclass
@@ -41,11 +48,15 @@ class Channel:
     """One end of a connection, as the protocol sees it."""
 
     def allocate_device(self) -> cython.int:
-        """Allocates for the needy receives, and ends `allocating`. With the GIL and no lock."""
+        """Allocates device memory for the receives that need it, and clears `allocating`.
+
+        The caller holds the GIL, but not the lock.
+        """
         return 0
 
 
 def begin(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
+    check(op.state == FINISHED, "an operation is posted once")
     channel.pending += 1
     channel.order += 1
     op.node.order = channel.order
@@ -53,9 +64,14 @@ def begin(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
 
 
 def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
-    """The operation must be in no list. Its owner may use it again the moment this returns."""
+    """Finishes an operation that is in no list. Its owner may reuse it at once."""
+    check(op.state != FINISHED and channel.pending > 0, "an operation finishes once")
     op.error = error
     channel.pending -= 1
+    if space_has(op.space, wire.HANDLED):
+        channel.wake_handlers, channel.receiving.user_streak = True, 0
+    if op.on_done != NULL:
+        append(address(channel.completed), address(op.node))
     channel.wake_local = True
     unawaited: bint = op.held and (op.orphaned or reaper.is_wanted())
     if op.held:
@@ -66,46 +82,63 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
         reaper.call()
 
 
+def run_hooks(channel: Channel) -> cython.void:
+    """Runs the pending completion hooks, releasing the lock and the GIL around each.
+
+    Operations that a hook finishes on this channel join the same list, so hooks never recurse.
+    """
+    channel.runs_hooks = True
+    while channel.completed.first != NULL:
+        op = cast(pointer[Op], channel.completed.first)
+        remove(address(channel.completed), address(op.node))
+        unlock(address(channel.mutex))
+        thread = release_gil_if_held()
+        op.on_done(op)
+        restore_gil(thread)
+        lock_releasing_gil(address(channel.mutex))
+    channel.runs_hooks = False
+
+
 def defer(channel: Channel, op: pointer[Op], state: uint32_t) -> cython.void:
     """Sets an operation aside until its events have completed."""
     op.state = state
     append(deferred_list(channel, op), address(op.node))
-    channel.deferred += 1
-    channel.deferred_at, channel.has_work = now(), True
+    channel.devices.deferred += 1
+    channel.devices.deferred_at, channel.has_work = now(), True
 
 
 def undefer(channel: Channel, op: pointer[Op]) -> cython.void:
     remove(deferred_list(channel, op), address(op.node))
-    channel.deferred -= 1
+    channel.devices.deferred -= 1
 
 
 def succeed(channel: Channel, op: pointer[Op], tallies: pointer[Tally]) -> cython.void:
     if channel.remote:
         op.path = channel.remote
     elif op.viewed > op.nbytes:
-        op.path = VIA_MAPPING if op.fills or op.bounced else VIA_VIEW
+        op.path = VIA_MAPPING if op.recv.fills or op.bounced else VIA_VIEW
     elif op.bounced and op.path != VIA_IPC and op.path != VIA_MAPPING:
         op.path = VIA_BOUNCE
-    tallies[op.path].messages += op.space < WINDOWS or op.nbytes != 0
+    tallies[op.path].messages += space_has(op.space, wire.COUNTED) or op.nbytes != 0
     tallies[op.path].nbytes += op.nbytes + op.viewed
     finish(channel, op, MOVED if storages.have_moved(op.storages) else OK)
 
 
 def fail(channel: Channel, error: cython.int, detail: p_const_char) -> cython.void:
-    """Has the pump end the channel, once the step in hand is over."""
+    """Records an error, so that progress ends the channel after the current step."""
     if not channel.pending_error:
         channel.pending_error, channel.detail = error, detail
         channel.has_work = True
 
 
 def count_fallback(channel: Channel, reason: cython.int, report: bint) -> cython.void:
-    if report and not channel.fallbacks[reason]:
-        channel.unreported |= 1 << reason
-    channel.fallbacks[reason] += 1
+    if report and not channel.counters.fallbacks[reason]:
+        channel.counters.unreported |= 1 << reason
+    channel.counters.fallbacks[reason] += 1
 
 
 def send_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
-    """Notes are queued, never waited for: two sides that waited for room would deadlock."""
+    """Queues a control frame. It never waits for room, since two sides that did could deadlock."""
     place = extend(address(channel.control_queue), sizeof(ControlFrame))
     if place == NULL:
         fail(channel, NO_MEMORY, b"a control frame of 32 bytes")
@@ -134,7 +167,7 @@ def slot_holder(table: pointer[Buffer], slot: uint32_t) -> p_void:
 
 
 def hold_slot(table: pointer[Buffer], slot: uint32_t, holder: p_void) -> bint:
-    """False if there is no memory for the table to reach that slot."""
+    """Stores `holder` in a slot. Returns False if there is no memory to grow the table."""
     if slot >= table.size // sizeof(p_void):
         missing = (slot + 1) * sizeof(p_void) - table.size
         added = extend(table, missing)

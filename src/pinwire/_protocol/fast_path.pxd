@@ -1,8 +1,9 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._protocol.channel cimport Channel
 from pinwire._protocol.match_queue cimport Selector, Tag
+from pinwire._protocol.wire cimport USER
 
-# A message that is one frame. In the ring, the peer can still write to its bytes.
+# A message that fits in one frame. While it is in the ring, the peer can still overwrite it.
 cdef struct Whole:
     Tag tag
     char* header
@@ -18,8 +19,10 @@ cdef void leave(Channel channel) noexcept nogil
 
 
 cdef inline bint is_usable(Channel channel) noexcept nogil:
-    # No message is older than the next frame, and no receive older than the caller's.
-    return not (
-        channel.pending | channel.queued | channel.closing | channel.error | channel.pending_error
-        | channel.has_work | <size_t>channel.arriving | <size_t>channel.bundle
+    # Whether a receive may bypass matching: no USER message is queued ahead of the next frame, and
+    # no earlier receive could take it. The handler thread's receive is in another space.
+    return channel.pending == channel.receiving.handler_receives and not (
+        <size_t>channel.receiving.matchers[<int>USER].messages.nodes.first
+        | channel.closing | channel.error | channel.pending_error | channel.has_work
+        | <size_t>channel.receiving.arriving | <size_t>channel.receiving.bundle
     )

@@ -1,16 +1,16 @@
-"""Moves a message of one frame without an operation, where nothing else is in the way.
+"""Sends or receives a single-frame message without an Op, when no other work has to go first.
 
-Whatever is unusual is left untouched for the general path, which also reports every error.
+Anything unusual is left untouched for the general path, which also reports every error.
 """
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._linux.atomics import barrier, lock_politely, pause, unlock
+from cython.cimports.pinwire._linux.atomics import barrier, lock_releasing_gil, pause
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol import match, match_queue, wire
-from cython.cimports.pinwire._protocol.channel import Channel, path_of_eager
+from cython.cimports.pinwire._protocol import credit, match_queue, wire
+from cython.cimports.pinwire._protocol.channel import Channel, path_of_eager, unlock_channel
 from cython.cimports.pinwire._protocol.fast_path import Whole, is_usable
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import engine, spin
@@ -23,16 +23,18 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     size: uint32_t = message.header_size + message.nbytes
     cost = wire.cost(size, 0, 0)
     frame: p_char = NULL
-    lock_politely(address(channel.mutex))
-    stopped: bint = channel.closing | channel.error | channel.pending_error | channel.owes_abort
-    stopped |= (channel.control_queue.size | channel.deferred) != 0
-    if not stopped and channel.outbox.first == NULL and cost <= channel.credit:  # noqa: SIM102
+    lock_releasing_gil(address(channel.mutex))
+    stopped: bint = (
+        channel.closing | channel.error | channel.pending_error | channel.sending.owes_abort
+    )
+    stopped |= (channel.control_queue.size | channel.devices.deferred) != 0
+    if not stopped and channel.sending.outbox.first == NULL and cost <= channel.sending.credit:  # noqa: SIM102
         if channel.link.peer_state() == OPEN:
             frame = channel.link.reserve(MESSAGES, sizeof(Label) + size)
     if frame == NULL:
-        unlock(address(channel.mutex))
+        unlock_channel(channel)
         return -1
-    # The line that the peer polls is written last, so that it changes hands only once.
+    # The cache line that the peer polls is written last, so that it moves between cores only once.
     memcpy(frame + sizeof(Label) + message.header_size, message.data, message.nbytes)
     memcpy(frame + sizeof(Label), message.header, message.header_size)
     cast(pointer[Label], frame)[0] = Label(
@@ -40,18 +42,22 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     )
     channel.link.commit(MESSAGES, sizeof(Label) + size)
     path = path_of_eager(channel, message.nbytes)
-    channel.credit -= cost
-    channel.sent[path].messages += 1
-    channel.sent[path].nbytes += message.nbytes
+    channel.sending.credit -= cost
+    channel.counters.fast_path += 1
+    channel.counters.sent[path].messages += 1
+    channel.counters.sent[path].nbytes += message.nbytes
     channel.link.flush(False)
     if channel.link.is_unfinished:
         engine.leave_to_async(channel)
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     return path
 
 
 def await_frame(channel: Channel) -> bint:
-    """Spins briefly, with the GIL, which keeps the link open. True if there is news."""
+    """Spins briefly for an event. Returns True if there is one.
+
+    It holds the GIL throughout, which keeps other threads from releasing the link.
+    """
     if channel.link.poll():
         return True
     if not spin.pays_with_gil(channel):
@@ -70,10 +76,13 @@ def await_frame(channel: Channel) -> bint:
 
 
 def look(channel: Channel, selector: pointer[Selector], message: pointer[Whole]) -> bint:
-    """True if the next frame is a whole message that matches. Then `take` or `leave` follows."""
+    """Returns True if the next frame is a whole message that matches.
+
+    The lock is then still held, and the caller must call `take` or `leave`.
+    """
     label = cython.declare(Label)
     size: uint32_t = 0
-    lock_politely(address(channel.mutex))
+    lock_releasing_gil(address(channel.mutex))
     frame = channel.link.peek(MESSAGES, address(size)) if is_usable(channel) else NULL
     if frame != NULL and sizeof(Label) < size <= sizeof(Label) + wire.MAX_WHOLE:
         memcpy(address(label), frame, sizeof(Label))
@@ -87,23 +96,25 @@ def look(channel: Channel, selector: pointer[Selector], message: pointer[Whole])
             and label.space == wire.USER
             and label.flags <= size
             and match_queue.matches(selector, message.tag)
-            and channel.charged + wire.cost(size, 0, 0) <= channel.max_queued
+            and channel.receiving.charged + wire.cost(size, 0, 0) <= channel.settings.max_queued
         ):
             return True
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     return False
 
 
 def take(channel: Channel, message: pointer[Whole]) -> cython.int:
-    """Drops the frame, which the caller has copied, and returns its path."""
+    """Consumes the frame, which the caller has copied, and returns its path."""
     size: uint32_t = message.header_size + message.nbytes
     path = path_of_eager(channel, message.nbytes)
     channel.link.consume(MESSAGES, sizeof(Label) + size)
-    channel.received[path].messages += 1
-    channel.received[path].nbytes += message.nbytes
-    channel.charged += wire.cost(size, 0, 0)
-    match.return_credit(channel, wire.cost(size, 0, 0))
+    channel.counters.fast_path += 1
+    channel.counters.received[path].messages += 1
+    channel.counters.received[path].nbytes += message.nbytes
+    channel.receiving.charged += wire.cost(size, 0, 0)
+    credit.return_credit(channel, wire.cost(size, 0, 0))
     channel.is_unread = False
+    channel.receiving.user_streak += 1
     engine.flush(channel)
     if (
         channel.control_queue.size
@@ -112,9 +123,9 @@ def take(channel: Channel, message: pointer[Whole]) -> cython.int:
         or channel.link.is_unfinished
     ):
         engine.leave_to_async(channel)
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     return path
 
 
 def leave(channel: Channel) -> cython.void:
-    unlock(address(channel.mutex))
+    unlock_channel(channel)

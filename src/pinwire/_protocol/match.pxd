@@ -1,5 +1,5 @@
-from libc.stdint cimport uint64_t
-from pinwire._protocol.channel cimport Channel, Envelope, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
 from pinwire._transport.link cimport RndvOutcome
 
@@ -17,11 +17,7 @@ cdef Envelope* find_message(Channel channel, int space, Selector* selector) noex
 cdef void unqueue(Channel channel, Envelope* envelope) noexcept nogil
 cdef void drop_message(Channel channel, Envelope* envelope, int error) noexcept nogil
 cdef void discard(Channel channel, Envelope* envelope, RndvOutcome outcome) noexcept nogil
-cdef void end_receive(Channel channel, Op* op, int error) noexcept nogil
-cdef void end_posted(Channel channel, int error) noexcept nogil
-cdef void give_back(Channel channel, Op* op) noexcept nogil
-cdef void return_credit(Channel channel, uint64_t cost) noexcept nogil
 cdef void stop_fetch(Channel channel) noexcept nogil
-cdef void stop_transfer(Channel channel) noexcept nogil
-
 cdef void account(Channel channel, Envelope* envelope) noexcept nogil
+cdef void unpost(Channel channel, Op* op) noexcept nogil
+cdef void unbind(Channel channel, Op* op) noexcept nogil

@@ -1,16 +1,17 @@
-from pinwire._protocol.channel cimport Envelope, Masked, Matcher, Op
+from pinwire._protocol.channel cimport Masked, Matcher
+from pinwire._protocol.op cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Node, Selector, Tag
 
 cdef enum:
-    SHORT_SEARCH = 32  # messages
+    SHORT_SEARCH = 32  # a search that passes this many messages builds an index
     MAX_INDEXES = 16
 
-# Stands for a message in one index.
+# Represents a message in one index.
 cdef struct Proxy:
     Node node
     Envelope* envelope
     Masked* index
-    Proxy* next  # of the same message
+    Proxy* next  # the same message's proxy in another index
 
 cdef bint post(Matcher* matcher, Op* op) noexcept nogil
 cdef void unpost(Matcher* matcher, Op* op) noexcept nogil

@@ -1,24 +1,25 @@
-"""Finds the oldest matching message or receive, however many others there are.
+"""Finds the oldest matching message or receive, without scanning all the others.
 
-Under one mask, matching is a look-up of the masked tag. So receives are queued by their mask, and
-messages get an index for each mask whose search has once been long.
+Under a fixed mask, matching is a look-up of the masked tag. So receives are queued by their mask,
+and messages get an index for each mask that has once needed a long search.
 """
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.pinwire._protocol import match_queue
-from cython.cimports.pinwire._protocol.channel import Envelope, Masked, Matcher, Op
+from cython.cimports.pinwire._protocol.channel import Masked, Matcher
 from cython.cimports.pinwire._protocol.match_index import MAX_INDEXES, SHORT_SEARCH, Proxy
 from cython.cimports.pinwire._protocol.match_queue import Node, Selector, Tag
+from cython.cimports.pinwire._protocol.op import Envelope, Op
 
 
 def post(matcher: pointer[Matcher], op: pointer[Op]) -> bint:
-    """False without memory."""
-    op.node.tag, mask = op.selector.tag, op.selector.mask
+    """Adds a receive to the queue for its mask. Returns False if memory runs out."""
+    op.node.tag, mask = op.recv.selector.tag, op.recv.selector.mask
     if not mask.low | mask.high:
         match_queue.insert_by_age(address(matcher.wildcard_receives), address(op.node), NULL)
-    elif match_queue.is_exact(address(op.selector)):
+    elif match_queue.is_exact(address(op.recv.selector)):
         match_queue.enqueue(address(matcher.exact_receives), address(op.node))
     else:
         link = link_to(address(matcher.masked_receives), mask)
@@ -32,12 +33,12 @@ def post(matcher: pointer[Matcher], op: pointer[Op]) -> bint:
 
 
 def unpost(matcher: pointer[Matcher], op: pointer[Op]) -> cython.void:
-    if not op.selector.mask.low | op.selector.mask.high:
+    if not op.recv.selector.mask.low | op.recv.selector.mask.high:
         match_queue.remove(address(matcher.wildcard_receives), address(op.node))
-    elif match_queue.is_exact(address(op.selector)):
+    elif match_queue.is_exact(address(op.recv.selector)):
         match_queue.dequeue(address(matcher.exact_receives), address(op.node))
     else:
-        link = link_to(address(matcher.masked_receives), op.selector.mask)
+        link = link_to(address(matcher.masked_receives), op.recv.selector.mask)
         receives: pointer[Masked] = link[0]
         match_queue.dequeue(address(receives.queue), address(op.node))
         if receives.queue.nodes.first == NULL:
@@ -111,7 +112,7 @@ def oldest_message(matcher: pointer[Matcher], selector: pointer[Selector]) -> po
 @cython.nogil
 @cython.exceptval(check=False)
 def link_to(first: pointer[pointer[Masked]], mask: Tag) -> pointer[pointer[Masked]]:
-    """The link that points to the mask's queue, or the empty one where it would go."""
+    """Returns the pointer to the mask's queue, or the NULL one at the end of the list."""
     while first[0] != NULL and (first[0].mask.low != mask.low or first[0].mask.high != mask.high):
         first = address(first[0].next)
     return first
@@ -121,7 +122,10 @@ def link_to(first: pointer[pointer[Masked]], mask: Tag) -> pointer[pointer[Maske
 @cython.nogil
 @cython.exceptval(check=False)
 def index_for(matcher: pointer[Matcher], mask: Tag) -> pointer[Masked]:
-    """NULL if there is no room for it. The search is then slower, and still right."""
+    """Returns the mask's index, building it if needed.
+
+    Returns NULL if there are too many indexes or memory runs out. The caller then scans the queue.
+    """
     link = link_to(address(matcher.indexes), mask)
     if link[0] != NULL:
         return link[0]

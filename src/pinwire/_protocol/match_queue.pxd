@@ -5,13 +5,13 @@ cdef struct Tag:
     uint64_t high
 
 cdef struct Selector:
-    Tag tag   # already masked
+    Tag tag  # already masked
     Tag mask
 
 cdef struct Node:
     Tag tag
-    Node* chain  # in the oldest node of each tag: the next tag in the bucket
-    Node* twin_prev  # a circle of the nodes with this tag, by age
+    Node* chain      # in the oldest node of each tag: the next tag in the bucket
+    Node* twin_prev  # a circular list of the nodes with this tag, by age
     Node* twin_next
     Node* prev
     Node* next
@@ -28,7 +28,7 @@ cdef struct Queue:
     Node* only_bucket
     uint64_t bucket_mask
     uint64_t tags
-    Node* returned  # the last node that came back to a place in the middle, or NULL
+    Node* returned  # the last node that was reinserted before the end, or NULL
 
 cdef void insert_by_age(List* nodes, Node* node, Node* near) noexcept nogil
 cdef void enqueue(Queue* queue, Node* node) noexcept nogil
@@ -56,7 +56,7 @@ cdef inline bint matches(Selector* selector, Tag tag) noexcept nogil:
 
 
 cdef inline void insert_after(List* nodes, Node* before, Node* node) noexcept nogil:
-    # At the front if `before` is NULL.
+    # Inserts at the front if `before` is NULL.
     node.prev = before
     if before == NULL:
         node.next = nodes.first

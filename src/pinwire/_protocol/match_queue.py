@@ -16,7 +16,7 @@ from cython.cimports.pinwire._protocol.match_queue import (
 
 
 def insert_by_age(nodes: pointer[List], node: pointer[Node], near: pointer[Node]) -> cython.void:
-    """A new node goes last. One that comes back is searched for from an end, or from `near`."""
+    """Inserts a node by its `order`, searching from the closest of the two ends and `near`."""
     before: pointer[Node] = nodes.last
     if before != NULL and node.order < before.order:
         if distance(nodes.first, node) < distance(before, node):
@@ -59,7 +59,7 @@ def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def twin_before(node: pointer[Node], oldest: pointer[Node], near: pointer[Node]) -> pointer[Node]:
-    """For a node that is neither the oldest nor the newest of its tag."""
+    """Finds the predecessor of a node that is neither the oldest nor the newest of its tag."""
     before: pointer[Node] = oldest.twin_prev
     if distance(oldest, node) < distance(before, node):
         before = oldest
@@ -100,7 +100,7 @@ def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
 @cython.nogil
 @cython.exceptval(check=False)
 def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
-    """The link that points to the tag's oldest node, or the empty one where it would go."""
+    """Returns the pointer to the tag's oldest node, or the NULL one at the end of its bucket."""
     place = address(queue.only_bucket)
     if queue.buckets != NULL:
         # Consecutive tags stay neighbours in memory; the other bits are mixed.
@@ -117,7 +117,7 @@ def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
 @cython.nogil
 @cython.exceptval(check=False)
 def grow(queue: pointer[Queue]) -> cython.void:
-    """Without memory the queue is slower, and still right."""
+    """Enlarges the hash table. If memory runs out, the queue stays correct but is slower."""
     count: uint64_t = max(64, 4 * (queue.bucket_mask + 1))
     buckets = cast(pointer[pointer[Node]], calloc(count, sizeof(pointer[Node])))
     if buckets == NULL:

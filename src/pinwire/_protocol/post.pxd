@@ -2,7 +2,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
 from pinwire._memory.cache.lru cimport Stats
 from pinwire._protocol.rma cimport Exposed
-from pinwire._protocol.channel cimport Channel, Envelope, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
 
 # A message in the queue.

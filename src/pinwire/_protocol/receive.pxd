@@ -1,6 +1,7 @@
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 
 cdef enum:
-    MAX_READ_PER_PASS = 384 << 10  # in one pass: more than a full lane
+    MAX_READ_PER_PASS = 384 << 10  # bytes; more than a full lane holds
 
 cdef bint read_messages(Channel channel, Op* goal, bint for_receives) noexcept nogil

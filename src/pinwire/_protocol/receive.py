@@ -1,4 +1,4 @@
-"""Reads the message lane. Every field is the peer's word, and is copied and checked first."""
+"""Reads the message lane. Every field is untrusted input, so it is copied and then checked."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_const_char, pointer, sizeof
@@ -8,8 +8,17 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.host import imported
-from cython.cimports.pinwire._protocol import credit, match, shared_arrays, wire
+from cython.cimports.pinwire._protocol import cancel, credit, match, shared_arrays, wire
 from cython.cimports.pinwire._protocol.channel import (
+    Channel,
+    fail,
+    free_envelope,
+    hold_slot,
+    path_of_eager,
+    slot_holder,
+)
+from cython.cimports.pinwire._protocol.match_queue import Tag
+from cython.cimports.pinwire._protocol.op import (
     FINISHED,
     MALFORMED,
     NO_DEVICE_TARGET,
@@ -20,32 +29,25 @@ from cython.cimports.pinwire._protocol.channel import (
     RECEIVING_EAGER,
     SENDER_WITHDREW,
     VIA_STREAM,
-    Channel,
     Envelope,
     Op,
-    fail,
-    free_envelope,
     header_of,
-    hold_slot,
-    path_of_eager,
-    slot_holder,
 )
-from cython.cimports.pinwire._protocol.match_queue import Tag
 from cython.cimports.pinwire._protocol.receive import MAX_READ_PER_PASS
 from cython.cimports.pinwire._protocol.rndv import device_ipc
-from cython.cimports.pinwire._protocol.wire import Head, Label
+from cython.cimports.pinwire._protocol.wire import Head, Label, space_has
 from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES, SLOTS
 
 
 def read_messages(channel: Channel, goal: pointer[Op], for_receives: bint) -> bint:
-    """True if the lane was left empty.
+    """Reads frames from the message lane. Returns True if it left the lane empty.
 
-    A message that stays in the lane can later go straight to its target, so reading stops when
-    `goal` has finished or, if it is only `for_receives`, when nothing is pending.
+    A message that stays in the lane can later go straight to its target. So reading stops when
+    `goal` has finished or, with `for_receives`, when no operation is pending.
     """
     size: uint32_t = 0
     read: uint64_t = 0
-    channel.stalled = False
+    channel.receiving.stalled = False
     while not channel.pending_error and (goal == NULL or goal.state != FINISHED):
         if for_receives and not channel.pending:
             break
@@ -67,7 +69,7 @@ def read_messages(channel: Channel, goal: pointer[Op], for_receives: bint) -> bi
 @cython.nogil
 @cython.exceptval(check=False)
 def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
-    """False if the frame must stay in the lane."""
+    """Handles one frame. Returns False if the frame must stay in the lane."""
     head = cython.declare(Head)
     memset(address(head), 0, sizeof(Head))
     if size >= sizeof(Label):
@@ -81,15 +83,15 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
     if kind == wire.HANDLE:
         if device_ipc.on_handle(channel, frame, size):
             return True
-        match.end_posted(channel, NO_FILES)
+        cancel.end_posted(channel, NO_FILES)
         return False
     if kind == wire.ABORT:
-        if channel.arriving != NULL:
-            match.drop_message(channel, channel.arriving, SENDER_WITHDREW)
-        imported.free_bundle(channel.bundle)
-        channel.bundle = NULL
+        if channel.receiving.arriving != NULL:
+            match.drop_message(channel, channel.receiving.arriving, SENDER_WITHDREW)
+        imported.free_bundle(channel.receiving.bundle)
+        channel.receiving.bundle = NULL
         return True
-    if channel.arriving != NULL:
+    if channel.receiving.arriving != NULL:
         if kind == wire.MORE and size >= FRAME_ALIGNMENT:
             on_body(channel, frame + FRAME_ALIGNMENT, size - FRAME_ALIGNMENT)
             return True
@@ -121,17 +123,17 @@ def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t
         capacity = head.header_size + (0 if is_rndv else head.nbytes)
         envelope = new_envelope(channel, head, capacity, NULL)
         if envelope == NULL:
-            # The message waits in the lane, and the receives cannot see past it.
-            channel.stalled_bytes, channel.stalled = capacity, True
-            match.end_posted(channel, NO_ROOM)
+            # The message stays in the lane and blocks those behind it, so posted receives fail.
+            channel.receiving.stalled_bytes, channel.receiving.stalled = capacity, True
+            cancel.end_posted(channel, NO_ROOM)
             return False
         if not is_rndv:
             envelope.data = header_of(envelope) + head.header_size
-        channel.arriving, channel.arrived = envelope, 0
-    channel.arriving.bundle, channel.bundle = channel.bundle, NULL
+        channel.receiving.arriving, channel.receiving.arrived = envelope, 0
+    channel.receiving.arriving.bundle, channel.receiving.bundle = channel.receiving.bundle, NULL
     channel.order += 1
-    channel.arriving.node.order = channel.order
-    channel.charged += channel.arriving.cost
+    channel.receiving.arriving.node.order = channel.order
+    channel.receiving.charged += channel.receiving.arriving.cost
     on_body(channel, body, size)
     return True
 
@@ -144,24 +146,24 @@ def check_head(channel: Channel, head: pointer[Head]) -> p_const_char:
         return b"a message in an unknown space"
     if not 0 < head.header_size <= wire.MAX_HEADER or head.nbytes > INT64_MAX // 2:
         return b"a message of an impossible size"
-    lent: uint64_t = 0 if channel.bundle == NULL else channel.bundle.nbytes
+    lent: uint64_t = 0 if channel.receiving.bundle == NULL else channel.receiving.bundle.nbytes
     is_rndv: bint = head.label.flags & wire.RTS
     if head.label.flags & wire.HAS_SOURCE_MAP:
         if not is_rndv or head.address >= head.header_size or (head.address | head.header_size) % 8:
-            return b"a chart that does not fit its table"
-        if not (channel.link.is_local or channel.link.min_read):
-            return b"a chart from another host"
+            return b"a source map that does not fit its header"
+        if not (channel.link.is_local or channel.link.rdma is not None):
+            return b"a source map from another host"
     elif head.label.flags & wire.LENT:  # noqa: SIM102
         if lent != head.nbytes or not is_rndv:
             return b"a payload that its loans do not add up to"
     if not is_rndv:
-        cost = wire.cost(head.header_size + head.nbytes, lent, channel.max_queued)
-        if channel.charged + cost > channel.max_queued:
+        cost = wire.cost(head.header_size + head.nbytes, lent, channel.settings.max_queued)
+        if channel.receiving.charged + cost > channel.settings.max_queued:
             return b"more eager data than max_queued_bytes allows"
-    elif head.slot >= SLOTS or channel.rts_bytes_received > wire.MAX_HEADER:
-        return b"more offers than are allowed"
+    elif head.slot >= SLOTS or channel.receiving.rts_bytes_received > wire.MAX_HEADER:
+        return b"more RTS frames than are allowed"
     elif head.runs > max(head.nbytes // wire.MIN_RUN, 1):
-        return b"an offer with too many runs"
+        return b"an RTS with too many runs"
     return NULL
 
 
@@ -176,23 +178,23 @@ def receive_directly(channel: Channel, head: pointer[Head], body: p_char) -> bin
         return False
     envelope: pointer[Envelope] = NULL
     if op.event == NULL:
-        envelope = new_envelope(channel, head, head.header_size, op.spare)
+        envelope = new_envelope(channel, head, head.header_size, op.recv.spare)
     if envelope == NULL:
         match.seek_message(channel, op)
         return False
-    if envelope == op.spare:
-        op.spare = NULL
+    if envelope == op.recv.spare:
+        op.recv.spare = NULL
     memcpy(header_of(envelope), body, head.header_size)
-    envelope.bundle = channel.bundle
+    envelope.bundle = channel.receiving.bundle
     bound = match.bind(channel, op, envelope)
-    if bound and op.refusal != NO_DEVICE_TARGET:
+    if bound and op.recv.refusal != NO_DEVICE_TARGET:
         op.state = RECEIVING_EAGER
-        channel.arriving, channel.arrived = envelope, head.header_size
+        channel.receiving.arriving, channel.receiving.arrived = envelope, head.header_size
         return True
     envelope.bundle = NULL
     free_envelope(envelope)
     if bound:
-        op.envelope = NULL
+        op.recv.envelope = NULL
         match.seek_message(channel, op)
     return False
 
@@ -220,16 +222,16 @@ def new_envelope(
     envelope.slot, envelope.id = head.slot, head.id
     envelope.address, envelope.runs = head.address, head.runs
     envelope.data, envelope.op, envelope.bundle, envelope.viewed = NULL, NULL, NULL, 0
-    if channel.bundle != NULL and not head.label.flags & wire.LENT:
-        envelope.viewed = channel.bundle.nbytes
+    if channel.receiving.bundle != NULL and not head.label.flags & wire.LENT:
+        envelope.viewed = channel.receiving.bundle.nbytes
     envelope.at_sender = envelope.queued = envelope.claimed = envelope.owns_data = False
     envelope.error, envelope.next_held, envelope.node.order = OK, NULL, 0
-    envelope.queued_at = 0
+    envelope.queued_at, envelope.transfer = 0, NULL
     if head.label.flags & wire.RTS:
         envelope.cost, envelope.path = 0, VIA_STREAM
     else:
         size = head.header_size + head.nbytes
-        envelope.cost = wire.cost(size, envelope.viewed, channel.max_queued)
+        envelope.cost = wire.cost(size, envelope.viewed, channel.settings.max_queued)
         envelope.path = path_of_eager(channel, head.nbytes)
     return envelope
 
@@ -238,50 +240,52 @@ def new_envelope(
 @cython.nogil
 @cython.exceptval(check=False)
 def on_body(channel: Channel, body: p_char, size: uint64_t) -> cython.void:
-    envelope = channel.arriving
+    envelope = channel.receiving.arriving
     is_rndv: bint = envelope.flags & wire.RTS
     total = envelope.header_size + (0 if is_rndv else envelope.nbytes)
-    if size > total - channel.arrived:
+    if size > total - channel.receiving.arrived:
         fail(channel, MALFORMED, b"a message longer than it said")
         return
     op = envelope.op
     if op != NULL:
         layout.copy(address(op.cursor), body, size, layout.SCATTER)
     elif envelope.owns_data:
-        memcpy(envelope.data + channel.arrived - envelope.header_size, body, size)
+        memcpy(envelope.data + channel.receiving.arrived - envelope.header_size, body, size)
     else:
-        memcpy(header_of(envelope) + channel.arrived, body, size)
-    channel.arrived += size
-    if channel.arrived < total:
+        memcpy(header_of(envelope) + channel.receiving.arrived, body, size)
+    channel.receiving.arrived += size
+    if channel.receiving.arrived < total:
         return
-    channel.arriving = NULL
+    channel.receiving.arriving = NULL
     if op != NULL:
         match.complete(channel, op, OK)
         return
-    queued, space = channel.queued, envelope.space
+    queued, space = channel.receiving.queued, envelope.space
     if is_rndv:
         on_rts(channel, envelope)
     else:
         match.deliver(channel, envelope)
-    channel.unexpected += channel.queued > queued and space < wire.WINDOWS
+    channel.counters.unexpected += channel.receiving.queued > queued and space_has(
+        space, wire.COUNTED
+    )
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def on_rts(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
-    # Its CANCEL travels in another lane, so a withdrawn offer may still hold the slot.
-    old = cast(pointer[Envelope], slot_holder(address(channel.envelopes), envelope.slot))
+    # A CANCEL travels in another lane, so a withdrawn RTS may still hold the slot.
+    old = cast(pointer[Envelope], slot_holder(address(channel.receiving.envelopes), envelope.slot))
     if old != NULL:
         match.drop_message(channel, old, SENDER_WITHDREW)
     if not channel.link.is_rndv_open(envelope.slot, envelope.id):
         free_envelope(envelope)
-    elif not hold_slot(address(channel.envelopes), envelope.slot, envelope):
+    elif not hold_slot(address(channel.receiving.envelopes), envelope.slot, envelope):
         free_envelope(envelope)
         fail(channel, NO_MEMORY, b"a table of at most 256 KiB")
     else:
         envelope.at_sender = True
-        channel.rts_bytes_received += envelope.header_size
+        channel.receiving.rts_bytes_received += envelope.header_size
         if envelope.flags & wire.HELD and not envelope.flags & (wire.LENT | wire.HAS_SOURCE_MAP):
             credit.hold(channel, envelope)
         match.deliver(channel, envelope)

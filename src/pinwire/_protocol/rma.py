@@ -1,7 +1,7 @@
 """Serves a peer's reads and writes of windows, without Python.
 
-A read is answered by an ordinary send, and a write taken by an ordinary receive, so both have every
-path. Only the owner, or a put that it can revoke, ever writes to a window.
+A read is answered by an ordinary send, and a write is taken by an ordinary receive, so both can use
+every path. Only the owner, or a put that it can revoke, ever writes to a window.
 """
 
 import cython
@@ -13,31 +13,35 @@ from cython.cimports.pinwire._memory import rows, storages
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.rows import RowSelection
-from cython.cimports.pinwire._protocol import match, match_queue, send, wire
+from cython.cimports.pinwire._protocol import cancel, match, match_queue, send, wire
 from cython.cimports.pinwire._protocol.channel import (
+    MAX_RMA_OPS,
+    Channel,
+    begin,
+    fail,
+    free_envelope,
+    hold_slot,
+    slot_holder,
+)
+from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
+from cython.cimports.pinwire._protocol.op import (
     CLOSED_HERE,
     DEVICE_FAILED,
     FINISHED,
     MALFORMED,
-    MAX_RMA_OPS,
     NO_MEMORY,
     OK,
     PEER_CLOSED,
     POSTED,
     REVOKED,
     WAITING,
-    Channel,
     Envelope,
     Op,
     arrays_size,
-    begin,
-    fail,
-    free_envelope,
     header_of,
-    hold_slot,
-    slot_holder,
+    is_pending_receive,
+    reset,
 )
-from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 from cython.cimports.pinwire._protocol.rma import (
     NOT_OPEN,
     NOT_SERVED,
@@ -58,7 +62,7 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 def serve(channel: Channel) -> cython.void:
     reap(channel)
     anything = Selector(Tag(0, 0), Tag(0, 0))
-    while channel.rma_op_count < MAX_RMA_OPS and not (
+    while channel.rma.rma_op_count < MAX_RMA_OPS and not (
         channel.closing or channel.error or channel.pending_error
     ):
         envelope = match.find_message(channel, wire.WINDOWS, address(anything))
@@ -90,8 +94,8 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
     if rma_op == NULL:
         fail(channel, NO_MEMORY, b"the record of a request")
     else:
-        channel.rma_ops[channel.rma_op_count] = rma_op
-        channel.rma_op_count += 1
+        channel.rma.rma_ops[channel.rma.rma_op_count] = rma_op
+        channel.rma.rma_op_count += 1
         if status < 0:
             fail(channel, MALFORMED, b"a request outside its window")
     if status < 0 or (writes and status != SERVED):
@@ -101,16 +105,17 @@ def start(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         free_envelope(envelope)
     elif writes:
         op = address(rma_op.op)
-        op.space, op.place, op.context = wire.WINDOWS, place, rma_op
+        reset(op, wire.WINDOWS)
+        op.recv.place, op.recv.context = place, rma_op
         op.on_device = op.bounced = rma_op.window.arrays.on_device
-        op.reach = rma_op.window.arrays.target
-        op.selector.mask = op.selector.tag = Tag(0, 0)
+        op.recv.mr_table = rma_op.window.arrays.target
+        op.recv.selector.mask = op.recv.selector.tag = Tag(0, 0)
         begin(channel, op, POSTED)
         rma_op.request, envelope.claimed = envelope, True
         match.receive_claimed(channel, op, envelope)
     else:
         match.discard(channel, envelope, link.TAKEN)
-        rma_op.request, rma_op.op.sync = envelope, request_header.verb == READ_BY_RNDV
+        rma_op.request = envelope
         answer(channel, rma_op, status, address(selection), nbytes)
 
 
@@ -141,7 +146,9 @@ def look_up(
             cast(pointer[int64_t], request_header + 1),
             (size - sizeof(RmaRequest)) // 8,
         )
-    window = cast(pointer[Exposed], slot_holder(address(channel.windows), request_header.window))
+    window = cast(
+        pointer[Exposed], slot_holder(address(channel.rma.windows), request_header.window)
+    )
     if window == NULL or memcmp(window.secret, request_header.secret, 16):
         return NOT_OPEN
     if storages.have_moved(address(window.storages)):
@@ -159,7 +166,7 @@ def look_up(
 @cython.exceptval(check=False)
 def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
     layout.start(
-        address(op.cursor), cast(pointer[Piece], cast(pointer[RmaOp], op.context).pieces.data)
+        address(op.cursor), cast(pointer[Piece], cast(pointer[RmaOp], op.recv.context).pieces.data)
     )
     return OK
 
@@ -179,18 +186,21 @@ def answer(
     if extend(header, 8) == NULL:
         fail(channel, NO_MEMORY, b"an answer of 8 bytes")
         return
-    op.space, op.node.tag = wire.ANSWERS, rma_op.request.node.tag
+    reset(op, wire.ANSWERS)
+    op.node.tag = rma_op.request.node.tag
+    op.send.sync = cast(pointer[RmaRequest], header_of(rma_op.request)).verb == READ_BY_RNDV
     pieces = cast(pointer[Piece], rma_op.pieces.data)
     if status == SERVED and not load(
         channel, op, header, rma_op.window.arrays, selection, pieces, size
     ):
         status = NOT_SERVED
     if status != SERVED:
-        rma_op.window, op.sync, header.size = NULL, False, 8
+        reset(op, wire.ANSWERS)
+        rma_op.window, header.size = NULL, 8
         load(channel, op, header, NULL, NULL, NULL, 0)
     cast(pointer[int64_t], header.data)[0] = status
     begin(channel, op, WAITING)
-    match_queue.append(address(channel.outbox), address(op.node))
+    match_queue.append(address(channel.sending.outbox), address(op.node))
     channel.has_work = True
 
 
@@ -203,13 +213,15 @@ def load(
     pieces: pointer[Piece],
     nbytes: uint64_t,
 ) -> bint:
-    """Makes a send of chosen rows, after the table that is in `header`. False without memory."""
+    """Sets up a send of the selected rows, and appends any source map to `header`.
+
+    Returns False if memory runs out.
+    """
     start_size = header.size
-    op.is_rndv, op.nbytes = False, nbytes
-    op.written = op.viewed = op.lent_count = op.lent_written = 0
+    op.nbytes = nbytes
     op.on_device = op.bounced = nbytes != 0 and arrays.on_device
     layout.start(address(op.cursor), pieces)
-    if channel.link.is_local and (op.on_device or nbytes > channel.eager_limit):
+    if channel.link.is_local and (op.on_device or nbytes > channel.settings.eager_limit):
         length: uint64_t = 0 if selection.index == NULL else selection.count
         sources = Sources(
             arrays.records,
@@ -223,11 +235,15 @@ def load(
         if not source_map.write(header, pieces, arrays.count, address(sources)):
             return False
         if arrays.spans != NULL:
-            op.lent, op.lent_count = arrays.spans, arrays.count
-    elif nbytes > channel.eager_limit and arrays.remote_mrs != NULL:  # noqa: SIM102
+            op.send.lent, op.send.lent_count = arrays.spans, arrays.count
+    elif nbytes > channel.settings.eager_limit and arrays.remote_mrs != NULL:  # noqa: SIM102
         if rdma_read.pays(channel, pieces, nbytes):
             rdma_read.write_source_map(header, pieces, nbytes, arrays.remote_mrs)
-    op.header, op.header_size, op.map_size = header.data, header.size, header.size - start_size
+    op.send.header, op.send.header_size, op.send.map_size = (
+        header.data,
+        header.size,
+        header.size - start_size,
+    )
     return True
 
 
@@ -236,10 +252,10 @@ def load(
 @cython.exceptval(check=False)
 def reap(channel: Channel) -> cython.void:
     ended: bint = channel.closing or channel.error
-    number: cython.int = channel.rma_op_count
+    number: cython.int = channel.rma.rma_op_count
     while number:
         number -= 1
-        rma_op = cast(pointer[RmaOp], channel.rma_ops[number])
+        rma_op = cast(pointer[RmaOp], channel.rma.rma_ops[number])
         op = address(rma_op.op)
         if op.state != FINISHED:
             continue
@@ -254,42 +270,42 @@ def reap(channel: Channel) -> cython.void:
         free_buffer(address(rma_op.pieces))
         free_buffer(address(rma_op.header))
         free(rma_op)
-        channel.rma_op_count -= 1
-        channel.rma_ops[number] = channel.rma_ops[channel.rma_op_count]
+        channel.rma.rma_op_count -= 1
+        channel.rma.rma_ops[number] = channel.rma.rma_ops[channel.rma.rma_op_count]
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def withdraw(channel: Channel, rma_op: pointer[RmaOp], error: cython.int) -> cython.void:
-    if rma_op.op.state >= POSTED:
-        match.end_receive(channel, address(rma_op.op), error)
+    if is_pending_receive(address(rma_op.op)):
+        cancel.end_receive(channel, address(rma_op.op), error)
     elif rma_op.op.state != FINISHED:
         send.end_send(channel, address(rma_op.op), error)
 
 
 def revoke(channel: Channel, slot: uint32_t) -> cython.void:
-    """When it returns nothing writes to the window, and nothing that is read from it counts."""
-    window = slot_holder(address(channel.windows), slot)
+    """Closes a window. Afterwards nothing writes to it, and reads in progress are withdrawn."""
+    window = slot_holder(address(channel.rma.windows), slot)
     if window == NULL:
         return
-    hold_slot(address(channel.windows), slot, NULL)
-    for number in range(channel.rma_op_count):
-        if cast(pointer[RmaOp], channel.rma_ops[number]).window == window:
-            withdraw(channel, cast(pointer[RmaOp], channel.rma_ops[number]), REVOKED)
+    hold_slot(address(channel.rma.windows), slot, NULL)
+    for number in range(channel.rma.rma_op_count):
+        if cast(pointer[RmaOp], channel.rma.rma_ops[number]).window == window:
+            withdraw(channel, cast(pointer[RmaOp], channel.rma.rma_ops[number]), REVOKED)
     reap(channel)
 
 
 def fail_reads(channel: Channel) -> cython.void:
     """Fails this side's unanswered reads: a peer that is closing serves no more."""
-    reads = address(channel.matchers[wire.ANSWERS].exact_receives.nodes)
+    reads = address(channel.receiving.matchers[wire.ANSWERS].exact_receives.nodes)
     while reads.first != NULL:
-        match.end_receive(channel, cast(pointer[Op], reads.first), PEER_CLOSED)
+        cancel.end_receive(channel, cast(pointer[Op], reads.first), PEER_CLOSED)
 
 
 def end(channel: Channel) -> cython.void:
-    """For a channel that is closing or has ended."""
-    for number in range(channel.rma_op_count):
-        withdraw(channel, cast(pointer[RmaOp], channel.rma_ops[number]), CLOSED_HERE)
+    """Withdraws all window operations, when the channel is closing or has ended."""
+    for number in range(channel.rma.rma_op_count):
+        withdraw(channel, cast(pointer[RmaOp], channel.rma.rma_ops[number]), CLOSED_HERE)
     reap(channel)
-    free_buffer(address(channel.windows))
+    free_buffer(address(channel.rma.windows))

@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 
 cdef bint write_loans(Channel channel, Op* op) noexcept nogil
 cdef void write_freed(Channel channel) noexcept nogil

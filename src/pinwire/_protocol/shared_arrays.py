@@ -1,7 +1,8 @@
-"""Arrays that stay in the sender's shared memory: a frame for each goes before their message.
+"""Passes arrays that stay in the sender's shared memory, with a LEND frame for each.
 
-The receiver keeps them as views, or copies from them while the message is on offer. Only a view
-is a loan: the sender holds an offer's arrays itself, and a copy made after it gave up is discarded.
+The frames precede their message. The receiver keeps the arrays as views, or copies from them during
+the rendezvous. Only a view is recorded as a loan. In a rendezvous the sender keeps the arrays alive
+itself, and a copy that ends after the sender has withdrawn is discarded.
 """
 
 import cython
@@ -14,16 +15,15 @@ from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece
 from cython.cimports.pinwire._memory.cache.mappings import Key
 from cython.cimports.pinwire._memory.host import arenas, exported, imported
 from cython.cimports.pinwire._memory.host.arenas import Arena
-from cython.cimports.pinwire._protocol import match, wire
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol import cancel, wire
+from cython.cimports.pinwire._protocol.channel import Channel, fail
+from cython.cimports.pinwire._protocol.op import (
     MALFORMED,
     NO_FILES,
     NO_LOAN,
     NO_MAPPING,
     NO_MEMORY,
-    Channel,
     Op,
-    fail,
 )
 from cython.cimports.pinwire._protocol.wire import ArenaFrame, LendFrame
 from cython.cimports.pinwire._transport.link import MESSAGES
@@ -31,20 +31,20 @@ from cython.cimports.posix.unistd import close
 
 
 def write_loans(channel: Channel, op: pointer[Op]) -> bint:
-    """False until all are written. It sets the send's error if they never can be."""
+    """Writes the LEND frames. False until all are written; sets `op.error` if one never can be."""
     lock(address(arenas.guard))
-    if channel.ledger == NULL:
-        channel.ledger = exported.open_ledger()
-    while op.lent_written < op.lent_count and not channel.pending_error:
-        piece = op.lent + op.lent_written
-        if channel.ledger == NULL:
+    if channel.sending.ledger == NULL:
+        channel.sending.ledger = exported.open_ledger()
+    while op.send.lent_written < op.send.lent_count and not channel.pending_error:
+        piece = op.send.lent + op.send.lent_written
+        if channel.sending.ledger == NULL:
             fail(channel, NO_MEMORY, b"the list of a reader's loans")
         elif piece.nbytes and not write_loan(channel, op, piece):
             break
         else:
-            op.lent_written += 1
+            op.send.lent_written += 1
     unlock(address(arenas.guard))
-    return op.lent_written == op.lent_count and not channel.pending_error
+    return op.send.lent_written == op.send.lent_count and not channel.pending_error
 
 
 @cython.cfunc
@@ -52,7 +52,9 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
 @cython.exceptval(check=False)
 def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
     cell = arenas.find(piece.base)
-    if not exported.has_arena(channel.ledger, cell.arena) and not write_arena(channel, cell.arena):
+    if not exported.has_arena(channel.sending.ledger, cell.arena) and not write_arena(
+        channel, cell.arena
+    ):
         return False
     size: uint32_t = sizeof(LendFrame) + piece.ndim * sizeof(Axis)
     frame = cast(pointer[LendFrame], channel.link.reserve(MESSAGES, size))
@@ -60,7 +62,7 @@ def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint
         return False
     word: uint32_t = arenas.NO_WORD
     if op.viewed:
-        loan = exported.lend(channel.ledger, cell)
+        loan = exported.lend(channel.sending.ledger, cell)
         if loan == NULL:
             op.error = NO_LOAN
             return False
@@ -82,7 +84,7 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
     if frame == NULL:
         return False
-    fd = exported.marked_descriptor(channel.ledger, arena)
+    fd = exported.marked_descriptor(channel.sending.ledger, arena)
     passed = channel.link.pass_descriptor(fd)
     if fd != arena.fd:
         close(fd)
@@ -91,34 +93,34 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame.kind, frame.generation = wire.ARENA, arena.generation
     frame.base, frame.length = cast(uint64_t, arena.header), arena.length
     channel.link.commit(MESSAGES, sizeof(ArenaFrame))
-    if not exported.add_reader(channel.ledger, arena):
+    if not exported.add_reader(channel.sending.ledger, arena):
         fail(channel, NO_MEMORY, b"the list of an arena's readers")
     return not channel.pending_error
 
 
 def write_freed(channel: Channel) -> cython.void:
     lock(address(arenas.guard))
-    while channel.ledger.has_freed:
+    while channel.sending.ledger.has_freed:
         frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
         if frame == NULL:
             break
-        frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.ledger)
+        frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.sending.ledger)
         channel.link.commit(MESSAGES, sizeof(ArenaFrame))
     unlock(address(arenas.guard))
     channel.link.wake_peer_thread()  # an idle peer would keep the mapping
 
 
 def on_frame(channel: Channel, kind: cython.int, frame: p_char, size: uint32_t) -> bint:
-    """False if the frame must stay in the lane."""
+    """Handles an ARENA, FREED or LEND frame. Returns False if it must stay in the lane."""
     error: cython.int = errno.EPROTO
     if kind != wire.LEND:
         error = on_arena(channel, frame, size)
-    elif channel.arriving == NULL:
+    elif channel.receiving.arriving == NULL:
         error = on_loan(channel, frame, size)
     if error == errno.EPROTO:
         fail(channel, MALFORMED, b"shared memory that it does not have")
     elif error:
-        match.end_posted(channel, NO_FILES if error == errno.EMFILE else NO_MAPPING)
+        cancel.end_posted(channel, NO_FILES if error == errno.EMFILE else NO_MAPPING)
     return not error
 
 
@@ -131,7 +133,7 @@ def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
         return errno.EPROTO
     memcpy(address(region), frame, sizeof(ArenaFrame))
     barrier()
-    imported.remove_source(address(channel.imports), region.generation)
+    imported.remove_source(address(channel.receiving.imports), region.generation)
     if region.kind == wire.FREED:
         return 0
     fd = channel.link.next_descriptor()
@@ -140,7 +142,7 @@ def on_arena(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
     key = cython.declare(Key)
     memset(address(key), 0, sizeof(Key))
     key.base, key.length, key.generation = region.base, region.length, region.generation
-    error = imported.add_source(address(channel.imports), address(key), fd)
+    error = imported.add_source(address(channel.receiving.imports), address(key), fd)
     if not error:
         channel.link.take_descriptor()
     return error
@@ -160,25 +162,25 @@ def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
         return errno.EPROTO
     memcpy(axes, frame + sizeof(LendFrame), lend.ndim * sizeof(Axis))
     barrier()
-    if channel.bundle != NULL and channel.bundle.count > wire.MAX_LOANS:
+    if channel.receiving.bundle != NULL and channel.receiving.bundle.count > wire.MAX_LOANS:
         return errno.EPROTO
     piece = Piece(
         cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0
     )
-    imports, bundle = address(channel.imports), address(channel.bundle)
+    imports, bundle = address(channel.receiving.imports), address(channel.receiving.bundle)
     return imported.borrow(imports, lend.generation, lend.word, address(piece), bundle)
 
 
 def end(channel: Channel) -> cython.void:
-    """Views outlive the channel on both sides."""
-    imported.free_bundle(channel.bundle)
-    channel.bundle = NULL
-    if channel.imports.cache != NULL:
-        channel.ipc_stats = channel.imports.cache.stats
-        channel.ipc_stats.entries = channel.ipc_stats.bytes = 0
-    imported.close_imports(address(channel.imports))
-    if channel.ledger != NULL:
+    """Releases the channel's shared-memory state. Existing views stay valid on both sides."""
+    imported.free_bundle(channel.receiving.bundle)
+    channel.receiving.bundle = NULL
+    if channel.receiving.imports.cache != NULL:
+        channel.counters.ipc_stats = channel.receiving.imports.cache.stats
+        channel.counters.ipc_stats.entries = channel.counters.ipc_stats.bytes = 0
+    imported.close_imports(address(channel.receiving.imports))
+    if channel.sending.ledger != NULL:
         lock(address(arenas.guard))
-        exported.end_ledger(channel.ledger)
-        channel.ledger = NULL
+        exported.end_ledger(channel.sending.ledger)
+        channel.sending.ledger = NULL
         unlock(address(arenas.guard))

@@ -1,1 +1,1 @@
-"""Ways to carry frames to one peer. A transport reports events and never calls upward."""
+"""Transports carry frames to one peer. They report events and never call the layers above."""

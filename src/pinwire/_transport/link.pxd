@@ -3,8 +3,9 @@ from pinwire._memory.array.layout cimport Piece
 from pinwire._transport.mr_set cimport MrSet, Registered
 from posix.uio cimport iovec
 
-# On a local link frames keep their order within a lane, and a full lane holds up no other. On a
-# remote one all frames and fates keep one order, and `peek` shows only the oldest.
+# On a local link, frames keep their order within a lane, and a full lane blocks no other. On a
+# remote link, all frames and changes of peer state share one order, and `peek` returns only the
+# oldest frame.
 ctypedef unsigned int Lane
 cdef enum:
     MESSAGES
@@ -15,12 +16,12 @@ cdef enum:
 ctypedef unsigned int PeerState
 cdef enum:
     OPEN
-    CLOSING  # it receives no more, but is finishing its sends
+    CLOSING  # the peer receives no more, but is finishing its sends
     CLOSED
     LOST
-    GARBLED  # it broke the transport's own framing
+    GARBLED  # the peer violated the transport's framing
 
-# How an offered message ended. Whichever side gives its verdict first decides.
+# How a rendezvous message ended. The side that sets the outcome first decides it.
 ctypedef unsigned int RndvOutcome
 cdef enum:
     UNDECIDED
@@ -31,33 +32,65 @@ cdef enum:
     REFUSED_KEY
     REFUSED_DEVICE
 
-# Whether the peer has what was sent before the link's last word.
+# Whether the peer has everything that was sent before the end of the stream.
 ctypedef unsigned int Delivery
 cdef enum:
-    DELIVERED  # or the peer has gone, and said so or been seen to
+    DELIVERED  # also if the peer is known to have closed or died
     UNDER_WAY
     UNDELIVERED
 
 cdef enum:
-    SLOTS = 32768           # offers that one side may have out
+    SLOTS = 32768  # the most rendezvous messages that one side may have outstanding
     ID_MASK = (1 << 29) - 1
-    FRAME_ALIGNMENT = 56    # this far into a frame, a cache line starts
+    FRAME_ALIGNMENT = 56  # a cache line starts at this offset in a frame
     MAX_GRANTED_RUNS = 192
     MAX_ZCOPY_RUNS = 256
 
+cdef class ZeroCopyOps:
+    cdef uint64_t max_size  # the most bytes that one `send` takes
+    cdef uint64_t left      # payload still to come after the bulk frame that `peek` returned
+
+    cdef bint send(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
+    cdef uint64_t recv(self, iovec* runs, uint64_t count) noexcept nogil
+
+cdef class RdmaOps:
+    cdef uint64_t min_read  # the shortest run that is worth a `read`
+    cdef bint needs_target  # a read into host memory that is in no MR set costs a registration
+
+    cdef MrSet hold(self, Piece* pieces, size_t count, bint for_peer)
+    cdef int forget(self, MrSet mrs) except -1
+    cdef int64_t allow_reads(self) noexcept nogil
+    cdef void end_reads(self, int64_t epoch, bint may_be_read) noexcept nogil
+    cdef int read(
+        self, int64_t epoch, char* target, uint64_t size, Registered* local, uint64_t source,
+        uint64_t key
+    ) noexcept nogil
+    cdef int count_reads(self, int64_t epoch) noexcept nogil
+    cdef void stop_reading(self, int64_t epoch) noexcept nogil
+
+cdef class CmaOps:
+    cdef int64_t pull(
+        self, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
+    ) noexcept nogil
+    cdef int grant(self, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+    cdef bint recall(self) noexcept nogil
+    cdef void revoke(self) noexcept nogil
+    cdef int64_t push(self, uint32_t attempt, iovec* local, uint64_t count) noexcept nogil
+
 cdef class Link:
     cdef readonly str name
-    cdef int descriptor  # readable when the peer calls for the progress thread, or has gone
-    cdef bint is_local   # the peer is on this host, and can be passed descriptors
-    cdef bint is_self    # the peer is known to be this process
-    cdef bint retry      # something was refused that no news from the peer will announce
-    cdef int event_fd        # signalled once after each `watch`
+    cdef int descriptor  # readable when the peer wakes our progress thread, or has gone
+    cdef bint is_local  # the peer is on this host, and can be passed descriptors
+    cdef bint is_self  # the peer is known to be this process
+    cdef bint retry  # an operation was refused, and no event will say when to retry it
+    cdef int event_fd  # signalled once after each `watch`
     cdef bint is_silent  # the peer's host did not answer for `peer_timeout`
-    cdef uint64_t max_zcopy  # by one `send_zcopy`; 0 if the link has none
-    cdef uint64_t zcopy_left     # bytes still to come behind the bulk frame that was just seen
-    cdef bint is_unfinished    # what was sent still needs a thread here, and calls none itself
-    cdef uint64_t min_read   # the shortest run that is worth a `read`; 0 if the link has none
-    cdef bint needs_target     # a read into host memory that is not held costs a registration
+    cdef bint is_unfinished  # sent data still needs progress here, and wakes no thread for it
+    cdef bint wrote_call  # a call was written, so the next `flush` wakes the peer's handler thread
+    # Optional capabilities. Each is None on a link that lacks it.
+    cdef ZeroCopyOps zcopy
+    cdef RdmaOps rdma
+    cdef CmaOps cma
 
     cdef char* reserve(self, Lane lane, uint32_t size) noexcept nogil
     cdef void commit(self, Lane lane, uint32_t size) noexcept nogil
@@ -66,9 +99,6 @@ cdef class Link:
     cdef bint flush(self, bint urgent) noexcept nogil
     cdef void call_for_room(self) noexcept nogil
     cdef void wake_peer_thread(self) noexcept nogil
-
-    cdef bint send_zcopy(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
-    cdef uint64_t recv_zcopy(self, iovec* runs, uint64_t count) noexcept nogil
 
     cdef bint pass_descriptor(self, int fd) noexcept nogil
     cdef int next_descriptor(self) noexcept nogil
@@ -88,6 +118,8 @@ cdef class Link:
     cdef uint32_t prepare_sleep(self) noexcept nogil
     cdef bint sleep(self, uint32_t ticket, int64_t ns) noexcept nogil
     cdef void watch(self) noexcept nogil
+    cdef void watch_calls(self) noexcept nogil
+    cdef void wake_handlers(self) noexcept nogil
     cdef bint arm_async(self, bint on) noexcept nogil
     cdef void wake_waiters(self) noexcept nogil
     cdef void set_busy(self, bint on) noexcept nogil
@@ -96,23 +128,6 @@ cdef class Link:
 
     cdef void open_rndv(self, uint32_t slot, uint32_t id) noexcept nogil
     cdef bint is_rndv_open(self, uint32_t slot, uint32_t id) noexcept nogil
-    cdef RndvOutcome resolve(self, bint ours, uint32_t slot, uint32_t id, RndvOutcome outcome) noexcept nogil
-
-    cdef MrSet hold(self, Piece* pieces, size_t count, bint for_peer)
-    cdef int forget(self, MrSet mrs) except -1
-    cdef int64_t allow_reads(self) noexcept nogil
-    cdef void end_reads(self, int64_t epoch, bint may_be_read) noexcept nogil
-    cdef int read(
-        self, int64_t epoch, char* target, uint64_t size, Registered* local, uint64_t source,
-        uint64_t key
+    cdef RndvOutcome resolve(
+        self, bint ours, uint32_t slot, uint32_t id, RndvOutcome outcome
     ) noexcept nogil
-    cdef int count_reads(self, int64_t epoch) noexcept nogil
-    cdef void stop_reading(self, int64_t epoch) noexcept nogil
-
-    cdef int64_t pull(
-        self, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
-    ) noexcept nogil
-    cdef int grant(self, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
-    cdef bint recall(self) noexcept nogil
-    cdef void revoke(self) noexcept nogil
-    cdef int64_t push(self, uint32_t attempt, iovec* local, uint64_t count) noexcept nogil

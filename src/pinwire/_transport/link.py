@@ -16,99 +16,102 @@ from cython.cimports.posix.uio import iovec
 @cython.cclass
 class Link:
     def stats(self) -> dict:
-        """What the transport adds to a connection's counters."""
+        """Returns the counters that the transport adds to a connection's own."""
         return {}
 
     # Frames
 
     def reserve(self, lane: Lane, size: uint32_t) -> p_char:
-        """Room for a frame, or NULL. After NULL, new room counts as news."""
+        """Returns room for a frame, or NULL. After NULL, new room counts as an event."""
 
     def commit(self, lane: Lane, size: uint32_t) -> cython.void:
         """Sends the frame that was just reserved."""
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
-        """The next frame, or NULL. The peer can still write to it: copy before checking."""
+        """Returns the next frame, or NULL. The peer can still write it, so copy before checking."""
 
     def consume(self, lane: Lane, size: uint32_t) -> cython.void:
-        """Drops the frame that was just seen."""
+        """Drops the frame that `peek` just returned."""
 
     def flush(self, urgent: bint) -> bint:
-        """Wakes those in the peer who wait, and if urgent its progress thread. True if any."""
+        """Wakes the peer's waiters, and if `urgent` its progress thread. True if any was woken."""
 
     def call_for_room(self) -> cython.void:
         """If the message lane is full, asks the peer's progress thread to empty it."""
 
     def wake_peer_thread(self) -> cython.void:
-        """Has the peer's progress thread read what was sent."""
+        """Wakes the peer's progress thread, so that it reads what was sent."""
 
-    # Payload that passes through no buffer, where `max_zcopy` is not 0.
-
-    def send_zcopy(
-        self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t
-    ) -> bint:
-        """Sends a bulk frame of FRAME_ALIGNMENT bytes, and the runs. False as for `reserve`."""
-
-    def recv_zcopy(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
-        """Reads what has come of `zcopy_left`. The last byte consumes the frame."""
-
-    # Descriptors, on a local link. Each is passed before the frame that speaks of it.
+    # Descriptors, on a local link. Each is passed before the frame that refers to it.
 
     def pass_descriptor(self, fd: cython.int) -> bint:
-        """False if there is no room, as for `reserve`."""
+        """Passes `fd` to the peer. Returns False if there is no room, as `reserve` returns NULL."""
 
     def next_descriptor(self) -> cython.int:
-        """The oldest one that the peer passed; -EMFILE, -ENOMEM, or -EPROTO if there is none."""
+        """Returns the oldest passed descriptor, -EMFILE, -ENOMEM, or -EPROTO if there is none."""
         return -errno.EPROTO
 
     def take_descriptor(self) -> cython.void:
-        """The caller now owns that descriptor."""
+        """Gives the caller ownership of the descriptor that `next_descriptor` returned."""
 
     # The peer
 
     def peer_state(self) -> PeerState:
-        """Frames that the peer sent before its fate was read can still be seen. No lock."""
+        """Returns the peer state. Frames sent before that state stay readable. Needs no lock."""
 
     def refresh(self) -> PeerState:
-        """Takes note of new room and of the peer's fate, so that they are no longer news."""
+        """Records new room and the peer state, so that `poll` stops reporting them."""
 
     def poll(self) -> bint:
-        """Whether there is a frame, new room or a new fate. A hint for spinning; no lock."""
+        """Hints at a frame, new room or a new peer state, for spinning. Needs no lock."""
 
     def read_socket(self) -> cython.void:
         """Reads what made `descriptor` readable."""
 
     def tick(self) -> cython.void:
-        """Looks for a silent host, a few times a second. No lock."""
+        """Checks for a silent host. It is called a few times a second, and needs no lock."""
 
     def announce(self, peer_state: PeerState) -> cython.void:
-        """Tells the peer our own fate. Never needs room."""
+        """Tells the peer this side's state. It never has to wait for room."""
 
     def delivery(self) -> Delivery:
-        """Works on an announced end, and says how far that is. `sleep` ends when it may change."""
+        """Advances an announced close and reports its state. `sleep` ends if that may change."""
 
     def release(self) -> cython.void:
         """Frees descriptors and memory. Nothing may be called afterwards."""
 
-    # Waiting. Each way is: say so, look once more, then wait.
+    # Waiting. Every waiter declares that it will wait, checks once more, and then blocks.
 
     def register(self, epoll: cython.int) -> cython.void:
-        """`descriptor` is about to join the progress thread's epoll."""
+        """Called just before `descriptor` is added to the progress thread's epoll set."""
 
     def shares_core(self) -> bint:
-        """Whether the peer last ran on this core, where spinning only holds it up. No lock."""
+        """Whether the peer last ran on this core, so that spinning delays it. Needs no lock."""
 
     def prepare_sleep(self) -> uint32_t:
-        """Returns the ticket for `sleep`. No lock."""
+        """Returns the ticket for `sleep`. Needs no lock."""
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
-        """Returns at any news since the ticket was taken. True if a signal ended it. No lock."""
+        """Sleeps until any event since the ticket was taken, or for `ns`.
+
+        Returns True if a signal ended the sleep. Needs no lock.
+        """
 
     def watch(self) -> cython.void:
-        """Asks for `event_fd` to be signalled at the next news. No lock."""
+        """Asks for `event_fd` to be signalled at the next event. Needs no lock."""
+
+    def watch_calls(self) -> cython.void:
+        """Like `watch`, but signals only for `wake_handlers` and frames marked by `wrote_call`."""
+        self.watch()
+
+    def wake_handlers(self) -> cython.void:
+        """Signals `event_fd` if `watch_calls` has asked for that, and `wake_waiters` would not."""
 
     def arm_async(self, on: bint) -> bint:
-        """Sets whether urgent frames call the progress thread. True if some may have come."""
+        """Sets whether urgent frames wake the progress thread.
+
+        True if some may have been missed.
+        """
 
     def wake_waiters(self) -> cython.void:
         """Wakes this side's sleepers and watchers."""
@@ -117,35 +120,52 @@ class Link:
         """Sets whether this side may have a receive posted."""
 
     def peer_pid(self, is_open: bint) -> cython.int:
-        """As this process numbers it, or 0. It may be asked after `release` too."""
+        """Returns the peer's pid in our namespace, or 0. It may be called after `release`."""
         return 0
 
     def peer_is_busy(self) -> bint:
         return True
 
-    # Offers. Over a remote link verdicts travel in frames, and these have nothing to add.
+    # Rendezvous outcomes. A remote link sends them in frames, so the defaults keep no state.
 
     def open_rndv(self, slot: uint32_t, id: uint32_t) -> cython.void:
-        """Opens one of our slots for a verdict."""
+        """Marks one of our slots as undecided, for the rendezvous message `id`."""
 
     def is_rndv_open(self, slot: uint32_t, id: uint32_t) -> bint:
-        """Whether one of the peer's offers is undecided."""
+        """Whether one of the peer's rendezvous messages is undecided."""
         return True
 
     def resolve(
         self, ours: bint, slot: uint32_t, id: uint32_t, outcome: RndvOutcome
     ) -> RndvOutcome:
-        """Gives a verdict, without waiting for the peer. Returns the one that stands."""
+        """Proposes an outcome, without waiting for the peer. Returns the one that was set first."""
         return outcome
 
-    # Reads of a remote peer's memory, where `min_read` is not 0. They belong to an epoch, which
-    # either side ends in order to stop all of them. Their progress counts as news.
+
+@cython.cclass
+class ZeroCopyOps:
+    """Moves payload between the user's memory and the kernel, through no buffer of the link."""
+
+    def send(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
+        """Sends a bulk frame of FRAME_ALIGNMENT bytes, and the runs. False if there is no room."""
+
+    def recv(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
+        """Reads as much of the `left` bytes as has arrived. The last byte consumes the frame."""
+
+
+@cython.cclass
+class RdmaOps:
+    """Reads a remote peer's memory.
+
+    Reads belong to an epoch, which either side ends in order to stop all of them. Their progress
+    makes `Link.poll` true.
+    """
 
     def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
-        """Registers memory, for the peer to read or as a target. With the GIL and no lock."""
+        """Registers memory for the peer to read, or as a target. Hold the GIL and no lock."""
 
     def forget(self, mrs: MrSet) -> cython.int:
-        """Releases it, and keeps none of its registrations. With the GIL and no lock."""
+        """Releases the MR set and uncaches its registrations. Hold the GIL and no lock."""
         return 0
 
     def allow_reads(self) -> int64_t:
@@ -153,7 +173,7 @@ class Link:
         return -1
 
     def end_reads(self, epoch: int64_t, may_be_read: bint) -> cython.void:
-        """Ends the epoch, if the peer may still read what was shown."""
+        """Undoes one `allow_reads`, and ends the epoch if the peer may still be reading."""
 
     def read(
         self,
@@ -164,17 +184,20 @@ class Link:
         source: uint64_t,
         key: uint64_t,
     ) -> cython.int:
-        """Starts one. Returns 0, -EAGAIN, or another negative errno."""
+        """Starts one read. Returns 0, -EAGAIN, or another negative errno."""
         return -errno.ENOSYS
 
     def count_reads(self, epoch: int64_t) -> cython.int:
-        """How many are unfinished, or -1 if the epoch is over."""
+        """Returns the number of unfinished reads, or -1 if the epoch is over."""
         return -1
 
     def stop_reading(self, epoch: int64_t) -> cython.void:
-        """Nothing lands afterwards. Never waits for the peer."""
+        """Stops our reads, so that no data lands afterwards. It never waits for the peer."""
 
-    # Direct access to the peer's memory. Failures are negative errnos.
+
+@cython.cclass
+class CmaOps:
+    """Cross-memory attach, to a peer on this host. Failures are negative errnos."""
 
     def pull(
         self,
@@ -186,7 +209,7 @@ class Link:
         """Reads from the peer. Returns the bytes read: perhaps short, never 0."""
 
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
-        """Lets the peer `push` once into these runs. EBUSY passes; other failures last."""
+        """Lets the peer `push` once into these runs. Only EBUSY is a temporary failure."""
 
     def recall(self) -> bint:
         """Ends the grant if the peer has not begun to use it. Never waits."""

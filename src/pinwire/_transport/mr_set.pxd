@@ -5,11 +5,11 @@ from libc.stdint cimport uint64_t
 cdef struct Registered:
     uint64_t start
     uint64_t end
-    uint64_t origin   # what the peer subtracts from an address
+    uint64_t origin  # what the peer subtracts from an address
     uint64_t key
-    void* descriptor  # for use on this side
+    void* descriptor  # the local descriptor, from `fi_mr_desc`
 
-# Sorted by start, and none lies within another.
+# The entries are sorted by start, and none lies within another.
 cdef struct MrTable:
     Registered* entries
     size_t count

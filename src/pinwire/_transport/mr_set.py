@@ -1,4 +1,4 @@
-"""Each operation has its own registrations, so that it never sees one that another kept alive."""
+"""Each operation has its own MR set, so it never uses a registration that only another holds."""
 
 import cython
 from cython import NULL, pointer
@@ -10,14 +10,14 @@ from cython.cimports.pinwire._transport.mr_set import MrTable, Registered
 @cython.final
 @cython.cclass
 class MrSet:
-    """Dropping it releases the leases."""
+    """The memory regions that one operation holds. Dropping the set releases their leases."""
 
     def __dealloc__(self) -> None:
         free(self.reach.entries)
 
 
 def find(reach: pointer[MrTable], start: uint64_t, length: uint64_t) -> pointer[Registered]:
-    """The entry that contains those bytes, or NULL."""
+    """Returns the entry that contains the whole range, or NULL."""
     low: cython.size_t = 0
     high: cython.size_t = 0 if reach == NULL else reach.count
     while low < high:

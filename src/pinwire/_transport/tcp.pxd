@@ -1,4 +1,8 @@
+from pinwire._transport.link cimport ZeroCopyOps
 from pinwire._transport.stream.base cimport StreamLink
 
 cdef class SocketLink(StreamLink):
-    pass
+    cdef unsigned int awaits_call  # the handler thread is to be signalled at the next call
+
+cdef class SocketZeroCopy(ZeroCopyOps):
+    cdef void* link  # the owning SocketLink; a counted reference would make a cycle

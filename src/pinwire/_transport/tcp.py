@@ -4,13 +4,19 @@ import socket
 from collections.abc import Mapping
 
 import cython
-from cython import NULL, address, bint, p_char, pointer
+from cython import NULL, address, bint, cast, p_char, p_void, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._linux import fork, tcp
-from cython.cimports.pinwire._linux.atomics import store
+from cython.cimports.pinwire._linux import fork, syscalls, tcp
+from cython.cimports.pinwire._linux.atomics import store, swap
 from cython.cimports.pinwire._linux.tcp import POLLOUT
-from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, Lane, PeerState
+from cython.cimports.pinwire._transport.link import (
+    BULK,
+    FRAME_ALIGNMENT,
+    Lane,
+    PeerState,
+    ZeroCopyOps,
+)
 from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
 from cython.cimports.pinwire._transport.stream.framing import MAX_ZCOPY, Prefix
@@ -27,7 +33,7 @@ class SocketLink(StreamLink):
         self, sock: socket.socket, peer_timeout: float, faults: Mapping[str, Fault], is_self: bool
     ) -> None:
         """Takes over a socket that has finished the handshake."""
-        self.name, self.is_self, self.max_zcopy = "socket", is_self, MAX_ZCOPY
+        self.name, self.is_self, self.zcopy = "socket", is_self, SocketZeroCopy(self)
         self.open(sock, fork.close_on_fork(sock.fileno()), peer_timeout, faults, 0)
         sock.detach()
 
@@ -44,37 +50,17 @@ class SocketLink(StreamLink):
         self.waker.wants_room |= frame == NULL
         return frame
 
-    def send_zcopy(
-        self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t
-    ) -> bint:
-        # What the kernel does not take is copied, so it is better to wait until it takes much.
-        outgoing = address(self.outgoing)
-        place: p_char = NULL
-        if tcp.look(self.descriptor, POLLOUT):
-            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
-        if place == NULL:
-            self.waker.wants_room = True
-            return False
-        memcpy(place, frame, FRAME_ALIGNMENT)
-        send_buffer.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
-        send_buffer.send_zcopy(outgoing, runs, count)
-        self.wrote = True
-        return not outgoing.error
-
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:
         frame = NULL if self.parted_at else recv_buffer.next_frame(address(self.incoming))
         if frame == NULL or self.incoming.prefix.kind != lane:
             return NULL
-        size[0], self.zcopy_left = self.incoming.prefix.size, self.incoming.zcopy_left
+        size[0], self.zcopy.left = self.incoming.prefix.size, self.incoming.zcopy_left
         return frame
-
-    def recv_zcopy(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
-        return recv_buffer.recv_zcopy(address(self.incoming), runs, count)
 
     def flush(self, urgent: bint) -> bint:
         wrote = StreamLink.flush(self, urgent)
         if self.incoming.ready:
-            self.waker.wake()  # the descriptor does not show what is in the buffer
+            self.waker.wake()  # buffered frames do not make the descriptor readable
         return wrote
 
     def send_rest(self) -> cython.void:
@@ -115,8 +101,41 @@ class SocketLink(StreamLink):
     def watch(self) -> cython.void:
         self.waker.watch()
 
+    def watch_calls(self) -> cython.void:
+        """Leaves the socket unwatched: the thread that reads a call will signal `event_fd`."""
+        swap(address(self.awaits_call), 1)
+
+    def wake_handlers(self) -> cython.void:
+        if swap(address(self.awaits_call), 0):
+            syscalls.eventfd_write(self.event_fd, 1)
+
     def arm_async(self, on: bint) -> bint:
         unheard: bint = not self.waker.async_armed or self.incoming.ready
         self.waker.async_armed = on
         self.waker.rearm()
         return on and unheard
+
+
+@cython.final
+@cython.cclass
+class SocketZeroCopy(ZeroCopyOps):
+    def __init__(self, link: SocketLink) -> None:
+        self.link, self.max_size = cast(p_void, link), MAX_ZCOPY
+
+    def send(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
+        # Whatever the kernel does not take must be copied, so wait until the socket is writable.
+        outgoing = address(cast(SocketLink, self.link).outgoing)
+        place: p_char = NULL
+        if tcp.look(cast(SocketLink, self.link).descriptor, POLLOUT):
+            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
+        if place == NULL:
+            cast(SocketLink, self.link).waker.wants_room = True
+            return False
+        memcpy(place, frame, FRAME_ALIGNMENT)
+        send_buffer.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
+        send_buffer.send_zcopy(outgoing, runs, count)
+        cast(SocketLink, self.link).wrote = True
+        return not outgoing.error
+
+    def recv(self, runs: pointer[iovec], count: uint64_t) -> uint64_t:
+        return recv_buffer.recv_zcopy(address(cast(SocketLink, self.link).incoming), runs, count)

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of connections."""
+"""Small utilities that do not depend on connections."""

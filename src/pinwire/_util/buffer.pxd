@@ -1,4 +1,4 @@
-# A run of bytes that grows, for use without the GIL. All zeros is an empty one.
+# A growable byte buffer, for use without the GIL. A zeroed struct is an empty buffer.
 
 from libc.stdlib cimport free, realloc
 
@@ -12,7 +12,8 @@ cdef enum:
 
 
 cdef inline char* extend(Buffer* buffer, size_t size) noexcept nogil:
-    # Returns the new bytes, or NULL if there is no memory. Earlier bytes may move.
+    # Appends `size` bytes and returns their address, or NULL if out of memory. Earlier bytes may
+    # move.
     cdef size_t capacity
     cdef char* data
     if buffer.size + size > buffer.capacity or buffer.data == NULL:
@@ -39,7 +40,7 @@ cdef inline void free_buffer(Buffer* buffer) noexcept nogil:
 
 
 cdef inline void empty_buffer(Buffer* buffer) noexcept nogil:
-    # A small allocation stays for the next message.
+    # A small allocation is kept for the next message.
     buffer.size = 0
     if buffer.capacity > MAX_RETAINED:
         free_buffer(buffer)

@@ -1,4 +1,4 @@
-"""Timeouts, as users give them."""
+"""Validates users' timeouts, and turns them into deadlines."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import Any
 from pinwire._util.interrupts import reraise_interrupt
 
 Timeout = float | timedelta | None
-FOREVER = 1e9  # seconds; a longer timeout is none
+FOREVER = 1e9  # seconds; a longer timeout counts as no timeout
 
 
 def seconds_in(timeout: Timeout) -> float | None:
@@ -16,9 +16,10 @@ def seconds_in(timeout: Timeout) -> float | None:
 
 
 def check_timeout(timeout: Any) -> float:
-    """The seconds of a timeout that is not None."""
+    """Validates a timeout that is not None, and returns it in seconds."""
     try:
-        seconds = math.ldexp(seconds_in(timeout), 0)  # type: ignore[arg-type]  # float() takes a str
+        # `ldexp` converts to a float but, unlike `float()`, refuses a str.
+        seconds = math.ldexp(seconds_in(timeout), 0)  # type: ignore[arg-type]
     except TypeError as error:
         reraise_interrupt(error)
         kind = type(timeout).__name__

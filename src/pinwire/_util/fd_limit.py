@@ -1,4 +1,4 @@
-"""Errors for reaching a resource limit, which say what the limit is."""
+"""Rewrites errors from hitting a resource limit, so that they name the limit and the remedy."""
 
 import errno
 import resource

@@ -1,7 +1,7 @@
-"""Tells an exception that a signal handler has raised from a failure of the code that it struck.
+"""Distinguishes an exception raised by a signal handler from a failure of the interrupted code.
 
-A handler runs between any two bytecodes and may raise anything, such as the TimeoutError of an
-alarm. So every `except` clause that would blame a peer or a value asks here first.
+A handler can run between any two bytecodes and may raise anything, such as an alarm's TimeoutError.
+So every `except` clause that would blame a peer or a value checks here first.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ def reraise_interrupt(error: BaseException) -> None:
 
 
 class suppress(contextlib.suppress):
-    """Lets an interrupt through, whatever its type."""
+    """Like `contextlib.suppress`, but never suppresses an exception from a signal handler."""
 
     def __exit__(
         self,
@@ -36,7 +36,7 @@ class suppress(contextlib.suppress):
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """One of a handler's arguments is the frame that it interrupted, which is also its caller."""
+    """Recognises a signal handler: it is passed the interrupted frame, which is also its caller."""
     if frame.f_back is None:
         return False
     names, rest, _, values = inspect.getargvalues(frame)

@@ -1,4 +1,4 @@
-"""The kernel's own threads, polls and sockets, even where gevent has patched the usual names.
+"""Native threads, polling and sockets, even where gevent has patched the standard modules.
 
 pinwire's threads must run while the user's code blocks, so they cannot be greenlets.
 """
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 
 def _pristine(name: str) -> ModuleType:
-    """A second instance of one of the interpreter's own modules, which nobody has patched."""
+    """Loads a second, unpatched instance of one of the interpreter's built-in modules."""
     spec = importlib.import_module(name).__spec__
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -30,7 +30,7 @@ else:
     select, RLock = _pristine("select"), _thread.RLock
 
     class Socket(_socket.socket):
-        """What pinwire uses of `socket.socket`."""
+        """The parts of `socket.socket` that pinwire uses."""
 
         def accept(self) -> tuple["Socket", object]:
             fd, address = self._accept()
@@ -51,7 +51,7 @@ def socket_pair() -> list[Socket]:
 
 
 def start_thread(target: Callable[[], object], name: str) -> None:
-    """A daemon thread."""
+    """Starts a native daemon thread."""
     if inspect.isbuiltin(_thread.start_new_thread):
         threading.Thread(target=target, name=name, daemon=True).start()
     else:

@@ -1,1 +1,1 @@
-"""Connection set-up: addresses, the handshake and the choice of transport. It gives a Link."""
+"""Connection set-up: addresses, the handshake and the choice of transport. The result is a Link."""

@@ -14,7 +14,7 @@ from pinwire._util.unpatched import RLock, select, start_thread
 
 HANDSHAKE_TIMEOUT = 10.0
 MAX_PENDING = 512  # above it, the oldest handshake is dropped; an honest client tries again
-_RETRY = 0.05  # after running out of descriptors
+_RETRY = 0.05  # seconds until accept is tried again, as after running out of descriptors
 
 Steps = Generator[float | None, None, None]
 
@@ -53,7 +53,7 @@ class Acceptor:
         with self._guard:
             if self._listening.pop(sock.fileno(), None) is not None:
                 self._epoll.unregister(sock)
-            # The collector may close a listener on our own thread, in the midst of a step.
+            # The garbage collector may close a listener on our own thread, in the middle of a step.
             if threading.get_native_id() != self._thread_id:
                 self._dismiss_orphans()
 
@@ -94,7 +94,7 @@ class Acceptor:
     def _step(self, fd: int) -> None:
         client = self._clients[fd]
         try:
-            # Registered only while it waits, as the last step hands the descriptor on.
+            # The socket is in the epoll set only between steps, as the last step hands it over.
             self._unregister(fd)
             next(client.steps)
             self._epoll.register(fd, select.EPOLLIN)

@@ -1,4 +1,4 @@
-"""What two ends of a TCP connection share once each has proved that it holds the key."""
+"""The exchange of control messages over TCP, once both ends have proved that they hold the key."""
 
 import hmac
 import json
@@ -21,7 +21,8 @@ _LENGTH = struct.Struct("<I")
 
 T = TypeVar("T")
 
-# A transport's steps end with what makes its link or, on both sides alike, with why there is none.
+# The result of a transport's set-up: a function that makes the link, or the reason why there is
+# none. Both sides get the same kind of result.
 LinkOrReason = Callable[[], Link] | str
 
 
@@ -31,7 +32,7 @@ class Exchange:
     options: Options
     is_client: bool
     secret: bytes
-    cleanup: ExitStack  # unwound when the handshake ends, whichever way
+    cleanup: ExitStack  # unwound when the handshake ends, in success or failure
     is_self: bool = False
     is_forced: bool = False  # either side insists on one transport
 
@@ -40,7 +41,7 @@ class Exchange:
         self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
 
     def hear(self) -> Generator[None, None, dict[str, Any]]:
-        """The peer's next remark. Read its fields with `field`."""
+        """Receives the peer's next control message. Read its fields with `field`."""
         (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
         if size > MAX_MESSAGE:
             raise ProtocolError(f"the peer sent {size} bytes for one step of the handshake")
@@ -55,7 +56,7 @@ class Exchange:
         return message
 
     def derive(self, purpose: str) -> bytes:
-        """32 bytes that only the two ends of this connection can know."""
+        """Derives 32 bytes that only the two ends of this connection can know."""
         return hmac.digest(self.secret, purpose.encode(), "sha256")
 
     def hold(self, sock: socket.socket) -> socket.socket:

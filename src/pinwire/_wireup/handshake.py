@@ -1,7 +1,7 @@
 """The handshake of `connect` and `listen`. docs/architecture.md lists its steps.
 
-Each side is a generator over a non-blocking socket, which yields when it must wait to read. So
-the same code serves a blocking call, a coroutine, and the listeners' thread.
+Each side is a generator over a non-blocking socket, which yields when it must wait to read. So the
+same code serves a blocking call, a coroutine, and the acceptor thread.
 """
 
 import array
@@ -28,21 +28,21 @@ VERSION = 2
 _PREAMBLE = struct.Struct("<8sI")  # the same in every version
 _TERMS = struct.Struct("<??2xQ32s")  # has a key, allows pickle, max_queued_bytes, nonce
 _PROOF_SIZE = 32
-_ROOM = socket.CMSG_SPACE(3 * 4)  # for an end's descriptors
+_ROOM = socket.CMSG_SPACE(3 * 4)  # room for the memfd and two eventfds of an `End`
 _YES, _NO, _EXHAUSTED = b"y", b"n", b"x"
 
 
 class Terms(NamedTuple):
-    """What the peer said of itself."""
+    """What the handshake has established about the peer."""
 
     pid: int
     allows_pickle: bool
     max_queued_bytes: int
-    secret: bytes  # of this connection, if there is a key
+    secret: bytes  # unique to this connection; empty without an authkey
 
 
 class Owner(Protocol):
-    """What takes over a link."""
+    """The object that takes ownership of a link."""
 
     def _abort(self) -> None: ...
 
@@ -70,7 +70,7 @@ def as_client(
 
 
 def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tuple[End, Terms]]:
-    """The caller finishes with `welcome`, and closes the end."""
+    """Runs the listener's steps. The caller finishes with `welcome`, and closes the `End`."""
     terms = yield from greet(sock, options, "server")
     try:
         prepare_process()
@@ -88,7 +88,7 @@ def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tu
 
 
 def send_end(end: End) -> None:
-    """Claims a new end, and gives the peer the other one."""
+    """Claims a new `End`, and sends the peer the descriptors for the other end."""
     end.claim()
     memory, event_fd, peer_event_fd = end.descriptors()
     rights = (
@@ -107,7 +107,10 @@ def welcome(
 
 
 def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:
-    """Both sides say the same things and make the same checks, so both know why it failed."""
+    """Exchanges versions and terms, and authenticates the peer.
+
+    Both sides send the same fields and make the same checks, so both know why a handshake failed.
+    """
     key = options.authkey
     ours = _TERMS.pack(bool(key), options.allow_pickle, options.max_queued_bytes, os.urandom(32))
     sock.sendall(_PREAMBLE.pack(MAGIC, VERSION) + ours, socket.MSG_NOSIGNAL)
@@ -135,7 +138,9 @@ def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, N
 
 
 def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, bytes]:
-    """The client proves first, so a stranger gets nothing to test guesses against.
+    """Proves that both sides hold the key, and returns the connection's secret.
+
+    The client proves first, so a stranger gets nothing to test guesses against.
 
     `said` holds a nonce from each side, so a proof is good for this connection only.
     """
@@ -175,7 +180,8 @@ def receive_end(sock: socket.socket) -> Generator[None, None, End]:
     try:
         while not received:
             try:
-                # Stored by C code, as Ctrl-C could come between a call and an assignment.
+                # `map` lets C code store the result. With a plain assignment, Ctrl-C could come
+                # just after the call and leak the descriptors.
                 received += map(sock.recvmsg, [1], [_ROOM], [socket.MSG_CMSG_CLOEXEC])
             except BlockingIOError:
                 yield
@@ -194,7 +200,8 @@ def receive_end(sock: socket.socket) -> Generator[None, None, End]:
     if verdict == _EXHAUSTED:
         raise OSError(errno.ENOBUFS, "the listener has run out of descriptors or memory")
     if not verdict:
-        # It found no fault with what we did see, so its own check of our user failed, or it died.
+        # The listener passed the checks that both sides make, so either its check of our user
+        # failed, or it died.
         raise ConnectionResetError("the listener hung up; if it is another user, use an authkey")
     raise ProtocolError("the listener sent no shared memory")
 

@@ -1,4 +1,4 @@
-"""The handshake at a `tcp://` address: the key first, and then the choice of transport."""
+"""The handshake at a `tcp://` address: authentication, and then the choice of transport."""
 
 import os
 import socket
@@ -17,25 +17,25 @@ from pinwire._wireup.control import Exchange, LinkOrReason, field
 from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
 
-_tokens: dict[int, str] = {}  # names this process, by fork generation
+_tokens: dict[int, str] = {}  # a random token that identifies this process, by fork generation
 
 
-def _meet_by_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
+def _set_up_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
     yield from ()
     options = exchange.options
     return lambda: SocketLink(exchange.sock, options.peer_timeout, options.faults, exchange.is_self)
 
 
-# Best first. Both sides take the steps of each in turn, until one gives a link.
+# The best transport comes first. Both sides try each in turn, until one gives a link.
 TRANSPORTS: dict[str, Callable[[Exchange], Generator[float | None, None, LinkOrReason]]] = {
     "shm": over_shm.meet,
     "fabric": over_fabric.meet,
-    "socket": _meet_by_socket,
+    "socket": _set_up_socket,
 }
 
 
 def check(options: Options, address: Address | tcp_address.HostAddress | None) -> None:
-    """Refuses options that cannot work at the address or, for None, in a pair."""
+    """Refuses options that cannot work at the address. None stands for `pair()`."""
     forced = options.transport
     if not isinstance(address, tcp_address.HostAddress):
         if forced not in ("auto", "shm"):
@@ -56,9 +56,9 @@ def connect(
     adopt: handshake.Adopt[handshake.AnyOwner],
     before_welcome: Callable[[], object] = lambda: None,
 ) -> Generator[float | None, None, handshake.AnyOwner]:
-    """Either side's steps. The socket is detached if the link takes it.
+    """Runs either side of the handshake. The socket is detached if the link takes it.
 
-    A step yields None to wait for the socket or, on the client alone, the seconds to pause for.
+    It yields None to wait for the socket or, on the client only, a number of seconds to pause.
     """
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     terms = yield from handshake.greet(sock, options, role)
@@ -77,7 +77,7 @@ def connect(
                 exchange.say()
             connection = adopt(make_link, terms, peer)
     except BaseException:
-        if connection is not None:  # a Ctrl-C while cleaning up
+        if connection is not None:  # Ctrl-C came during the cleanup
             connection._abort()
         raise
     return connection

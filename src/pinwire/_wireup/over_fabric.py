@@ -58,7 +58,7 @@ def meet(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
 
 
 def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
-    """The first of the client's candidates that the listener has too."""
+    """Returns the client's first provider that the listener has too, or why there is none."""
     options, trouble = exchange.options, ""
     exchange.say(named=options.provider is not None)
     forced = field((yield from exchange.hear()), "named", bool) or exchange.is_forced
@@ -83,7 +83,10 @@ def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
 
 
 def _connect(exchange: Exchange, packets: "Packets") -> Generator[float | None, None, str]:
-    """Trades a first packet. The remarks set the pace, so that TCP is all that is waited for."""
+    """Exchanges a first packet, and returns why that failed, or an empty string.
+
+    Each round of polling ends with a control message, so neither side waits on anything but TCP.
+    """
     deadline = time.monotonic() + CONNECT_TIMEOUT
     rounds = 0
     while True:

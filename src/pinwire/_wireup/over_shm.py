@@ -1,8 +1,8 @@
 """Moves a TCP connection to shared memory, if the peer proves to be on this host.
 
-No name or boot id is believed. The listener opens an abstract Unix socket for this one client,
-which only a process under the same kernel and in the same network namespace can reach. Each step
-there comes before a remark over TCP, so that TCP is all that either side waits for.
+No host name or boot id is trusted. The listener opens an abstract Unix socket for this one client,
+which only a process under the same kernel and in the same network namespace can reach. Each step on
+that socket is followed by a control message over TCP, so neither side waits on anything but TCP.
 """
 
 import hmac
@@ -45,7 +45,7 @@ def _as_server(exchange: Exchange, name: bytes) -> Generator[None, None, End | N
 
 
 def _admit(exchange: Exchange, door: socket.socket) -> socket.socket | None:
-    """Anyone on this host can see the name, so the client is known by its proof."""
+    """Accepts the caller that sends the client's proof, as anyone on this host can see the name."""
     for _ in range(_MAX_CALLERS + 1):
         try:
             sock = exchange.hold(door.accept()[0])

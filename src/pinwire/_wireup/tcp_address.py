@@ -1,4 +1,4 @@
-"""`tcp://` addresses: looking up, dialling and listening."""
+"""`tcp://` addresses: resolving, connecting and listening."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.unpatched import Socket, select, start_thread
 
 FORM = "tcp://host:port"
-_TIMEOUT_FOR_EACH = 3.0  # where a name has several addresses, one of which may be silent
+_TIMEOUT_FOR_EACH = 3.0  # seconds per address if a name has several, since one may not answer
 _MAY_PASS = (
     errno.EHOSTUNREACH,
     errno.ENETUNREACH,
@@ -25,7 +25,7 @@ _MAY_PASS = (
     errno.EAFNOSUPPORT,
 )
 
-# What a connection attempt waits for: a socket to read, or None, for at most so many seconds.
+# A connection attempt yields this to wait: a socket to become readable (or None), and a timeout.
 Pause = tuple[socket.socket | None, float]
 
 
@@ -62,7 +62,7 @@ class HostAddress:
         return f"tcp://{join(self.host, self.port)}"
 
     def listen(self) -> tuple[socket.socket, "HostAddress"]:
-        """Listens at the first of the host's addresses that is here. Gives the port that it got."""
+        """Listens at the host's first local address. Returns the socket and its bound address."""
         try:
             *others, last = self._places(0)
             for place in others:
@@ -83,7 +83,7 @@ class HostAddress:
             raise type(error)(error.errno, f"cannot listen at {self}: {cause}") from None
 
     def dial(self, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
-        """Never blocks. A ConnectionError says that it may be worth another try."""
+        """Connects without blocking. A ConnectionError means that another try may succeed."""
         *others, last = yield from self._look_up(deadline)
         for place in others:
             with suppress(ConnectionError):
@@ -106,7 +106,7 @@ class HostAddress:
         return list(dict.fromkeys(SocketAddress(family, where) for family, _, _, _, where in found))
 
     def _look_up(self, deadline: Deadline) -> Generator[Pause, None, list[SocketAddress]]:
-        """The resolver heeds neither timeouts nor signals, so a name gets a thread."""
+        """Resolves the host, on a thread for a name: the resolver ignores timeouts and signals."""
         with suppress(socket.gaierror):
             return self._places(socket.AI_NUMERICHOST)
         answers: list[list[SocketAddress] | Exception] = []
@@ -160,10 +160,10 @@ def _dial(place: SocketAddress, deadline: Deadline) -> Generator[Pause, None, so
         while not poller.poll(0):
             if deadline.left() == 0:
                 raise ConnectionError("the host does not answer")
-            yield sock, deadline.at_most(0.05)  # a listener speaks first, which ends the pause
+            yield sock, deadline.at_most(0.05)  # the listener's first bytes end the wait early
         if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
-        if sock.getsockname() == place.where:  # the kernel gave us the very port that we dialled
+        if sock.getsockname() == place.where:  # the socket has connected to itself
             raise ConnectionRefusedError
     except BaseException as error:
         if sock is not None:

@@ -80,7 +80,7 @@ class Address:
             sock.connect(path)
 
     def listen(self, sock: socket.socket, open_to_all: bool) -> os.stat_result | None:
-        """Returns what identifies the socket file, if there is one."""
+        """Listens at the address. Returns the socket file's stat, for `remove`, or None."""
         try:
             if self.is_file:
                 return self._listen_at_file(sock, open_to_all)
@@ -98,7 +98,7 @@ class Address:
                 os.unlink(self.name)
 
     def _listen_at_file(self, sock: socket.socket, open_to_all: bool) -> os.stat_result:
-        # Without the lock, two new listeners could each take the other's file for a dead one.
+        # Without the lock, two new listeners could each remove the other's file as stale.
         with _locked(os.path.dirname(self.name)):
             self._remove_if_dead()
             with self._short_path() as path:
@@ -120,7 +120,7 @@ class Address:
 
     @contextmanager
     def _short_path(self) -> Iterator[bytes]:
-        """A socket's address holds 107 bytes, so a deep folder is reached by its descriptor."""
+        """Yields a path within a socket's 107 bytes, reaching a deep folder by its descriptor."""
         path = os.fsencode(self.name)
         if not self.is_file or len(path) <= _MAX_PATH:
             yield path if self.is_file else _PREFIX + path
@@ -139,7 +139,7 @@ def _looks_like_a_path(name: str) -> bool:
 
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """Goes on without the lock if the folder is unreadable, or another program keeps it locked."""
+    """Locks the folder, but goes on without the lock if it is unreadable or stays locked."""
     with ExitStack() as stack:
         with suppress(OSError):
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -151,6 +151,6 @@ def _locked(folder: str) -> Iterator[None]:
                 except BlockingIOError:
                     time.sleep(0.001)
                 else:
-                    stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
+                    stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share fd
                     break
         yield

@@ -29,7 +29,8 @@ class Child:
     def __enter__(self) -> Self:
         self._answers, theirs = multiprocessing.Pipe(duplex=False)
         self._process = multiprocessing.get_context("fork").Process(target=self._run, args=[theirs])
-        # Ctrl-C reaches the whole process group. It stays blocked in the child: the parent acts.
+        # Ctrl-C reaches the whole process group. The child keeps it blocked, and the parent handles
+        # it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             try:
@@ -58,7 +59,7 @@ class Child:
             answer = False, describe(error)
         with suppress(OSError):  # the parent is gone
             answers.send(answer)
-        os._exit(0)  # without closing connections, which would wait for their peers
+        os._exit(0)  # skip closing the connections, which would wait for their peers
 
     def result(self, timeout: float = TIMEOUT) -> Any:
         if not self._answers.poll(timeout):
@@ -83,18 +84,22 @@ class Child:
 
 def _die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:  # it died first
+    if os.getppid() != parent:  # the parent died before the prctl
         os._exit(1)
 
 
 def in_child(function: Callable[..., object], *args: object) -> Any:
-    """For a call that might change this process, hang it or have it killed."""
+    """Makes a call in a child, since it might change this process, hang it or get it killed."""
     with Child(_quietly, function, *args) as child:
         return child.result()
 
 
 def _quietly(function: Callable[..., object], *args: object) -> object:
-    """A crash or a seccomp filter's SIGSYS dumps no core, and a driver's prints spoil no JSON."""
+    """Calls the function without core dumps or stdout.
+
+    A crash or a seccomp filter's SIGSYS then leaves no core file, and a driver's prints cannot
+    corrupt the JSON output.
+    """
     with suppress(OSError, ValueError):  # a sandbox may deny these too
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError), open(os.devnull, "wb") as nowhere:

@@ -11,7 +11,7 @@ SYS = Path("/sys")
 
 
 def read(path: Path) -> str:
-    """Empty if the file cannot be read."""
+    """Returns the file's text, or an empty string if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:
@@ -37,7 +37,7 @@ def cpu_quota() -> float | None:
 
 
 def two_cores(allowed: set[int]) -> tuple[int, int]:
-    """Not two threads of one core, and not the same one twice, if that can be helped."""
+    """Picks two CPUs, on different physical cores if possible, or the same one if it is alone."""
 
     def threads(core: int) -> str:
         return read(SYS / f"devices/system/cpu/cpu{core}/topology/thread_siblings_list")

@@ -20,7 +20,7 @@ def sizes(_context: click.Context, _option: click.Parameter, lists: tuple[str, .
     words = [word.strip() for word in text.split(",") if word.strip()]
     found = sorted({_size(word) for word in words or [text]})
     for given in lists:
-        # As in 65,536 or 1,5MB.
+        # Warn of a comma that may be part of one number, as in 65,536 or 1,5MB.
         if match := re.search(r"(?<![^,\s])(\d{1,3}),((\d{3})\b|\d\s*[a-zA-Z]+)", given):
             one = match[1] + (match[3] or f".{match[2]}")
             warn(f"{match[0]} is read as the sizes {match[1]} and {match[2]}, and not as {one}")
@@ -70,7 +70,8 @@ def plot_file(_context: click.Context, _option: click.Parameter, text: str | Non
     if not os.path.isdir(path.parent):
         raise click.BadParameter(f"there is no folder {str(path.parent)!r}")
     try:
-        # Only opening tells. A file that is there keeps its contents until the run has succeeded.
+        # Only opening the file shows whether it is writable. An existing file keeps its contents
+        # until the run has succeeded.
         is_new = not os.path.lexists(path)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
         if is_new:

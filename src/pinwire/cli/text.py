@@ -1,4 +1,4 @@
-"""Numbers and consoles for people."""
+"""Formats numbers and makes consoles for the command's output."""
 
 from rich.console import Console
 
@@ -6,7 +6,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
 
 def console(stderr: bool = False) -> Console:
-    """Prints text as it is: a bracket or colon in a path or an error is not markup."""
+    """Returns a console that prints text as it is, so a bracket or colon is never markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -16,6 +16,6 @@ def size(nbytes: int) -> str:
 
 
 def figure(value: float) -> str:
-    """Three significant digits or more, without an exponent."""
+    """Formats a number with three significant digits or more, and no exponent."""
     exponent = int(f"{value:.2e}".partition("e")[2])
     return f"{value:,.{max(2 - exponent, 0)}f}"

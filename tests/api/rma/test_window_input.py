@@ -156,7 +156,7 @@ def post(peer, table, offered=None):
         peer.write(MESSAGES, r.whole(table, space=WINDOWS))
     else:
         peer.poke(r.SLOTS, 1 << 3)
-        frame = r.start(table, offered, flags=r.OFFER | SMALL)
+        frame = r.start(table, offered, flags=r.RTS | SMALL)
         peer.write(MESSAGES, frame[:1] + bytes([WINDOWS]) + frame[2:])
     peer.call()
 

@@ -1,13 +1,14 @@
 """Active messages: `on`, `call` and `notify`."""
 
 import enum
+import multiprocessing
 import sys
 import threading
 import time
 
 import numpy as np
 import pytest
-from support.peers import PATIENCE, eventually, in_thread
+from support.peers import PATIENCE, Wire, eventually, in_thread
 
 import pinwire
 
@@ -275,3 +276,26 @@ def test_a_handler_that_calls_a_peer_in_its_own_process_is_refused(wire, ends, h
     ends[1].on("outer", lambda _: near.call("inner", timeout=5))
     with pytest.raises(pinwire.RemoteError, match="in its own process"):
         ends[0].call("outer")
+
+
+@pytest.mark.parametrize("transport", ["shm", "socket"])
+def test_a_call_is_answered_after_a_long_run_of_messages(cleanup, transport):
+    def serve(conn):
+        conn.on("echo", lambda value: value)
+        for _ in range(5):
+            for _ in range(600):
+                conn.send(conn.recv())
+            answered.wait(PATIENCE)  # no caller reads the connection meanwhile
+            answered.clear()
+            conn.send("next")
+
+    answered = multiprocessing.get_context("fork").Event()
+    conn, child = Wire(cleanup, transport).spawn(serve)
+    for number in range(5):
+        for _ in range(600):
+            conn.send(b"ping")
+            assert conn.recv(timeout=PATIENCE) == b"ping"
+        assert conn.call("echo", number, timeout=PATIENCE / 3) == number
+        answered.set()
+        assert conn.recv(timeout=PATIENCE) == "next"
+    child.finish()

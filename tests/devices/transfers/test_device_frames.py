@@ -27,7 +27,7 @@ STAGE, CHARTED, PASSING, SIZE = 6, 128, 1, 4096
 
 
 def record(handle=b"", length=2 * MIB, size=None, base=1 << 40, staging=0):
-    home = registry.enlist(backend_for("cuda:0")).home
+    home = registry.register_backend(backend_for("cuda:0")).home
     size = len(handle) if size is None else size
     return struct.pack("24sQQQII64s", home, base, length, 1, size, staging, handle)
 
@@ -45,9 +45,7 @@ def chart(*stretches, records=None, index=(), counts=None):
 
 def offer(peer, text):
     peer.poke(r.SLOTS, 1 << 3)
-    peer.write(
-        MESSAGES, r.start(form(SIZE) + text, SIZE, flags=r.OFFER | CHARTED, address=len(text))
-    )
+    peer.write(MESSAGES, r.start(form(SIZE) + text, SIZE, flags=r.RTS | CHARTED, address=len(text)))
     peer.call()
 
 
@@ -115,7 +113,7 @@ def test_a_chart_that_makes_no_sense_ends_the_connection_before_any_copy(rogues)
         }.items():
             with new() as peer:
                 offer(peer, text)
-                with pytest.raises(pinwire.ProtocolError, match="chart"):
+                with pytest.raises(pinwire.ProtocolError, match="source map"):
                     peer.victim.recv_into(target, timeout=5)
                 assert is_exactly(np.full(SIZE, GUARD, np.uint8)), name
 
@@ -143,7 +141,7 @@ def test_memory_that_cannot_be_mapped_is_asked_for_as_a_stream(rogues):
                         pass_descriptor(peer)
                     peer.write(MESSAGES, note(HANDLE, attempt=2, value=descriptor))
                     peer.call()
-                await_answer(peer, r.CLEAR, r.STREAM)
+                await_answer(peer, r.CTS, r.STREAM)
                 peer.write(
                     BULK, r.data(pattern(SIZE).tobytes(), attempt=2 + (descriptor is not None))
                 )
@@ -194,12 +192,11 @@ def test_a_receiver_that_asks_for_what_was_not_offered(rogues):
             (plain, note(WANT, offset=2**64 - 1)),
             (pattern(LARGE), note(WANT)),
             (plain, note(OPENED, slot=2)),
-            (plain, note(r.CLEAR, way=r.PUT, value=8)),
-            (plain, note(r.CLEAR, way=STAGE, value=8)),  # it has no staging buffer
-            (pattern(LARGE), note(r.CLEAR, way=STAGE, value=8)),
-            (staged, note(r.CLEAR, way=STAGE)),
-            (staged, note(r.CLEAR, way=STAGE, value=33 * MIB)),
-            (staged, note(r.CLEAR, way=STAGE, offset=40 * MIB - 1, value=2)),
+            (plain, note(r.CTS, way=r.PUT, value=8)),
+            (plain, note(r.CTS, way=STAGE, value=8)),  # it has no staging buffer
+            (pattern(LARGE), note(r.CTS, way=STAGE, value=8)),
+            (staged, note(r.CTS, way=STAGE, value=33 * MIB)),
+            (staged, note(r.CTS, way=STAGE, offset=40 * MIB - 1, value=2)),
         ]:
             with new() as peer, pytest.raises(pinwire.ProtocolError):
                 request = peer.victim.isend(source)

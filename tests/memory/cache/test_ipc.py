@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
-
-from pinwire._memory.cache.ipc_driver import Driver
+from ipc_driver import Driver
 
 ALREADY_MAPPED = -1
 

@@ -30,7 +30,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def _checked(timeout: Timeout) -> float | None:
-    """Comes before a request is posted, so that a bad timeout leaves nothing behind."""
+    """Validates a timeout before a request is posted, so that a bad one leaves nothing behind."""
     if timeout is None or Deadline(timeout).left() is None:
         return None
     return float(seconds_in(timeout) or 0)
@@ -40,7 +40,8 @@ async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
     timeout = timeout if timeout is None else _checked(timeout)
     started: list[Request] = []
     try:
-        # Stored by C code, as a signal handler could run between a call and an assignment.
+        # `map` stores the request from C code, because a signal handler could run between a Python
+        # call and its assignment.
         started += map(operator.call, [start])
         request = started[0]
         if not request._finished() and not await reactor.finished(request, timeout):
@@ -53,7 +54,7 @@ async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
 
 
 def _documented_as(original: type) -> Callable[[_Class], _Class]:
-    """Gives each member that has no docstring that of its blocking namesake, for `help`."""
+    """Copies docstrings from the blocking class to the members that have none, for `help`."""
 
     def document(cls: _Class) -> _Class:
         for name, member in vars(cls).items():
@@ -233,18 +234,21 @@ class Connection:
         return Message(found)
 
     def poll(self, timeout: Timeout = 0) -> bool:
-        """Not awaited, so a timeout blocks the loop: await `probe` to wait."""
+        """This is not a coroutine, so a timeout blocks the loop. To wait, await `probe`."""
         return self._inner.poll(timeout)
 
     def expose(self, arrays: object, *, axis: int = 0, writable: bool = False) -> windows.Window:
         return self._inner.expose(arrays, axis=axis, writable=writable)
 
     def open_window(self, key: bytes) -> RemoteWindow:
-        """Not awaited: it blocks the loop for one round trip to the owner's progress thread."""
+        """Opens a window.
+
+        This blocks the loop for one round trip to the owner's progress thread.
+        """
         return RemoteWindow(self._inner.open_window(key))
 
     def on(self, name: str, handler: Callable[[Any], object]) -> None:
-        """A coroutine handler runs on the loop that is running now."""
+        """Registers a handler. A coroutine handler runs on the loop that is running now."""
         loop = None
         with suppress(RuntimeError):
             loop = asyncio.get_running_loop()
@@ -308,7 +312,7 @@ class Connection:
         with Closer(endpoint) as closer:
             while not closer.is_over() and not endpoint.idle and deadline.left() != 0:
                 await reactor.until(endpoint, "idle", lambda: endpoint.idle, deadline.left())
-            patience, pause = Deadline(0.1), 0.0002  # as a blocking close allows, at the least
+            patience, pause = Deadline(0.1), 0.0002  # the same minimum as a blocking close
             while endpoint.idle and not closer.is_over():
                 if deadline.left() == patience.left() == 0:
                     break
@@ -386,12 +390,12 @@ class Listener:
 
 
 def listen(address: Where, *, name: str | None = None, **options: Unpack[Keywords]) -> Listener:
-    """As `pinwire.listen`."""
+    """Like `pinwire.listen`, but returns a listener whose `accept` is awaited."""
     return Listener(listener.listen(address, name=name, **options))
 
 
 def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
-    """As `pinwire.pair`."""
+    """Like `pinwire.pair`, but returns connections whose waits are awaited."""
     first, second = blocking_pair(name=name, **options)
     return Connection(first), Connection(second)
 
@@ -399,7 +403,7 @@ def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Conne
 async def connect(
     address: Where, *, timeout: Timeout = 30.0, name: str | None = None, **options: Unpack[Keywords]
 ) -> Connection:
-    """As `pinwire.connect`, without blocking the loop."""
+    """Like `pinwire.connect`, but does not block the loop."""
     loop = asyncio.get_running_loop()
     with closing(attempts(address, timeout, resolve(options, name))) as steps:
         while True:

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from pinwire._api.request import Request
 
 Test = Callable[[], object]
-_FEW_TAGS = 8  # up to here, probing for each costs less than listing the new messages
+_FEW_TAGS = 8  # up to this many tags, probing each costs less than listing the new messages
 
 
 class AwaitedSource(poller.Pollable, Protocol):
     @property
     def hooks(self) -> list[Callable[[], object]]:
-        """Called when it closes, since its descriptor then falls silent."""
+        """Callbacks that run when the source closes, since its descriptor then stops signalling."""
 
     def advance(self) -> None: ...
 
@@ -36,7 +36,8 @@ class _Waiters:
     def __init__(self, driver: _Driver, source: AwaitedSource) -> None:
         self.driver, self.source, self.fd = driver, source, -1
         self.requests: dict[Request, set[asyncio.Future[None]]] = {}
-        # Those who ask the same share one test, and so do those who probe for one whole tag.
+        # Coroutines that wait for the same condition share one test, as do those that probe for the
+        # same exact tag.
         self.tests: dict[Hashable, tuple[Test, set[asyncio.Future[None]]]] = {}
         self.probes: dict[Hashable, tuple[Test, set[asyncio.Future[None]]]] = {}
         self._mark: object = None
@@ -45,7 +46,7 @@ class _Waiters:
         return not (self.requests or self.tests or self.probes)
 
     def look(self) -> None:
-        """Wakes those who are ready, and listens again if any are left."""
+        """Wakes the coroutines that are ready, and watches the source again if any are left."""
         self._wake_ready()
         if not self.is_empty():
             self.listen()
@@ -63,7 +64,7 @@ class _Waiters:
         for waiting, keys in (self.tests, None), (self.probes, tags):
             for key in list(waiting) if keys is None else waiting.keys() & set(keys):
                 test, futures = waiting[key]
-                with suppress(Exception):  # the coroutine meets the error itself
+                with suppress(Exception):  # the woken coroutine raises the error itself
                     if not test():
                         continue
                 for future in futures:
@@ -89,7 +90,7 @@ class _Waiters:
 
 
 class _Driver:
-    """One for each event loop, which keeps it alive as its reader."""
+    """Watches the sources of one event loop, which keeps it alive through its reader callback."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.thread, self.watcher = loop, 0, poller.Poller()
@@ -132,7 +133,7 @@ def _waiters(source: AwaitedSource) -> _Waiters:
 
 
 async def _sleep(request: Request, timeout: float | None) -> None:
-    """Signals readiness only: a task that is cancelled drops a future's result."""
+    """Waits for the request but takes no result, which a cancelled task would lose."""
     waiters = _waiters(request._source())
     loop, callback = waiters.driver.loop, partial(waiters.on_finished, request)
     future = loop.create_future()
@@ -156,7 +157,8 @@ async def _sleep(request: Request, timeout: float | None) -> None:
 async def until(source: AwaitedSource, key: Hashable, test: Test, timeout: float | None) -> None:
     """Returns when `test` is true or raises, or at the timeout.
 
-    Tests with equal keys are the same. An int says that only a message with that tag can help.
+    Tests with equal keys must be equivalent. An int key means that only a message with that tag can
+    make the test true.
     """
     if timeout == 0:
         return
@@ -180,7 +182,7 @@ async def until(source: AwaitedSource, key: Hashable, test: Test, timeout: float
 
 
 async def _finishes_now(request: Request) -> bool:
-    """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
+    """Implements a timeout of 0, which lets a transfer finish if the peer is ready for it now."""
     start, allowed = time.monotonic(), 0.0
     while not request._finished():
         allowed = max(allowed, request._grace())
@@ -192,7 +194,7 @@ async def _finishes_now(request: Request) -> bool:
 
 
 async def finished(request: Request, timeout: float | None = None) -> bool:
-    """False at the timeout."""
+    """Waits for the request to finish. Returns False at the timeout."""
     if timeout == 0:
         return await _finishes_now(request)
     if request._finished():

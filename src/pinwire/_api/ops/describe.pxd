@@ -1,5 +1,5 @@
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._protocol.channel cimport Op
+from pinwire._protocol.op cimport Op
 
 cdef str activity(Op* op, bint is_send)
 cdef str queued_tags(Endpoint endpoint)

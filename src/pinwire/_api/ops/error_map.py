@@ -1,11 +1,11 @@
-"""The exception for an operation that has failed."""
+"""Turns the error code of a failed operation into an exception."""
 
 import errno
 
 from cython import pointer
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._memory.device import copiers
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol.op import (
     CANCELLED,
     DEVICE_FAILED,
     MISMATCH,
@@ -53,7 +53,7 @@ def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
     if error == NO_MEMORY and endpoint.pending_error != NO_MEMORY:
         return MemoryError(f"{name}: cannot allocate {nbytes} bytes for a message. {stays}")
     if error == NO_ROOM:
-        size = endpoint.stalled_bytes
+        size = endpoint.receiving.stalled_bytes
         return MemoryError(f"{name}: cannot allocate {size} bytes to queue the next message")
     if error == NO_MAPPING:
         return MemoryError(f"{name}: cannot map the shared memory of the next message")

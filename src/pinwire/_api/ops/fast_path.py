@@ -1,4 +1,7 @@
-"""Small contiguous NumPy arrays and `bytes`, by the express path. None means "not this way"."""
+"""The fast path for small contiguous NumPy arrays and `bytes`.
+
+A result of None, or -1 from `send`, means that the caller must take the general path.
+"""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
@@ -33,10 +36,10 @@ BYTE_CODE = cython.declare(cython.int, inspection.code_of(cnp.PyArray_DescrFromT
 
 
 def send(endpoint: Endpoint, obj: object, tag: object, message: pointer[Whole]) -> cython.int:
-    """Returns the path, or -1."""
+    """Returns the path that the message took, or -1 if it was not sent."""
     table = cython.declare(SmallHeader)
     read_tag(address(message.tag), tag, "tag")
-    if not describe(obj, address(table), message) or message.nbytes > endpoint.eager_limit:
+    if not describe(obj, address(table), message) or message.nbytes > endpoint.settings.eager_limit:
         return -1
     if not has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):
         return -1
@@ -51,9 +54,9 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         return None
     if not describe(target, address(table), address(wanted)):
         return None
-    if in_flight.sends.entries.first != NULL:  # the target may be the source of one
+    if in_flight.sends.entries.first != NULL:  # the target may be the source of a pending send
         return None
-    status = new_status(target, wanted.nbytes)  # while the message may still be on its way
+    status = new_status(target, wanted.nbytes)  # allocated early, to overlap with the wait
     if not look(endpoint, selector, address(message), may_spin):
         return None
     same_size: bint = message.header_size == wanted.header_size and message.nbytes == wanted.nbytes
@@ -72,7 +75,8 @@ def receive(endpoint: Endpoint, selector: pointer[Selector], may_spin: bint) -> 
     value = None
     try:
         if message.nbytes <= endpoint.max_message_bytes:
-            value = build(address(message))  # neither type can start a garbage collection
+            # Allocating an array or bytes starts no garbage collection.
+            value = build(address(message))
     finally:
         if value is None:
             fast_path.leave(endpoint)
@@ -120,7 +124,7 @@ def look(
     if may_spin:
         if not fast_path.await_frame(endpoint):
             return False
-        PyErr_CheckSignals()  # one that is still pending would raise after the message was taken
+        PyErr_CheckSignals()  # a pending signal would otherwise raise after the message was taken
     if not fast_path.look(endpoint, selector, message):
         return False
     if has_logged(endpoint, path_of_eager(endpoint, message.nbytes)):

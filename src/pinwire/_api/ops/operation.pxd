@@ -4,13 +4,13 @@ from pinwire._codec.in_flight cimport InFlight
 from pinwire._util.buffer cimport Buffer
 from pinwire._codec.scatter_plan cimport ScatterPlan
 from pinwire._codec.packed cimport Packed
-from pinwire._protocol.channel cimport Envelope, Op
+from pinwire._protocol.op cimport Envelope, Op
 from pinwire._protocol.match_queue cimport Selector, Tag
 from pinwire._transport.mr_set cimport MrSet
 
 cdef enum:
     MAX_SPARE = 256
-    TIMEOUT = 1000000000  # ns, for the peer to take a send whose source a receive is to overwrite
+    TIMEOUT = 1000000000  # ns that a receive waits for a send whose source it would overwrite
 
 cdef class Status:
     cdef Tag raw_tag
@@ -24,10 +24,10 @@ cdef class Claim:
     cdef Envelope* envelope  # NULL once it has been received or discarded
     cdef bint busy
 
-# What a read or write of a window needs, beside the operation's own parts.
+# The extra state of an operation that reads or writes a window.
 cdef class Access:
-    cdef Operation request  # a read's, which is posted after its receive
-    cdef object fence       # a write's, which is called after it has been withdrawn
+    cdef Operation request  # for a read: the request, which is posted after the receive
+    cdef object fence       # for a write: called after the write has been withdrawn
 
     cdef void let_go(self) noexcept
 
@@ -44,8 +44,8 @@ cdef class Operation(Held):
     cdef InFlight entry
     cdef Buffer storages
     cdef bint is_send, has_target
-    cdef bint spoiled  # the message was used up in making an error
-    cdef bint faulted  # a device failed after the message had landed on the host
+    cdef bint spoiled  # the message caused an error, and must not return to the queue
+    cdef bint faulted  # filling the target failed after the message had arrived on the host
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
     cdef int share(self, bint copy, int64_t deadline) except -1

@@ -29,7 +29,9 @@ from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._protocol import post, wire
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol.channel import free_data, free_envelope
+from cython.cimports.pinwire._protocol.match_queue import Selector
+from cython.cimports.pinwire._protocol.op import (
     CLOSED_HERE,
     CTS_RECEIVED,
     DEFERRED,
@@ -40,16 +42,14 @@ from cython.cimports.pinwire._protocol.channel import (
     PEER_CLOSED,
     PEER_LOST,
     POSTED,
-    RECEIVING_EAGER,
     RTS_SENT,
     VIA_BOUNCE,
     Envelope,
     await_events,
-    free_data,
-    free_envelope,
+    has_message,
     is_finished,
+    reset,
 )
-from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import wait
 from cython.cimports.pinwire._util.buffer import MAX_RETAINED, free_buffer
 from cython.cimports.posix.unistd import usleep
@@ -62,8 +62,8 @@ from pinwire._log import log
 from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt, reraise_interrupt
 
-# Operations are used again with their small buffers, so that a steady loop allocates nothing.
-spare = cython.declare(list, [None] * MAX_SPARE)  # a list that shrank would reallocate
+# Operations are reused with their small buffers, so that a steady loop allocates nothing.
+spare = cython.declare(list, [None] * MAX_SPARE)  # fixed in size, so it never reallocates
 spare_count = cython.declare(cython.int, 0)
 
 
@@ -113,12 +113,12 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
         operation.packed, operation.plan = Packed.__new__(Packed), ScatterPlan.__new__(ScatterPlan)
         operation.kept = []
         operation.op.owner, operation.entry.op = cast(p_void, operation), address(operation.op)
-    operation.op.place, operation.op.context = scatter_plan.place, cast(p_void, operation.plan)
-    operation.op.on_device = operation.op.bounced = operation.op.orphaned = False
-    operation.op.failure.outcome.call = NULL
-    operation.op.event, operation.op.staging = NULL, NULL
-    operation.endpoint, operation.op.space = endpoint, space
-    operation.op.fallback, operation.op.fills, operation.op.reach = 0, False, NULL
+    operation.op.recv.place, operation.op.recv.context = (
+        scatter_plan.place,
+        cast(p_void, operation.plan),
+    )
+    operation.endpoint = endpoint
+    reset(address(operation.op), space)
     return operation
 
 
@@ -131,54 +131,56 @@ class Operation(Held):
         self.is_send = True
         read_tag(address(op.node.tag), tag, "tag")
         pack.pack(self.packed, obj, self.endpoint.may_pickle, name)
-        op.sync, op.is_rndv, op.written = sync, False, 0
-        op.header, op.header_size = self.packed.header.data, self.packed.header.size
+        op.send.sync = sync
+        op.send.header, op.send.header_size = self.packed.header.data, self.packed.header.size
         op.nbytes = self.packed.nbytes
-        op.viewed = op.lent_count = op.lent_written = op.map_size = 0
         layout.start(address(op.cursor), cast(pointer[Piece], self.packed.pieces.data))
         return 0
 
     def share(self, copy: bint, deadline: int64_t) -> cython.int:
-        """Leaves the shared and device arrays of a prepared send for the peer to map."""
+        """Decides whether a prepared send's arrays are viewed, mapped, read by RDMA or copied."""
         op, packed = address(self.op), self.packed
         may_map: bint = arenas.count and self.endpoint.link.is_local
         if may_map and not copy:
             sharing.take_views(packed)
             op.nbytes, op.viewed = packed.nbytes, packed.viewed
-        if in_flight.receives.entries.first != NULL:  # one of them may be about to overwrite it
-            in_flight.doubt_overlaps(packed, address(in_flight.receives))
-        if packed.doubtful is not None:
+        if in_flight.receives.entries.first != NULL:  # a pending receive may overwrite the source
+            in_flight.mark_overlaps(packed, address(in_flight.receives))
+        if packed.to_stage is not None:
             staging.snapshot(packed)
         if op.viewed:
-            op.lent = cast(pointer[Piece], packed.lent.data)
-            op.lent_count = packed.lent.size // sizeof(Piece)
+            op.send.lent = cast(pointer[Piece], packed.lent.data)
+            op.send.lent_count = packed.lent.size // sizeof(Piece)
         if packed.on_device:
             self.kept.append(prepare_device.prepare_send(self.endpoint, op, packed, deadline))
-        elif may_map and not op.viewed and op.nbytes > self.endpoint.eager_limit:  # noqa: SIM102
+        elif may_map and not op.viewed and op.nbytes > self.endpoint.settings.eager_limit:  # noqa: SIM102
             if sharing.make_mappable(packed):
-                op.lent, op.lent_count = op.cursor.first, packed.pieces.size // sizeof(Piece)
-        if self.endpoint.link.min_read:
+                op.send.lent, op.send.lent_count = (
+                    op.cursor.first,
+                    packed.pieces.size // sizeof(Piece),
+                )
+        if self.endpoint.link.rdma is not None:
             self.mrs = prepare_rdma.for_send(self.endpoint, op, packed)
         return 0
 
     def snapshot(self) -> cython.int:
-        """Has a prepared send go from copies of its arrays."""
+        """Makes a prepared send use copies of its arrays, so that the originals may change."""
         if self.packed.on_device:
             prepare_device.follow_streams(prepare_device.holders_of(self.packed), INT64_MAX)
         for number in range(self.packed.count):
-            self.packed.doubt(number)
+            self.packed.mark_staged(number)
         self.packed.on_device = False
         return 0
 
     def watch_storages(self, holders: list, bare: object) -> cython.int:
-        """For a request, during which its owner's code runs."""
+        """Watches for PyTorch moving a tensor's memory, since user code runs during a request."""
         storages.watch(holders, bare, address(self.storages))
         if self.storages.size:
             self.op.storages = address(self.storages)
         return 0
 
     def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
-        self.is_send, self.op.selector = False, selector[0]
+        self.is_send, self.op.recv.selector = False, selector[0]
         self.plan.max_allocated = self.endpoint.max_message_bytes
         self.plan.device = (
             scatter_plan.AS_SENT if device is None else prepare_device.read_device(device)
@@ -187,22 +189,22 @@ class Operation(Held):
 
     def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
         pack.aim(self.packed, target, self.endpoint.may_pickle)
-        self.has_target, self.target, self.op.fills = True, target, True
+        self.has_target, self.target, self.op.recv.fills = True, target, True
         if self.packed.count > 1:
-            staging.doubt_overlaps(self.packed)
+            staging.mark_overlaps(self.packed)
         if in_flight.sends.entries.first != NULL:
-            in_flight.doubt_overlaps(self.packed, address(in_flight.sends))
-        if self.packed.doubtful is not None:
+            in_flight.mark_overlaps(self.packed, address(in_flight.sends))
+        if self.packed.to_stage is not None:
             staging.stage(self.packed)
         if self.packed.on_device:
             self.plan.events = prepare_device.prepare_target(self.endpoint, self.packed, deadline)
             await_events(address(self.op), self.plan.events)
-        if self.endpoint.link.min_read:
+        if self.endpoint.link.rdma is not None:
             pieces = cast(pointer[Piece], self.packed.pieces.data)
             count = self.packed.pieces.size // sizeof(Piece)
             self.mrs = prepare_rdma.for_target(self.endpoint, pieces, count)
-            self.op.reach = prepare_rdma.table_of(self.mrs)
-        return self.plan.aim_at(self.packed, partial)
+            self.op.recv.mr_table = prepare_rdma.table_of(self.mrs)
+        return self.plan.set_target(self.packed, partial)
 
     def post(self, attended: bint) -> cython.void:
         if self.is_send:
@@ -230,7 +232,7 @@ class Operation(Held):
                     self.op.error = asking.op.error
 
     def run(self, deadline: int64_t, timeout: object) -> object:
-        """A whole blocking call."""
+        """Runs a whole blocking call: posts the operation, waits, and returns its result."""
         try:
             if deadline == 0 and self.is_send and self.access is None:  # noqa: SIM102
                 if post.has_no_room(self.endpoint, address(self.op)):
@@ -257,7 +259,7 @@ class Operation(Held):
             self.recycle()
 
     def wait_briefly(self) -> bint:
-        """A timeout of 0 still lets a transfer finish if the other side is there for it now."""
+        """For a timeout of 0, lets a transfer finish if the peer is ready for it now."""
         op, start = address(self.op), now()
         allowed: int64_t = self.grace()
         while not is_finished(op) and now() < start + allowed:
@@ -266,45 +268,45 @@ class Operation(Held):
         return is_finished(op)
 
     def grace(self) -> int64_t:
-        """How long that may take in all, by how far it has come."""
+        """Returns the total ns that a timeout of 0 allows, given the operation's state."""
         op = address(self.op)
         one_sided: bint = self.access is not None
-        if op.state == DEFERRED:  # a stream that is about to finish is given a moment
+        if op.state == DEFERRED:  # allow a moment for a device stream that is about to finish
             return 2_000_000
         if op.state == (POSTED if one_sided and not self.is_send else RTS_SENT):
-            # Someone who had to be woken takes longer to answer than someone who spins.
+            # A peer that had to be woken takes longer to answer than one that spins.
             return 20_000_000 if self.endpoint.woke_peer or one_sided else 200_000
-        if op.state == CTS_RECEIVED or op.state >= RECEIVING_EAGER:
+        if op.state == CTS_RECEIVED or has_message(op):
             return 100_000_000 + 5 * min(op.nbytes, 1 << 40)
         return 0
 
     def withdraw(self) -> bint:
         withdrawn: bint
-        access = self.access  # which a thread that waits for the same request may clear
-        if self.op.state >= RECEIVING_EAGER or self.op.on_device:
+        access = self.access  # another thread that waits for this request may clear the field
+        if has_message(address(self.op)) or self.op.on_device:
             with cython.nogil:
                 withdrawn = post.withdraw(self.endpoint, address(self.op))
         else:
             withdrawn = post.withdraw(self.endpoint, address(self.op))
         if withdrawn and access is not None:
-            if access.request is not None:  # or closing would wait for it
+            if access.request is not None:  # otherwise a close would wait for it
                 post.withdraw(self.endpoint, address(access.request.op))
             if access.fence is not None:
                 access.fence()
         return withdrawn
 
     def abandon(self) -> cython.int:
-        """Nobody will take the result. A message that was already received goes back."""
+        """Gives up on the result. A message that was already received returns to the queue."""
         if not is_finished(address(self.op)):
             self.withdraw()
         self.endpoint.reap()
-        if self.op.envelope != NULL and not (self.op.error or self.spoiled or self.access):
+        if self.op.recv.envelope != NULL and not (self.op.error or self.spoiled or self.access):
             with cython.nogil:
                 post.give_back(self.endpoint, address(self.op))
         return 0
 
     def result(self) -> object:
-        """The finished operation's value, or its exception."""
+        """Returns the finished operation's value, or raises its exception."""
         endpoint = self.endpoint
         if self.op.error:
             raise self.failure()
@@ -339,7 +341,7 @@ class Operation(Held):
         if self.packed.has_objects and self.plan.message.count > self.packed.count:
             try:
                 objects.warn_of_unfilled(self.target, value)
-            except Warning:  # which a filter has made an error
+            except Warning:  # a warnings filter has made it an error
                 self.spoiled = True
                 raise
         return value
@@ -347,7 +349,7 @@ class Operation(Held):
     def copy_rest(self) -> cython.int:
         if self.op.bounced:
             try:
-                device_alloc.finish(self.plan, self.endpoint.gdrcopy)
+                device_alloc.finish(self.plan, self.endpoint.settings.gdrcopy)
                 if self.op.path == VIA_BOUNCE and self.plan.direct:
                     prepare_device.prepare_downloads(self.endpoint, self.plan)
             except Exception as error:
@@ -356,7 +358,7 @@ class Operation(Held):
         elif self.plan.fits and (self.plan.message.is_structure or self.op.viewed):
             with cython.nogil:
                 self.plan.copy_rest(None)
-        if self.packed.doubtful is not None and self.plan.fits:
+        if self.packed.to_stage is not None and self.plan.fits:
             self.fill_staged()
         return 0
 
@@ -382,7 +384,7 @@ class Operation(Held):
         lost = staging.finish(self.packed, self.plan)
         if lost:
             place = self.plan.target.leaves[lost - 1].entry.place.low
-            name = pack.name_places(self.target, "target").get(place, "an array of the target")
+            name = pack.paths_by_hash(self.target, "target").get(place, "an array of the target")
             self.faulted = True
             raise ValueError(
                 f"{self.endpoint.name}: {name} overlaps itself or another array of the target, and "
@@ -428,7 +430,10 @@ class Operation(Held):
         return status
 
     def retire(self) -> cython.int:
-        """Where an operation that nobody was waiting in ends. Only a result may keep its arrays."""
+        """Ends an operation in which no thread was waiting.
+
+        Only a receive keeps its arrays, because its result still needs them.
+        """
         if self.is_send or self.access is not None:
             self.let_go()
         # From here on its request may recycle it, unless that request has gone.
@@ -455,17 +460,17 @@ class Operation(Held):
 
     def clear(self) -> cython.void:
         """Lets go of the caller's memory. The operation has finished, or was never posted."""
-        envelope = self.op.envelope
+        envelope = self.op.recv.envelope
         if self.claim is not None:
             self.claim.busy = False
             if envelope != NULL:
                 self.claim.envelope = NULL
             self.claim = None
         if envelope != NULL:
-            self.op.envelope = NULL
-            if self.op.spare == NULL and envelope.capacity <= MAX_RETAINED:
+            self.op.recv.envelope = NULL
+            if self.op.recv.spare == NULL and envelope.capacity <= MAX_RETAINED:
                 free_data(envelope)
-                self.op.spare = envelope
+                self.op.recv.spare = envelope
             else:
                 free_envelope(envelope)
         if not self.is_send:
@@ -486,5 +491,5 @@ class Operation(Held):
     def __dealloc__(self) -> None:
         in_flight.remove(address(self.entry))
         free_buffer(address(self.storages))
-        free_envelope(self.op.envelope)
-        free_envelope(self.op.spare)
+        free_envelope(self.op.recv.envelope)
+        free_envelope(self.op.recv.spare)

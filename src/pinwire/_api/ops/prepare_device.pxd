@@ -3,14 +3,16 @@ from pinwire._codec.scatter_plan cimport ScatterPlan
 from pinwire._codec.packed cimport Packed
 from pinwire._devices.engine cimport Event
 from pinwire._memory.device.copiers cimport Copier
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 
 cdef enum:
-    DEFER = -1  # in place of a deadline: the operation is to wait for its streams, and not the caller
+    # As a deadline, makes the operation wait for its device streams while the caller goes on.
+    DEFER = -1
 
 cdef int read_device(object device) except -2
 cdef Event follow_streams(list holders, int64_t deadline)
-cdef Copier fleet_of(Channel channel, bint inbound)
+cdef Copier copier_of(Channel channel, bint inbound)
 cdef bytes records_for(Channel channel, list holders, bint in_rows)
 cdef object prepare_send(Channel channel, Op* op, Packed packed, int64_t deadline)
 cdef Event prepare_target(Channel channel, Packed packed, int64_t deadline)

@@ -11,17 +11,17 @@ from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, ScatterPlan
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import lock, unlock
+from cython.cimports.pinwire._linux.atomics import lock
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers, device_arrays
 from cython.cimports.pinwire._memory.device.copiers import Copier
 from cython.cimports.pinwire._memory.host import pinning
-from cython.cimports.pinwire._protocol import match, post
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol import cancel, match, post
+from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
+from cython.cimports.pinwire._protocol.op import (
     DEVICE_FAILED,
-    Channel,
     Op,
     arrays_size,
     await_events,
@@ -41,7 +41,7 @@ def read_device(device: object) -> cython.int:
     if device is None:
         return AS_SENT
     backend = backends.backend_for(device)
-    return 0 if backend.device == HOST else registry.enlist(backend).number
+    return 0 if backend.device == HOST else registry.register_backend(backend).number
 
 
 def follow_streams(holders: list, deadline: int64_t) -> Event:
@@ -53,11 +53,11 @@ def follow_streams(holders: list, deadline: int64_t) -> Event:
     return None
 
 
-def fleet_of(channel: Channel, inbound: bint) -> Copier:
+def copier_of(channel: Channel, inbound: bint) -> Copier:
     copier = channel.inbound if inbound else channel.outbound
     if copier is not None:
         return copier
-    copier = copiers.borrow(channel.gdrcopy)
+    copier = copiers.borrow(channel.settings.gdrcopy)
     if inbound and channel.inbound is None:
         channel.inbound = copier
     elif not inbound and channel.outbound is None:
@@ -66,13 +66,13 @@ def fleet_of(channel: Channel, inbound: bint) -> Copier:
 
 
 def records_for(channel: Channel, holders: list, in_rows: bint) -> bytes:
-    """Empty for a peer on another host."""
+    """Returns the IPC records of the arrays' allocations, or b"" for a peer on another host."""
     if not channel.link.is_local:
         return b""
     records = device_arrays.records_of(holders)
     for accelerator in device_arrays.needing_staging(holders, in_rows):
         try:
-            staging = fleet_of(channel, False).prepare_staging(accelerator.number)
+            staging = copier_of(channel, False).prepare_staging(accelerator.number)
         except MemoryError:
             continue  # a full device can still stream
         allocation = accelerator.backend.find(cast(uintptr_t, staging))
@@ -92,19 +92,19 @@ def prepare_send(channel: Channel, op: pointer[Op], packed: Packed, deadline: in
     events = follow_streams(holders, deadline)
     await_events(op, events)
     op.bounced = True
-    if op.nbytes <= channel.eager_limit:
+    if op.nbytes <= channel.settings.eager_limit:
         return events, stage_on_host(channel, op, packed)
     pieces, count = op.cursor.first, packed.pieces.size // sizeof(Piece)
-    fleet_of(channel, False).prepare_for(pieces, count)
+    copier_of(channel, False).prepare_for(pieces, count)
     op.on_device = True
     records = records_for(channel, holders, False)
     if records:
         start = cast(pointer[DeviceAllocation], PyBytes_AS_STRING(records))
         sources = Sources(start, len(records) // sizeof(DeviceAllocation), NULL, False, NULL, 0, 0)
         if not source_map.write(address(packed.header), pieces, count, address(sources)):
-            raise MemoryError(f"cannot allocate a chart of {count} arrays")
-        op.map_size = packed.header.size - op.header_size
-        op.header, op.header_size = packed.header.data, packed.header.size
+            raise MemoryError(f"cannot allocate a source map of {count} arrays")
+        op.send.map_size = packed.header.size - op.send.header_size
+        op.send.header, op.send.header_size = packed.header.data, packed.header.size
     return events
 
 
@@ -118,8 +118,8 @@ def stage_on_host(channel: Channel, op: pointer[Op], packed: Packed) -> bytes:
     layout.set_flat(piece, flat, op.nbytes)
     layout.start(address(op.cursor), piece - count)  # the pieces may have moved
     if op.event != NULL:
-        fleet_of(channel, False).prepare_for(op.cursor.first, count)
-        op.staging = piece
+        copier_of(channel, False).prepare_for(op.cursor.first, count)
+        op.send.staging = piece
         return staged
     copier = copiers.borrow()
     copier.prepare_for(op.cursor.first, count)
@@ -133,21 +133,22 @@ def stage_on_host(channel: Channel, op: pointer[Op], packed: Packed) -> bytes:
 def prepare_target(channel: Channel, packed: Packed, deadline: int64_t) -> Event:
     events = follow_streams(holders_of(packed), deadline)
     pieces = cast(pointer[Piece], packed.pieces.data)
-    fleet_of(channel, True).prepare_for(pieces, packed.pieces.size // sizeof(Piece))
+    copier_of(channel, True).prepare_for(pieces, packed.pieces.size // sizeof(Piece))
     return events
 
 
 def prepare_downloads(channel: Channel, plan: ScatterPlan) -> cython.int:
-    """After a peer's device arrays were streamed to the host: the next can be copied directly.
+    """Prepares direct copies, after a peer's device arrays were streamed to the host.
 
-    That takes a context on their device, which is too costly to make for this alone.
+    A direct copy needs a context on the sender's device. Creating one only for this costs too much,
+    so only devices that are already in use are prepared.
     """
     if channel.closing:  # nothing would release the engine
         return 0
-    for home in device_alloc.homes_of(plan):
+    for home in device_alloc.sender_devices(plan):
         backend = placement.in_use(home)
         if backend is not None:
-            fleet_of(channel, True).prepare(registry.enlist(backend).number)
+            copier_of(channel, True).prepare(registry.register_backend(backend).number)
     return 0
 
 
@@ -157,30 +158,33 @@ def allocate_device(channel: Channel) -> cython.int:
             pass
     finally:
         lock(address(channel.mutex))
-        channel.allocating = False
+        channel.devices.allocating = False
         engine.flush(channel)
         engine.leave_to_async(channel)
-        unlock(address(channel.mutex))
+        unlock_channel(channel)
     return 0
 
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def allocate_for_one(channel: Channel) -> bint:
-    """False if no receive is needy. Nothing that could run a finaliser is done under the lock."""
+    """Allocates for one receive that needs device memory. Returns False if there is none.
+
+    Nothing that could run a finaliser is done under the lock.
+    """
     lock(address(channel.mutex))
-    op = cast(pointer[Op], channel.needs_memory.first)
+    op = cast(pointer[Op], channel.devices.needs_memory.first)
     try:
         if op == NULL:
             return False
-        owner, plan = cast(object, op.owner), cast(ScatterPlan, op.context)
-        order, device, count = op.envelope.node.order, plan.device, plan.message.count
+        owner, plan = cast(object, op.owner), cast(ScatterPlan, op.recv.context)
+        order, device, count = op.recv.envelope.node.order, plan.device, plan.message.count
         posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
-        table: bytes = header_of(op.envelope)[: arrays_size(op.envelope)]
+        table: bytes = header_of(op.recv.envelope)[: arrays_size(op.recv.envelope)]
         wanted = device_alloc.wanted_entries(plan)
         direct: bint = plan.direct
     finally:
-        unlock(address(channel.mutex))
+        unlock_channel(channel)
     given = Buffer(NULL, 0, 0)
     made: dict = None
     events: Event = None
@@ -189,15 +193,17 @@ def allocate_for_one(channel: Channel) -> bint:
         made, events = allocate(table, wanted, device)
         device_alloc.list_pieces(made, count, address(given))
         if direct:
-            fleet_of(channel, True).prepare_for(cast(pointer[Piece], given.data), count)
+            copier_of(channel, True).prepare_for(cast(pointer[Piece], given.data), count)
     except BaseException as error:
         if is_interrupt(error):
             free_buffer(address(given))
             raise
         failure = error
     lock(address(channel.mutex))
-    same: bint = channel.needs_memory.first == address(op.node) and op.node.order == posted_as
-    if same and op.envelope.node.order == order:
+    same: bint = (
+        channel.devices.needs_memory.first == address(op.node) and op.node.order == posted_as
+    )
+    if same and op.recv.envelope.node.order == order:
         if failure is None:
             plan.made, made = made, plan.made
             plan.given, given, plan.given_for = given, plan.given, order
@@ -206,22 +212,22 @@ def allocate_for_one(channel: Channel) -> bint:
             match.resume(channel, op)
         else:
             plan.error, failure = failure, plan.error
-            match.end_receive(channel, op, DEVICE_FAILED)
-    unlock(address(channel.mutex))
+            cancel.end_receive(channel, op, DEVICE_FAILED)
+    unlock_channel(channel)
     free_buffer(address(given))
     return owner is not None
 
 
 @cython.cfunc
 def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
-    """The new arrays, and the events that come before their use."""
+    """Returns the new arrays, and the events that must complete before they are used."""
     requests = device_alloc.requests_in(table, wanted, device)
     try:
         made, streams = allocators.allocate(requests)
     except MemoryError:
         made = None
-    if made is None:  # outside the handler, whose traceback holds what was allocated
-        # A mapping keeps its memory taken, even after the peer has freed that.
+    if made is None:  # retry outside `except`, whose traceback holds what was allocated
+        # An IPC mapping keeps device memory allocated, even after the peer has freed it.
         other: Channel
         for other in allocator.registered():
             if other.generation == fork.generation:
@@ -232,15 +238,15 @@ def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
         made, streams = allocators.allocate_in_shortage(requests)
     events: Event = None
     for backend, stream in streams:
-        events = device_arrays.record_event(registry.enlist(backend), stream, 0, events)
+        events = device_arrays.record_event(registry.register_backend(backend), stream, 0, events)
     return made, events
 
 
 def release(channel: Channel, last: bint) -> cython.int:
-    """For a channel that has been shut. The `last` of a process takes the idle memory along."""
-    fleets = channel.inbound, channel.outbound
+    """Returns a shut channel's copiers. The process's `last` channel also frees idle memory."""
+    both = channel.inbound, channel.outbound
     channel.inbound = channel.outbound = None
-    for copier in fleets:
+    for copier in both:
         if copier is not None:
             copiers.give_back(copier)
     if last:

@@ -1,7 +1,8 @@
 from pinwire._codec.packed cimport Packed
 from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.rma cimport WindowArrays
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 from pinwire._transport.mr_set cimport MrSet, MrTable
 
 cdef MrSet for_send(Channel channel, Op* op, Packed packed)

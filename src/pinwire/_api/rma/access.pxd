@@ -5,7 +5,7 @@ from pinwire._api.rma.arrays cimport Arrays
 from pinwire._util.buffer cimport Buffer
 
 cdef class RmaExchange(Access):
-    cdef Arrays local  # None if it only asks whether the window is open
+    cdef Arrays local  # None if the exchange has no local arrays, as when it only checks the window
     cdef RowIndex rows
     cdef Buffer pieces, header
     cdef uint64_t nbytes

@@ -19,7 +19,8 @@ from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.rows import select
 from cython.cimports.pinwire._protocol import rma, wire
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol.match_queue import Tag
+from cython.cimports.pinwire._protocol.op import (
     MALFORMED,
     OK,
     PEER_FAILED,
@@ -30,7 +31,6 @@ from cython.cimports.pinwire._protocol.channel import (
     await_events,
     header_of,
 )
-from cython.cimports.pinwire._protocol.match_queue import Tag
 from cython.cimports.pinwire._protocol.rma import RmaRequest, WindowArrays
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
@@ -48,7 +48,7 @@ def run(
     fence: object,
     timeout: object,
 ) -> object:
-    """A write has a `fence`, and a read None."""
+    """Runs a blocking write if `fence` is given, or a blocking read if it is None."""
     deadline = read_deadline(timeout)
     return prepare(endpoint, terms, local, rows, local_rows, fence, deadline).run(deadline, timeout)
 
@@ -67,18 +67,21 @@ def start(
 
 
 def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
-    """Raises RevokedError if not. The owner answers only after its earlier steps have ended."""
+    """Raises RevokedError if the window is closed.
+
+    The owner answers only after its earlier copy steps have ended, so this also serves as a fence.
+    """
     reading(endpoint, terms, first_rows(0), RmaExchange()).run(read_deadline(timeout), timeout)
 
 
 def peer_is_stopped(endpoint: Endpoint) -> bool:
-    """False where that cannot be known."""
+    """Whether all the peer's threads are stopped, asleep or dead. False if that is unknown."""
     pid: cython.int = visible_pid(endpoint)
     return pid != 0 and process.is_halted(pid)
 
 
 def owner_is_running(endpoint: Endpoint) -> bool:
-    """Whether it is known to be running, or waiting for a core, on this host."""
+    """Whether the peer is known to be running, or waiting for a core, on this host."""
     pid: cython.int = visible_pid(endpoint)
     return pid != 0 and not process.is_halted(pid)
 
@@ -132,10 +135,10 @@ def prepare(
         raise MemoryError(f"cannot describe {count} rows of {arrays.pools.count} arrays")
     exchange.nbytes, exchange.fence = nbytes, fence
     arrays.prepare(endpoint, writes, not writes, deadline)
-    if endpoint.link.min_read and writes:  # the owner gets keys to the chosen rows alone
+    if endpoint.link.rdma is not None and writes:  # the owner gets keys to the chosen rows alone
         pieces = cast(pointer[Piece], exchange.pieces.data)
         arrays.keep(prepare_rdma.for_source(endpoint, pieces, arrays.pools.count), None)
-    elif endpoint.link.min_read and cast(uint64_t, nbytes) > endpoint.eager_limit:
+    elif endpoint.link.rdma is not None and cast(uint64_t, nbytes) > endpoint.settings.eager_limit:
         arrays.keep(None, prepare_rdma.for_window(endpoint, address(arrays.pools), False))
     if writes:
         operation = asking(endpoint, terms, rma.WRITE, theirs, exchange)
@@ -175,12 +178,12 @@ def reading(endpoint: Endpoint, terms: object, rows: RowIndex, exchange: RmaExch
     operation = new_operation(endpoint, wire.ANSWERS)
     operation.is_send, operation.has_target, operation.access = False, True, exchange
     op = address(operation.op)
-    op.place, op.context, op.fills = place, cast(p_void, exchange), True
+    op.recv.place, op.recv.context, op.recv.fills = place, cast(p_void, exchange), True
     op.on_device = op.bounced = on_device
-    op.reach = NULL if exchange.local is None else exchange.local.pools.target
+    op.recv.mr_table = NULL if exchange.local is None else exchange.local.pools.target
     last_number += 1
-    op.selector.tag = exchange.request.op.node.tag = Tag(last_number, 0)
-    op.selector.mask = Tag(~cast(uint64_t, 0), 0xFFFFFFFF)
+    op.recv.selector.tag = exchange.request.op.node.tag = Tag(last_number, 0)
+    op.recv.selector.mask = Tag(~cast(uint64_t, 0), 0xFFFFFFFF)
     return operation
 
 
@@ -211,13 +214,13 @@ def asking(
     operation = new_operation(endpoint, wire.WINDOWS)
     operation.is_send, operation.access = True, exchange
     op = address(operation.op)
-    op.node.tag, op.sync = Tag(0, 0), verb == rma.WRITE
+    op.node.tag, op.send.sync = Tag(0, 0), verb == rma.WRITE
     pools: pointer[WindowArrays] = NULL
     if exchange.local is not None:
         pools, selection = address(exchange.local.pools), exchange.rows.selection
     pieces = cast(pointer[Piece], exchange.pieces.data)
     if not rma.load(endpoint, op, header, pools, address(selection), pieces, exchange.nbytes):
-        raise MemoryError(f"cannot allocate a chart of {selection.count} rows")
+        raise MemoryError(f"cannot allocate a source map of {selection.count} rows")
     return operation
 
 
@@ -225,17 +228,17 @@ def asking(
 @cython.nogil
 @cython.exceptval(check=False)
 def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
-    """The Placer of a read's answer."""
+    """Checks the response to a read, and points the receive at the local rows."""
     if arrays_size(envelope) != 8:
         return MALFORMED
     status = cast(pointer[int64_t], header_of(envelope))[0]
     if status != rma.SERVED:
         return REVOKED if status == rma.NOT_OPEN else PEER_FAILED
-    if envelope.nbytes != cast(RmaExchange, op.context).nbytes or (
+    if envelope.nbytes != cast(RmaExchange, op.recv.context).nbytes or (
         op.on_device and not envelope.at_sender
     ):
         return MALFORMED
     layout.start(
-        address(op.cursor), cast(pointer[Piece], cast(RmaExchange, op.context).pieces.data)
+        address(op.cursor), cast(pointer[Piece], cast(RmaExchange, op.recv.context).pieces.data)
     )
     return OK

@@ -8,7 +8,7 @@ from pinwire._transport.mr_set cimport MrSet
 cdef class Arrays:
     cdef WindowArrays pools
     cdef Buffer memory, spans
-    cdef MrSet remote_mrs, target  # before the holders, so that they are released first
+    cdef MrSet remote_mrs, target  # declared before `holders`, so that they are released first
     cdef list holders
     cdef bytes records
     cdef Event events

@@ -20,7 +20,7 @@ from cython.cimports.pinwire._memory.array import overlap
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol import post
-from cython.cimports.pinwire._protocol.channel import CLOSED_HERE, NO_MEMORY
+from cython.cimports.pinwire._protocol.op import CLOSED_HERE, NO_MEMORY
 from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation
 from cython.cimports.pinwire._transport.mr_set import MrSet
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
@@ -54,7 +54,7 @@ def read_arrays(value: object, axis: object, name: str, as_target: bint) -> Arra
 @cython.final
 @cython.cclass
 class Arrays:
-    """One array or a list of like ones, with the axis along which rows are counted."""
+    """One array or a list of similar ones, with the axis along which rows are counted."""
 
     def add(self, value: object, axis: object, name: str, as_target: bint) -> cython.int:
         view = cython.declare(View)
@@ -102,16 +102,16 @@ class Arrays:
     def prepare(
         self, endpoint: Endpoint, sends: bint, receives: bint, deadline: int64_t
     ) -> cython.int:
-        """Finds out how the peer can reach the arrays, and has any device ready to copy."""
+        """Finds out how the peer can reach the arrays, and prepares any device for copies."""
         pools, count = self.pools.pools, self.pools.count
         if endpoint.closing:  # nothing would release what a device sets up for it
             raise endpoint.failure(CLOSED_HERE)
         if self.pools.on_device:
             self.events = prepare_device.follow_streams(self.holders, deadline)
             if receives:
-                prepare_device.fleet_of(endpoint, True).prepare_for(pools, count)
+                prepare_device.copier_of(endpoint, True).prepare_for(pools, count)
             if sends:
-                prepare_device.fleet_of(endpoint, False).prepare_for(pools, count)
+                prepare_device.copier_of(endpoint, False).prepare_for(pools, count)
                 self.records = prepare_device.records_for(endpoint, self.holders, True)
                 self.pools.records = cast(
                     pointer[DeviceAllocation], PyBytes_AS_STRING(self.records)
@@ -145,7 +145,7 @@ class Arrays:
 @cython.final
 @cython.cclass
 class Exposure:
-    """While it is open its endpoint keeps it, and it keeps the arrays."""
+    """The owner's hold on a window's arrays. The endpoint keeps it alive while it is open."""
 
     def __init__(self, endpoint: Endpoint, value: object, axis: object, writable: bint) -> None:
         self.arrays = read_arrays(value, axis, "arrays", writable)
@@ -158,7 +158,7 @@ class Exposure:
                     "other values than it shows"
                 )
         self.arrays.prepare(endpoint, True, writable, INT64_MAX)
-        if endpoint.link.min_read:
+        if endpoint.link.rdma is not None:
             pools = address(self.arrays.pools)
             target = prepare_rdma.for_window(endpoint, pools, False) if writable else None
             self.arrays.keep(prepare_rdma.for_window(endpoint, pools, True), target)
@@ -170,7 +170,7 @@ class Exposure:
         free_buffer(address(self.exposed.storages))
 
     def open(self, seal: object) -> object:
-        """`seal(slot)` gives the key, whose last 16 bytes are the secret. Returns the key."""
+        """Opens the window and returns its key, `seal(slot)`, which ends in a 16-byte secret."""
         endpoint = self.endpoint
         self.slot = (
             endpoint.free_windows.pop() if endpoint.free_windows else len(endpoint.exposures)
@@ -198,11 +198,11 @@ class Exposure:
             with cython.nogil:
                 post.revoke(endpoint, slot)
             self.closers -= 1
-        # The last thread frees the slot, or a slower one would revoke its next window.
+        # Only the last closer frees the slot, or a slower one could revoke the next window in it.
         if not self.closers and endpoint.exposures.get(slot) is self:
             endpoint.exposures[slot] = None
             endpoint.free_windows.append(slot)
             remote_mrs = self.arrays.remote_mrs
             self.arrays.keep(None, None)
             if remote_mrs is not None and endpoint.generation == fork.generation:
-                endpoint.link.forget(remote_mrs)
+                endpoint.link.rdma.forget(remote_mrs)

@@ -23,7 +23,7 @@ MAX_ROWS = 100_000_000
 @cython.final
 @cython.cclass
 class RowIndex:
-    """A copy of the caller's indices, who may change them while a request is under way."""
+    """A copy of the row indices, since the caller may change them while a request is under way."""
 
 
 def first_rows(count: int64_t) -> RowIndex:
@@ -56,7 +56,7 @@ def read_rows(value: object, length: int64_t, name: str, distinct: bint) -> RowI
 
 @cython.cfunc
 def read_slice(value: object, length: int64_t, name: str) -> RowIndex:
-    """Unlike Python's own, a slice is neither clipped nor counted from the end."""
+    """Reads a slice. Unlike in Python, its bounds are neither clipped nor counted from the end."""
     for bound in (value.start, value.stop, value.step):
         if isinstance(bound, (bool, np.bool_)):
             raise ValueError(f"{name} must not be made of booleans; got {value}")
@@ -79,7 +79,7 @@ def read_slice(value: object, length: int64_t, name: str) -> RowIndex:
 
 @cython.cfunc
 def read_index(value: object, name: str) -> object:
-    """A new contiguous array of int64."""
+    """Returns the indices as a new contiguous array of int64."""
     if hasattr(type(value), "__len__") and getattr(value, "ndim", 1) and len(value) > MAX_ROWS:
         raise LimitError(f"one call may list {MAX_ROWS:,} rows; {name} has {len(value):,}")
     if frameworks.is_instance(value, "torch", "Tensor"):
@@ -116,7 +116,7 @@ def refuse_twins(rows: RowIndex, length: int64_t, name: str) -> cython.int:
                 twin = position
                 break
             seen[position >> 3] |= 1 << (position & 7)
-    else:  # a mark for every row would outweigh the job
+    else:  # a bitmap of all the rows would cost more than sorting
         ordered = np.sort(rows.index)
         twins = ordered[1:][ordered[1:] == ordered[: len(ordered) - 1]]
         twin = twins[0] if len(twins) else -1

@@ -20,24 +20,24 @@ if TYPE_CHECKING:
     from pinwire._api.ops.operation import Status
     from pinwire._api.request import Request
 
-OPEN_TIMEOUT = 1.0  # for a stopped owner; every read and write is checked again
+OPEN_TIMEOUT = 1.0  # bounds the wait for a stopped owner; each read and write is checked anyway
 FENCE_TIMEOUT = 0.1
-FENCE_TURNS = 100  # for an owner that is only short of a core
+FENCE_TURNS = 100  # how often to retry while the owner is runnable but has not answered
 
 
 class Window:
-    """The owner's end. Dropping it closes nothing."""
+    """The owner's end of a window. Dropping it does not close the window."""
 
     def __init__(self, connection: Connection, exposure: Exposure, key: bytes) -> None:
         self._connection, self._exposure, self._key = connection, weakref.ref(exposure), key
 
     @property
     def key(self) -> bytes:
-        """For `open_window` at the other end of this connection."""
+        """The key to pass to `open_window` at the other end of this connection."""
         return self._key
 
     def close(self) -> None:
-        """When it returns no write lands any more, and the arrays are let go."""
+        """Closes the window and releases its arrays. No write lands after this returns."""
         if (exposure := self._exposure()) is not None:
             exposure.close()
 
@@ -52,19 +52,19 @@ class Window:
 
 
 class RemoteWindow:
-    """The peer's end. `rows` are the window's, and `local_rows` those of `local`."""
+    """The peer's end of a window. `rows` index the window, and `local_rows` index `local`."""
 
     def __init__(self, connection: Connection, terms: WindowTerms) -> None:
         self._connection, self._terms = connection, terms
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of each of the window's arrays."""
+        """The shape of each of the window's arrays."""
         return self._terms.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the window's arrays."""
+        """The dtype of the window's arrays."""
         return self._terms.dtype
 
     @property
@@ -106,7 +106,7 @@ class RemoteWindow:
         return access.start(endpoint, self._terms, local, rows, local_rows, self._fence)
 
     def _fence(self) -> None:
-        """Waits for the step of a withdrawn write that the owner may have in hand."""
+        """Waits until the owner has finished any part of a withdrawn write that it is copying."""
         with suppress(PinwireError):
             endpoint = self._connection._source()
             for _ in range(FENCE_TURNS):

@@ -1,4 +1,4 @@
-"""The calling side of active messages. `handlers` has their format."""
+"""The calling side of active messages. `server` describes their format."""
 
 from __future__ import annotations
 

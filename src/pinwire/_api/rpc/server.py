@@ -7,13 +7,11 @@ the error's type, a line end and the error's text.
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,21 +34,24 @@ from pinwire.errors import (
 )
 
 if TYPE_CHECKING:
+    import asyncio
+    from concurrent.futures import Future
+
     from pinwire._api.connection import Connection
     from pinwire._api.endpoint import Endpoint
 
 CALLS, REPLIES = 1, 2  # as in _protocol/wire.pxd
-SETTLING_TIME = 0.1  # for the rest of a row of `on` calls, before a name counts as unknown
-TIMEOUT = 1.0  # for a handler to end before a close
-RETRY = 0.1  # when a call cannot arrive for lack of memory or descriptors
-_STALLED = 0.05  # for a caller to begin to take its reply
+SETTLING_TIME = 0.1  # seconds after an `on` in which an unknown name may still be registered
+TIMEOUT = 1.0  # seconds that a close waits for a running handler
+RETRY = 0.1  # seconds between tries when a call cannot arrive for lack of memory or descriptors
+_STALLED = 0.05  # seconds that a caller has to start receiving its reply
 _ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
 
 _serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
 
 
 def check_name(name: object) -> str:
-    """Returns it as a plain str, which a member of a StrEnum is not."""
+    """Returns the name as a plain str, converting a subclass such as a StrEnum member."""
     if not isinstance(name, str):
         raise TypeError(f"a handler's name must be a str; got {type(name).__name__}")
     return str.__str__(name)
@@ -74,7 +75,7 @@ def _fail(connection: Connection, number: int, name: str, error: BaseException) 
 
 
 class Reply(NamedTuple):
-    """A result that has not left yet. It must have before the next handler, which may change it."""
+    """A reply still being sent. It must finish before the next handler can change its result."""
 
     connection: Connection
     request: Request
@@ -83,7 +84,7 @@ class Reply(NamedTuple):
     result: object
 
     def finish(self) -> None:
-        """Waits for a caller that is taking it. One that has stalled gets a copy to take later."""
+        """Waits while the caller receives the reply. If the caller stalls, sends a copy instead."""
         request, start, allowed = self.request, time.monotonic(), _STALLED
         while not request._finish_by(0.002) and not peer_is_stopped(request._source()):
             allowed = max(allowed, request._grace())
@@ -107,7 +108,7 @@ class Service:
         self.connection, self._runner = connection, runner
         self.handlers: dict[str, tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]] = {}
         self.settled_at = 0.0
-        self.turn: object = None  # stands for the call in hand
+        self.turn: object = None  # a token for the call being served, or None
         self.request: Request | None = None
         self._is_held_up = False
 
@@ -115,7 +116,7 @@ class Service:
         return self.turn is not None and _serving.get() == (self, self.turn)
 
     def is_busy_elsewhere(self) -> bool:
-        """Whether a call is in hand, or has arrived, that this thread is not holding up."""
+        """Whether a call is running or has arrived, and can finish without this thread."""
         serving = _serving.get()
         if serving is not None and serving[0].is_serving_here():
             return self.turn is not None and serving[0] is not self
@@ -123,7 +124,7 @@ class Service:
         return self.connection is not None and (request is None or request._finished())
 
     def let_finish(self, deadline: Deadline) -> None:
-        """Comes before a close, which often follows the peer's last call or notification."""
+        """Lets handlers finish before a close, which often closely follows the peer's last call."""
         patience = Deadline(deadline.at_most(TIMEOUT))
         while self.is_busy_elsewhere() and patience.left():
             time.sleep(0.0005)
@@ -193,6 +194,8 @@ class Service:
     def _continue_on(
         self, loop: asyncio.AbstractEventLoop | None, result: Awaitable[Any], number: int, name: str
     ) -> None:
+        import asyncio  # imported late because it is slow; any loop has loaded it already
+
         async def finish() -> None:
             try:
                 value = await result
@@ -216,7 +219,7 @@ class Service:
 
 
 class Runner(Waitable):
-    """The thread. It is itself ready when the set of requests to wait for has changed."""
+    """The handler thread. As a Waitable, it is ready when its set of requests has changed."""
 
     def __init__(self) -> None:
         self._event_fd, self._changed = EventFd(), False

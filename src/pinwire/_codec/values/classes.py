@@ -1,4 +1,4 @@
-"""`register`: the user's classes, which travel as a name and a value that can be sent."""
+"""`register`, which lets a user's class travel as a name and a flattened value."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ import numpy as np
 _Class = TypeVar("_Class", bound=type)
 Convert = Callable[[Any], Any]
 
-_OTHERS = "__dict__"  # the key of a dataclass's attributes that are not fields
+_OTHERS = "__dict__"  # the key for a dataclass's attributes that are not fields
 _NATIVE = (
     *(type(None), bool, int, float, complex, str, bytes, bytearray),
     *(list, tuple, dict, OrderedDict, np.ndarray),
@@ -82,7 +82,7 @@ def register(
     name = cls.__qualname__ if name is None else str.__str__(name)
     if not name or not name.isprintable():
         raise ValueError(f"name must be printable text that is not empty; got {name!r}")
-    # A class that is defined again, as in a notebook, takes its predecessor's place.
+    # A class that is defined again, as in a notebook, replaces its earlier definition.
     owner = f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"
     if _owners.setdefault(name, owner) != owner:
         raise ValueError(
@@ -93,19 +93,20 @@ def register(
 
 
 def line_for(cls: type) -> str:
-    """The call that would register it."""
+    """Returns the text of the call that would register the class, for error messages."""
     arguments = "" if _has_conversions(cls) else ", flatten, unflatten"
     return f"pinwire.register({cls.__qualname__.rpartition('<locals>.')[2]}{arguments})"
 
 
 def _has_conversions(cls: type) -> bool:
-    if dataclasses.is_dataclass(cls):  # one that is also a dict, say, holds more than its fields
+    # A subclass of a builtin such as dict holds more than its fields.
+    if dataclasses.is_dataclass(cls):
         return all(base.__module__ != "builtins" for base in cls.__mro__[:-1])
     return issubclass(cls, enum.Enum) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
 def _conversions(cls: Any) -> tuple[Convert, Convert, tuple[type, frozenset[str]] | None]:
-    if issubclass(cls, enum.Flag):  # a combination has no name
+    if issubclass(cls, enum.Flag):  # a combination of flags has no name
         return operator.attrgetter("_value_"), lambda value: cls(operator.index(value)), None
     if issubclass(cls, enum.Enum):
         return operator.attrgetter("_name_"), cls.__members__.__getitem__, None
@@ -121,7 +122,10 @@ def _conversions(cls: Any) -> tuple[Convert, Convert, tuple[type, frozenset[str]
 
 
 class _Record:
-    """Travels as a dict of its fields. As with pickle, `__init__` does not run again."""
+    """Converts a dataclass or named tuple to a dict of its fields, and back.
+
+    As with pickle, `__init__` does not run again.
+    """
 
     def __init__(self, cls: Any, fields: tuple[str, ...]) -> None:
         self._class, self._fields, self._field_set = cls, fields, frozenset(fields)
@@ -156,7 +160,10 @@ class _Record:
         return value
 
     def _is_other(self, name: object) -> bool:
-        """Whether it can be an attribute that `__post_init__` has set. None may hide a method."""
+        """Returns whether `name` can be an extra attribute, such as `__post_init__` may set.
+
+        A name that would hide a method or another descriptor of the class is refused.
+        """
         if not isinstance(name, str) or name.startswith("__") or name in self._field_set:
             return False
         return not hasattr(inspect.getattr_static(self._class, name, None), "__get__")

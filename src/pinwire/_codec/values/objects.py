@@ -1,4 +1,4 @@
-"""The rare values of a structure: those that a target cannot take, and NumPy's strings."""
+"""Handles rare values of a structure: objects that a target cannot fill, and NumPy's strings."""
 
 import gc
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def warn_of_unfilled(target: object, message: object) -> None:
 
 
 def _unfilled(ours: Any, theirs: Any, keys: list[object]) -> Iterator[tuple[list[object], object]]:
-    """The objects of a target whose counterparts in the message hold arrays."""
+    """Yields each unfilled object of a target, with its path, if the message has arrays there."""
     if registration := classes.by_class.get(type(ours)):
         if type(theirs) is type(ours):
             yield from _unfilled(registration.flatten(ours), registration.flatten(theirs), keys)
@@ -55,9 +55,10 @@ def _holds_arrays(value: object) -> bool:
 
 
 def looks_fillable(value: object, may_pickle: bool) -> bool:
-    """For a value of a target that cannot be filled: whether its owner would expect it to be.
+    """Returns whether a user would expect this value of a target to be filled, though it cannot be.
 
-    A container of another type may stand where the message has a pickled one.
+    If pickling is allowed, a subclass of dict, list or tuple does not count, since the message may
+    have a pickled value there.
     """
     if isinstance(value, np.ndarray | bytearray) or is_instance(value, "torch", "Tensor"):
         return True
@@ -65,7 +66,7 @@ def looks_fillable(value: object, may_pickle: bool) -> bool:
 
 
 def is_strings(value: object) -> bool:
-    """Such an array holds pointers, so its text has to travel as values."""
+    """Returns whether it is a StringDType array, whose items are pointers and travel as values."""
     return type(value) is np.ndarray and value.dtype.kind == "T"
 
 

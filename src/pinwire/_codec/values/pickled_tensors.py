@@ -1,7 +1,8 @@
 """PyTorch's tensors inside pickled values.
 
-As through a Pipe, they keep their class, `requires_grad` and strides, and those that share memory
-arrive sharing it. But a small view does not drag a large storage along.
+As through `multiprocessing.Pipe`, they keep their class, `requires_grad` and strides, and those
+that share memory arrive sharing it. Unlike there, a small view is sent without the rest of a large
+storage.
 """
 
 import sys
@@ -10,10 +11,10 @@ from typing import Any
 
 from pinwire._memory.array import frameworks
 
-AddEntry = Callable[[object, bool], int]  # given an array, and whether it may be tied to another
+AddEntry = Callable[[object, bool], int]  # takes an array and `may_tie`; returns the entry number
 Member = tuple[Any, list[Any]]  # a tensor, and its recipe
 
-_ALIGNMENT = 16  # of the widest dtype
+_ALIGNMENT = 16  # the item size of the widest dtype
 
 
 def is_dense(tensor: Any) -> bool:
@@ -26,7 +27,7 @@ def is_parameter(tensor: Any) -> bool:
 
 
 def add_all(members: list[Member], add_entry: AddEntry) -> None:
-    """Completes each recipe with its entry, and with the arguments of `make`."""
+    """Adds the tensors to the message, and puts the entry and `make`'s arguments in each recipe."""
     by_storage: dict[object, list[Member]] = {}
     for tensor, recipe in members:
         recipe += is_parameter(tensor), tensor.requires_grad and tensor.is_leaf
@@ -76,7 +77,7 @@ def _overlapping(group: list[Member]) -> Iterator[tuple[int, int, list[Member]]]
 def _add_span(start: int, end: int, group: list[Member], add_entry: AddEntry) -> None:
     torch, (tensor, recipe) = sys.modules["torch"], group[0]
     if len(group) == 1 and _is_wasteful(end - start, group) and 0 not in tensor.stride():
-        recipe[1] = add_entry(tensor, True)  # a column, say
+        recipe[1] = add_entry(tensor, True)  # a sparse view, such as a column, sends only its items
         recipe.append(tensor.stride())
         return
     storage = max((one.untyped_storage() for one, _ in group), key=lambda one: one.nbytes())
@@ -99,15 +100,15 @@ def make(
     dtype_name: str = "",
     offset: int = 0,
 ) -> object:
-    """With a `shape` the entry is bytes, of which the tensor is a view."""
+    """Rebuilds a tensor. With a `shape`, it is a view of the raw bytes in the entry."""
     if not (parameter or shape is not None or frameworks.is_instance(entry, "torch", "Tensor")):
-        return entry  # PyTorch is missing, which the receive is about to say
+        return entry  # PyTorch is missing, and the receive is about to report that
     torch = __import__("torch")
     if shape is not None:
         tensor = entry.new_empty(0, dtype=getattr(torch, dtype_name))
         first = (entry.storage_offset() + offset) // tensor.itemsize
         tensor.set_(entry.untyped_storage(), first, shape, strides)
-    elif strides is not None and entry.is_cpu:  # the pages between its items are never touched
+    elif strides is not None and entry.is_cpu:  # the pages between the items stay untouched
         tensor = entry.new_empty_strided(entry.shape, strides).copy_(entry)
     else:
         tensor = entry.detach()
@@ -117,7 +118,7 @@ def make(
 
 
 def adopt(filled: Any, parameter: bool, requires_grad: bool, *layout: object) -> object:
-    """For a tensor that the message also has outside the stream, where a target took it."""
+    """Returns the target's array for a tensor that is both in the stream and outside it."""
     if parameter and frameworks.is_instance(filled, "torch", "Tensor") and not is_parameter(filled):
         return sys.modules["torch"].nn.Parameter(filled, requires_grad)
     return filled

@@ -1,4 +1,4 @@
-"""The one pickle stream of a message, which means what `multiprocessing.Pipe`'s would.
+"""The single pickle stream of a message, with the semantics of `multiprocessing.Pipe`.
 
 Arrays stay out of it. The stream names each by a number, and a recipe of that number says how to
 make it from an entry of the message. Large buffers and byte strings are entries too.
@@ -23,12 +23,13 @@ from pinwire._util.interrupts import reraise_interrupt, suppress
 LARGE_BUFFER = 16 << 10
 LARGE_CHUNK = 256 << 10  # well above the 64 KiB at which pickle ends a frame
 
-# A recipe is a list: one of these, the entry, the entries that are the same object, and details.
+# A recipe is a list: one of these kinds, the entry, the entries outside the stream that are the
+# same object, and any details of that kind.
 AS_IT_IS, TRANSPOSED, WEAK, TENSOR = range(4)
 
 
 def _array(number: int) -> object:
-    """Stands in a stream for the unpickler's own function."""
+    """A placeholder in the stream, which `_Unpickler.find_class` replaces with its own lookup."""
     raise pickle.UnpicklingError("only pinwire can read this stream")
 
 
@@ -39,14 +40,17 @@ def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
 class _Writer:
     def __init__(self, add_entry: AddEntry, arrays: Sequence[object]) -> None:
         self._add_entry = add_entry
-        self._entries: dict[int, list[int]] = {}  # of the arrays outside the stream, by identity
+        # The entries outside the stream, by their array's id.
+        self._entries: dict[int, list[int]] = {}
         for entry, array in enumerate(arrays):
             self._entries.setdefault(id(array), []).append(entry)
         self._chunks: list[Any] = []
         self._buffers: list[int] = []
         self._recipes: list[list[Any]] = []
         self._tensors: list[tuple[Any, list[Any]]] = []
-        # No reducer is asked about a bytearray, and CuPy's own is right unless it is outside too.
+        # A bytearray or CuPy array that is also outside the stream is named by a persistent id.
+        # Pickle calls no reducer for a bytearray, and CuPy's own reducer suits any other CuPy
+        # array.
         self._others = {
             id(array): self._recipe(AS_IT_IS, entry, array)[1][0]
             for entry, array in enumerate(arrays)
@@ -134,14 +138,17 @@ class _IdentifyingPickler(pickle.Pickler):
 
 
 def dump(values: list[object], add_entry: AddEntry, arrays: Sequence[object]) -> list[Any]:
-    """`arrays` are the message's entries so far. The result is for the skeleton."""
+    """Pickles the values, and returns the stream in the form that the skeleton holds.
+
+    `arrays` are the message's entries so far.
+    """
     writer = _Writer(add_entry, arrays)
     writer.pickler().dump(values)
     return writer.finish()
 
 
 def find_culprit(values: list[object]) -> object:
-    """After `dump` has failed: the first value, or item of a list, that cannot be pickled."""
+    """Returns the first value, or item of a list or tuple, that cannot be pickled, or None."""
     pickler = _Writer(lambda array, may_tie: 0, []).pickler()
     for value in values:
         for item in value if type(value) in (list, tuple) else [value]:  # type: ignore[attr-defined]
@@ -180,7 +187,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: list[Any], arrays: list[Any], filled: Container[int]) -> list[object]:
-    """Replaces those of `arrays` that the stream holds too, unless they are a target's own."""
+    """Returns the stream's values.
+
+    An item of `arrays` that the stream holds too is replaced by the stream's object, unless it is
+    one of the target's `filled` arrays.
+    """
     parts, buffers, recipes = stream
     file: Any
     if len(parts) == 1:

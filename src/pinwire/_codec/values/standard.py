@@ -1,4 +1,4 @@
-"""The standard types that travel without pickle, as if registered on every end."""
+"""Standard types that travel without pickle, as if every process had registered them."""
 
 import datetime
 import importlib
@@ -49,7 +49,11 @@ def _torch_dtype(name: str) -> object:
 
 
 def _entry(name: str, flatten: Convert, unflatten: Convert | None = None) -> Registration:
-    """By default the class is called with the flattened arguments. Its module is imported late."""
+    """Makes the registration of a standard class.
+
+    The default `unflatten` imports the class's module only when it is needed, and calls the class
+    with the flattened arguments.
+    """
     module, _, attribute = name.partition(".")
 
     def call(arguments: Any) -> object:

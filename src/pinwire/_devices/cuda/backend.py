@@ -29,7 +29,7 @@ _libc.write.argtypes = (c_int, c_void_p, c_size_t)
 
 
 def device_of(driver: cu.Driver, address: int) -> int | None:
-    """Managed and stream-ordered memory count as their device's."""
+    """Returns the number of the address's device. Managed and stream-ordered memory count too."""
     kind, number = driver.describe(
         address, cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     )
@@ -45,7 +45,7 @@ class CudaBackend(Backend):
         def ask(attribute: int) -> int:
             value = c_int()
             code = driver.attempt("cuDeviceGetAttribute", byref(value), attribute, handle)
-            if code and code != cu.CUDA_ERROR_INVALID_VALUE:  # newer than the driver
+            if code and code != cu.CUDA_ERROR_INVALID_VALUE:  # the driver predates the attribute
                 raise self.error("cuDeviceGetAttribute", code)
             return -1 if code else value.value
 
@@ -89,7 +89,8 @@ class CudaBackend(Backend):
 
     @property
     def may_keep_idle_pins(self) -> bool:
-        # The driver looks every copy's host address up among its pins, the application's too.
+        # The driver looks up the host address of every copy among its pins, even for the
+        # application's own copies, so a stale pin would misdirect them.
         return False
 
     def find(self, address: int) -> Allocation | None:
@@ -207,7 +208,7 @@ class CudaBackend(Backend):
         )
         if buffer_id != allocation.generation:
             raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
-        if not buffer_id:  # nothing would tell that a peer's mapping had gone stale
+        if not buffer_id:  # without an id, a peer's stale mapping could not be detected
             return None
         if classic:
             handle = cu.IpcHandle()
@@ -227,7 +228,7 @@ class CudaBackend(Backend):
         return b""
 
     def _is_ours(self, address: int, nbytes: int) -> bool:
-        """Whether a range is on this device rather than the host. Anything else is an error."""
+        """Returns True for a range on this device and False for the host. Anything else raises."""
         reached = address
         while reached < address + nbytes and (found := self.find(reached)):
             reached = found.base + found.length
@@ -247,7 +248,10 @@ class CudaBackend(Backend):
 
 
 def _readable(*addresses: int) -> bool:
-    """Asks the kernel, since the driver would crash on a freed pointer that it took for ours."""
+    """Returns whether the addresses are readable host memory, by asking the kernel.
+
+    The driver would take a freed device pointer for host memory, and crash on it.
+    """
     reader, writer = os.pipe()
     try:
         return not any(

@@ -55,7 +55,7 @@ cdef struct CUDA_MEMCPY2D:
     size_t WidthInBytes
     size_t Height
 
-# In the order of `CALLS` in calls.py. One that the driver lacks is NULL.
+# The fields are in the order of `CALLS` in calls.py. A function that the driver lacks is NULL.
 cdef struct Calls:
     int (*cuCtxPushCurrent_v2)(void*) noexcept nogil
     int (*cuCtxPopCurrent_v2)(void**) noexcept nogil
@@ -102,7 +102,7 @@ cdef struct Calls:
     ) noexcept nogil
 
 cdef Calls cu
-cdef uint32_t generation  # of the process that started the driver
+cdef uint32_t generation  # the fork generation of the process that started the driver
 
 cdef Outcome status(const char* call, int code) noexcept nogil
 cdef Outcome enter(void* context, int* mode) noexcept nogil

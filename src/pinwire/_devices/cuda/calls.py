@@ -1,4 +1,4 @@
-"""The driver's functions for compiled code, and what surrounds each call of one."""
+"""The driver's functions for compiled code, and the context switching around each call."""
 
 # ruff: noqa: F821 - `cu` is declared in the .pxd
 
@@ -58,7 +58,7 @@ CALLS = (
 
 
 def bind(addresses: dict) -> None:
-    """For a driver that has just been started."""
+    """Stores the function addresses of a driver that has just been started."""
     global generation
     slots = cast(pointer[p_void], address(cu))
     for index, name in enumerate(CALLS):
@@ -74,10 +74,10 @@ def status(call: cython.p_const_char, code: cython.int) -> Outcome:
 
 
 def enter(context: p_void, mode: p_int) -> Outcome:
-    """Makes the context current. Unless that fails, `leave(mode)` follows.
+    """Makes the context current. If that succeeds, the caller must call `leave(mode)`.
 
-    While any thread captures a graph, a wait, a query or an allocation by another fails and spoils
-    the capture, unless that other thread is in the relaxed mode.
+    It also puts the thread in the relaxed capture mode. Otherwise a wait, a query or an allocation
+    would fail while another thread captures a graph, and would invalidate that capture.
     """
     if generation != fork.generation:
         return status("cuCtxPushCurrent_v2", CUDA_ERROR_NOT_INITIALIZED)
@@ -92,7 +92,7 @@ def enter(context: p_void, mode: p_int) -> Outcome:
 
 
 def enter_to_release(context: p_void, mode: p_int) -> bint:
-    """Tries twice, since nobody would hear of the failure and the resource would stay."""
+    """Like `enter`, but tries twice, since a failure here would silently leak the resource."""
     return not enter(context, mode).code or not enter(context, mode).code
 
 
@@ -106,7 +106,7 @@ def leave(mode: cython.int) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def pop() -> cython.void:
-    """Tries twice: left current, our context would take the application's next calls."""
+    """Pops our context. It tries twice, or the application's next calls would run in it."""
     popped: p_void = NULL
     if cu.cuCtxPopCurrent_v2(address(popped)):
         cu.cuCtxPopCurrent_v2(address(popped))

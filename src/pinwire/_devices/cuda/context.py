@@ -13,7 +13,7 @@ _EXCHANGE = "cuThreadExchangeStreamCaptureMode"
 
 
 class Context:
-    """It is retained for good: the last release would destroy all memory on the device."""
+    """The context is never released, since the last release destroys all memory on the device."""
 
     def __init__(self, driver: Driver, device: Device, handle: int) -> None:
         self.driver, self.device = driver, device
@@ -24,12 +24,15 @@ class Context:
         return code
 
     def run(self, function: Callable[..., T], *arguments: object, context: int = 0) -> T:
-        """With this context current, or another. `enter` in calls.py says why the mode changes."""
+        """Calls the function with this context current, or with `context` if that is given.
+
+        `enter` in calls.py explains why the capture mode is changed.
+        """
         self.driver.check()
         functions, mode = self.driver.functions, c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
         pop, exchange = functions["cuCtxPopCurrent_v2"], functions[_EXCHANGE]
         popped, refused, unchanged = byref(c_void_p()), 0, 0
-        try:  # Ctrl-C strikes after a call has returned, so each belongs inside its `try`
+        try:  # Ctrl-C is raised after a call has returned, so each call is inside its `try`
             if refused := functions["cuCtxPushCurrent_v2"](context or self.address):
                 raise self.driver.error("cuCtxPushCurrent_v2", refused, self.device)
             other = byref(mode)
@@ -41,7 +44,7 @@ class Context:
                 if not unchanged and exchange(other):
                     exchange(other)
         finally:
-            # Left current, our context would take the application's next calls.
+            # If our context stayed current, the application's next calls would run in it.
             if not refused and pop(popped):
                 pop(popped)
 
@@ -50,19 +53,19 @@ class Context:
             raise self.driver.error(name, code, self.device)
 
     def fetch(self, kind: Any, name: str, *arguments: object) -> int:
-        """For a call whose first parameter takes the result."""
+        """Makes a call whose first parameter receives the result, and returns that result."""
         result = kind()
         self.call(name, byref(result), *arguments)
         return result.value or 0
 
     def release(self, name: str, resource: int) -> None:
-        """For finalisers. It never raises, and leaves a parent's resources alone."""
+        """Frees a resource from a finaliser. It never raises, and does nothing after a fork."""
         if self.driver.inherited:
             return
         try:
             try:
                 code = self.attempt(name, resource)
-            except Exception:  # the context was refused, so the call itself has not been made
+            except Exception:  # entering the context failed, so the call itself was not made
                 code = self.attempt(name, resource)
             if code:
                 raise self.driver.error(name, code, self.device)

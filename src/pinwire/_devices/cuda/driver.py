@@ -55,7 +55,7 @@ class IpcHandle(Structure):
 
 _int, _u64, _size, _handle = map(POINTER, (c_int, c_uint64, c_size_t, c_void_p))
 
-# Without its suffix, a name is an older call with other types.
+# The _v2 suffixes matter: the same name without one is an older call with other types.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (_int,),
@@ -123,7 +123,7 @@ _FORKED = (
 
 
 def is_started() -> bool:
-    """Whether anything in this process has started the driver. Asking does not load it."""
+    """Returns whether anything in this process has started the driver, without loading it."""
     try:
         library = ctypes.CDLL(SONAME, os.RTLD_NOLOAD)
     except OSError:
@@ -132,7 +132,7 @@ def is_started() -> bool:
 
 
 class Driver:
-    """The library, started. It stays loaded, since the application may be using it too."""
+    """The initialised library. It is never unloaded, since the application may use it too."""
 
     def __init__(self) -> None:
         try:
@@ -178,15 +178,15 @@ class Driver:
             raise self.error(name, code)
 
     def fetch(self, kind: Any, name: str, *arguments: object) -> int:
-        """For a call whose first parameter takes the result."""
+        """Makes a call whose first parameter receives the result, and returns that result."""
         result = kind()
         self.call(name, byref(result), *arguments)
         return result.value or 0
 
     def describe(self, address: int, *attributes: int) -> list[int]:
-        """Needs no context. Memory that the driver does not know has the type 0."""
+        """Returns attributes of a pointer, and needs no context. Unknown memory has the type 0."""
         count = len(attributes)
-        values = (c_uint64 * count)()  # zeroed and wide enough, since the widths differ
+        values = (c_uint64 * count)()  # the attributes differ in width, so each gets 8 zeroed bytes
         first = ctypes.addressof(values)
         slots = (c_void_p * count)(*range(first, first + 8 * count, 8))
         self.call("cuPointerGetAttributes", count, (c_int * count)(*attributes), slots, address)

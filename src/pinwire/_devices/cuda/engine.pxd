@@ -5,8 +5,9 @@ from pinwire._devices.cuda.kernel cimport Kernel, TaskTable
 from pinwire._devices.engine cimport Engine, Locator, Outcome, Release, Rows
 
 cdef enum:
-    FEW = 8                  # copies between two waits that are not worth setting the kernel up for
-    MIN_LARGE = 8 << 20    # bytes that take the device longer than their call takes the driver
+    # The kernel is set up only once this many copies come between two waits.
+    FEW = 8
+    MIN_LARGE = 8 << 20    # from this size, a copy takes longer than the driver call that starts it
 
 cdef class CudaEngine(Engine):
     cdef void* context
@@ -15,11 +16,11 @@ cdef class CudaEngine(Engine):
     cdef int64_t max_pitch
     cdef Kernel kernel
     cdef TaskTable table
-    cdef uint64_t started  # copies by the driver since the last wait
+    cdef uint64_t started  # the number of driver copies since the last wait
     cdef bint queued  # whether copies may be running
     cdef Mappings mappings  # None unless GDRCopy was asked for, and works
     cdef bint tried_gdrcopy
-    cdef bint has_mapped    # a page, since the last wait
+    cdef bint has_mapped    # whether GDRCopy has mapped a page since the last wait
 
     cdef Outcome copy(self, Rows* rows, int direction) noexcept nogil
     cdef Outcome finish(self) noexcept nogil

@@ -1,4 +1,4 @@
-"""Copies on a stream of our own, and mappings of other processes' memory, without the GIL."""
+"""Copies on a private stream, and maps other processes' memory, without the GIL."""
 
 from contextlib import suppress
 
@@ -59,7 +59,8 @@ class CudaEngine(Engine):
         if self.stream == NULL:
             return
         mode: cython.int = 0
-        self.table.listed = self.table.launched  # the cycle collector may have taken the kernel
+        # Drop unlaunched tasks: the cycle collector may have cleared `kernel`.
+        self.table.listed = self.table.launched
         with cython.nogil:
             self.finish()
             if calls.enter_to_release(self.context, address(mode)):
@@ -84,7 +85,7 @@ class CudaEngine(Engine):
         to_device: bint,
         from_device: bint,
     ) -> None:
-        """One whole copy, for the back end."""
+        """Does one copy and waits for it, on behalf of `CudaBackend.copy`."""
         to, origin = cast(p_char, target), cast(p_char, source)
         direction: cython.int = (WITHIN if from_device else UPLOAD) if to_device else DOWNLOAD
         with cython.nogil:
@@ -95,7 +96,10 @@ class CudaEngine(Engine):
             raise self.backend.error(outcome.call.decode(), outcome.code)
 
     def copy(self, rows: pointer[Rows], direction: cython.int) -> Outcome:
-        """The first few go to the driver, and the rest to the kernel, if that can reach them."""
+        """Gives the first few copies to the driver, and later ones to the copy kernel.
+
+        The kernel is used only for memory that it can reach: the device's, and the bounce buffer.
+        """
         left = rows[0]
         if not left.run or not left.count:
             return status(NULL, 0)
@@ -138,13 +142,14 @@ class CudaEngine(Engine):
         if (self.queued or is_due) and calls.generation == fork.generation:
             outcome = enter(self.context, address(mode))
             if outcome.code:
-                cu.cuStreamSynchronize(self.stream)  # a stream knows its context
+                cu.cuStreamSynchronize(self.stream)  # this needs no current context
             else:
                 if is_due:
                     launched = self.kernel.launch(address(self.table), self.stream)
                 outcome = status("cuStreamSynchronize", cu.cuStreamSynchronize(self.stream))
                 if outcome.code:
-                    cu.cuCtxSynchronize()  # the caller is about to give the buffers back
+                    # No copy may outlive this call: the caller releases the buffers.
+                    cu.cuCtxSynchronize()
                 leave(mode)
         self.table.listed = self.table.launched = self.started = 0
         self.queued = self.has_mapped = False
@@ -182,7 +187,7 @@ class CudaEngine(Engine):
     ) -> Outcome:
         if handle_size and handle_size != calls.CU_IPC_HANDLE_SIZE:
             return status("cuIpcOpenMemHandle_v2", calls.CUDA_ERROR_INVALID_VALUE)
-        releasing.settle()  # a stale mapping keeps its memory taken, and may be in the way
+        releasing.settle()  # a stale mapping holds on to its memory, and may block this one
         mode: cython.int = 0
         outcome = enter(self.context, address(mode))
         if outcome.code:
@@ -222,7 +227,10 @@ class CudaEngine(Engine):
         return 0
 
     def store(self, target: p_char, source: p_char, size: uint64_t) -> bint:
-        """To map a page costs as much as many copies, so a message maps at most one."""
+        """Writes a few bytes to the device through GDRCopy. Returns False if it cannot.
+
+        Mapping a page costs as much as many copies, so a message maps at most one.
+        """
         place = cast(uint64_t, target)
         start: uint64_t = place - place % PAGE
         if self.mappings is None or size > MAX_WRITTEN or place + size > start + PAGE:
@@ -240,7 +248,7 @@ class CudaEngine(Engine):
         return page != NULL and self.mappings.write(page, place, source, size)
 
     def has_pitches(self, rows: pointer[Rows]) -> bint:
-        """Whether a 2-D copy can describe them."""
+        """Returns whether one 2-D copy of the driver can describe the rows."""
         least, most = (
             min(rows.target_step, rows.source_step),
             max(rows.target_step, rows.source_step),
@@ -255,7 +263,10 @@ class CudaEngine(Engine):
         return outcome
 
     def copy_by_driver(self, rows: pointer[Rows], direction: cython.int, may_stop: bint) -> Outcome:
-        """Moves `rows` past what it has started. It `may_stop` once the kernel is ready."""
+        """Starts driver copies, and advances `rows` past them.
+
+        With `may_stop`, it stops once the copy kernel is ready to take the rest.
+        """
         outcome = status(NULL, 0)
         pitched: bint = rows.count > 1 and self.has_pitches(rows)
         while rows.count and not outcome.code:
@@ -420,7 +431,7 @@ def cut_to_allocation(where: p_char, size: pointer[uint64_t]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def buffer_id_at(place: uint64_t) -> uint64_t:
-    """0 if there is none, as in a forked child."""
+    """Returns the driver's id for the allocation at the address, or 0, as in a forked child."""
     attribute: cython.int = calls.CU_POINTER_ATTRIBUTE_BUFFER_ID
     buffer_id: uint64_t = 0
     slot: p_void = address(buffer_id)
@@ -434,7 +445,7 @@ def buffer_id_at(place: uint64_t) -> uint64_t:
 @cython.nogil
 @cython.exceptval(check=False)
 def simplify(rows: pointer[Rows]) -> cython.void:
-    """Makes the steps positive if both are negative, and one run of runs that lie end to end."""
+    """Makes the steps positive if both are negative, and merges contiguous runs into one."""
     run, last = cast(int64_t, rows.run), cast(int64_t, rows.count - 1)
     if rows.target_step < 0 and rows.source_step < 0:
         rows.target += last * rows.target_step

@@ -1,15 +1,15 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
-    PAGE = 64 << 10        # what the library pins and maps
-    MAX_PAGES = 64        # for each engine, since each takes some of the GPU's small BAR1 window
-    MAX_WRITTEN = 8 << 10  # bytes: beyond this the driver's copy catches up
+    PAGE = 64 << 10        # the unit that the library pins and maps
+    MAX_PAGES = 64        # per engine, since each takes some of the GPU's small BAR1 window
+    MAX_WRITTEN = 8 << 10  # above this many bytes, the driver's copy is as fast
 
-# gdr_mh_t
+# GDRCopy's gdr_mh_t.
 cdef struct Handle:
     unsigned long value
 
-# In the order of `CALLS`.
+# The fields are in the order of `CALLS` in gdrcopy.py.
 cdef struct Library:
     void* (*gdr_open)() noexcept nogil
     int (*gdr_close)(void*) noexcept nogil
@@ -23,7 +23,7 @@ cdef struct Page:
     uint64_t start
     uint64_t buffer_id  # 0 for an unused entry
     Handle handle
-    void* mapped        # NULL if it was refused
+    void* mapped        # NULL if the page could not be mapped
 
 cdef class Mappings:
     cdef void* session

@@ -1,4 +1,4 @@
-"""GDRCopy, which maps GPU memory so that the processor can store a few bytes in it directly."""
+"""GDRCopy, which maps GPU memory so that the CPU can store a few bytes in it directly."""
 
 import ctypes
 
@@ -24,7 +24,7 @@ gdr = cython.declare(Library)
 
 
 def load() -> str:
-    """Returns the library's version."""
+    """Loads the library, and returns its version."""
     slots = cast(pointer[p_void], address(gdr))
     major, minor = ctypes.c_int(), ctypes.c_int()
     try:
@@ -41,9 +41,9 @@ def load() -> str:
 @cython.final
 @cython.cclass
 class Mappings:
-    """One engine's mapped pages. The library's sessions are not safe for several threads.
+    """The pages that one engine has mapped, in a session of its own: sessions are not thread-safe.
 
-    A mapping may outlive its memory, and nothing says so. Hence each is keyed by the buffer id.
+    A mapping may outlive its memory without notice, so each is keyed by the buffer id.
     """
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Mappings:
         return NULL
 
     def add(self, start: uint64_t, buffer_id: uint64_t, is_suitable: bint) -> pointer[Page]:
-        """A refusal is listed too, so that the library is not asked again at each message."""
+        """Maps a page in place of the oldest. A failure is cached too, so it is not retried."""
         page = address(self.pages[self.oldest])
         self.oldest = (self.oldest + 1) % MAX_PAGES
         self.drop(page)

@@ -1,7 +1,7 @@
 """Device allocations.
 
 An IPC handle exposes the whole 2 MiB block around an allocation, so we only ever ask the driver
-for whole blocks. Small allocations share one, which also spares calls and a peer's mappings.
+for whole blocks. Small allocations share a block, which also saves driver calls and peer mappings.
 """
 
 import weakref
@@ -12,7 +12,7 @@ from ctypes import c_uint64
 from pinwire._devices.cuda.context import Context
 
 BLOCK = 2 << 20
-_MIN_BLOCK = 512  # the driver's own alignment
+_MIN_SLOT = 512  # the driver's own alignment
 
 
 class _Block:
@@ -27,7 +27,7 @@ _Roomy = weakref.WeakValueDictionary[int, _Block]
 
 
 class _Slot:
-    """Keeps its block alive. It takes no lock, since it may be dropped anywhere."""
+    """A part of a block, which it keeps alive. It takes no lock, as it may be freed anywhere."""
 
     __slots__ = ("__weakref__", "_address", "_block", "_roomy")
 
@@ -42,13 +42,13 @@ class _Slot:
 class Heap:
     def __init__(self, context: Context, wait_for_device: Callable[[], None]) -> None:
         self._context, self._wait_for_device = context, wait_for_device
-        self._roomy: dict[int, _Roomy] = {}  # the blocks that may have room, by size of slot
+        self._roomy: dict[int, _Roomy] = {}  # the blocks that may have room, by slot size
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         if nbytes > BLOCK // 2:
             block = _Block(self._context, nbytes + -nbytes % BLOCK)
             return block.base, block
-        size = max(_MIN_BLOCK, 1 << (nbytes - 1).bit_length())
+        size = max(_MIN_SLOT, 1 << (nbytes - 1).bit_length())
         if (roomy := self._roomy.get(size)) is None:
             roomy = self._roomy.setdefault(size, _Roomy())
         while True:
@@ -62,7 +62,10 @@ class Heap:
                 return address, _Slot(block, address, roomy)
 
     def _reclaim(self, block: _Block, roomy: _Roomy) -> None:
-        """Makes dropped slots vacant. One wait serves them all, so new slots are used up first."""
+        """Waits for the device, and then makes the block's dropped slots vacant.
+
+        One wait serves them all, so the caller uses up the vacant slots first.
+        """
         slots = []
         try:
             with suppress(IndexError):

@@ -5,10 +5,10 @@ from pinwire._devices.engine cimport Outcome, Rows
 cdef enum:
     TASK_BYTES = 64 << 10  # the most that one block of threads copies
     THREADS = 256
-    MAX_TASKS = 1 << 17   # in the table, which is used again only after a wait
-    MAX_HELD = 1 << 14    # tasks in one launch, so that the device starts while more are listed
+    MAX_TASKS = 1 << 17   # the size of the table, which is reused only after a wait
+    MAX_HELD = 1 << 14    # the most tasks per launch, so the device starts while more are listed
 
-# `Rows` in half the space, as the kernel reads it.
+# A `Rows` packed into 32 bytes, which is the form that the kernel reads.
 cdef struct Task:
     char* target
     char* source

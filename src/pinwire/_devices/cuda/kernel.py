@@ -1,7 +1,7 @@
 """A kernel that does many small copies in one launch.
 
-A driver's copy costs about 4 µs however small it is, in `cuMemcpyBatchAsync` too. The kernel is
-written in PTX, which the driver compiles, so building pinwire needs no CUDA toolkit.
+A copy by the driver costs about 4 µs however small it is, even in `cuMemcpyBatchAsync`. The kernel
+is written in PTX, which the driver compiles, so building pinwire needs no CUDA toolkit.
 """
 
 import cython
@@ -106,17 +106,17 @@ image = cython.declare(p_char, PyBytes_AS_STRING(PTX))
 @cython.final
 @cython.cclass
 class Kernel:
-    """The kernel in one context. Its methods are for a thread that has entered that context."""
+    """The copy kernel in one context. A thread must enter that context to prepare or launch it."""
 
     def forbid(self) -> None:
-        """For good. Unlike the driver's copies, it cannot reach the memory of other contexts."""
+        """Disables the kernel for good, since it cannot reach the memory of other contexts."""
         store(address(self.state), UNUSABLE)
 
     def is_ready(self) -> bint:
         return load(address(self.state)) == LOADED
 
     def prepare(self, table: pointer[TaskTable]) -> bint:
-        """False if the kernel cannot be used now, so that the driver has to do each copy.
+        """Loads the kernel and allocates the table. Returns False if the driver must do the copies.
 
         Loading waits for all the work on the device, so it is put off while the default stream
         is busy. It fails where the driver was installed without its compiler.
@@ -151,9 +151,9 @@ class Kernel:
 
 
 def list_tasks(table: pointer[TaskTable], rows: pointer[Rows], done: pointer[uint64_t]) -> bint:
-    """Moves `rows`, and the bytes that are `done` of its first run, past what it has listed.
+    """Adds tasks for `rows` to the table. Returns False if it stopped because a launch is due.
 
-    False if it has stopped because a launch is due.
+    It advances `rows` past what it has listed. `done` counts the listed bytes of the first run.
     """
     fit: bint = cast(int32_t, rows.target_step) == rows.target_step
     fit &= cast(int32_t, rows.source_step) == rows.source_step

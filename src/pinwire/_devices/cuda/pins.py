@@ -1,4 +1,4 @@
-"""Pins that may overlap, on a driver that refuses to register a byte twice.
+"""Provides pins that may overlap, although the driver refuses to register a byte twice.
 
 A pin shares the registrations that it overlaps and registers the gaps between them. What the
 application has pinned itself is skipped, and never undone.
@@ -18,7 +18,7 @@ from pinwire._linux import maps
 from pinwire.errors import UnavailableError
 
 _FLAGS = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-# How drivers refuse memory that cannot be written.
+# These are the codes with which drivers refuse read-only memory.
 _REFUSALS = (
     cu.CUDA_ERROR_INVALID_VALUE,
     cu.CUDA_ERROR_OPERATING_SYSTEM,
@@ -35,7 +35,7 @@ class Registration:
 
 
 class Pins:
-    """Those of all devices, since a registration counts in every context."""
+    """The pins of all devices together, since a registration applies to every context."""
 
     def __init__(self) -> None:
         self._sorted: list[Registration] = []
@@ -72,7 +72,7 @@ class Pins:
             self._settle()
 
     def _settle(self) -> None:
-        # A finaliser can unpin in the middle of a change, which then finishes the job.
+        # A finaliser may unpin in the middle of a change. The interrupted call then drops its pins.
         while self._dropped and not self._busy:
             try:
                 self._busy = True
@@ -103,7 +103,7 @@ class Pins:
                 todo.append((foreign_end, end))
                 continue
             code = context.attempt("cuMemHostRegister_v2", start, end - start, _FLAGS)
-            # Writable memory must not get such a pin: no copy into it would work any more.
+            # Only read-only memory gets a read-only pin, since copies into such a pin fail.
             if code in _REFUSALS and read_only_too and not maps.allows(start, end, "w"):
                 flags = _FLAGS | cu.CU_MEMHOSTREGISTER_READ_ONLY
                 code = context.attempt("cuMemHostRegister_v2", start, end - start, flags)
@@ -124,7 +124,7 @@ def _start(registration: Registration) -> int:
 
 
 def _end_of_pin(context: Context, address: int) -> int:
-    """Of the pin that holds the address, or 0."""
+    """Returns the end of the pin that holds the address, or 0 if there is none."""
     kind, start, size = context.driver.describe(
         address,
         cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -133,7 +133,7 @@ def _end_of_pin(context: Context, address: int) -> int:
     )
     if not kind:
         return 0
-    # The range may be in the device's addresses. The page is pinned in any case.
+    # The driver may give the range in device addresses. Then only this page is known to be pinned.
     inside = start <= address < start + size
     return start + size if inside else address + mmap.PAGESIZE - address % mmap.PAGESIZE
 

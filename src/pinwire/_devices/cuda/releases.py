@@ -1,7 +1,7 @@
-"""The calls that `releasing` makes on its thread.
+"""The driver calls that `releasing` makes on its thread.
 
-The driver waits in them for all the work on the device, and meanwhile lets no other thread of the
-process queue any. So each is put off while the default stream is busy.
+Each waits for all the work on the device, and meanwhile the driver lets no other thread of the
+process queue more. So each is postponed while the default stream is busy.
 """
 
 import cython
@@ -33,7 +33,11 @@ def unmap_chunk(context: p_void, base: p_char, length: uint64_t) -> cython.void:
 
 
 def unpin_and_unmap(context: p_void, base: p_char, length: uint64_t) -> cython.void:
-    """A mapping that is still pinned stays, or the pin would mislead copies of its successor."""
+    """Unpins and unmaps host memory.
+
+    If unpinning fails the mapping stays, since the stale pin would misdirect copies of whatever was
+    mapped there next.
+    """
     mode: cython.int = 0
     if enter_when_idle(context, address(mode)):
         if not cu.cuMemHostUnregister(base):
@@ -52,7 +56,10 @@ def free_host(context: p_void, base: p_char, length: uint64_t) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def enter_when_idle(context: p_void, mode: p_int) -> bint:
-    """False if the call is not to be made. Unless so, `leave(mode)` follows."""
+    """Enters the context, and waits for the default stream.
+
+    Returns False if the call must be skipped. Otherwise the caller must call `leave(mode)`.
+    """
     if not calls.enter_to_release(context, mode):
         return False
     await_default_stream(context)
@@ -66,10 +73,10 @@ def enter_when_idle(context: p_void, mode: p_int) -> bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def await_default_stream(context: p_void) -> cython.void:
-    """Returns when it is idle or, after a while, when it has at least moved on.
+    """Waits until the default stream is idle or, after a timeout, until it has made progress.
 
-    A stream that is never idle must not keep the memory for ever. One that stands still may be
-    waiting for a peer, which in turn waits for a copy that the call would hold up.
+    A stream that is never idle must not hold the memory for ever. But a stalled stream may be
+    waiting for a peer, which in turn waits for a copy that the release would block.
     """
     legacy = cast(p_void, cast(uintptr_t, streams.LEGACY))
     event: p_void = NULL

@@ -1,4 +1,4 @@
-"""The driver as a whole: its devices, and whose memory an address is."""
+"""The CUDA driver as a whole: its devices, and which of them an address belongs to."""
 
 import ctypes
 from ctypes import byref, c_int, c_uint
@@ -12,7 +12,7 @@ from pinwire.errors import UnavailableError
 
 
 class CudaRuntime(Runtime):
-    """It makes no context, which would cost device memory, until a device is opened."""
+    """Creates no context until a device is opened, since a context costs device memory."""
 
     def __init__(self) -> None:
         self._driver = driver = cu.Driver()

@@ -32,11 +32,11 @@ class CudaEvent(Event):
 
     def __dealloc__(self) -> None:
         if self.handle != NULL and calls.generation == fork.generation:
-            cu.cuEventDestroy_v2(self.handle)  # an event knows its context
+            cu.cuEventDestroy_v2(self.handle)  # this needs no current context
 
 
 def record(backend: object, context: uintptr_t, stream: uintptr_t) -> CudaEvent | None:
-    """An event for the stream's work, or None if it has none. 0 stands for all of the context's."""
+    """Returns an event for the stream's work, or None if it is idle. Stream 0 means all streams."""
     owner = cast(p_void, context)
     handle: p_void = NULL
     outcome = record_unless_idle(cast(p_void, stream), address(owner), address(handle))
@@ -50,7 +50,7 @@ def record(backend: object, context: uintptr_t, stream: uintptr_t) -> CudaEvent 
 
 
 def order(context: uintptr_t, first: uintptr_t, second: uintptr_t) -> None:
-    """Has `second` wait for `first`. What is being captured is not running, and needs no wait."""
+    """Makes `second` wait for `first`, unless `first` is being captured and so is not running."""
     owner = cast(p_void, context)
     event: p_void = NULL
     mode: cython.int = 0
@@ -65,7 +65,10 @@ def order(context: uintptr_t, first: uintptr_t, second: uintptr_t) -> None:
 @cython.nogil
 @cython.exceptval(check=False)
 def record_unless_idle(stream: p_void, context: pointer[p_void], event: pointer[p_void]) -> Outcome:
-    """An event has to be of its stream's context, which this leaves in `context`."""
+    """Records an event on the stream, unless it is idle.
+
+    An event must belong to its stream's context, which is returned in `context`.
+    """
     mode: cython.int = 0
     idle: bint = False
     outcome = enter(context[0], address(mode))
@@ -92,7 +95,7 @@ def record_unless_idle(stream: p_void, context: pointer[p_void], event: pointer[
     return outcome
 
 
-# The rest is for a thread that has entered a context.
+# The functions below must be called by a thread that has entered a context.
 
 
 def record_on(stream: p_void, context: p_void, event: pointer[p_void]) -> Outcome:
@@ -113,7 +116,7 @@ def record_on(stream: p_void, context: p_void, event: pointer[p_void]) -> Outcom
 
 
 def query_stream(stream: p_void, idle: pointer[bint]) -> Outcome:
-    """Fails for a stream that is being captured, where the query itself would spoil the capture."""
+    """Finds whether a stream is idle. It fails during a capture, which a query would invalidate."""
     capturing: cython.int = 0
     code = cu.cuStreamIsCapturing(stream, address(capturing))
     if code:
@@ -124,7 +127,7 @@ def query_stream(stream: p_void, idle: pointer[bint]) -> Outcome:
 
 
 def default_stream_is_idle() -> bint:
-    """The best sign of an idle device that is safe: to ask about all streams spoils a capture."""
+    """Approximates whether the device is idle, since querying all streams invalidates a capture."""
     idle: bint = False
     return not query_stream(cast(p_void, cast(uintptr_t, LEGACY)), address(idle)).code and idle
 

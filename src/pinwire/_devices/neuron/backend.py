@@ -60,7 +60,7 @@ class Neuron(Backend):
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to, origin = self._holder(target, nbytes), self._holder(source, nbytes)
         if not (to or origin):
-            # Nothing tells which side is the device's, so not even a write is safe.
+            # It is unknown which side is on the device, so not even a write is safe.
             raise ValueError(
                 f"cannot copy from {source:#x} to {target:#x}: neither is in a live tensor that "
                 f"pinwire allocated on {self.device}, and libnrt reads a tensor only by its handle"
@@ -68,14 +68,14 @@ class Neuron(Backend):
         self._call(self._driver.copy, target, source, nbytes, bool(to), bool(origin))
 
     def pin(self, address: int, length: int) -> Pin:
-        """libnrt reaches any host memory as it is."""
+        """Pins nothing, since libnrt can reach any host memory as it is."""
         return Pin(address, length, address, None)
 
     def unpin(self, pin: Pin) -> None:
         return
 
     def export_dmabuf(self, address: int, length: int) -> tuple[int, int]:
-        """After an `UnavailableError` the caller goes on with the address."""
+        """Exports a dma-buf. After an `UnavailableError`, the caller uses the plain address."""
         self.check()
         whole = self._holder(address, length)
         attempts = [(address, length, False)] if self._exports_part else []
@@ -123,7 +123,7 @@ class Neuron(Backend):
             raise self.error(*failure.args) from None
 
     def _holder(self, address: int, length: int) -> Allocation | None:
-        """The tensor that holds the whole range, or None if pinwire has none at its start."""
+        """Returns the tensor that holds the whole range, or None if none holds its start."""
         found = self._driver.find(address)
         if found is None:
             return None

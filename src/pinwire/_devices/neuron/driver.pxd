@@ -19,7 +19,7 @@ cdef enum:
     FRAMEWORK_NONE = 1
     UNINITIALIZED = 13
 
-# Failures that are not libnrt's own, whose statuses are positive.
+# pinwire's own failures are negative, since libnrt's statuses are positive.
 cdef enum:
     NO_HANDLE = -1
     NO_ADDRESS = -2
@@ -42,7 +42,7 @@ cdef class Driver:
     cdef Mutex turn
     cdef TensorTable table
     cdef uint64_t allocations
-    cdef int64_t started_in  # the fork generation, or -1
+    cdef int64_t started_in  # the fork generation that first used libnrt, or -1
 
     cdef bint forked(self) noexcept nogil
     cdef Outcome create(self, TensorEntry* entry) noexcept nogil

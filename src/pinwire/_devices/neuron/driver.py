@@ -1,7 +1,7 @@
 """Every call that needs an initialised libnrt, made without the GIL.
 
-The calls take turns, since libnrt does not promise to be safe for threads. That also keeps a tensor
-from being freed during a copy. The runtime is never closed: other code may have come to use it.
+A mutex serialises the calls, since libnrt does not promise to be thread-safe. That also keeps a
+tensor from being freed during a copy. The runtime is never closed, as other code may be using it.
 """
 
 import cython
@@ -82,16 +82,19 @@ class Driver:
         self.started_in = -1
 
     def check(self) -> None:
-        """Comes before any other call but `find`."""
+        """Raises in a forked child. Call it before any other method but `find`."""
         if self.forked():
             raise Failure("a call", FORKED)
 
     def forked(self) -> bint:
-        """If so, the locks may be held by threads that are gone, and no call may be made."""
+        """Returns whether this process was forked after libnrt was first used.
+
+        If so, no call may be made, since threads that are gone may hold the locks.
+        """
         return self.started_in >= 0 and self.started_in != fork.generation
 
     def find(self, start: uint64_t) -> tuple[int, int, int, int] | None:
-        """The core, base, length and generation of the tensor that holds the address."""
+        """Returns the core, base, length and generation of the tensor that holds the address."""
         entry = peek(address(self.table), start, 1)
         if entry == NULL:
             return None
@@ -127,7 +130,11 @@ class Driver:
         raise_failure(outcome)
 
     def export(self, start: uint64_t, length: uint64_t, first_form: bint) -> tuple[int, int]:
-        """A dma-buf's descriptor, and the offset of `start` in it. The library has that form."""
+        """Returns a dma-buf descriptor, and the offset of `start` in it.
+
+        `first_form` selects `nrt_get_dmabuf_fd` over its v2. The caller has checked that the
+        library has the selected function.
+        """
         fd: cython.int = -1
         offset: uint64_t = 0
         self.started_in = fork.generation
@@ -146,7 +153,7 @@ class Driver:
     def create(self, entry: pointer[TensorEntry]) -> Outcome:
         handle = address(entry.handle)
         lock(address(self.turn))
-        # Only a refusal shows that the application has not initialised the runtime itself.
+        # Only a failed call can show that the application has not initialised the runtime.
         status = self.nrt_tensor_allocate(
             PLACEMENT_DEVICE, entry.core, entry.length, "pinwire", handle
         )
@@ -191,7 +198,7 @@ class Driver:
     def copy_run(
         self, target: p_char, source: p_char, length: uint64_t, direction: cython.int
     ) -> Outcome:
-        """One call for each tensor that the run crosses."""
+        """Copies one run, with a call for each tensor that it crosses."""
         table = address(self.table)
         outcome = outcome_of(NULL, 0)
         to = origin = TensorEntry(0, 0, 0, NULL, 0)
@@ -229,7 +236,7 @@ class Driver:
         return outcome
 
     def store(self, target: p_char, source: p_char, length: uint64_t) -> Outcome:
-        """Writes to the application's own tensor, for which the caller vouches."""
+        """Writes to a tensor that the application allocated. The caller must validate the range."""
         ours = look_up(address(self.table), cast(uintptr_t, target), length)
         if ours.handle != NULL or self.nrt_memcpy_to_device == NULL:
             return outcome_of("nrt_tensor_write", NO_HANDLE)

@@ -1,4 +1,4 @@
-"""Loads libnrt and asks it what it answers before it is initialised."""
+"""Loads libnrt, and makes the queries that work before it is initialised."""
 
 import _ctypes
 import ctypes
@@ -48,7 +48,7 @@ class _Version(ctypes.Structure):
 
 
 class Library:
-    """Raises `UnavailableError`, and unloads the library again, unless it shows a core."""
+    """The loaded library. Without a core, it is unloaded again and `UnavailableError` is raised."""
 
     def __init__(self) -> None:
         try:

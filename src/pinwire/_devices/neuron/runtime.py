@@ -16,7 +16,7 @@ class NeuronRuntime(Runtime):
         return bytes(16)  # no two processes hold the same core
 
     def device_of(self, address: int) -> int | None:
-        """Knows only the tensors that pinwire allocated."""
+        """Returns the address's core, but only for tensors that pinwire allocated."""
         found = self._driver.find(address)
         return None if found is None else found[0]
 

@@ -1,6 +1,6 @@
-"""Finds the tensor at an address, which libnrt cannot do. It is the C library's balanced tree.
+"""Finds the tensor at an address, which libnrt cannot do, in a `tsearch` tree.
 
-A change holds both the GIL and the guard, so a reader needs only one of them.
+A writer holds both the GIL and the table's mutex, so a reader needs only one of them.
 """
 
 import cython
@@ -20,7 +20,7 @@ from cython.cimports.pinwire._linux.atomics import lock, unlock
 @cython.nogil
 @cython.exceptval(check=False)
 def compare(first: p_const_void, second: p_const_void) -> cython.int:
-    """Ranges that overlap are equal."""
+    """Orders ranges by address, and treats those that overlap as equal."""
     left, right = cast(pointer[TensorEntry], first), cast(pointer[TensorEntry], second)
     if left.base < right.base:
         return -1 if right.base - left.base >= left.length else 0
@@ -28,7 +28,7 @@ def compare(first: p_const_void, second: p_const_void) -> cython.int:
 
 
 def insert(table: pointer[TensorTable], entry: pointer[TensorEntry]) -> bint:
-    """The entry stays the caller's. False if it overlaps another, or without memory."""
+    """Adds an entry, which the caller still owns. Returns False on overlap or lack of memory."""
     lock(address(table.guard))
     node = cast(pointer[pointer[TensorEntry]], tsearch(entry, address(table.root), compare))
     unlock(address(table.guard))
@@ -42,14 +42,14 @@ def remove(table: pointer[TensorTable], entry: pointer[TensorEntry]) -> cython.v
 
 
 def peek(table: pointer[TensorTable], start: uint64_t, length: uint64_t) -> pointer[TensorEntry]:
-    """An entry that overlaps the range, or NULL. The caller holds the GIL or the guard."""
+    """Returns an entry that overlaps the range, or NULL. The caller holds the GIL or the mutex."""
     key = TensorEntry(start, length, 0, NULL, 0)
     node = cast(pointer[pointer[TensorEntry]], tfind(address(key), address(table.root), compare))
     return NULL if node == NULL else node[0]
 
 
 def look_up(table: pointer[TensorTable], start: uint64_t, length: uint64_t) -> TensorEntry:
-    """A copy of what `peek` finds, for callers without the GIL. Its handle is NULL for none."""
+    """Returns a copy of what `peek` finds, or one with a NULL handle. It needs no GIL."""
     found = TensorEntry(0, 0, 0, NULL, 0)
     lock(address(table.guard))
     entry = peek(table, start, length)

@@ -1,1 +1,1 @@
-"""AMD GPUs, through the HSA runtime, and through HIP for the streams of the user."""
+"""AMD GPUs, through the HSA runtime, and through HIP for the user's streams."""

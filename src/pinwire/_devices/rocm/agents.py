@@ -1,4 +1,4 @@
-"""The started runtime: its agents, and whose memory an address is."""
+"""The initialised HSA runtime: its agents, and which of them an address belongs to."""
 
 import ctypes
 import mmap
@@ -56,7 +56,7 @@ class Agents:
         return self._fork_generation != current_generation()
 
     def check(self) -> None:
-        # The runtime itself would say that device memory is the host's.
+        # After a fork, the runtime itself would report device memory as host memory.
         if self.inherited:
             raise UnavailableError(
                 "ROCm was started before this process was forked, and does not survive a fork; "
@@ -75,7 +75,10 @@ class Agents:
         return Block(base, info.sizeInBytes, info.agentOwner)
 
     def generation_of(self, block: Block) -> int:
-        """0 where no free would be reported: for imports, and for mapped virtual memory."""
+        """Returns the block's generation, or 0 if the runtime would not report its free.
+
+        That is the case for imported memory, and for mapped virtual memory.
+        """
         call = "hsa_amd_register_deallocation_callback"
         status, generation = allocation_ids.generation_of(block.base, self.hsa.addresses[call])
         if status and status != hsa.STATUS_ERROR_INVALID_ALLOCATION:
@@ -98,7 +101,7 @@ class Agents:
         self.dmabuf = self.hsa.has_dmabuf and self._kernel_has_dmabuf()
 
     def _probe_driver(self) -> None:
-        """If a framework started the runtime before a fork, only a call to the kernel shows it."""
+        """Fails if a framework started the runtime before a fork. Only a driver call shows that."""
         page = (ctypes.c_char * 1).from_buffer(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
         call = "hsa_amd_memory_lock"
         status = self.hsa.functions[call](page, mmap.PAGESIZE, None, 0, byref(c_void_p()))
@@ -111,7 +114,8 @@ class Agents:
     def _kernel_has_dmabuf(self) -> bool:
         call, answer = "hsa_system_get_info", c_bool()
         status = self.hsa.functions[call](hsa.AMD_SYSTEM_INFO_DMABUF_SUPPORTED, byref(answer))
-        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # too old to say; an export will tell
+        # The runtime is too old to say, so let an export find out.
+        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:
             return True
         if status:
             raise self.hsa.error(call, status)

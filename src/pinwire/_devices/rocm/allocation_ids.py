@@ -1,7 +1,7 @@
 """Numbers allocations, since HSA has no buffer ids and can repeat an IPC handle's bytes.
 
-An allocation stays in the table until the runtime reports its free. That report comes on any
-thread, even after the interpreter has gone, so nothing on its way takes the GIL.
+An allocation stays in the table until the runtime reports that it was freed. That callback comes on
+any thread, even after the interpreter has shut down, so it never takes the GIL.
 """
 
 import cython
@@ -35,7 +35,10 @@ def start() -> None:
 
 
 def generation_of(base: uint64_t, register_callback: size_t) -> tuple:
-    """A status, and the generation if that is 0. The runtime refuses what it cannot watch."""
+    """Returns a status and, if that is 0, the allocation's generation.
+
+    The status is an error for memory whose free the runtime cannot report.
+    """
     status: cython.int = 0
     generation: uint64_t = 0
     with cython.nogil:
@@ -50,7 +53,10 @@ def generation_of(base: uint64_t, register_callback: size_t) -> tuple:
 
 
 def export(base: uint64_t, length: size_t, generation: uint64_t, create: size_t) -> tuple:
-    """A status and the handle. A second export could break a peer's attach, so there is none."""
+    """Returns a status and the IPC handle.
+
+    The handle is cached, since a second export could break a peer's attach.
+    """
     status: cython.int = STATUS_ERROR_INVALID_ALLOCATION
     handle = cython.declare(IpcHandle)
     with cython.nogil:
@@ -81,7 +87,7 @@ def is_current(base: uint64_t, generation: uint64_t) -> bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def link_to(base: uint64_t) -> pointer[pointer[Watched]]:
-    """The link that points to the allocation's entry, or the empty one where it would go."""
+    """Returns the link to the allocation's entry, or the NULL link where it would go."""
     mixed: uint32_t = cast(uint32_t, base >> 12) * cast(uint32_t, 0x61C88647)
     link = address(buckets[mixed >> (32 - BUCKET_BITS)])
     while link[0] != NULL and link[0].base != base:

@@ -21,7 +21,7 @@ _STAGE_SIZE = 4 << 20
 
 
 class Owner:
-    """Frees an allocation when it is dropped. At exit the driver does that."""
+    """Frees an allocation when it is dropped. At exit, that is left to the driver."""
 
     def __init__(self, backend: Backend, agents: Agents, address: int) -> None:
         weakref.finalize(self, _free, backend, agents, address).atexit = False
@@ -159,13 +159,13 @@ class Rocm(Backend):
 
     def export_ipc(self, allocation: Allocation) -> bytes | None:
         self.check()
-        if not allocation.generation:  # nothing would say when a peer's mapping is stale
+        if not allocation.generation:  # a peer's stale mapping could not be detected
             return None
         call = "hsa_amd_ipc_memory_create"
         status, handle = allocation_ids.export(
             allocation.base, allocation.length, allocation.generation, self._hsa.addresses[call]
         )
-        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # also where the kernel lacks the IPC mode
+        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # or the kernel lacks this IPC mode
             return None
         if status and not allocation_ids.is_current(allocation.base, allocation.generation):
             raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
@@ -180,9 +180,10 @@ class Rocm(Backend):
         return self._hip
 
     def _pieces(self, address: int, nbytes: int) -> list[int]:
-        """The offset at which each device allocation in the range ends. Empty for host memory.
+        """Returns the offset at which each device allocation in the range ends; none for the host.
 
-        A copy is split there, since the runtime takes a range past an allocation for host memory.
+        A copy is split at these offsets, since the runtime treats a range that runs past an
+        allocation as host memory.
         """
         ends: list[int] = []
         done = 0
@@ -205,7 +206,7 @@ class Rocm(Backend):
             )
 
     def _upload_staged(self, target: int, source: int, nbytes: int) -> None:
-        """For a read-only source, which the driver may refuse to lock."""
+        """Uploads through a temporary buffer, as the driver may not lock a read-only source."""
         stage = ctypes.create_string_buffer(min(nbytes, _STAGE_SIZE))
         for done in range(0, nbytes, _STAGE_SIZE):
             size = min(nbytes - done, _STAGE_SIZE)

@@ -26,7 +26,7 @@ cdef struct PointerInfo:
 
 ctypedef void (*FreeCallback)(void*, void*) noexcept nogil
 
-# Each is the vendor's name, less hsa_.
+# Each type is named for the vendor's function, without the hsa_ prefix.
 ctypedef int (*amd_pointer_info)(void*, PointerInfo*, void*, void*, void*) noexcept nogil
 ctypedef int (*memory_copy)(void*, void*, size_t) noexcept nogil
 ctypedef int (*amd_memory_async_copy)(

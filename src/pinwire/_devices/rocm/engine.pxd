@@ -6,7 +6,7 @@ from pinwire._devices.rocm cimport calls
 cdef enum:
     MAX_SIGNALS = 1024
 
-# An allocation's addresses.
+# The address range of an allocation.
 cdef struct AllocationBounds:
     char* low
     char* high
@@ -28,7 +28,8 @@ cdef class RocmEngine(Engine):
     cdef char* bounce_on_device  # NULL until the buffer is locked
     cdef uint64_t signals[MAX_SIGNALS]
     cdef int created, busy       # how many signals there are, and how many have a copy
-    cdef Rows held               # one run within the device, which is not queued yet
+    # A copy within the device that is held back, in case the next one continues it.
+    cdef Rows held
 
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t size, int direction, AllocationBounds* extents

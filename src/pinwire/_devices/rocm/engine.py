@@ -1,9 +1,10 @@
 """Copies and IPC mappings for one AMD GPU.
 
-Each queued copy has a signal of its own. One that is shared could not tell which copies are still
-running after a failure, and without PCIe atomics the runtime overwrites it and does not subtract.
-The driver has only about 4,000 events for a process's signals, so the engine waits when
-MAX_SIGNALS are in use. Copies that lie end to end on both sides are joined, and take one.
+Each queued copy has a signal of its own. A shared signal could not tell which copies are still
+running after a failure, and without PCIe atomics the runtime overwrites a signal instead of
+decrementing it. The driver has only about 4,000 events for a process's signals, so the engine waits
+when MAX_SIGNALS are in use. Copies that are contiguous on both sides are merged, and share a
+signal.
 """
 
 import cython
@@ -104,7 +105,7 @@ class RocmEngine(Engine):
         if self.fork_generation != fork.generation:
             return checked("a copy in a forked child", calls.STATUS_ERROR)
         last = self.queue_held()
-        while self.busy:  # the newest first, since the others have then ended too, as a rule
+        while self.busy:  # wait for the newest first, since the others have usually ended by then
             value = self.wait_for_signal(
                 self.signals[self.busy - 1],
                 calls.SIGNAL_CONDITION_LT,
@@ -126,7 +127,10 @@ class RocmEngine(Engine):
         direction: cython.int,
         extents: pointer[AllocationBounds],
     ) -> Outcome:
-        """Splits at the ends of allocations: the runtime takes a range past one for host memory."""
+        """Copies one run, split at the ends of allocations.
+
+        The runtime would treat a range that runs past an allocation as host memory.
+        """
         outcome = checked(NULL, 0)
         while size and not outcome.code:
             part: uint64_t = size
@@ -146,7 +150,7 @@ class RocmEngine(Engine):
     def clip(
         self, start: p_char, size: pointer[uint64_t], extent: pointer[AllocationBounds]
     ) -> Outcome:
-        """Shortens `size` to the allocation at `start`. `extent` is the last one that was found."""
+        """Shortens `size` to end within the allocation at `start`. `extent` caches the last one."""
         info = cython.declare(calls.PointerInfo)
         if not extent.low <= start < extent.high:
             info.size = cython.sizeof(info)
@@ -165,7 +169,7 @@ class RocmEngine(Engine):
     def hold(
         self, target: p_char, source: p_char, size: uint64_t, extents: pointer[AllocationBounds]
     ) -> Outcome:
-        """Keeps a copy back until the next is known, which may continue it."""
+        """Holds a copy back, so that the next one can be merged with it if they are contiguous."""
         held = address(self.held)
         follows: bint = held.run != 0 and (
             target == held.target + held.run and source == held.source + held.run
@@ -188,11 +192,11 @@ class RocmEngine(Engine):
     def start(
         self, target: p_char, source: p_char, size: uint64_t, direction: cython.int
     ) -> Outcome:
-        """A copy to or from the host."""
+        """Starts a copy to or from the host. It blocks unless the host side is in `bounce`."""
         offset = cast(size_t, source if direction == UPLOAD else target) - cast(size_t, self.bounce)
         if offset >= BOUNCE_SIZE:
             outcome = checked("hsa_memory_copy", self.blocking_copy(target, source, size))
-            if outcome.code == calls.STATUS_ERROR:  # how it fails on memory that it cannot lock
+            if outcome.code == calls.STATUS_ERROR:  # the status for memory that it cannot lock
                 outcome.meaning = NEEDS_BOUNCE
             return outcome
         if direction == UPLOAD:
@@ -225,7 +229,7 @@ class RocmEngine(Engine):
         return checked("hsa_amd_memory_async_copy", status)
 
     def export_descriptor(self, base: uint64_t, length: uint64_t, fd: p_int) -> Outcome:
-        """No handle of ours is empty."""
+        """Always fails, since ROCm shares memory by IPC handle and never by descriptor."""
         return checked("hsa_amd_ipc_memory_create", calls.STATUS_ERROR_INVALID_ARGUMENT)
 
     def is_current(self, base: uint64_t, generation: uint64_t) -> bint:
@@ -249,8 +253,8 @@ class RocmEngine(Engine):
         status = self.attach(address(aligned), length, 1, address(self.gpu), address(mapped))
         if status:
             return checked("hsa_amd_ipc_memory_attach", status)
-        # The runtime may map less than it was asked to, and still report the length that it was
-        # given. Only the last byte tells.
+        # The runtime may map less than it was asked to, and still report the requested length. Only
+        # a query of the last byte shows that.
         extent, size = AllocationBounds(NULL, NULL), length
         outcome = self.clip(mapped + (length - 1), address(size), address(extent))
         if outcome.code == calls.STATUS_ERROR_INVALID_ALLOCATION or (

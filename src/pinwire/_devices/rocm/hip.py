@@ -1,4 +1,4 @@
-"""The user's streams, of which HSA knows nothing. HIP is used only if the process has loaded it."""
+"""Waits for the user's streams, which HSA cannot see. HIP is used only if already loaded."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from pinwire._devices.rocm.hsa import Hsa, address_of, bind
 from pinwire._devices.rocm.libraries import loaded_library
 from pinwire.errors import PinwireError, UnavailableError
 
-# Each is the vendor's name, less hip.
+# These are the vendor's constants, without the hip prefix.
 ERROR_OUT_OF_MEMORY = 2
 ERROR_NO_DEVICE = 100
 ERROR_NOT_READY = 600
@@ -37,7 +37,8 @@ class Hip:
     def __init__(self, path: str, hsa: Hsa, bus_ids: list[str]) -> None:
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
         self._functions = bind(library, REQUIRED)
-        own = getattr(library, "hsa_init", None)  # found in the libraries that it links to
+        # The lookup also searches the libraries that HIP links to.
+        own = getattr(library, "hsa_init", None)
         if own is not None and address_of(own) != hsa.addresses["hsa_init"]:
             raise UnavailableError(
                 f"{path} uses another copy of the HSA runtime than the one that was loaded first; "
@@ -46,7 +47,7 @@ class Hip:
         self._ordinals = match_devices([self._bus_id(n) for n in range(self._count())], bus_ids)
 
     def ordinal_of(self, bus_id: str) -> int | None:
-        """HIP_VISIBLE_DEVICES hides and reorders devices for HIP alone."""
+        """Returns HIP's number for the GPU, or None. HIP_VISIBLE_DEVICES affects only HIP."""
         return self._ordinals.get(bus_id)
 
     def wait(self, ordinal: int, stream: int | None, timeout: float | None) -> None:
@@ -67,7 +68,7 @@ class Hip:
     def _has_ended(self, event: c_void_p) -> bool:
         status = self._functions["hipEventQuery"](event)
         if status == ERROR_NOT_READY:
-            self._functions["hipGetLastError"]()  # or the user's next check would find it
+            self._functions["hipGetLastError"]()  # clear it, or the user's next check would see it
             return False
         self._check("hipEventQuery", status)
         return True
@@ -109,7 +110,10 @@ class Hip:
 
 
 def match_devices(of_hip: list[str], of_hsa: list[str]) -> dict[str, int]:
-    """HIP's ordinal for each of HSA's PCI addresses. A wrong guess would skip a stream's work."""
+    """Maps HSA's PCI addresses to HIP's ordinals.
+
+    It raises if a match is ambiguous, since a wrong guess would skip a stream's work.
+    """
     ordinals: dict[str, int] = {}
     for ordinal, bus_id in enumerate(of_hip):
         found = [known for known in of_hsa if known == bus_id]

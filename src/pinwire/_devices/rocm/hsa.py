@@ -11,7 +11,7 @@ from pinwire.errors import PinwireError, UnavailableError
 
 SONAME = "libhsa-runtime64.so.1"
 
-# Each is the vendor's name, less HSA_.
+# These are the vendor's constants, without the HSA_ prefix.
 STATUS_ERROR = 0x1000
 STATUS_ERROR_INVALID_ARGUMENT = 0x1001
 STATUS_ERROR_INVALID_ALLOCATION = 0x1003
@@ -49,11 +49,11 @@ class PointerInfo(ctypes.Structure):
     )
 
 
-# An agent, a pool or a signal: a structure of one such field, which is passed as the field is.
+# An agent, a pool or a signal is a struct of one uint64, which is passed like a plain uint64.
 Handle = c_uint64
 Visitor = ctypes.CFUNCTYPE(c_int, Handle, c_void_p)
 
-# The result, then the arguments.
+# Each tuple holds the result type, and then the argument types.
 REQUIRED: dict[str, tuple[Any, ...]] = {
     "hsa_init": (c_int,),
     "hsa_shut_down": (c_int,),
@@ -120,13 +120,13 @@ class Hsa:
             raise self.error(name, status)
 
     def get(self, name: str, kind: Callable[[], Any], *args: object) -> Any:
-        """For a call whose last argument receives its answer."""
+        """Makes a call whose last argument receives the result, and returns that result."""
         answer = kind()
         self.call(name, *args, byref(answer))
         return answer.value
 
     def collect(self, name: str, *args: object) -> list[int]:
-        """For a call that visits agents or pools."""
+        """Makes a call that iterates over agents or pools, and returns their handles."""
         handles: list[int] = []
 
         def visit(handle: int, data: object) -> int:

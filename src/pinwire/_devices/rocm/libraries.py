@@ -10,7 +10,7 @@ from cython.cimports.pinwire._devices.rocm.libraries import Search, dl_iterate_p
 
 
 def loaded_library(prefix: bytes) -> object:
-    """The path of the first whose file name starts so, or None."""
+    """Returns the path of the first library whose file name starts with `prefix`, or None."""
     search = cython.declare(Search)
     search.prefix, search.length = prefix, len(prefix)
     with cython.nogil:

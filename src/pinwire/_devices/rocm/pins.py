@@ -17,16 +17,16 @@ class Lock(NamedTuple):
 
 
 class Pins:
-    """An unlock names only a pointer, so it cannot choose among locks that start there.
+    """Keeps locks apart, since HSA's unlock takes only a pointer and not a length.
 
-    A lock whose start is taken by one of another length therefore starts a few bytes later,
+    If a lock of another length starts at the same address, the new one starts a few bytes later,
     which locks the same pages.
     """
 
     def __init__(self, agents: Agents) -> None:
         self._agents = agents
         self._guard = threading.RLock()  # a finaliser may unpin in the middle of a call
-        self._ends: dict[int, list[int]] = {}  # of the locks at each start; they are all equal
+        self._ends: dict[int, list[int]] = {}  # the ends of the locks at each start, all equal
 
     def pin(self, address: int, length: int) -> Pin:
         allocations = self._allocations_in(address, address + length)

@@ -17,7 +17,7 @@ class RocmRuntime(Runtime):
         self.version, self.count = self._agents.version, len(self._agents.gpus)
 
     def identity(self, number: int) -> bytes:
-        # Some GPUs have no UUID, and the partitions of one may share theirs.
+        # Some GPUs have no UUID, and the partitions of one GPU may share a UUID.
         gpu = self._agents.gpus[number]
         return hashlib.blake2b(gpu.uuid + gpu.bus_id.encode(), digest_size=16).digest()
 

@@ -35,7 +35,7 @@ CODES = {name: code for code, name in BYTE_TYPES.items()} | {
 
 
 def export(placed: object, device: tuple, max_version: object, copied: bool) -> object:
-    """The capsule, or whoever consumes it, keeps `placed` alive."""
+    """Returns a capsule for the `Strided` array `placed`, which it or its consumer keeps alive."""
     dtype, shape = placed.dtype, placed.shape
     if dtype.name not in CODES or not dtype.isnative:
         raise BufferError(f"DLPack has no type for {dtype}")
@@ -84,7 +84,7 @@ def export(placed: object, device: tuple, max_version: object, copied: bool) -> 
 @cython.nogil
 @cython.exceptval(check=False)
 def release(block: p_void, owner: p_void) -> cython.void:
-    """Any thread may call this, even after the interpreter has ended and taken the owner along."""
+    """Frees an export. Any thread may call this, even after the interpreter has shut down."""
     free(block)
     if Py_IsInitialized():
         state = PyGILState_Ensure()
@@ -110,7 +110,7 @@ def delete_versioned(managed: pointer[Versioned]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def destroy_capsule(capsule: pointer[PyObject]) -> cython.void:
-    """A consumer renames the capsule, and calls the deleter itself."""
+    """Frees an unconsumed capsule. A consumer renames the capsule and calls the deleter itself."""
     if PyCapsule_IsValid(capsule, b"dltensor"):
         delete_legacy(cast(pointer[Legacy], PyCapsule_GetPointer(capsule, b"dltensor")))
     elif PyCapsule_IsValid(capsule, b"dltensor_versioned"):

@@ -1,4 +1,4 @@
-"""Views a DLPack producer's memory: as a NumPy array of any dtype, or as a `Description`."""
+"""Imports a DLPack array: as a NumPy array on the host, or as a `Description` on a device."""
 
 import cython
 import numpy as np
@@ -38,11 +38,14 @@ BYTE_TYPES = {
 
 
 def import_array(producer: object) -> object:
-    """The capsule is kept unconsumed, so its own destructor calls the deleter, once."""
+    """Views the producer's memory.
+
+    The capsule is kept but never marked as consumed, so its own destructor calls the deleter once.
+    """
     asked = {}
     if hasattr(producer, "__dlpack_device__"):
         kind = kind_of(producer.__dlpack_device__()[0])
-        if kind in DEFAULT_STREAMS:  # the producer makes that one wait for its own
+        if kind in DEFAULT_STREAMS:  # the producer makes this stream wait for its pending work
             asked["stream"] = DEFAULT_STREAMS[kind]
     try:
         try:
@@ -61,7 +64,7 @@ def import_array(producer: object) -> object:
     managed = cast(pointer[Versioned], PyCapsule_GetPointer(capsule, b"dltensor_versioned"))
     if managed.major != 1:
         raise TypeError(f"an array in DLPack version {managed.major}, where 1 is understood")
-    # What is written to a copy would never reach the producer.
+    # A copy counts as read-only, since writes to it would never reach the producer.
     return wrap(address(managed.tensor), capsule, not managed.flags & (READ_ONLY | COPIED))
 
 

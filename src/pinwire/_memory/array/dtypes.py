@@ -1,7 +1,7 @@
-"""Dtypes as text that a peer can safely read.
+"""Encodes dtypes as text that a peer can parse safely.
 
-The first line is equal exactly when the dtypes are. A second line has what NumPy's equality
-ignores, if there is any: metadata, `align=True` and `np.record`.
+Two dtypes have the same first line exactly when they are equal. An optional second line holds the
+traits that NumPy's equality ignores: metadata, `align=True` and `np.record`.
 """
 
 import ast
@@ -28,7 +28,7 @@ _texts: dict[int, tuple[bytes, list[tuple[np.dtype[Any], object]]]] = {}
 
 
 def named(name: str) -> np.dtype[Any] | None:
-    """The dtype of that name in NumPy or in ml_dtypes, which takes long to import."""
+    """Looks up a dtype by name: in NumPy first, since ml_dtypes is slow to import."""
     if name in np.sctypeDict:
         return np.dtype(name)
     kind = vars(importlib.import_module("ml_dtypes")).get(name)
@@ -40,7 +40,7 @@ def is_extended(dtype: np.dtype[Any]) -> bool:
 
 
 def parts_of(dtype: np.dtype[Any]) -> Iterator[np.dtype[Any]]:
-    """The dtypes that it is made of, and last itself."""
+    """Yields the dtypes nested in `dtype`, and then `dtype` itself."""
     if dtype.subdtype is not None:
         yield from parts_of(dtype.subdtype[0])
     for name in dtype.names or ():
@@ -59,7 +59,7 @@ def describe(dtype: np.dtype[Any]) -> object:
 
 
 def traits_of(dtype: np.dtype[Any]) -> list[Traits]:
-    """For each of its parts, what equality ignores."""
+    """Returns the traits that NumPy's equality ignores, for each dtype in `parts_of(dtype)`."""
     return [
         (part.isalignedstruct, part.type is np.record, dict(part.metadata or {}))
         for part in parts_of(dtype)
@@ -91,7 +91,7 @@ def build(description: Any, traits: Iterator[Traits]) -> np.dtype[Any]:
 
 
 def is_literal(value: object) -> bool:
-    """Whether it can be sent as metadata."""
+    """Whether the value is a Python literal that is short enough to send as dtype metadata."""
     text = ascii(value)
     with suppress(ValueError, SyntaxError, RecursionError):
         return len(text) <= _MAX_TRAITS and bool(ast.literal_eval(text) == value)
@@ -99,9 +99,10 @@ def is_literal(value: object) -> bool:
 
 
 def to_text(dtype: np.dtype[Any]) -> bytes:
-    """Raises TypeError for a dtype whose bytes would mean nothing in another process.
+    """Encodes a dtype. Raises TypeError if its items would mean nothing in another process.
 
-    The cache goes by identity, since equal dtypes can differ, and one's fields can be renamed.
+    The cache is keyed by identity, since equal dtypes can differ in their traits. A hit also checks
+    the field names, since they can be changed in place.
     """
     known = _texts.get(id(dtype))
     if known is not None:
@@ -132,11 +133,11 @@ def _write(dtype: np.dtype[Any]) -> bytes:
 
 
 def from_text(text: bytes) -> np.dtype[Any]:
-    """Raises ValueError for anything but the dtype of an array of plain data.
+    """Decodes a dtype. Raises ValueError unless the text describes a dtype of plain data.
 
-    Each result that a user could change is a new one.
+    A dtype with fields or metadata is mutable, so each call returns a new copy of it.
     """
-    if b": " in text.partition(b"\n")[2]:  # which is metadata
+    if b": " in text.partition(b"\n")[2]:  # only a metadata dict contains ": "
         return _read.__wrapped__(text)
     dtype = _read(text)
     return dtype if dtype.names is None else dtype.newbyteorder("|")

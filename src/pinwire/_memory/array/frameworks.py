@@ -1,4 +1,4 @@
-"""PyTorch, CuPy and JAX, none of which is imported until one of its arrays is met."""
+"""Adapters for PyTorch, CuPy and JAX, none of which is imported until an array needs it."""
 
 import sys
 from functools import cache
@@ -12,7 +12,8 @@ from pinwire._memory.array import dtypes
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import UnavailableError
 
-_OPAQUE = "torch."  # names the one field of the NumPy dtype that stands for a PyTorch-only one
+# A dtype that only PyTorch has becomes a NumPy dtype with one field, whose name has this prefix.
+_OPAQUE = "torch."
 
 
 def refuse_device(device: object) -> UnavailableError:
@@ -27,7 +28,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 @cache
 def has_gpus(framework: str) -> bool:
-    """Whether "torch" or "jax" could wrap GPU memory: each has builds for the host alone."""
+    """Whether "torch" or "jax" can use a GPU here. Both also come in CPU-only builds."""
     try:
         module = __import__(framework)
         return bool(module.cuda.is_available() if framework == "torch" else module.devices("gpu"))
@@ -37,25 +38,28 @@ def has_gpus(framework: str) -> bool:
 
 
 def current_torch_stream(backend: Backend) -> int:
-    """As DLPack numbers it. `torch.cuda.current_stream` takes as long as a 4 MiB copy."""
+    """Returns PyTorch's current stream, in DLPack's numbering.
+
+    It uses a private call, since `torch.cuda.current_stream` takes as long as a 4 MiB copy.
+    """
     stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(backend.dlpack_number)
     return stream or DEFAULT_STREAMS[backend.device.kind]
 
 
 def current_cupy_stream(backend: Backend) -> int:
-    """As DLPack numbers it."""
+    """Returns CuPy's current stream, in DLPack's numbering."""
     stream: int = sys.modules["cupy"].cuda.get_current_stream(backend.dlpack_number).ptr
     return stream or DEFAULT_STREAMS[backend.device.kind]
 
 
 def empty_caches(backend: Backend) -> None:
-    """Has PyTorch and CuPy give back what they keep idle on the current device."""
+    """Makes PyTorch and CuPy release their cached memory on the current device."""
     if backend.device.kind not in DEFAULT_STREAMS:
         return
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
     if (cupy := sys.modules.get("cupy")) and backend.device.kind == "cuda":
-        with suppress(RuntimeError):  # a CuPy that cannot use this driver keeps nothing
+        with suppress(RuntimeError):  # if CuPy cannot use this driver, it has nothing cached
             cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -65,7 +69,7 @@ def is_plain_tensor(tensor: Any) -> bool:
 
 
 def explain_tensor(tensor: Any) -> Exception:
-    """The error for a tensor that is not dense memory of the host or of a GPU."""
+    """Returns the error for a tensor that is not dense memory on the host or a GPU."""
     if tensor.is_meta:
         return TypeError("a tensor on the meta device, which has no data")
     if not (tensor.is_cpu or tensor.is_cuda):
@@ -76,7 +80,7 @@ def explain_tensor(tensor: Any) -> Exception:
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
-    """None for a quantized dtype, whose bytes mean nothing without their scale."""
+    """Converts a PyTorch dtype. Returns None for a quantized one, whose bytes need their scale."""
     name = str(dtype).removeprefix(_OPAQUE)
     if name.startswith(("qint", "quint")):
         return None
@@ -99,7 +103,7 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def to_torch(array: np.ndarray[Any, Any]) -> Any:
-    torch = __import__("torch")  # which waits if another thread is importing it
+    torch = __import__("torch")  # unlike sys.modules, this waits for another thread's import
     dtype = torch_dtype(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
@@ -109,7 +113,7 @@ def to_torch(array: np.ndarray[Any, Any]) -> Any:
 
 
 def mark_written(tensors: list[Any]) -> None:
-    """So that autograd notices a saved tensor that a receive has overwritten."""
+    """Bumps the tensors' versions, so that autograd notices that a receive overwrote them."""
     increment = sys.modules["torch"].autograd.graph.increment_version
     try:
         increment(tensors)
@@ -121,7 +125,7 @@ def mark_written(tensors: list[Any]) -> None:
 
 
 def from_jax(array: Any) -> np.ndarray[Any, Any] | None:
-    """None for an array on one GPU."""
+    """Returns a NumPy view of a JAX array on the host, or None for an array on one GPU."""
     if not isinstance(array.dtype, np.dtype):
         raise TypeError(f"a JAX array of dtype {array.dtype}")
     if is_instance(array, "jax.core", "Tracer"):
@@ -146,13 +150,13 @@ def to_jax(array: np.ndarray[Any, Any]) -> Any:
 
 
 def wide_jax() -> Any:
-    """A context without which JAX would narrow 64-bit values, and not say so."""
+    """Returns a context that stops JAX from silently narrowing 64-bit values."""
     jax = sys.modules["jax"]
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 def weaken(array: Any) -> Any:
-    """Makes a JAX array weakly typed, as a Python number is. No public function of JAX's does."""
+    """Makes a JAX array weakly typed, like a Python number. JAX has no public call for this."""
     if not is_instance(array, "jax", "Array"):
         return array
     with wide_jax():

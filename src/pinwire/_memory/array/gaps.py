@@ -1,4 +1,7 @@
-"""The gaps of a structured dtype, which in a view such as `table[["x", "y"]]` are other fields."""
+"""Handles the gaps between the fields of a structured dtype.
+
+Gaps are not always padding: in a view such as `table[["x", "y"]]` they hold the other fields.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +12,7 @@ Array = np.ndarray[Any, Any]
 
 
 def may_be_foreign(value: object) -> bool:
-    """Whether it has gaps that are not known to be its own padding."""
+    """Whether the array has gaps that may hold other data, and not just its own padding."""
     if not isinstance(value, np.ndarray | memoryview):
         return False
     array = np.asarray(value)
@@ -20,7 +23,10 @@ def may_be_foreign(value: object) -> bool:
 
 
 def hides_fields(value: object, as_target: bool) -> bool:
-    """Whether its gaps are known to be other fields or, for a source, to hold pointers."""
+    """Whether the array's gaps are known to hold other fields of its base array.
+
+    For a source, this counts only if the base array holds pointers to Python objects.
+    """
     if not isinstance(value, np.ndarray) or value.dtype.names is None:
         return False
     others = [
@@ -38,7 +44,10 @@ def without_gaps(array: Array) -> Array:
 
 
 def assign(value: object, data: bytes, check: bool) -> bool:
-    """Fills the fields alone. To `check` is only to find out whether they hold `data`."""
+    """Copies `data` into the array's fields, and leaves the gaps untouched.
+
+    With `check`, it writes nothing, and returns whether the fields already hold `data`.
+    """
     array = np.asarray(value)
     items = np.frombuffer(data, array.dtype)
     if items.size < array.size:

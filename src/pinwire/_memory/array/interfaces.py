@@ -1,6 +1,7 @@
-"""What another library says of a device array, before the driver has been asked.
+"""Describes a device array as its library reports it, before the driver has been asked.
 
-A TypeError's or a ValueError's text says what the value is, as a noun.
+The text of a TypeError or a ValueError is a noun phrase, such as "a masked CUDA array", which the
+caller puts into its own message.
 """
 
 import operator
@@ -16,8 +17,8 @@ NO_STREAM = -1
 
 
 class Description(NamedTuple):
-    kind: str  # of device
-    number: int  # of the device; it counts only for an empty array, which has no address
+    kind: str  # the kind of device, such as "cuda"
+    number: int  # the device's number, used only for an empty array, which has no address
     owner: object  # keeps the memory alive
     address: int
     shape: Sequence[int]
@@ -28,7 +29,7 @@ class Description(NamedTuple):
 
 
 def from_cuda_interface(array: Any) -> Description:
-    """By the CUDA array interface, which names a stream only from version 3 on."""
+    """Reads `__cuda_array_interface__`, which names a stream only from version 3 on."""
     try:
         fields = dict(array.__cuda_array_interface__)
         address, read_only = fields["data"]

@@ -1,13 +1,13 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Rows
-from pinwire._linux.atomics cimport claim_line
+from pinwire._linux.atomics cimport prefetch_for_write
 from pinwire._linux.memcpy cimport copy_cached, prefetch
 from posix.uio cimport iovec
 
 cdef enum:
     MAX_AXES = 64
-    AHEAD = 64            # runs between a prefetch and its use
-    MAX_NEIGHBOURS = 64  # indices that are looked at for one stripe
+    AHEAD = 64            # how many runs ahead a strided copy prefetches
+    MAX_NEIGHBOURS = 64  # the most consecutive indices that are merged into one stripe
 
 cdef struct Axis:
     int64_t length
@@ -20,18 +20,18 @@ cdef struct Piece:
     uint64_t run
     Axis* axes       # innermost first; NULL if there is one run
     int ndim
-    int device       # 0 for the host; see accelerators.py
+    int device       # 0 for the host; otherwise a number from device/registry.py
     int64_t* index   # if not NULL, the positions taken along one axis
-    int indexed      # that axis
+    int indexed      # the axis that `index` selects along
 
-# Runs at even steps.
+# `count` contiguous runs of `run` bytes each, which start `step` bytes apart.
 cdef struct Stripe:
     char* place
     uint64_t run
     uint64_t count
     int64_t step
 
-# A position in a row of pieces.
+# A byte position in an array of pieces.
 cdef struct Cursor:
     Piece* first
     Piece* piece
@@ -80,7 +80,7 @@ cdef inline void start(Cursor* cursor, Piece* pieces) noexcept nogil:
 
 
 cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
-    # Moves to the piece that holds the next byte. There must be one.
+    # Moves to the piece that holds the next byte, which must exist, and returns its bytes left.
     while cursor.piece.nbytes == cursor.offset:
         cursor.piece += 1
         cursor.offset = 0
@@ -88,10 +88,10 @@ cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
 
 
 cdef inline void copy_runs(Rows rows, size_t run) noexcept nogil:
-    # Processors do not foresee strides that leave the page.
+    # Prefetch explicitly, since hardware prefetchers do not follow strides across pages.
     for _ in range(rows.count):
         prefetch(rows.source + AHEAD * rows.source_step)
-        claim_line(rows.target + AHEAD * rows.target_step)
+        prefetch_for_write(rows.target + AHEAD * rows.target_step)
         copy_cached(rows.target, rows.source, run)
         rows.target += rows.target_step
         rows.source += rows.source_step

@@ -1,6 +1,7 @@
-"""Copies between flat memory and arrays of any layout, from any byte to any byte.
+"""Copies between flat memory and arrays of any layout, starting and stopping at any byte.
 
-No function here knows where a row of pieces ends: callers never ask for more than it holds.
+No function here knows where an array of pieces ends, so callers must never ask for more bytes than
+it holds.
 """
 
 import cython
@@ -9,7 +10,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._devices.engine import Rows
-from cython.cimports.pinwire._linux.memcpy import copy_cached, copy_past_cache
+from cython.cimports.pinwire._linux.memcpy import copy_cached, copy_nontemporal
 from cython.cimports.pinwire._memory.array.layout import (
     GATHER,
     GATHER_NONTEMPORAL,
@@ -92,7 +93,10 @@ def skip(cursor: pointer[Cursor], size: uint64_t) -> cython.void:
 def list_runs(
     cursor: Cursor, size: uint64_t, runs: pointer[iovec], count: pointer[uint64_t]
 ) -> uint64_t:
-    """Lists the next `size` bytes in at most `count` runs; gives the bytes and runs listed."""
+    """Lists the next `size` bytes as at most `count[0]` iovecs.
+
+    Returns how many bytes were listed, and leaves the number of iovecs in `count[0]`.
+    """
     listed: uint64_t = 0
     used: uint64_t = 0
     end: p_char = NULL
@@ -116,7 +120,7 @@ def list_runs(
 
 
 def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
-    """Without merging any."""
+    """Counts the runs in pieces that total `size` bytes, without merging adjacent ones."""
     count: uint64_t = 0
     while size:
         if pieces.nbytes:
@@ -129,7 +133,10 @@ def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
 def pair_rows(
     target: pointer[Cursor], source: pointer[Cursor], size: uint64_t, rows: pointer[Rows]
 ) -> uint64_t:
-    """Describes as much of the next `size` bytes as one regular copy can, and moves past that."""
+    """Fills `rows` with as much of the next `size` bytes as one 2D copy can move.
+
+    Advances both cursors past those bytes, and returns how many they are.
+    """
     size = min(size, left_in_piece(target), left_in_piece(source))
     to = stripe_at(target.piece, target.offset, size)
     origin = stripe_at(source.piece, source.offset, to.run * to.count)
@@ -157,7 +164,7 @@ def copy_between(
         if nontemporal and min(source.piece.run, target.piece.run) >= 1024:
             part = pair_rows(target, source, part, address(rows))
             for _ in range(rows.count):
-                copy_past_cache(rows.target, rows.source, rows.run)
+                copy_nontemporal(rows.target, rows.source, rows.run)
                 rows.target += rows.target_step
                 rows.source += rows.source_step
         elif source.piece.axes == NULL:
@@ -186,7 +193,10 @@ def copy_piece(target: pointer[Piece], source: pointer[Piece]) -> cython.void:
 
 
 def extent_of(piece: pointer[Piece], lowest: pointer[int64_t]) -> uint64_t:
-    """The bytes from its lowest to its highest. It sets the offset of the lowest from its base."""
+    """Returns the size of the address range that the piece spans, gaps included.
+
+    Stores the offset of its lowest byte from `piece.base` in `lowest`.
+    """
     size: uint64_t = piece.nbytes if piece.axes == NULL else piece.run
     lowest[0] = 0
     for axis in range(0 if piece.axes == NULL else piece.ndim):
@@ -197,7 +207,7 @@ def extent_of(piece: pointer[Piece], lowest: pointer[int64_t]) -> uint64_t:
 
 
 def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:
-    """Also checks that the piece makes sense, since a peer may have described it."""
+    """Whether the piece lies in the range. It is validated too, as it may be untrusted input."""
     low: uint64_t = piece.base - first
     if low > length or not 0 < piece.run <= length - low:
         return False
@@ -222,9 +232,9 @@ def lies_within(piece: pointer[Piece], first: p_char, length: uint64_t) -> bint:
 def are_alike_and_dense(
     target: pointer[Piece], source: pointer[Piece], lowest: pointer[int64_t]
 ) -> bint:
-    """Whether two strided pieces permute one run in the same way, as two `channels_last` arrays do.
+    """Whether two strided pieces have the same layout and no gaps, as `channels_last` arrays may.
 
-    That run then starts `lowest` bytes from each base.
+    If so, one flat copy is enough, and it starts `lowest` bytes from each base.
     """
     if target.axes == NULL or target.index != NULL or source.index != NULL:
         return False
@@ -253,7 +263,10 @@ def find_strides(
     shape: pointer[int64_t],
     strides: pointer[int64_t],
 ) -> bint:
-    """Undoes `describe`, for a shape of as many bytes. False if no array has that piece."""
+    """Recovers strides from a piece and a shape of the same size: the inverse of `describe`.
+
+    Returns False if no array of that shape has this piece.
+    """
     if piece.run % itemsize:
         return False
     rest = Axis(piece.run // itemsize, itemsize)
@@ -274,7 +287,7 @@ def find_strides(
 @cython.nogil
 @cython.exceptval(check=False)
 def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe:
-    """The stripe that starts at a byte, and has at most `size` bytes, which the piece holds."""
+    """Returns the stripe at `offset`, of at most `size` bytes. The piece must hold that many."""
     if piece.axes == NULL:
         return Stripe(piece.base + offset, size, 1, 0)
     row_left: uint64_t = 0
@@ -299,7 +312,10 @@ def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe
 @cython.nogil
 @cython.exceptval(check=False)
 def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t]) -> p_char:
-    """The address of a byte, and how many runs its row has from its run on."""
+    """Returns the address of the byte at `offset`.
+
+    Stores in `row_left` how many runs remain along the innermost axis, counting the current one.
+    """
     index: int64_t = offset // piece.run
     place = piece.base + offset % piece.run
     for number in range(piece.ndim):
@@ -323,9 +339,9 @@ def copy_flat(array: p_char, flat: p_char, size: uint64_t, how: Copy) -> cython.
     elif how == SCATTER:
         copy_cached(array, flat, size)
     elif how == GATHER_NONTEMPORAL:
-        copy_past_cache(flat, array, size)
+        copy_nontemporal(flat, array, size)
     else:
-        copy_past_cache(array, flat, size)
+        copy_nontemporal(array, flat, size)
 
 
 @cython.cfunc
@@ -355,7 +371,7 @@ def copy_strided(
 @cython.nogil
 @cython.exceptval(check=False)
 def copy_rows(rows: pointer[Rows]) -> cython.void:
-    # A constant size becomes one move instead of a call.
+    # With a constant size, the compiler emits one move instead of a call to memcpy.
     if rows.run == 8:
         copy_runs(rows[0], 8)
     elif rows.run == 4:

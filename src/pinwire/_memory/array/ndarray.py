@@ -30,7 +30,7 @@ def array_over(
     writable: bint,
 ) -> object:
     """An array of memory that `owner` keeps alive. NULL strides mean C order."""
-    Py_INCREF(dtype)  # NumPy takes this reference
+    Py_INCREF(dtype)  # NumPy steals this reference
     array = PyArray_NewFromDescr(
         address(PyArray_Type),
         cast(pointer[PyArray_Descr], dtype),
@@ -55,5 +55,5 @@ def array_at(owner: object, start: int, shape: tuple, strides: tuple, dtype: obj
     for axis in range(len(shape)):
         lengths[axis], steps[axis] = shape[axis], strides[axis]
     data = cast(p_char, cast(uintptr_t, start))
-    # In a tuple, since NumPy would follow an array to its base and could drop the array itself.
+    # Wrap the owner in a tuple. If it is an array, NumPy would keep only its base alive.
     return array_over(data, (owner,), dtype, len(shape), lengths, steps, True)

@@ -1,4 +1,4 @@
-"""Whether strided arrays share a byte. The answer is exact, or True if that takes too long."""
+"""Tests whether strided arrays share a byte. If an exact answer takes too long, it is True."""
 
 import cython
 from cython import NULL, address, bint, cast, pointer
@@ -8,7 +8,7 @@ from cython.cimports.pinwire._memory.array.overlap import Outline
 
 
 def may_overlap(first: pointer[Piece], second: pointer[Piece], effort: pointer[int64_t]) -> bint:
-    """`effort` is how many more steps may be taken."""
+    """`effort` is the remaining budget of search steps. Once it is spent, the answer is True."""
     if not first.nbytes or not second.nbytes:
         return False
     one = cython.declare(Outline)
@@ -66,7 +66,10 @@ def meet(
     gap: int64_t,
     effort: pointer[int64_t],
 ) -> bint:
-    """For so many of the inner axes of each, where the second starts `gap` bytes later."""
+    """Whether the inner `ndim` axes of `first` overlap the inner `other_ndim` axes of `second`.
+
+    `second` starts `gap` bytes after `first`.
+    """
     effort[0] -= 1
     if gap >= first.extents[ndim] or -gap >= second.extents[other_ndim]:
         return False

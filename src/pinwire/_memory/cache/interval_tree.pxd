@@ -6,12 +6,12 @@ cdef struct Range:
     uint64_t end
     Range* same_bucket
     int space
-    uint32_t rank    # random; no child outranks its parent
+    uint32_t rank    # the treap's random priority; no child outranks its parent
     uint64_t reach   # the greatest `end` in this subtree
     Range* left
     Range* right
 
-# All zeros is an empty index.
+# A zeroed struct is an empty index.
 cdef struct Index:
     Range* root
     Range** buckets

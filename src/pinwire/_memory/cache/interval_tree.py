@@ -21,7 +21,7 @@ def add(index: pointer[Index], item: pointer[Range]) -> cython.void:
     if index.count > index.bucket_count:
         size = prime_above(2 * index.count + 16)
         grown = cast(pointer[pointer[Range]], calloc(size, sizeof(pointer[Range])))
-        if grown != NULL:  # without memory, searches are only slower
+        if grown != NULL:  # if out of memory, keep the old buckets: searches are only slower
             free(index.buckets)
             index.buckets, index.bucket_count = grown, size
             fill_buckets(index, index.root)
@@ -47,9 +47,9 @@ def clear(index: pointer[Index]) -> cython.void:
 
 
 def fetch_ahead(index: pointer[Index], start: uint64_t) -> cython.void:
-    """Has the processor start to load the range at `start`, and the struct that it is part of."""
+    """Prefetches the range that starts at `start`, and the struct that it is embedded in."""
     if index.bucket_count:
-        item = cast(uintptr_t, bucket_of(index, start)[0])  # it may be NULL
+        item = cast(uintptr_t, bucket_of(index, start)[0])  # prefetching NULL is harmless
         for offset in range(-64, 192, 64):
             prefetch(cast(p_char, item + offset))
 
@@ -68,7 +68,10 @@ def containing(
 def overlapping(
     index: pointer[Index], space: cython.int, start: uint64_t, end: uint64_t, after: pointer[Range]
 ) -> pointer[Range]:
-    """The lowest range that overlaps, or the next one `after` a range that may have left since."""
+    """Returns the first overlapping range, or the next one after `after` if that is not NULL.
+
+    `after` may have been removed from the index in the meantime.
+    """
     return search(index.root, space, end - 1, start + 1, after)
 
 
@@ -199,7 +202,7 @@ def scramble(value: uint64_t) -> uint64_t:
 @cython.nogil
 @cython.exceptval(check=False)
 def bucket_of(index: pointer[Index], start: uint64_t) -> pointer[pointer[Range]]:
-    """Neighbouring pages get neighbouring buckets. The prime count spreads any other stride."""
+    """Adjacent pages get adjacent buckets, and the prime bucket count spreads other strides."""
     return index.buckets + (start >> 12 | start << 52) % index.bucket_count
 
 

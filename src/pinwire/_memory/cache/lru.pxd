@@ -3,13 +3,13 @@ from pinwire._memory.cache.interval_tree cimport Index, Range
 
 # Why an entry left the index.
 cdef enum Cause:
-    DROPPED  # counted nowhere
+    DROPPED  # not counted in the statistics
     EVICTED
     INVALIDATED
     MERGED
 
 cdef struct LruEntry:
-    Range range  # first, so that what the index finds is the entry
+    Range range  # comes first, so that a Range* from the index can be cast to the entry
     uint64_t holders
     bint listed  # in the index, where searches find it
     Cause cause
@@ -27,10 +27,10 @@ cdef struct Stats:
     uint64_t evictions
     uint64_t invalidations
     uint64_t retries
-    uint64_t entries  # listed ones, as are the bytes
+    uint64_t entries  # `entries` and `bytes` count only listed entries
     uint64_t bytes
 
-# All zeros but for `stats` and the limits is an empty table.
+# To make an empty table, zero the struct and then set `stats` and the limits.
 cdef struct LruTable:
     Index index
     Queue idle      # listed, and held by nobody

@@ -1,7 +1,7 @@
-"""The bookkeeping of a cache of address ranges: holders, idle order, limits and counters.
+"""The bookkeeping for a cache of address ranges: reference counts, LRU order, limits and stats.
 
-It needs no GIL, takes no lock and calls nothing back. The owner allocates the entries, and closes
-each one that `take_finished` hands over, which happens once and never while it is held.
+It needs no GIL, takes no lock and makes no callbacks. The owner allocates the entries, and closes
+each one that `take_finished` returns. An entry is returned once, and never while it is held.
 """
 
 import cython
@@ -22,7 +22,7 @@ from cython.cimports.pinwire._memory.cache.lru import (
 
 
 def add(table: pointer[LruTable], entry: pointer[LruEntry]) -> cython.void:
-    """Lists an entry whose range is set, with the caller as its one holder."""
+    """Adds an entry whose range is already set, with the caller as its only holder."""
     entry.holders, entry.listed = 1, True
     interval_tree.add(address(table.index), address(entry.range))
     table.stats.entries += 1
@@ -47,7 +47,7 @@ def release(table: pointer[LruTable], entry: pointer[LruEntry]) -> bint:
 
 
 def retire(table: pointer[LruTable], entry: pointer[LruEntry], cause: Cause) -> cython.void:
-    """No search finds the entry again. Its holders keep it until the last has released it."""
+    """Removes the entry from the index. It stays valid until its last holder releases it."""
     if not entry.listed:
         return
     entry.listed, entry.cause = False, cause
@@ -110,7 +110,7 @@ def overlapping(
     end: uint64_t,
     after: pointer[LruEntry],
 ) -> pointer[LruEntry]:
-    """In order of address: the first if `after` is NULL, else the next."""
+    """Returns overlapping entries by address: the first if `after` is NULL, else the next."""
     found = interval_tree.overlapping(
         address(table.index), space, start, end, cast(pointer[Range], after)
     )

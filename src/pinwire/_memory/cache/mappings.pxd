@@ -16,8 +16,8 @@ cdef struct Key:
     uint32_t handle_size
     char handle[<int>MAX_HANDLE_BYTES]
 
-# Both calls run under the cache's lock, so they must not use the cache or wait for the GIL.
-# A mapping keeps a copy of its opener: `context` has to last until `close`.
+# Both callbacks run under the cache's lock, so they must not use the cache or wait for the GIL. A
+# mapping keeps a copy of its opener, so `context` must stay valid until `close`.
 cdef struct Opener:
     # Returns 0, ALREADY_MAPPED or a positive errno.
     int (*open)(void* context, Key* key, char** address) noexcept nogil
@@ -28,11 +28,11 @@ cdef struct IpcCache:
     Mutex guard
     Stats stats
     LruTable table
-    uint64_t users  # the owner until `close_cache`, and each open mapping
+    uint64_t users  # one for the owner until `close_cache`, plus one for each open mapping
     uint32_t fork_generation
 
 cdef struct Mapping:
-    LruEntry entry  # first, so that what the table finds is the mapping
+    LruEntry entry  # comes first, so that an LruEntry* can be cast to the mapping
     Key key
     char* address
     Opener opener

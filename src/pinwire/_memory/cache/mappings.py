@@ -42,10 +42,10 @@ def acquire(
     opener: pointer[Opener],
     mapping: pointer[pointer[Mapping]],
 ) -> cython.int:
-    """Returns 0 and a mapping to release, or an errno.
+    """Stores a mapping that the caller must release, and returns 0 or an errno.
 
-    That is the opener's own, EEXIST if the allocation stays "already mapped", EINVAL for a
-    malformed key, or EBADF in a forked child.
+    The errno is the opener's own, EEXIST if the driver still reports ALREADY_MAPPED after a retry,
+    EINVAL for a malformed key, or EBADF in a forked child.
     """
     if key.base + key.length <= key.base or key.handle_size > MAX_HANDLE_BYTES:
         return EINVAL
@@ -68,7 +68,7 @@ def acquire(
 
 
 def release(mapping: pointer[Mapping]) -> cython.void:
-    """May come after `forget` or `close_cache`."""
+    """Releases a mapping. This is allowed even after `forget` or `close_cache`."""
     cache = mapping.cache
     if enter(cache):
         lru.release(address(cache.table), address(mapping.entry))
@@ -78,7 +78,7 @@ def release(mapping: pointer[Mapping]) -> cython.void:
 def forget(
     cache: pointer[IpcCache], device: cython.int, base: uint64_t, generation: uint64_t
 ) -> cython.void:
-    """The peer has freed an allocation."""
+    """Invalidates the mapping of an allocation that the peer has freed."""
     if enter(cache):
         found = find(cache, device, base)
         if found != NULL and found.key.generation == generation:
@@ -93,7 +93,7 @@ def evict_idle(cache: pointer[IpcCache]) -> cython.void:
 
 
 def close_cache(cache: pointer[IpcCache]) -> cython.void:
-    """The peer has gone. Only `release` may follow, and the last one frees the cache."""
+    """Closes the cache of a peer that has gone. Only `release` may follow; the last frees it."""
     if cache != NULL and enter(cache):
         lru.retire_all(address(cache.table))
         cache.users -= 1
@@ -104,7 +104,10 @@ def close_cache(cache: pointer[IpcCache]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def enter(cache: pointer[IpcCache]) -> bint:
-    """False in a forked child, where the lock may be held for good and drivers do not work."""
+    """Takes the lock, or returns False in a forked child.
+
+    There the lock may be held for ever, and device drivers do not work.
+    """
     if cache.fork_generation != fork.generation:
         return False
     lock(address(cache.guard))
@@ -137,7 +140,7 @@ def close_finished(cache: pointer[IpcCache]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def find(cache: pointer[IpcCache], device: cython.int, base: uint64_t) -> pointer[Mapping]:
-    """The one listed mapping that starts at `base`. Stale ones may overlap it."""
+    """Returns the listed mapping that starts at `base`, skipping stale ones that overlap it."""
     table = address(cache.table)
     entry = lru.containing(table, device, base, base + 1)
     if entry != NULL and entry.range.start != base:
@@ -196,7 +199,10 @@ def open_mapping(
 @cython.nogil
 @cython.exceptval(check=False)
 def drop_idle_overlaps(cache: pointer[IpcCache], key: pointer[Key]) -> cython.void:
-    """A driver maps whole blocks, so a stale neighbour of a small allocation is in the way too."""
+    """Drops the idle mappings in the key's blocks.
+
+    A driver maps whole blocks, so even a stale neighbour can make a small allocation fail to map.
+    """
     table = address(cache.table)
     start: uint64_t = key.base - key.base % BLOCK
     end: uint64_t = key.base + key.length

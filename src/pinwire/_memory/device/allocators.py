@@ -1,8 +1,8 @@
-"""Device memory for received arrays, from the allocator of the framework that they arrive in.
+"""Allocates device memory for received arrays, from the framework that they will belong to.
 
-A framework keeps most of a device in its own cache, so memory from the driver may not be had.
-Each array is allocated on a stream of pinwire's, which the user queues nothing on. So a receive
-does not wait for the user's kernels, unless one of them may still be using the same memory.
+A framework holds most of a device's memory in its own cache, so the driver may have none left. Each
+array is allocated on a private stream of pinwire's. A receive therefore does not wait for the
+user's kernels, unless one of them may still be using the same memory.
 """
 
 import importlib
@@ -47,7 +47,7 @@ Stream = tuple[Backend, int | None]
 
 
 def allocate(requests: Requests, exact: bool = False) -> tuple[Made, set[Stream]]:
-    """The memory, and the streams whose queued work has to end before it is written to."""
+    """Returns the memory, and the streams whose queued work must finish before it is written."""
     groups: dict[tuple[Backend, str], dict[int, Request]] = {}
     for number, request in requests.items():
         if request.framework and request.backend.device.kind == "cuda" and request.nbytes:
@@ -55,7 +55,8 @@ def allocate(requests: Requests, exact: bool = False) -> tuple[Made, set[Stream]
     made: Made = {}
     streams: set[Stream] = set()
     for (backend, framework), group in groups.items():
-        # What a framework cannot make comes from the driver, and is wrapped or refused later.
+        # If the framework cannot allocate, the driver does. Whether the framework can wrap that
+        # memory is decided later.
         with suppress(ImportError, MemoryError):
             arrays, stream = backend.run(_ALLOCATORS[framework], backend, group)
             made |= arrays
@@ -71,7 +72,7 @@ def allocate(requests: Requests, exact: bool = False) -> tuple[Made, set[Stream]
 
 
 def allocate_in_shortage(requests: Requests) -> tuple[Made, set[Stream]]:
-    """First has the caches of this process give their idle memory back to the driver."""
+    """Makes this process's caches return their idle memory to the driver, and then allocates."""
     recycler.flush()
     backends = {request.backend for request in requests.values()}
     for backend in backends:
@@ -93,7 +94,7 @@ def allocate_in_shortage(requests: Requests) -> tuple[Made, set[Stream]]:
 
 
 def _from_torch(backend: Backend, requests: Requests) -> tuple[Made, int]:
-    """`placement.wrap` later tells the allocator which streams the user has the tensor on."""
+    """Allocates tensors. `placement.wrap` later records the user's streams on them."""
     torch, stream = _with_gpus("torch"), _torch_stream(backend)
     made = {}
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
@@ -109,7 +110,7 @@ def _from_torch(backend: Backend, requests: Requests) -> tuple[Made, int]:
 
 @cache
 def _torch_stream(backend: Backend) -> Any:
-    """PyTorch's own streams come from a small pool, and so may be the user's too."""
+    """Creates a private stream. PyTorch's come from a small pool that the user shares."""
     torch = sys.modules["torch"]
     device = torch.device("cuda", backend.dlpack_number)
     return torch.cuda.ExternalStream(backend.new_stream(), device)
@@ -118,12 +119,13 @@ def _torch_stream(backend: Backend) -> Any:
 class CupyLease:
     """Does for CuPy's pool what `record_stream` does for PyTorch's allocator.
 
-    When the array is dropped, the stream that its memory came from is put behind the user's.
+    When the array is dropped, the stream that allocated it is made to wait for the user's streams,
+    so that the memory is not reused too early.
     """
 
     def __init__(self, backend: Backend, memory: Any, stream: Any) -> None:
         self._backend, self._memory, self._stream = backend, memory, stream
-        self.users: list[Any] = []  # streams
+        self.users: list[Any] = []  # the streams on which the user may use the array
 
     def __del__(self) -> None:
         for user in self.users:
@@ -146,7 +148,10 @@ def _cupy_stream(backend: Backend) -> Any:
 
 
 def _from_jax(backend: Backend, requests: Requests) -> tuple[Made, int]:
-    """JAX allocates only by computing, and compiles for each size: hence bytes, in few sizes."""
+    """Allocates byte arrays in a few size classes.
+
+    JAX allocates only by running a computation, and compiles one for each size and dtype.
+    """
     jax = _with_gpus("jax")
     gpus = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="gpu")}
     if backend.dlpack_number not in gpus:
@@ -154,11 +159,11 @@ def _from_jax(backend: Backend, requests: Requests) -> tuple[Made, int]:
     made = {}
     for number, request in requests.items():
         try:
-            with jax.ensure_compile_time_eval():  # or a caller that is being traced gets a tracer
+            with jax.ensure_compile_time_eval():  # otherwise, under jit, the result is a tracer
                 size, gpu = size_class(request.nbytes), gpus[backend.dlpack_number]
                 array = jax.numpy.zeros(size, np.uint8, device=gpu)
             address = array.unsafe_buffer_pointer()
-            array.__dlpack__(stream=_jax_stream(backend))  # which then waits for the zeros
+            array.__dlpack__(stream=_jax_stream(backend))  # makes that stream wait for the zeros
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise MemoryError from None

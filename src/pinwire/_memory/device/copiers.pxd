@@ -10,40 +10,42 @@ cdef enum:
     STAGING_SIZE = 32 << 20
     MAX_IDLE = 4
 
-# Home.kind, in the order of `names.KINDS`.
+# The values of DeviceId.kind, in the order of `names.KINDS`.
 cdef enum:
     CUDA = 1
     ROCM
     NEURON
 
-# A device, as processes name it to each other.
+# Identifies a device between processes.
 cdef struct DeviceId:
     uint32_t kind
-    uint32_t index  # in the process that has the array
+    uint32_t index  # the device's number in the process that has the array
     char identity[16]
 
 cdef struct Failure:
-    Outcome outcome  # `call` is NULL if there is none
+    Outcome outcome  # `outcome.call` is NULL if nothing has failed
     int device
 
 cdef class DeviceCopier:
     cdef Engine engine
     cdef int device
     cdef uint32_t kind
-    cdef bytes identities  # of every device of its kind that this process sees
-    cdef char* names       # their bytes
+    cdef bytes identities  # 16 bytes for each device of this kind that the process sees
+    cdef char* names       # points to the bytes of `identities`, for use without the GIL
     cdef int count
     cdef object staging_owner
     cdef char* staging
     cdef bint busy, downloading
-    cdef Rows held         # the last copy, which the next may continue; none if its run is 0
+    cdef Rows held         # a copy held back so that the next can join it; none if run is 0
     cdef int held_direction
-    cdef int number        # among the devices of its kind
-    cdef uint64_t half, used  # the offset of the half in hand, and how far into it we are
-    # Downloading
+    cdef int number        # the device's number among those of its kind
+    cdef uint64_t half, used  # the offset of the current bounce half, and the bytes used of it
+    # For downloads: the bytes in the current half, those on their way into the other half, and
+    # those still to be requested, which start at `ahead`.
     cdef uint64_t filled, coming, ahead_left
     cdef Cursor ahead
-    # Uploading: bytes at the end of what is used, which no copy has been started for
+    # For uploads: the target of the last bytes put in the bounce buffer, whose copy has not
+    # started.
     cdef Piece* pending
     cdef uint64_t pending_offset, pending_size
 
@@ -54,11 +56,11 @@ cdef class DeviceCopier:
 cdef class Copier:
     cdef void* device_copiers[<int>MAX_DEVICES]
     cdef list kept
-    cdef uint64_t touched  # a bit for each device
+    cdef uint64_t touched  # a bit for each device used since the last `finish`
     cdef uint32_t generation
     cdef Failure failure
-    cdef bint stores       # small uploads are tried by `Engine.store` first
-    cdef Buffer pins       # of shared host memory, held until the copies have finished
+    cdef bint stores       # whether small uploads try `Engine.store` first
+    cdef Buffer pins       # pins of shared host memory, held until the copies have finished
 
     cdef DeviceCopier prepare(self, int device)
     cdef int prepare_for(self, Piece* pieces, size_t count) except -1

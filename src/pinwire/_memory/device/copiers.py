@@ -1,8 +1,8 @@
 """Copies between arrays of any layout on any devices, without the GIL.
 
-Host bytes pass through an engine's bounce buffer, of which the device works on one half while the
-processor works on the other. Copies are only started: `finish` waits for them, and gives the first
-failure, after which nothing more was copied.
+Host bytes pass through an engine's bounce buffer: the device works on one half while the CPU works
+on the other. Copies are asynchronous. `finish` waits for them and returns the first failure, after
+which no further copy was started.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class DeviceCopier:
 @cython.final
 @cython.cclass
 class Copier:
-    """A ferry for each device that it has been prepared for. One thread at a time copies."""
+    """Holds a device copier for each prepared device. Only one thread may copy at a time."""
 
     def prepare(self, device: cython.int) -> DeviceCopier:
         if self.device_copiers[device] == NULL:
@@ -102,7 +102,7 @@ class Copier:
         return 0
 
     def prepare_staging(self, device: cython.int) -> p_char:
-        """Device memory that a peer can map, for what it cannot."""
+        """Returns a staging buffer on the device, which a peer maps when it cannot map an array."""
         device_copier = self.prepare(device)
         if device_copier.staging == NULL:
             place, owner = device_copier.engine.backend.allocate(STAGING_SIZE)
@@ -116,7 +116,10 @@ class Copier:
     def gather(
         self, cursor: pointer[Cursor], flat: p_char, size: uint64_t, left: uint64_t
     ) -> cython.void:
-        """It reads ahead: until `finish`, the next calls ask for the rest of `left` bytes."""
+        """Copies the next `size` bytes to `flat`, and reads ahead up to `left` bytes in all.
+
+        Until `finish`, later calls must ask for the rest of those `left` bytes, in order.
+        """
         while size:
             part: uint64_t = min(size, layout.left_in_piece(cursor))
             if not cursor.piece.device:
@@ -187,9 +190,9 @@ class Copier:
     def load(
         self, device_copier: DeviceCopier, cursor: pointer[Cursor], flat: p_char, size: uint64_t
     ) -> uint64_t:
-        """Takes as much as the half in hand has room for."""
+        """Copies as much as fits into the current bounce half, and returns how many bytes."""
         if device_copier.used == HALF:
-            self.wait(device_copier)  # for the other half
+            self.wait(device_copier)  # until the other half has been uploaded
             self.start_pending(device_copier)
             self.flush(device_copier)
             device_copier.half, device_copier.used = HALF - device_copier.half, 0
@@ -222,7 +225,7 @@ class Copier:
         device_copier.pending_size = 0
 
     def copy(self, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t) -> cython.void:
-        """The pieces, and the memory on both sides, stay as they are until `finish`."""
+        """Starts a copy. The pieces and the memory on both sides must not change until `finish`."""
         between = cython.declare(cython.char[16384])
         while size:
             part: uint64_t = min(size, layout.left_in_piece(target), layout.left_in_piece(source))
@@ -248,7 +251,7 @@ class Copier:
     def copy_within(
         self, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
     ) -> cython.void:
-        """Within the host or one device, and within one piece on each side."""
+        """Copies within the host or within one device. Neither side may cross a piece's end."""
         device = target.piece.device
         lowest: int64_t = 0
         if not device:
@@ -270,7 +273,7 @@ class Copier:
     def copy_directly(
         self, device: pointer[Cursor], host: pointer[Cursor], size: uint64_t, direction: cython.int
     ) -> uint64_t:
-        """Leaves the bounce buffer out for a large run. Returns how many bytes still need it."""
+        """Copies a large contiguous run without the bounce buffer. Returns the bytes not copied."""
         is_small: bint = min(device.piece.nbytes, host.piece.nbytes) < MIN_DIRECT
         if is_small or device.piece.axes != NULL or host.piece.axes != NULL:
             return size
@@ -296,7 +299,10 @@ class Copier:
     def pinned(
         self, device_copier: DeviceCopier, host: pointer[Cursor], size: pointer[uint64_t]
     ) -> p_char:
-        """Where the device finds the next bytes: pinned, if they are shared. It may cut `size`."""
+        """Returns the host address for the device to use: a pinned alias, for shared memory.
+
+        It reduces `size` if the pin ends sooner.
+        """
         place: p_char = host.piece.base + host.offset
         if not device_copier.engine.pins_host:
             return place
@@ -357,7 +363,7 @@ class Copier:
     def queue(
         self, device_copier: DeviceCopier, rows: pointer[Rows], direction: cython.int
     ) -> cython.void:
-        """Joins runs that lie end to end on both sides, as the tensors of a model often do."""
+        """Queues a copy, merging runs that are adjacent on both sides, as a model's often are."""
         held = address(device_copier.held)
         if (
             held.run
@@ -384,7 +390,7 @@ class Copier:
         held.run = 0
 
     def flush(self, device_copier: DeviceCopier) -> cython.void:
-        """Has the device start now, while the processor works on the other half."""
+        """Submits the queued copies, so that the device runs while the CPU uses the other half."""
         self.queue_held(device_copier)
         self.note(device_copier, device_copier.engine.flush())
 
@@ -408,7 +414,7 @@ class Copier:
 
 
 def borrow(stores: bint = False) -> Copier:
-    """Fleets are used again, so that a steady loop pins nothing."""
+    """Returns an idle copier or a new one. Reuse saves pinning new bounce buffers in a loop."""
     copier: Copier = None
     while idle and (copier is None or copier.generation != fork.generation):
         copier = idle.pop()
@@ -428,14 +434,14 @@ def give_back(copier: Copier) -> cython.int:
         device_copier.staging, device_copier.staging_owner = (
             NULL,
             None,
-        )  # the last peer may still have it mapped
+        )  # not reused, since the last peer may still have it mapped
     if len(idle) < MAX_IDLE:
         idle.append(copier)
     return 0
 
 
 def conclude(copier: Copier) -> cython.int:
-    """Waits for a borrowed fleet's copies, gives it back, and raises their failure."""
+    """Waits for a borrowed copier's copies, gives it back, and raises if one of them failed."""
     failure = cython.declare(Failure)
     with cython.nogil:
         failure = copier.finish()

@@ -1,4 +1,4 @@
-"""Lets plain Python copy with a fleet, as the data path does."""
+"""Lets uncompiled Python code copy with a `Copier`, as the data path does."""
 
 import cython
 from cython import NULL, address, cast, p_char, pointer
@@ -14,7 +14,7 @@ from pinwire._memory.device import registry
 
 
 def copy(target: object, source: object) -> None:
-    """Between two `Strided` of as many bytes, which do not overlap. It waits for no stream."""
+    """Copies between two disjoint `Strided` arrays of equal size, without waiting for streams."""
     to = cython.declare(Piece)
     origin = cython.declare(Piece)
     to.axes = origin.axes = NULL
@@ -52,5 +52,5 @@ def describe(piece: pointer[Piece], placed: object) -> cython.int:
         shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
     base = cast(p_char, cast(uintptr_t, placed.address))
     layout.describe(piece, base, placed.dtype.itemsize, ndim, shape, strides)
-    piece.device = 0 if placed.on_host else registry.enlist(placed.backend).number
+    piece.device = 0 if placed.on_host else registry.register_backend(placed.backend).number
     return 0

@@ -2,10 +2,10 @@ from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Event, Locator
 
 cdef enum:
-    MAX_REMEMBERED = 65536  # allocations of one kind of device
-    UNSHARED = 255           # in place of a handle's size
+    MAX_REMEMBERED = 65536  # the most allocations cached for one kind of device
+    UNSHARED = 255           # stands in for the handle's size if there is no IPC handle
 
-# What has been learnt about one allocation, so that the driver is asked only once.
+# What the driver has reported about one allocation, cached so that it is asked only once.
 cdef class KnownAllocation:
     cdef object accelerator, allocation
     cdef uint64_t base, end, context
@@ -21,8 +21,8 @@ cdef class Allocations:
     cdef object runtime
     cdef Locator locator
     cdef dict by_generation, by_extent
-    cdef list recent         # those that one structure's arrays lie in, by address
-    cdef uint64_t structure  # its number
+    cdef list recent         # the allocations of the current structure's arrays, by address
+    cdef uint64_t structure  # the number of the current structure
 
     cdef KnownAllocation find(self, uint64_t place, uint64_t structure)
     cdef KnownAllocation look_up(self, uint64_t place)
@@ -30,9 +30,9 @@ cdef class Allocations:
 
 cdef class DeviceArray:
     cdef readonly object owner, accelerator
-    cdef object stream          # as DLPack numbers them, or a function that names the current one
+    cdef object stream          # a stream in DLPack's numbering, or a function that returns one
     cdef KnownAllocation first  # None if the array is empty
-    cdef list chunks            # None unless the array lies in several
+    cdef list chunks            # None unless the array spans several chunks of a mapped range
     cdef bint contiguous
 
 cdef DeviceArray locate(

@@ -1,6 +1,7 @@
 """Finds the allocations that hold a device array, and the streams that may still be using it.
 
-A ValueError's text says what the value is, as a noun.
+The text of a ValueError is a noun phrase, such as "an array with the shape ...", which the caller
+puts into its own message.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ from pinwire._devices.names import Device
 from pinwire._memory.array.interfaces import EVERY_STREAM, NO_STREAM
 from pinwire._memory.device import backends, registry
 
-MIN_WAIT = 0.002  # seconds: even an idle stream takes a moment to say so
-RECORD = struct.Struct("24sQQQII64s")  # `Record` in charts.pxd
+MIN_WAIT = 0.002  # seconds; even an idle stream takes a moment to report that it is idle
+RECORD = struct.Struct("24sQQQII64s")  # `DeviceAllocation` in rndv/source_map.pxd
 LARGEST = cython.declare(int64_t, 2**62)
 
 by_kind = cython.declare(dict, {})
@@ -30,7 +31,7 @@ by_kind = cython.declare(dict, {})
 @cython.cclass
 class KnownAllocation:
     def export(self) -> bytes:
-        """What a peer needs in order to map it."""
+        """Returns the packed record that a peer needs in order to map the allocation."""
         if self.record is None:
             handle = self.accelerator.backend.export_ipc(self.allocation)
             self.is_shared = handle is not None
@@ -46,10 +47,10 @@ class Allocations:
         self.locator, self.by_generation, self.by_extent = self.runtime.locator, {}, {}
 
     def find(self, place: uint64_t, structure: uint64_t) -> KnownAllocation:
-        """None unless the address is memory of this kind now.
+        """Returns the allocation at an address, or None if it is not this kind of device memory.
 
-        The earlier arrays of the same `structure` keep their allocations in place, so the driver
-        is not asked about those again. 0 stands for no structure.
+        `structure` numbers the object being sent or received, and is 0 if there is none. Its
+        earlier arrays keep their allocations alive, so the driver is not asked about those again.
         """
         if not structure:
             return self.look_up(place)
@@ -90,7 +91,7 @@ class Allocations:
         if len(self.by_extent) >= MAX_REMEMBERED:
             self.by_generation, self.by_extent = {}, {}
         found: KnownAllocation = KnownAllocation.__new__(KnownAllocation)
-        found.accelerator, found.allocation = registry.enlist(backend), allocation
+        found.accelerator, found.allocation = registry.register_backend(backend), allocation
         found.base, found.end = allocation.base, allocation.base + allocation.length
         found.is_chunk, found.context = allocation.is_chunk, allocation.context
         found = self.by_extent.setdefault((number, allocation), found)
@@ -100,7 +101,7 @@ class Allocations:
 
 
 @cython.final
-@cython.no_gc  # or the arrays of a large model would set the cycle collector off
+@cython.no_gc  # otherwise a large model's many arrays would trigger the cycle collector
 @cython.cclass
 class DeviceArray:
     """Keeps a device array's memory alive."""
@@ -116,7 +117,10 @@ def locate(
     strides: pointer[int64_t],
     structure: uint64_t,
 ) -> DeviceArray:
-    """Checks that the array lies in its allocation. `number` counts only for an empty array."""
+    """Finds the array's allocation, and checks that the array lies within it.
+
+    `number` names the device, and is used only for an empty array, which has no address.
+    """
     allocations: Allocations = by_kind.get(kind)
     if allocations is None:
         allocations = by_kind[kind] = Allocations(kind)
@@ -130,17 +134,17 @@ def locate(
             raise ValueError(f"an array with the shape {lengths}, which is {fault}")
     array: DeviceArray = DeviceArray.__new__(DeviceArray)
     if empty:
-        array.accelerator = registry.enlist(backends.backend_for(Device(kind, number)))
+        array.accelerator = registry.register_backend(backends.backend_for(Device(kind, number)))
         return array
     first = array.first = allocations.find(start, structure)
     if first is None:
-        backends.backend_for(Device(kind, 0))  # which says so if this is a forked child
+        backends.backend_for(Device(kind, 0))  # raises a clearer error in a forked child
         cause = f"is not {kind} memory"
         if kind == "neuron":
             cause = "is not from pinwire.empty, and libnrt reads a tensor only by its handle"
         raise ValueError(f"an array at {cast(object, start):#x}, which is freed or {cause}")
     array.accelerator = first.accelerator
-    # The room on either side of the first item shrinks by each axis's reach.
+    # Each axis uses up some of the room before or after the first item.
     before: int64_t = start - first.base
     after: int64_t = first.end - start - itemsize
     reach: int64_t = 0
@@ -163,7 +167,10 @@ def locate(
 def chunks_between(
     allocations: Allocations, first: KnownAllocation, low: object, high: object, structure: uint64_t
 ) -> list:
-    """Only chunks of one mapped range may be crossed. Whole allocations are mere neighbours."""
+    """Returns the chunks from `low` to `high`, or raises ValueError.
+
+    An array may span chunks of one mapped range, but not separate allocations that are adjacent.
+    """
     chunks = []
     reached = low
     while reached < high:
@@ -181,7 +188,7 @@ def chunks_between(
 
 @cython.cfunc
 def streams_of(arrays: list) -> list:
-    """(accelerator, stream, context) for each stream of the device arrays among the values."""
+    """Returns (accelerator, stream, context) for each stream that the device arrays use."""
     found = {}
     last: DeviceArray = None
     for value in arrays:
@@ -216,7 +223,7 @@ def wait_for_streams(arrays: list, timeout: object) -> cython.int:
 
 
 def record_events(arrays: list) -> Event:
-    """A chain of events for the work that is queued for these arrays, or None if there is none."""
+    """Returns a chain of events for the work queued for these arrays, or None if there is none."""
     chain: Event = None
     for accelerator, stream, context in streams_of(arrays):
         chain = record_event(accelerator, stream, context, chain)
@@ -239,7 +246,7 @@ def record_of(accelerator: object, allocation: object, handle: object, is_stagin
 
 
 def records_of(arrays: list) -> bytes:
-    """A record for each allocation of the device arrays, by device and address."""
+    """Packs a record for each allocation of the device arrays, sorted by device and address."""
     found = {}
     last: KnownAllocation = None
     known: KnownAllocation
@@ -255,9 +262,10 @@ def records_of(arrays: list) -> bytes:
 
 
 def needing_staging(arrays: list, in_rows: bint) -> list:
-    """The devices with arrays that a peer cannot map, or that cannot be cut at their chunks.
+    """Returns the devices whose arrays need a staging buffer.
 
-    `records_of` comes first, and finds out which allocations can be shared.
+    Those are arrays that a peer cannot map, or that cannot be split where their chunks meet. Call
+    `records_of` first, since it finds out which allocations can be shared.
     """
     found = {}
     chunk: KnownAllocation

@@ -1,4 +1,4 @@
-"""Which device a received array goes to, and what wraps its memory there."""
+"""Chooses the device for a received array, and wraps its memory in a framework's array type."""
 
 import importlib
 from contextlib import suppress
@@ -19,7 +19,7 @@ _homes: dict[bytes, Backend | None] = {}
 
 
 def default_for(home: bytes) -> Backend | None:
-    """The sender's device if this process sees it, else the first of its kind, else the host."""
+    """Returns the sender's device if visible here, else the first of its kind, else None (host)."""
     kind, _, identity = registry.HOME.unpack(home)
     key = bytes([kind]) + identity
     if key not in _homes:
@@ -41,7 +41,7 @@ def default_for(home: bytes) -> Backend | None:
 
 
 def in_use(home: bytes) -> Backend | None:
-    """The sender's device, if this process has a context on it already. It starts no driver."""
+    """Returns the sender's device if this process has a context on it. Never starts a driver."""
     kind, _, identity = registry.HOME.unpack(home)
     if KINDS[kind] != "cuda" or not importlib.import_module(_CUDA).is_started():
         return None
@@ -54,12 +54,12 @@ def in_use(home: bytes) -> Backend | None:
 
 
 def wrap(placed: Strided, framework: str) -> object:
-    """As an array of "torch", "jax" or "cupy", or for "" as a Tensor. None of them copies."""
+    """Wraps memory, without a copy, as a "torch", "jax" or "cupy" array, or for "" as a Tensor."""
     if not framework or placed.backend.device.kind == "neuron":
         return tensor_of(placed)
     module = importlib.import_module(framework)
     if framework == "torch" and isinstance(placed.owner, module.Tensor):
-        # Once it is dropped, the allocator keeps its memory until these streams have done with it.
+        # Once the tensor is dropped, the allocator must wait for these streams before reusing it.
         tensor = placed.owner
         current = module.cuda.current_stream(tensor.device)
         tensor.record_stream(current)
@@ -71,7 +71,7 @@ def wrap(placed: Strided, framework: str) -> object:
         if not placed.nbytes:
             device = module.device("cuda", placed.backend.dlpack_number)
             return module.empty(placed.shape, dtype=dtype, device=device)
-        if placed.dtype.isbuiltin != 1:  # which this PyTorch's DLPack may not know
+        if placed.dtype.isbuiltin != 1:  # this PyTorch's DLPack may not know the dtype
             placed = placed._replace(dtype=np.dtype(f"i{placed.dtype.itemsize}"))
         return module.from_dlpack(tensor_of(placed)).view(dtype)
     if framework == "jax":

@@ -1,4 +1,4 @@
-"""The driver's memory for received arrays, which is used again when they have been dropped."""
+"""A pool of device memory from the driver, for received arrays."""
 
 import threading
 from collections import OrderedDict
@@ -13,7 +13,7 @@ Block = tuple[int, object]  # as `Backend.allocate` gives it
 
 
 def size_class(nbytes: int) -> int:
-    """Rounds up by at most an eighth, so that arrays of changing shapes find memory again."""
+    """Rounds a size up by at most an eighth, so that arrays of similar sizes share blocks."""
     grain = min(max(1 << nbytes.bit_length() >> 4, _FINEST_GRAIN), _COARSEST_GRAIN)
     return nbytes + -nbytes % grain
 
@@ -25,7 +25,7 @@ class Recycler:
         self.reset()
 
     def reset(self) -> None:
-        """A forked child can use none of the memory, and may find the lock held for good."""
+        """Empties the pool. A forked child cannot use the memory, and may find the lock held."""
         self._idle: OrderedDict[tuple[Backend, int], list[Block]] = OrderedDict()
         self._dropped: list[tuple[Backend, int, Block]] = []  # finalisers only append to it
         self._idle_bytes = self._most = 0
@@ -34,7 +34,7 @@ class Recycler:
     def allocate(
         self, requests: Mapping[int, tuple[Backend, int]], exact: bool
     ) -> tuple[dict[int, Block], set[Backend]]:
-        """Also returns the devices where a kernel may still be using a block that was dropped."""
+        """Returns the blocks, and the devices on which a kernel may still use a recycled one."""
         sizes = {number: n if exact else size_class(n) for number, (_, n) in requests.items()}
         with self._guard:
             self._most = max(sum(sizes.values()), MIN_KEPT)
@@ -54,12 +54,12 @@ class Recycler:
             self._tidy()
 
     def flush(self) -> None:
-        """Nothing is kept from now until the next `allocate`."""
+        """Frees the idle blocks, and keeps no more until the next `allocate`."""
         self._most = 0
         self._tidy()
 
     def _tidy(self) -> None:
-        """Never waits, since a finaliser may have interrupted the lock's holder."""
+        """Trims the pool only if the lock is free: a finaliser may have interrupted its holder."""
         if self._guard.acquire(blocking=False):
             try:
                 self._sort_dropped()

@@ -9,7 +9,7 @@ from pinwire._devices.names import KINDS
 from pinwire._memory.device import backends
 from pinwire.errors import LimitError
 
-MAX_DEVICES = 63  # a fleet has 64 places, and the first stands for the host
+MAX_DEVICES = 63  # a `Copier` has 64 slots, and slot 0 stands for the host
 HOME = struct.Struct("II16s")
 
 
@@ -18,7 +18,7 @@ class Accelerator(NamedTuple):
     number: int  # from 1; 0 stands for the host
     kind: int
     home: bytes
-    identities: bytes  # of all the devices of its kind
+    identities: bytes  # the identities of all devices of this kind, concatenated
 
 
 by_index: dict[int, Accelerator] = {}
@@ -26,7 +26,7 @@ _by_backend: dict[Backend, Accelerator] = {}
 _guard = threading.RLock()
 
 
-def enlist(backend: Backend) -> Accelerator:
+def register_backend(backend: Backend) -> Accelerator:
     if backend not in _by_backend:
         runtime = backends.runtime_for(backend.device.kind)
         identities = [runtime.identity(number) for number in range(runtime.count)]

@@ -1,4 +1,4 @@
-"""Where an array's bytes lie, on any device, and copies from one such place to another."""
+"""Describes a strided array on any device, and copies between such arrays."""
 
 import math
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Strided(NamedTuple):
         return not self.nbytes or all(n == 1 or stride == dense for n, stride, dense in axes)
 
     def bounds(self) -> tuple[int, int]:
-        """The lowest address, and the one after the highest."""
+        """Returns the address of the lowest byte, and the address just past the highest."""
         if not self.nbytes:
             return self.address, self.address
         reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -42,7 +42,7 @@ class Strided(NamedTuple):
         return low, low + sum(map(abs, reach)) + self.dtype.itemsize
 
     def recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Strided":
-        """The same contiguous bytes as another array."""
+        """Views the same contiguous bytes with another shape and dtype."""
         return self._replace(shape=shape, strides=c_strides(shape, dtype), dtype=dtype)
 
     def host_view(self) -> np.ndarray[Any, Any]:
@@ -62,14 +62,17 @@ def allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
 
 
 def host_copy(source: Strided) -> Strided:
-    """In C order, in private memory. Its owner is a NumPy array of the same shape and dtype."""
+    """Copies to private host memory in C order. The result's owner is the new NumPy array."""
     target = _scratch(source)
     copy(target, source)
     return target
 
 
 def copy(target: Strided, source: Strided) -> None:
-    """The shapes and item sizes are equal, and the two may overlap. It follows every stream."""
+    """Copies between arrays of equal shape and item size, which may overlap.
+
+    It first waits for all the work that is queued on both devices.
+    """
     if not source.nbytes:
         return
     for side in {source.backend, target.backend}:

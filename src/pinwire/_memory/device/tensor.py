@@ -15,7 +15,7 @@ _FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}  # other kinds have no strea
 
 @final
 class Tensor:
-    """Frameworks wrap it without a copy, through DLPack. Its slices share its memory."""
+    """An array on any device. Its slices and DLPack imports share its memory without a copy."""
 
     __slots__ = ("__weakref__", "_placed")
     __module__ = "pinwire"
@@ -31,27 +31,27 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """A dtype of NumPy's or of ml_dtypes."""
+        """The type of the items, as a NumPy or ml_dtypes dtype."""
         return self._placed.dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes, as in NumPy."""
+        """The step along each axis, in bytes as in NumPy."""
         return self._placed.strides
 
     @property
     def device(self) -> str:
-        """Where it lies, such as "cuda:0"."""
+        """The device that holds the memory, such as "cuda:0"."""
         return str(self._placed.backend.device)
 
     @property
     def nbytes(self) -> int:
-        """The size of its items together."""
+        """The total size of the items, in bytes."""
         return self._placed.nbytes
 
     @property
     def address(self) -> int:
-        """Of the first element."""
+        """The address of the first element."""
         return self._placed.address
 
     def numpy(self) -> np.ndarray[Any, Any]:
@@ -128,7 +128,7 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """No stream has to wait, since pinwire's own work on the memory ends before it returns."""
+        """Exports a capsule. `stream` need not wait, as pinwire's own work on it has finished."""
         here = self.__dlpack_device__()
         device = here if dl_device is None else _pair(dl_device, "dl_device")
         version = None if max_version is None else _pair(max_version, "max_version")
@@ -156,7 +156,7 @@ def _device_copy(source: Strided) -> Strided:
 
 
 def _expand(key: Any, ndim: int) -> list[int | slice | None]:
-    """One integer or slice for each axis, and the Nones."""
+    """Expands an index to one integer or slice for each axis, keeping any None in its place."""
     parts = list(key) if isinstance(key, tuple) else [key]
     for number, part in enumerate(parts):
         if isinstance(part, int | np.integer) and not isinstance(part, bool):

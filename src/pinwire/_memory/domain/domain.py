@@ -26,13 +26,16 @@ from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ClosedError, UnavailableError
 
 _numbers = itertools.count()
-# One domain's idle pins count against the limit of all.
+# All domains share the limit on pinned memory, so one that runs out flushes every domain's cache.
 _domains: "weakref.WeakValueDictionary[int, Domain]" = weakref.WeakValueDictionary()
 
 
 @final
 class Domain:
-    """Any thread may use it. Closing it, or dropping it and its regions, undoes every pin."""
+    """Allocates, copies and registers memory for one device. Any thread may use it.
+
+    Closing it, or dropping it and its regions, unpins everything that it pinned.
+    """
 
     def __init__(self, backend: Backend, cached: bool) -> None:
         self._backend, self._device = backend, backend.device
@@ -56,7 +59,7 @@ class Domain:
         return dataclasses.replace(self._backend.capabilities(), key_size=KEY_SIZE)
 
     def allocate(self, nbytes: int | str) -> Tensor:
-        """That many bytes, not cleared. They last as long as anything refers to them."""
+        """Allocates uninitialised bytes, which stay valid as long as anything refers to them."""
         self._check_open()
         try:
             size = _options.SIZE.parse(nbytes)
@@ -68,7 +71,7 @@ class Domain:
         return tensor_of(strided.allocate(self._backend, (size,), np.dtype(np.uint8)))
 
     def copy(self, dst: object, src: object) -> None:
-        """Between arrays of one dtype and shape, in any layouts. The two may overlap."""
+        """Copies between arrays of the same dtype and shape, in any layouts. They may overlap."""
         self._check_open()
         target = operands.operand(dst, "dst", in_place=True)
         source = operands.operand(src, "src", in_place=False)
@@ -85,7 +88,7 @@ class Domain:
         low, high = found.bounds()
         number = next(_numbers)
         with ExitStack() as undo:
-            # Runs last, so that the memory and the domain outlive the pin.
+            # This callback runs last, so it keeps the memory and the domain alive until the unpin.
             undo.callback(self._forget, number, found)
             device_address = low
             if found.on_host and low < high:
@@ -100,7 +103,7 @@ class Domain:
         return region
 
     def unpack_key(self, data: bytes | bytearray | memoryview) -> Key:
-        """Reads and checks what a region's `pack_key` gave."""
+        """Validates and decodes the bytes from a region's `pack_key`."""
         self._check_open()
         return rkey.unpack(data, self._device)
 
@@ -117,7 +120,7 @@ class Domain:
         return {**counters, "regions": len(self._regions), "cached": self._cache is not None}
 
     def close(self) -> None:
-        """Closes its regions too. Its tensors stay valid."""
+        """Closes the domain and its regions. Its tensors stay valid."""
         self._closed = True
         with ExitStack() as closing:  # so that one failure does not stop the rest
             if self._cache is not None:
@@ -179,7 +182,11 @@ class Domain:
 
 
 def open_domain(device: object = "cpu", *, cache: bool | str | None = None) -> Domain:
-    """`cache` is yes, no or try. By default it is `PINWIRE_CACHE`, or else try."""
+    """Opens a memory domain for a device.
+
+    `cache` is "yes", "no" or "try", and says whether to cache registrations. It defaults to
+    `PINWIRE_CACHE`, or else to "try".
+    """
     wanted = _options.resolve({"cache": cache}).cache
     backend = backend_for(device)
     obstacle = None if wanted == "no" else monitor.obstacle()

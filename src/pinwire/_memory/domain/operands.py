@@ -1,4 +1,4 @@
-"""The arrays that users hand to a domain, whatever their kind."""
+"""Converts the arrays that users pass to a domain, from any library, to `Strided` operands."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from pinwire.errors import MismatchError
 class Operand(NamedTuple):
     placed: Strided
     writable: bool
-    plain: bool  # bytes, which agree with any dtype and shape
+    plain: bool  # untyped bytes, which match any dtype and shape of the same size
 
     def __str__(self) -> str:
         array = self.placed
@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
 
 class Location(NamedTuple):
-    """`base` and `length` are those of the whole allocation, or None where it is not known."""
+    """A device, and the `base` and `length` of the whole allocation, or None where unknown."""
 
     device: str
     base: int | None = None
@@ -37,7 +37,7 @@ class Location(NamedTuple):
 
 
 def operand(value: object, name: str, *, in_place: bool) -> Operand:
-    """`in_place` asks for the array's own memory, even where a copy would show its values."""
+    """Describes an array. With `in_place`, the result is always its own memory, never a copy."""
     if isinstance(value, Tensor):
         value._placed.backend.check()
         return Operand(value._placed, True, len(value.shape) == 1 and value.dtype == np.uint8)
@@ -58,7 +58,7 @@ def operand(value: object, name: str, *, in_place: bool) -> Operand:
 
 
 def copy(dst: object, target: Operand, source: Operand) -> None:
-    """Checks that the two agree, then copies. `dst` is the value behind `target`."""
+    """Checks that the operands match, then copies. `dst` is the user's value for `target`."""
     to, origin = target.placed, source.placed
     if not target.writable:
         raise ValueError(f"dst is a read-only {type(dst).__name__}")

@@ -14,7 +14,7 @@ from pinwire.errors import ClosedError
 
 @final
 class Region:
-    """It keeps its array alive and registered until it is closed or dropped."""
+    """A memory registration, which keeps its array alive and registered until closed or dropped."""
 
     def __init__(self, key: Key, domain: Backend, memory: Backend, undo: ExitStack) -> None:
         """`memory` is the back end of the array itself. Closing `undo` ends the registration."""
@@ -31,12 +31,12 @@ class Region:
         return self._key.device_address
 
     def pack_key(self) -> bytes:
-        """The region's key as bytes, for a domain's `unpack_key`."""
+        """Returns the region's key as bytes, for a domain's `unpack_key`."""
         self._check_open()
         return rkey.pack(self._key, self._domain.device)
 
     def export_dmabuf(self) -> DmaBuf:
-        """The descriptor is the region's, and closes with it."""
+        """Exports the region as a dma-buf. The region owns the descriptor, and closes it."""
         self._check_open()
         if self._dmabuf is None:
             address, _, length = self._key
@@ -48,7 +48,7 @@ class Region:
         return self._dmabuf
 
     def close(self) -> None:
-        """Ends the registration, and lets go of the array."""
+        """Ends the registration, and drops the reference to the array."""
         self._finish()
 
     def __enter__(self) -> Self:

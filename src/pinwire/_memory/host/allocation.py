@@ -1,4 +1,4 @@
-"""Cells of the shared heap, as Python holds them."""
+"""Wraps cells of the shared heap in Python objects."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from pinwire._linux.free_memory import headroom
 from pinwire._util.fd_limit import explain_descriptors, explain_file_size
 
 LARGEST = 2**60
-unchecked = cython.declare(uint64_t, 0)  # bytes taken since the headroom was last read
+unchecked = cython.declare(uint64_t, 0)  # bytes allocated since free memory was last checked
 
 
 @cython.final
 @cython.freelist(8)
 @cython.cclass
 class Holder:
-    """Keeps a cell for as long as an array uses it."""
+    """Holds a cell of the shared heap for as long as an array uses it."""
 
     def __getbuffer__(self, view: pointer[cython.Py_buffer], flags: cython.int) -> None:
         PyBuffer_FillInfo(view, self, self.cell.data, self.cell.size, False, flags)
@@ -42,16 +42,16 @@ class Holder:
 
 
 def allocate(nbytes: object) -> object:
-    """An array of that many shared bytes."""
+    """Returns a uint8 array of `nbytes` bytes in shared memory."""
     if not 0 <= nbytes <= LARGEST:
         raise (MemoryError if nbytes > 0 else ValueError)(f"cannot allocate {nbytes} bytes")
     size: int64_t = nbytes
-    holder = hold(heap.shelf_for(size), size)
+    holder = hold(heap.size_class_for(size), size)
     return array_over(holder.cell.data, holder, np.dtype("u1"), 1, address(size), NULL, True)
 
 
 def trim() -> None:
-    """Gives idle memory back now, and not when it has aged."""
+    """Returns idle memory to the kernel now, without waiting for it to expire."""
     with cython.nogil:
         heap.tick(INT64_MAX)
         recv_pool.trim(INT64_MAX, SIZE_MAX)
@@ -68,7 +68,7 @@ def find(place: uint64_t) -> tuple | None:
 
 
 def hold(size_class: pointer[SizeClass], size: uint64_t) -> Holder:
-    """None if the shelf is a pool's, and has nothing free."""
+    """Takes a cell and allocates its pages. Returns None if a pool's size class has none free."""
     holder: Holder = Holder.__new__(Holder)
     holder.generation = fork.generation
     error = heap.take(size_class, max(size, 1), address(holder.cell))
@@ -87,7 +87,7 @@ def hold(size_class: pointer[SizeClass], size: uint64_t) -> Holder:
         try:
             give_pages(holder.cell)
         except BaseException:
-            holder.cell.size = 0  # so that the heap does not keep it as if it had its pages
+            holder.cell.size = 0  # tells the heap not to recycle it, since some pages are missing
             raise
     return holder
 
@@ -95,7 +95,10 @@ def hold(size_class: pointer[SizeClass], size: uint64_t) -> Holder:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def give_pages(cell: pointer[Cell]) -> cython.int:
-    """In steps, since others may be taking the same headroom, and so that Ctrl-C is heard."""
+    """Allocates the cell's pages in steps, checking free memory and Ctrl-C between them.
+
+    Other processes may be using up the same free memory meanwhile.
+    """
     error: cython.int
     step: uint64_t = 32 << 20
     huge: cython.bint = cell.size >= HUGE_PAGE and huge_pages.setting() in ("always", "madvise")
@@ -119,7 +122,11 @@ def check_room(size: uint64_t) -> cython.int:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def check_rest(size: uint64_t, taken: uint64_t) -> cython.int:
-    """Reading the headroom takes as long as filling 1 MiB, so small arrays share one reading."""
+    """Raises MemoryError unless the `size - taken` bytes that are still needed are free.
+
+    Reading the free memory takes as long as filling 1 MiB, so small arrays share one reading for
+    every 4 MiB that they take.
+    """
     global unchecked
     unchecked += size - taken
     if unchecked < 4 << 20:

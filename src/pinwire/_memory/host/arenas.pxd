@@ -5,28 +5,30 @@ from pinwire._util.buffer cimport Buffer
 from pinwire._memory.array.layout cimport Piece
 
 cdef enum:
+    # The number of counters in `Header.returned`. Each loan uses one, called its word.
     WORDS = (1 << 20) - 32
-    NO_WORD = 0x7FFFFFFF   # for an array that is only copied from, and so needs no loan
-    HEADER_SIZE = 4 << 20  # of address space: only the pages in use take memory
+    NO_WORD = 0x7FFFFFFF   # marks an array that is only copied from, and so needs no loan
+    HEADER_SIZE = 4 << 20  # address space only: just the pages in use take memory
 
-# The start of an arena. Readers write to it, and need no connection for that.
+# The start of an arena. Readers write to it directly, so they can do so after a disconnect.
 cdef struct Header:
-    uint32_t forks   # by any process that could see a cell
-    uint32_t wanted  # a pool waits for a cell; also the futex
-    uint32_t epoch   # from 1, and counted up after pages have been given back; see pinning.py
+    uint32_t forks   # counts forks by any process that could see a cell
+    uint32_t wanted  # a futex word, set while a pool waits for a free cell
+    uint32_t epoch   # starts at 1, and goes up whenever pages are freed; see pinning.py
     char padding[116]
-    uint32_t returned[<int>WORDS]  # for each loan, how often the reader has let go
+    uint32_t returned[<int>WORDS]  # for each loan, how often the reader has released the cell
 
-# What one peer has been lent. It outlives the connection while loans name it.
+# The owner's record of one peer that reads its arenas. It outlives the connection for as long as a
+# loan or an arena refers to it.
 cdef struct Ledger:
     uint32_t references
     uint32_t ended
     uint32_t has_freed
-    bint unmarked     # it was given an arena without a mark
-    int64_t mark      # the byte that its descriptors of the arenas hold a lock on
-    Buffer freed  # generations of arenas that the peer has mapped, and that are gone
+    bint unmarked     # the peer got a descriptor without a lock, so its exit cannot be seen
+    int64_t mark      # the byte on which the peer's descriptors of the arenas hold a lock
+    Buffer freed  # the generations of destroyed arenas that the peer has yet to be told of
 
-# One cell and one reader.
+# Counts how often one cell has been lent to one reader.
 cdef struct Loan:
     Loan* next
     Ledger* ledger
@@ -35,15 +37,15 @@ cdef struct Loan:
 
 cdef enum:
     UNUSED   # in no list
-    VACANT   # without pages
-    IDLE     # with pages
+    VACANT   # free, and has no pages
+    IDLE     # free, and still has its pages
     HELD
-    LENT     # its holder has gone, but a reader has not
-    ORPHANED # likewise, and no connection leads to that reader
-    DOOMED   # about to lose its pages
+    LENT     # the local holder has dropped it, but a reader still has it
+    ORPHANED # as LENT, but the connection to that reader has ended
+    FREEING   # queued to have its pages freed
 
 cdef struct Cell:
-    Cell* prev  # a circle
+    Cell* prev  # the lists are circular
     Cell* next
     Arena* arena
     char* data
@@ -63,16 +65,16 @@ cdef struct Arena:
     Cell* cells
     uint64_t cell_size
     uint64_t count
-    uint64_t started  # cells that have ever been used
-    uint64_t busy     # cells that are neither unused nor vacant, and waiters
-    bint draining     # it holds a cell that can never be used again, and is closed when it can be
+    uint64_t started  # how many cells have ever been used
+    uint64_t busy     # counts cells that are held, lent, idle or doomed, plus waiting threads
+    bint draining     # has a cell that can never be reused, so it closes once `busy` is 0
     uint32_t words
     Loan* spare_loans
-    uint64_t loans  # that are not spare
-    Buffer readers    # the ledgers whose peers have it
+    uint64_t loans  # how many loans are in use
+    Buffer readers    # the ledgers of the peers that were sent this arena
 
 cdef Mutex guard
-cdef uint64_t count  # of arenas; may be read without the lock
+cdef uint64_t count  # the number of arenas, which may be read without the lock
 
 cdef int create(uint64_t cell_size, uint64_t cells, Arena** made) noexcept nogil
 cdef void destroy(Arena* arena) noexcept nogil

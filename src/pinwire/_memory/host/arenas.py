@@ -1,7 +1,8 @@
-"""This process's shared memory: arenas, each a memfd of equal cells, found by address.
+"""This process's shared memory, as arenas: memfds that are divided into cells of equal size.
 
-Pages are taken when a cell is handed out, so that a shortage is an error and never a SIGBUS.
-`guard` covers arenas, cells, loans and shelves. Functions that make system calls run without it.
+Pages are allocated when a cell is handed out, so that a shortage is an error and never a SIGBUS.
+`guard` protects arenas, cells, loans and size classes. A cell's pages are allocated and freed
+without it, since that is slow.
 """
 
 import cython
@@ -63,7 +64,7 @@ def create(cell_size: uint64_t, cells: uint64_t, made: pointer[pointer[Arena]]) 
 
 
 def destroy(arena: pointer[Arena]) -> cython.void:
-    """What readers still have mapped stays valid: the kernel frees it after the last of them."""
+    """Frees an arena. Readers' mappings stay valid, and the kernel frees the pages after them."""
     pinning.forget(cast(p_char, arena.header), arena.length)
     mman.munmap(arena.header, arena.length)
     close(arena.fd)
@@ -90,7 +91,7 @@ def enlist(arena: pointer[Arena]) -> bint:
 
 
 def strike(arena: pointer[Arena]) -> cython.void:
-    """Takes the arena off the list, and leaves word for the peers that have it."""
+    """Removes the arena from the index, and queues a notice for each peer that has it."""
     global count
     place = rank(cast(p_char, arena.header))
     arenas = cast(pointer[pointer[Arena]], by_address.data)
@@ -114,7 +115,7 @@ def drop_ledger(ledger: pointer[Ledger]) -> cython.void:
 
 
 def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
-    """Gives the cell up to `most` of the bytes that it lacks. Returns 0 or an errno."""
+    """Allocates up to `most` bytes of the cell's missing pages. Returns 0 or an errno."""
     offset = cell.data - cast(p_char, cell.arena.header) + cell.committed
     length: uint64_t = min(cell.size - cell.committed, most)
     error = take_pages(cell.arena.fd, offset, length)
@@ -124,10 +125,11 @@ def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:
 
 
 def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
-    """Comes before `commit`, for the huge pages that it completes. False if the kernel declines.
+    """Backs the range of the next `commit` with huge pages. Returns False if the kernel declines.
 
-    Few systems give shared memory huge pages by themselves. Each grows from a small page or more,
-    which move: so this is only for a cell that has just been taken, and starts at a huge page.
+    Few systems give shared memory huge pages by default, so this allocates a small page in each and
+    collapses it. Collapsing moves the pages, so the cell must be newly taken. It must also start on
+    a huge page boundary.
     """
     step: uint64_t = syscalls.HUGE_PAGE
     base = cast(p_char, cell.arena.header)
@@ -141,7 +143,7 @@ def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
 
 
 def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:
-    # In steps, since a signal can undo a call, and a long one might then never finish.
+    # Allocate in steps: a signal undoes an interrupted call, so a long one might never finish.
     while length:
         step: uint64_t = min(length, 4 << 20)
         if syscalls.fallocate(fd, 0, offset, step) == 0:
@@ -202,7 +204,7 @@ def note_fork() -> cython.void:
 
 
 def forget_all() -> cython.void:
-    """In a forked child, which keeps only the mappings that its inherited arrays need."""
+    """Drops the arenas in a forked child, keeping only the mappings that inherited arrays need."""
     global count
     for index in range(count):
         arena = cast(pointer[pointer[Arena]], by_address.data)[index]

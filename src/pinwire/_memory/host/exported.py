@@ -1,10 +1,10 @@
-"""Who may still read each cell. The caller holds `arenas.guard`.
+"""Tracks which peers may still read each cell. The caller holds `arenas.guard`.
 
 The owner counts how often it has lent a cell to a reader, and the reader counts in the arena's
-header how often it has let go. So returning a cell takes no message and no system call.
+header how often it has released the cell. So returning a cell takes no message and no system call.
 
-A reader that dies counts nothing. So each gets a descriptor of its own, marked with a lock, which
-the kernel lifts once no process has that descriptor open or mapped.
+A reader that dies never updates its count. So each reader gets its own descriptor, which carries a
+file lock. The kernel drops that lock once no process has the descriptor open or mapped.
 """
 
 import cython
@@ -48,7 +48,7 @@ def has_arena(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
 
 
 def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
-    """False without memory."""
+    """Records that the peer has been sent the arena. Returns False if out of memory."""
     readers = cast(pointer[pointer[Ledger]], arena.readers.data)
     kept: uint64_t = 0
     for index in range(arena.readers.size // sizeof(p_void)):
@@ -66,7 +66,7 @@ def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
 
 
 def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:
-    """A new descriptor for the reader or, where none can be made, the arena's own."""
+    """Returns a new, locked descriptor for the reader, or the arena's own if that fails."""
     path = cython.declare(cython.char[32])
     snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
     fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
@@ -92,7 +92,7 @@ def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
-    """The kind of lock that the call reports, or -1."""
+    """Sets or tests a lock on one byte. Returns the lock type that fcntl reports, or -1."""
     request = cython.declare(fcntl.flock)
     memset(address(request), 0, sizeof(request))
     request.l_type, request.l_whence, request.l_start, request.l_len = kind, SEEK_SET, byte, 1
@@ -100,12 +100,12 @@ def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int6
 
 
 def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
-    """NULL without memory."""
+    """Counts one more loan of the cell to this reader. Returns NULL if out of memory."""
     loan = cell.loans
     while loan != NULL and loan.ledger != ledger:
         loan = loan.next
     if loan == NULL:
-        collect(cell)  # or a cell that lives long would keep a loan for every past reader
+        collect(cell)  # otherwise a long-lived cell would keep a loan for every past reader
         loan = new_loan(cell.arena)
         if loan == NULL:
             return NULL
@@ -135,7 +135,7 @@ def new_loan(arena: pointer[Arena]) -> pointer[Loan]:
 
 
 def collect(cell: pointer[Cell]) -> bint:
-    """Ends the loans that are over. True if no reader that is still connected has one."""
+    """Removes the loans that were returned. True if no connected reader still has the cell."""
     arena = cell.arena
     awaited: bint = False
     link = address(cell.loans)
@@ -165,7 +165,7 @@ def write_off(cell: pointer[Cell]) -> cython.void:
 
 
 def take_freed(ledger: pointer[Ledger]) -> uint64_t:
-    """The generation of an arena that the peer should let go of. There must be one."""
+    """Pops the generation of a destroyed arena for the peer to unmap. There must be one."""
     ledger.freed.size -= 8
     store(address(ledger.has_freed), cast(uint32_t, ledger.freed.size != 0))
     return cast(pointer[uint64_t], ledger.freed.data + ledger.freed.size)[0]

@@ -3,14 +3,14 @@ from pinwire._memory.host.arenas cimport Arena, Cell
 
 cdef enum:
     MIN_BITS = 6
-    SIZES = 56                 # powers of two
-    PAGE = 4096                # smaller cells share pages, which go only with their arena
+    SIZES = 56                 # the number of size classes, each a power of two
+    PAGE = 4096                # smaller cells share pages, which are freed only with their arena
     MAX_IDLE_BYTES = 256 << 20
     MIN_ARENA = 1 << 20
-    MAX_ARENA = 1 << 30    # unless one cell or a pool is larger
+    MAX_ARENA = 1 << 30    # exceeded only if one cell or one pool needs more
     MAX_CELLS = 1 << 16
 
-# Cells of one size. Each list is a circle, and points to its oldest.
+# The cells of one size. Each list is circular, and its head is the oldest cell.
 cdef struct SizeClass:
     SizeClass* next
     uint64_t cell_size
@@ -19,15 +19,16 @@ cdef struct SizeClass:
     Cell* vacant
     Arena* newest
     uint64_t arenas
-    uint64_t used    # held or lent
-    uint64_t limit   # a pool's count, or 0
+    uint64_t used    # how many cells are held or lent
+    uint64_t limit   # the most cells that a pool may use, or 0 outside a pool
     bint closed
 
-cdef int timer  # an eventfd that starts the calls of `tick`, or -1 if nothing makes them
+# The eventfd that wakes the progress thread so that it calls `tick`, or -1 without that thread.
+cdef int timer
 
-cdef SizeClass* shelf_for(uint64_t size) noexcept nogil
-cdef SizeClass* open_shelf(uint64_t size, uint64_t limit) noexcept nogil
-cdef void close_shelf(SizeClass* size_class) noexcept nogil
+cdef SizeClass* size_class_for(uint64_t size) noexcept nogil
+cdef SizeClass* open_size_class(uint64_t size, uint64_t limit) noexcept nogil
+cdef void close_size_class(SizeClass* size_class) noexcept nogil
 cdef int take(SizeClass* size_class, uint64_t size, Cell** taken) noexcept nogil
 cdef void drop(Cell* cell) noexcept nogil
 cdef void wait(SizeClass* size_class, int64_t ns) noexcept nogil

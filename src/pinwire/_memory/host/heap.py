@@ -1,8 +1,9 @@
-"""Hands out cells of shared memory, and takes them back when nobody can see them any more.
+"""Allocates cells of shared memory, and recycles each once no process can see it any more.
 
-Nobody waits for a cell that a forked child or a disconnected reader may see: it is never used
-again. Its arena then drains and is closed, which leaves the freeing to the kernel. If other cells
-keep the arena open, a reader's cell loses its pages when that reader lets go or dies.
+A cell that a forked child or a disconnected reader may still see is never reused, so nobody has to
+wait for it. Its arena stops serving allocations and is closed once it is empty, which leaves the
+freeing to the kernel. If other cells keep the arena open, such a reader's cell has its pages freed
+when the reader releases it or dies.
 """
 
 import cython
@@ -37,12 +38,15 @@ by_size = cython.declare(SizeClass[SIZES])
 pools = cython.declare(pointer[SizeClass], NULL)
 doomed = cython.declare(pointer[Cell], NULL)
 orphans = cython.declare(pointer[Cell], NULL)
-struck = cython.declare(pointer[Arena], NULL)  # linked through `size_class`
-idle_bytes = cython.declare(uint64_t, 0)  # outside pools
+struck = cython.declare(pointer[Arena], NULL)  # arenas to destroy, linked through `size_class`
+idle_bytes = cython.declare(uint64_t, 0)  # excludes the cells of pools
 
 
-def shelf_for(size: uint64_t) -> pointer[SizeClass]:
-    """Rounding up costs only address space, since a cell gets pages for what is asked of it."""
+def size_class_for(size: uint64_t) -> pointer[SizeClass]:
+    """Returns the power-of-two size class for `size`.
+
+    Rounding up costs only address space, since a cell gets pages only for the size requested.
+    """
     cell_size: uint64_t = 1 << MIN_BITS
     size_class: pointer[SizeClass] = by_size
     while cell_size < size:
@@ -52,8 +56,8 @@ def shelf_for(size: uint64_t) -> pointer[SizeClass]:
     return size_class
 
 
-def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[SizeClass]:
-    """A pool's own shelf. NULL without memory."""
+def open_size_class(size: uint64_t, limit: uint64_t) -> pointer[SizeClass]:
+    """Creates a pool's own size class, of `limit` cells. Returns NULL if out of memory."""
     global pools
     size_class = cast(pointer[SizeClass], calloc(1, sizeof(SizeClass)))
     if size_class != NULL:
@@ -67,18 +71,18 @@ def open_shelf(size: uint64_t, limit: uint64_t) -> pointer[SizeClass]:
     return size_class
 
 
-def close_shelf(size_class: pointer[SizeClass]) -> cython.void:
+def close_size_class(size_class: pointer[SizeClass]) -> cython.void:
     lock(address(arenas.guard))
     size_class.closed = True
     while size_class.idle != NULL:
-        move(size_class.idle, arenas.DOOMED)
+        move(size_class.idle, arenas.FREEING)
     unlock_and_tidy()
 
 
 def take(
     size_class: pointer[SizeClass], size: uint64_t, taken: pointer[pointer[Cell]]
 ) -> cython.int:
-    """Returns 0, EAGAIN if a pool has none free, or an errno. The cell may lack pages."""
+    """Takes a cell, which may lack pages. Returns 0 or an errno: EAGAIN if a pool is exhausted."""
     lock(address(arenas.guard))
     error: cython.int = 0
     cell = find_free(size_class)
@@ -121,7 +125,7 @@ def find_free(size_class: pointer[SizeClass]) -> pointer[Cell]:
 @cython.nogil
 @cython.exceptval(check=False)
 def grow(size_class: pointer[SizeClass]) -> cython.int:
-    """Each arena is twice the last, so that many arrays need few descriptors."""
+    """Adds an arena. Outside pools their sizes double, so that many arrays need few descriptors."""
     cells: uint64_t = size_class.limit
     if not cells:
         cells = max(MIN_ARENA // size_class.cell_size, 4) << min(size_class.arenas, 16)
@@ -141,7 +145,7 @@ def grow(size_class: pointer[SizeClass]) -> cython.int:
 
 
 def drop(cell: pointer[Cell]) -> cython.void:
-    """The holder has gone."""
+    """Releases the local hold on a cell, which is recycled once its readers release it too."""
     lock(address(arenas.guard))
     arenas.wake_pool(cell.arena.header)
     if exported.collect(cell):
@@ -155,7 +159,7 @@ def drop(cell: pointer[Cell]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def collect(size_class: pointer[SizeClass], most: uint64_t) -> cython.void:
-    """Looks at some lent cells, going on from where the last look ended."""
+    """Checks up to `most` lent cells for returned loans, resuming where the last call stopped."""
     for _ in range(min(most, size_class.used)):
         cell = size_class.lent
         if cell == NULL:
@@ -179,7 +183,7 @@ def settle(cell: pointer[Cell]) -> cython.void:
     elif (
         arena.draining or size_class.closed or not cell.size or (timer < 0 and not size_class.limit)
     ):
-        move(cell, arenas.DOOMED)
+        move(cell, arenas.FREEING)
     else:
         cell.idle_since = now()
         move(cell, arenas.IDLE)
@@ -190,7 +194,10 @@ def settle(cell: pointer[Cell]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def free_orphans() -> cython.void:
-    """Each look may cost a system call, so it gives up after a few that are in vain."""
+    """Frees the orphaned cells whose readers have released them or died.
+
+    Each check may cost a system call, so it stops after 32 that find the cell still in use.
+    """
     global orphans
     misses: cython.int = 0
     while orphans != NULL and misses < 32:
@@ -203,7 +210,7 @@ def free_orphans() -> cython.void:
             move(cell, arenas.UNUSED)
         else:
             cell.arena.busy += 1
-            move(cell, arenas.DOOMED)
+            move(cell, arenas.FREEING)
 
 
 @cython.cfunc
@@ -226,14 +233,17 @@ def drain(arena: pointer[Arena]) -> cython.void:
     for index in range(arena.started):
         cell = arena.cells + index
         if cell.state == arenas.IDLE or cell.state == arenas.VACANT:
-            move(cell, arenas.DOOMED if cell.state == arenas.IDLE else arenas.UNUSED)
+            move(cell, arenas.FREEING if cell.state == arenas.IDLE else arenas.UNUSED)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def limit_idle(spared: pointer[Cell]) -> cython.void:
-    """One cell of any size may wait, so that a loop over huge arrays finds its memory again."""
+    """Frees the oldest idle cells until they fit in MAX_IDLE_BYTES.
+
+    `spared` stays whatever its size, so that a loop over huge arrays can reuse its memory.
+    """
     while idle_bytes > MAX_IDLE_BYTES:
         oldest: pointer[Cell] = NULL
         for index in range(cast(cython.int, SIZES)):
@@ -244,15 +254,15 @@ def limit_idle(spared: pointer[Cell]) -> cython.void:
                 oldest = cell
         if oldest == NULL:
             return
-        move(oldest, arenas.DOOMED)
+        move(oldest, arenas.FREEING)
 
 
 def wait(size_class: pointer[SizeClass], ns: int64_t) -> cython.void:
-    """Sleeps until one of a pool's cells may be free, or for at most that long."""
+    """Sleeps until one of a pool's cells may be free, for at most `ns` nanoseconds."""
     lock(address(arenas.guard))
     arena = size_class.newest if size_class.lent == NULL else size_class.lent.arena
     if arena == NULL or size_class.arenas > 1:
-        ns = min(ns, 2_000_000)  # the wake-up may come in another arena
+        ns = min(ns, 2_000_000)  # poll, since the wake-up may go to another arena's futex
     if arena == NULL:
         unlock(address(arenas.guard))
         unused: cython.uint = 0
@@ -271,13 +281,13 @@ def wait(size_class: pointer[SizeClass], ns: int64_t) -> cython.void:
 
 
 def tick(idle_before: int64_t) -> cython.void:
-    """Gives back the memory that was idle before that time."""
+    """Collects returned loans, and frees the cells that became idle before `idle_before`."""
     lock(address(arenas.guard))
     for index in range(cast(cython.int, SIZES)):
         size_class: pointer[SizeClass] = by_size + index
         collect(size_class, 4096)
         while size_class.idle != NULL and size_class.idle.idle_since < idle_before:
-            move(size_class.idle, arenas.DOOMED)
+            move(size_class.idle, arenas.FREEING)
     link = address(pools)
     while link[0] != NULL:
         size_class = link[0]
@@ -326,7 +336,7 @@ def list_for(cell: pointer[Cell]) -> pointer[pointer[Cell]]:
         return address(size_class.vacant)
     if cell.state == arenas.ORPHANED:
         return address(orphans)
-    return address(doomed) if cell.state == arenas.DOOMED else NULL
+    return address(doomed) if cell.state == arenas.FREEING else NULL
 
 
 @cython.cfunc
@@ -350,7 +360,7 @@ def let_go(arena: pointer[Arena]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def unlock_and_tidy() -> cython.void:
-    """Freeing pages takes long, so it is done outside the lock."""
+    """Unlocks, and frees the doomed cells and removed arenas outside the lock, as that is slow."""
     global struck
     while doomed != NULL or struck != NULL:
         cell, arena = doomed, struck

@@ -4,21 +4,21 @@ from pinwire._memory.cache.mappings cimport IpcCache, Key, Mapping
 from pinwire._memory.array.layout cimport Piece
 
 cdef enum:
-    MAX_MAPPED = 256    # idle arenas of one peer
+    MAX_MAPPED = 256    # the most arenas of one peer that stay mapped when idle
     MAX_SOURCES = 65536
 
 cdef struct PeerArena:
     Key key
     int fd
 
-# The arenas that one peer has given. All zeros is none.
+# The arenas that one peer has sent. A zeroed struct is an empty set.
 cdef struct Imports:
     IpcCache* cache
     Buffer sources
 
 # One array in a peer's arena. Its axes follow the struct.
 cdef struct Borrowed:
-    Borrowed* prev  # among those that Python can see
+    Borrowed* prev  # links the arrays that Python has a view of
     Borrowed* next
     Mapping* mapping
     Piece piece
@@ -27,9 +27,9 @@ cdef struct Borrowed:
     uint32_t generation
     bint seen
 
-# What one message has borrowed.
+# The arrays that one message has borrowed.
 cdef struct Bundle:
-    bint is_unmapped  # some of a payload could not be mapped, so its pieces are not to be used
+    bint is_unmapped  # part of the payload could not be mapped, so `pieces` must not be used
     Buffer pieces
     Buffer items
     uint64_t count

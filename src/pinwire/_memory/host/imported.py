@@ -1,4 +1,4 @@
-"""Arrays that lie in a peer's arenas. They stay valid whatever becomes of the peer."""
+"""Maps arrays that lie in a peer's arenas. They stay valid even if the peer exits."""
 
 from __future__ import annotations
 
@@ -39,11 +39,14 @@ from cython.cimports.posix.unistd import pread, pwrite
 LARGEST = cython.declare(uint64_t, 2**61)
 
 guard = cython.declare(Mutex)
-in_sight = cython.declare(pointer[Borrowed], NULL)
+is_viewed = cython.declare(pointer[Borrowed], NULL)
 
 
 def add_source(imports: pointer[Imports], key: pointer[Key], fd: cython.int) -> cython.int:
-    """Takes over the descriptor if it returns 0. Otherwise: ENOMEM, or EPROTO for nonsense."""
+    """Records a peer's arena. Returns 0, ENOMEM, or EPROTO for an invalid key or too many.
+
+    It takes ownership of the descriptor only if it returns 0.
+    """
     if not HEADER_SIZE < key.length < LARGEST or key.base > UINT64_MAX - key.length:
         return errno.EPROTO
     if imports.sources.size >= MAX_SOURCES * sizeof(PeerArena):
@@ -96,7 +99,7 @@ def borrow(
     piece: pointer[Piece],
     bundle: pointer[pointer[Bundle]],
 ) -> cython.int:
-    """Adds a piece, whose base is an offset in the arena. Returns 0, ENOMEM or EPROTO."""
+    """Adds a piece to the bundle. Its base is an arena offset. Returns 0, ENOMEM or EPROTO."""
     source = find_source(imports, generation)
     if source == NULL or (word >= WORDS and word != NO_WORD):
         return errno.EPROTO
@@ -110,7 +113,8 @@ def borrow(
     error = mappings.acquire(imports.cache, address(source.key), address(opener), address(mapping))
     if error and error != errno.ENOMEM:
         return errno.EPROTO
-    # Without room for the whole arena, a view is copied and a payload is streamed.
+    # If there is no address space to map the arena, an array meant as a view is copied out with
+    # pread, and any other payload has to be streamed.
     low: int64_t = 0
     copied: uint64_t = 0
     if error and word != NO_WORD:
@@ -156,7 +160,11 @@ def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) ->
 @cython.nogil
 @cython.exceptval(check=False)
 def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
-    """Only this reader counts in that word, and none of its threads has the arena mapped."""
+    """Returns a loan through the descriptor, for an arena that could not be mapped.
+
+    The increment need not be atomic: only this reader writes that counter, and none of its threads
+    has the arena mapped.
+    """
     place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
     count: uint32_t = 0
     if read_all(fd, cast(p_char, address(count)), 4, place):
@@ -201,10 +209,10 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
     if borrowed.generation != fork.generation or add(address(borrowed.references), -1):
         return
     if borrowed.seen:
-        global in_sight
+        global is_viewed
         lock(address(guard))
         if borrowed.prev == NULL:
-            in_sight = borrowed.next
+            is_viewed = borrowed.next
         else:
             borrowed.prev.next = borrowed.next
         if borrowed.next != NULL:
@@ -233,16 +241,16 @@ class ViewOwner:
 
 
 def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
-    global in_sight
+    global is_viewed
     view_owner: ViewOwner = ViewOwner.__new__(ViewOwner)
     borrowed = view_owner.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
     add(address(borrowed.references), 1)
     if not borrowed.seen and borrowed.mapping != NULL:
         lock(address(guard))
-        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, in_sight
-        if in_sight != NULL:
-            in_sight.prev = borrowed
-        in_sight = borrowed
+        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, is_viewed
+        if is_viewed != NULL:
+            is_viewed.prev = borrowed
+        is_viewed = borrowed
         unlock(address(guard))
     return view_owner
 
@@ -251,7 +259,7 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
 @cython.nogil
 @cython.exceptval(check=False)
 def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
-    # Writable, since PyTorch has no read-only tensors and a write would be a segfault.
+    # Map it writable: PyTorch has no read-only tensors, so a user's write would be a segfault.
     place[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
     if place[0] == NULL:
         return errno.errno
@@ -271,8 +279,12 @@ def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void
 @cython.nogil
 @cython.exceptval(check=False)
 def pass_on(inherited: bint) -> cython.void:
-    """A child inherits the views, and their owners learn never to use those cells again."""
-    borrowed = in_sight
+    """Sets whether a forked child inherits the arenas that have views.
+
+    If it does, the fork is counted in each arena's header, so that the owner never reuses the
+    cells.
+    """
+    borrowed = is_viewed
     done: pointer[Mapping] = NULL
     while borrowed != NULL:
         if borrowed.mapping != done:
@@ -295,7 +307,7 @@ def before_fork() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def in_parent() -> cython.void:
-    pass_on(False)  # or a later child would keep the arena without having a view of it
+    pass_on(False)  # otherwise a later child would keep an arena that it has no view of
     unlock(address(guard))
 
 
@@ -303,9 +315,9 @@ def in_parent() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def in_child() -> cython.void:
-    global in_sight
+    global is_viewed
     guard.state = guard.waiters = 0
-    in_sight = NULL
+    is_viewed = NULL
 
 
 pthread_atfork(before_fork, in_parent, in_child)

@@ -5,16 +5,16 @@ from pinwire._memory.cache.interval_tree cimport Range
 
 cdef enum:
     MAX_PINS = 4096
-    MAX_PIN_SIZE = 64 << 20  # takes a few milliseconds, for which the channel is locked
+    MAX_PIN_SIZE = 64 << 20  # pinning this much takes a few ms, with the channel locked
 
-# An arena as this process has mapped it, be it its own or a peer's.
+# This process's mapping of an arena, either its own or a peer's.
 cdef struct Mapped:
-    Range range       # first, so that what the index finds is this
-    uint32_t* epoch   # in the arena's header
+    Range range       # comes first, so that a Range* from the index can be cast to this
+    uint32_t* epoch   # points into the arena's header
 
 cdef struct Pin:
-    LruEntry entry       # first, likewise. Its range lies in the arena's mapping
-    char* alias       # the same pages, pinned. NULL if the driver refused
+    LruEntry entry       # comes first, for the same cast; its range is in the arena's mapping
+    char* alias       # a pinned second mapping of the pages, or NULL if pinning failed
     uint32_t* epoch
     uint32_t pinned_in
     Release undo

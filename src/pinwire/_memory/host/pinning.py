@@ -1,11 +1,11 @@
 """Keeps the pages of shared arrays pinned, so that a device copies them at the bus's full speed.
 
-What is pinned is a second mapping of the pages, which nothing else uses. A pin of the array's own
-addresses would upset the application's copies and pins of them, and would have to end before the
-arena is unmapped, which may mean a wait for the device.
+The pin is on a private second mapping of the pages. Pinning the array's own addresses would
+interfere with the application's copies and pins of them. It would also have to be undone before the
+arena is unmapped, which may mean waiting for the device.
 
-An arena's owner counts up its epoch whenever it gives pages back. An older pin may hold pages that
-are no longer the arena's, and is never used again.
+An arena's owner increments its epoch whenever it frees pages. A pin from an earlier epoch may hold
+pages that are no longer the arena's, so it is never used again.
 """
 
 import cython
@@ -41,7 +41,7 @@ most_bytes = cython.declare(uint64_t, sysconf(_SC_PHYS_PAGES) * page // 4)
 
 
 def enrol(base: p_char, length: uint64_t, epoch: pointer[uint32_t]) -> cython.void:
-    """For an arena that has just been mapped. Without memory it is simply never pinned."""
+    """Records a newly mapped arena. If out of memory, the arena is simply never pinned."""
     mapped = cast(pointer[Mapped], calloc(1, sizeof(Mapped)))
     if mapped != NULL:
         mapped.range.start, mapped.epoch = cast(uint64_t, base), epoch
@@ -52,7 +52,7 @@ def enrol(base: p_char, length: uint64_t, epoch: pointer[uint32_t]) -> cython.vo
 
 
 def forget(base: p_char, length: uint64_t) -> cython.void:
-    """For an arena that is about to be unmapped."""
+    """Invalidates the pins of an arena that is about to be unmapped."""
     start = cast(uint64_t, base)
     lock(address(guard))
     mapped = interval_tree.containing(address(arenas), 0, start, start + length)
@@ -64,9 +64,10 @@ def forget(base: p_char, length: uint64_t) -> cython.void:
 
 
 def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
-    """A pin to release, or NULL if the memory is not shared. The caller keeps it mapped.
+    """Returns a pin to release, or NULL if the memory is not in an arena or the cache is full.
 
-    A full cache takes no more, and evicts nothing: to unpin costs a wait for the whole device.
+    The caller keeps the memory mapped. A full cache evicts nothing, since unpinning waits for the
+    whole device.
     """
     low: uint64_t = cast(uint64_t, start) // page * page
     high: uint64_t = (cast(uint64_t, start) + size + page - 1) // page * page
@@ -82,7 +83,7 @@ def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
     has_room: bint = stats.entries < MAX_PINS and stats.bytes + high - low <= most_bytes
     epoch: pointer[uint32_t] = mapped.epoch if mapped != NULL and has_room else NULL
     unlock_and_unpin()
-    # The epoch is 0 in the arenas of a version of pinwire that does not count.
+    # The epoch is 0 if the arena's owner runs a version of pinwire that keeps no epochs.
     return NULL if epoch == NULL or not load(epoch) else new_pin(engine, low, high, epoch)
 
 
@@ -92,13 +93,14 @@ def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
 def new_pin(
     engine: Engine, low: uint64_t, high: uint64_t, epoch: pointer[uint32_t]
 ) -> pointer[Pin]:
-    """A refusal is listed too, so that the driver is not asked again at each message."""
+    """Pins a range. A refusal is cached too, so that the driver is not asked at every message."""
     pin = cast(pointer[Pin], calloc(1, sizeof(Pin)))
     if pin == NULL:
         return NULL
     pin.entry.range.start, pin.entry.range.end = low, high
     pin.epoch, pin.pinned_in = epoch, load(epoch)
-    alias = mremap(cast(p_void, low), 0, high - low, MREMAP_MAYMOVE)  # from size 0, it duplicates
+    # With an old size of 0, mremap makes a second mapping of the same pages.
+    alias = mremap(cast(p_void, low), 0, high - low, MREMAP_MAYMOVE)
     if alias != mman.MAP_FAILED:
         mman.madvise(alias, high - low, mman.MADV_DONTFORK)
         if engine.pin(cast(p_char, alias), high - low, address(pin.undo)).code:
@@ -118,7 +120,7 @@ def release(pin: pointer[Pin]) -> cython.void:
 
 
 def expire(everything: bint) -> cython.void:
-    """Ends the idle pins that are of an earlier epoch, which keep freed pages taken, or all."""
+    """Drops the idle pins from earlier epochs, which hold on to freed pages, or all idle pins."""
     lock(address(guard))
     entry = pins.idle.oldest
     while entry != NULL:
@@ -144,7 +146,7 @@ def unlock_and_unpin() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def reset() -> cython.void:
-    """At the start, and in a forked child, which has none of the pins."""
+    """Resets the state, at import and in a forked child, which inherits none of the pins."""
     guard.state = guard.waiters = 0
     memset(address(arenas), 0, sizeof(Index))
     memset(address(pins), 0, sizeof(LruTable))

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 cdef struct Block:
     char* data
-    size_t mapped  # 0 if the data lies behind this header, in the same malloc
+    size_t mapped  # the mmap's size, or 0 if the data follows this struct in the same malloc
     int64_t idle_since
 
 cdef Block* allocate(size_t size) noexcept nogil

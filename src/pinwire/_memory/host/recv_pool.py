@@ -1,6 +1,6 @@
-"""Memory for received arrays. It needs no GIL, and large blocks are used again.
+"""Allocates private host memory for received arrays, without the GIL.
 
-Fresh pages cost several times the copy that fills them, hence the recycling.
+Large blocks are recycled, since faulting in fresh pages costs several times the copy into them.
 """
 
 import cython
@@ -62,7 +62,7 @@ def release(block: pointer[Block]) -> cython.void:
     if block == NULL or not block.mapped:
         free(block)
         return
-    # One block of any size may wait, so that a loop over huge messages finds its memory again.
+    # This block is kept whatever its size, so that a loop over huge messages can reuse it.
     trim(0, MAX_IDLE_BYTES - min(block.mapped, MAX_IDLE_BYTES))
     block.idle_since = now()
     lock(address(guard))
@@ -90,7 +90,7 @@ def set_recycling(on: bint) -> cython.void:
 
 
 def trim(idle_before: int64_t, keep_bytes: size_t) -> cython.void:
-    """Frees the blocks that were idle before a time, and the oldest ones above a size."""
+    """Frees blocks idle since before `idle_before`, and the oldest in excess of `keep_bytes`."""
     while True:
         lock(address(guard))
         block: pointer[Block] = NULL
@@ -133,7 +133,7 @@ def remove_idle(index: cython.int) -> pointer[Block]:
 @cython.exceptval(check=False)
 def map_block(size: size_t) -> pointer[Block]:
     # Sizes are rounded up by at most an eighth, so that similar messages share blocks. Recent
-    # kernels align a mapping for huge pages if its size is a multiple of theirs.
+    # kernels align a mapping for huge pages if its size is a multiple of the huge page size.
     step: size_t = 64 << 10
     while step < HUGE_PAGE and step * 16 <= size:
         step *= 2

@@ -9,7 +9,7 @@ cdef class RegistrationCache:
     cdef object register
     cdef object deregister
     cdef uint64_t page_size
-    cdef int callbacks  # how many are running, on any thread
+    cdef int callbacks  # how many callbacks are running, on all threads
     cdef object __weakref__
 
     cdef Lease new_lease(self, object key)
@@ -22,7 +22,7 @@ cdef class RegistrationCache:
     cdef int deregister_finished(self, bint raising) except -1
 
 cdef class Lease:
-    cdef RegistrationCache cache  # None unless it is held
+    cdef RegistrationCache cache  # None unless the lease is held
     cdef RegistrationRecord record
     cdef KeyRange key
     cdef object array

@@ -1,4 +1,4 @@
-"""The registration cache. Callbacks run only between the registry's steps, under no lock."""
+"""The registration cache. Its callbacks run under no lock, and never inside a `Registry` call."""
 
 import _thread
 import collections
@@ -21,7 +21,7 @@ from pinwire.errors import AlreadyRegisteredError, ClosedError
 
 __all__ = ["STATS", "DmaBuf", "Lease", "RegistrationCache", "Span"]
 
-warned = set()  # of the reasons why memory is not watched
+warned = set()  # the reasons for not watching memory that have been logged already
 
 Registration = collections.namedtuple("Registration", "address length handle holders")
 CAUSES = ("dropped", "evicted", "invalidated", "merged")
@@ -31,7 +31,7 @@ STATS = ("hits", "misses", "merges", "evictions", "invalidations", "entries", "b
 @cython.final
 @cython.cclass
 class Lease:
-    """A hold on one entry, and on the array that it was acquired for."""
+    """A reference to one cache entry, which also keeps alive the array it was acquired for."""
 
     def __init__(self) -> None:
         raise TypeError("a Lease comes from a RegistrationCache")
@@ -43,7 +43,7 @@ class Lease:
 
     @property
     def address(self) -> int:
-        """Where the entry starts, which may be before the key."""
+        """The address where the entry starts, which may be before the key's."""
         return self.record.slot.entry.range.start
 
     @property
@@ -52,7 +52,7 @@ class Lease:
         return self.record.slot.entry.range.end - self.record.slot.entry.range.start
 
     def release(self) -> bool:
-        """True if this was the entry's last holder."""
+        """Releases the entry, and returns True if this was its last holder."""
         cache = self.cache
         if cache is None:
             raise ValueError("the lease has already been released")
@@ -79,8 +79,8 @@ class Lease:
         cache = self.cache
         if cache is not None:
             self.let_go()
-            # The collector may have interrupted a callback, and the lock that it holds. Whoever
-            # called that one tidies up after it.
+            # The garbage collector may have interrupted a callback that holds a lock, so do not
+            # start another. The caller of that callback deregisters this entry afterwards.
             if not cache.callbacks:
                 try:
                     cache.tidy(False)
@@ -95,9 +95,9 @@ class Lease:
 @cython.final
 @cython.cclass
 class RegistrationCache:
-    """Keeps the results of `register(key)` for as long as the memory under them stays the same.
+    """Caches the results of `register(key)` until the memory is unmapped, moved or discarded.
 
-    `deregister(handle)` is called once for each, and never while a lease holds it. With
+    `deregister(handle)` is called once for each result, and never while a lease holds it. With
     `monitor="none"`, the caller must `invalidate` memory that changes.
     """
 
@@ -127,7 +127,7 @@ class RegistrationCache:
         )
 
     def acquire(self, key_or_array: object) -> Lease:
-        """Holds an entry that contains the key, and registers one if there is none."""
+        """Returns a lease on an entry that contains the key, registering one if there is none."""
         if self.register is None:
             raise TypeError("acquire needs a register function; use lookup and insert without one")
         lease = self.new_lease(key_or_array)
@@ -136,12 +136,12 @@ class RegistrationCache:
         return lease
 
     def lookup(self, key: object) -> Lease | None:
-        """Holds an entry that contains the key, if there is one."""
+        """Returns a lease on an entry that contains the key, or None if there is none."""
         lease = self.new_lease(key)
         return lease if self.search(lease) else None
 
     def insert(self, key: object, handle: object) -> Lease:
-        """Adds a registration that the caller made. If this raises, it is still the caller's."""
+        """Adds a registration that the caller made. If this raises, the caller still owns it."""
         lease = self.new_lease(key)
         record = RegistrationRecord()
         self.tidy(False)
@@ -168,7 +168,7 @@ class RegistrationCache:
         return lease
 
     def invalidate(self, key: object) -> None:
-        """Drops the entries that overlap the key. Held ones go at their last release."""
+        """Drops the entries that overlap the key. Held ones are deregistered at last release."""
         extent = cython.declare(KeyRange)
         keys.locate(key, 1, address(extent))
         self.registry.catch_up()
@@ -183,7 +183,7 @@ class RegistrationCache:
         self.tidy(True)
 
     def entries(self) -> list:
-        """The address, length, handle and number of holders of each entry that can be hit."""
+        """Returns the address, length, handle and number of holders of each valid entry."""
         found = []
         record: RegistrationRecord
         for record in self.registry.listed():
@@ -240,7 +240,7 @@ class RegistrationCache:
         return record is not None
 
     def register_missing(self, lease: Lease, key: object) -> cython.int:
-        """After a failure it tries without the idle entries, and then without merging."""
+        """Registers a key. On failure it retries after evicting idle entries, then unmerged."""
         may_flush: bint = True
         may_merge: bint = True
         while True:
@@ -268,7 +268,7 @@ class RegistrationCache:
         self.registry.begin(record, extent)
         self.callbacks += 1
         try:
-            self.watch(record, lease)  # first, or a change just after registering would be missed
+            self.watch(record, lease)  # first, so that no change after registering is missed
             if extent.kind == SPAN:
                 key = Span(extent.start, extent.end - extent.start)
             record.handle = self.register(key)
@@ -302,7 +302,10 @@ class RegistrationCache:
         )
 
     def deregister_finished(self, raising: bint) -> cython.int:
-        """Gets through all of them. A failure is logged, unless the caller is `raising` it."""
+        """Deregisters every finished entry, even if some fail.
+
+        With `raising`, the first failure is raised at the end. Other failures are logged.
+        """
         failure = None
         while True:
             record = self.registry.take_finished()
@@ -335,7 +338,7 @@ def limit(name: str, value: object) -> uint64_t:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def report(event: str, record: RegistrationRecord) -> cython.int:
-    """Hits are not reported: even asking the logger would slow them."""
+    """Logs an event. Hits are never logged, since even checking the log level would slow them."""
     if log.isEnabledFor(logging.DEBUG):
         span = address(record.slot.entry.range)
         log.debug("cache: %s %d bytes at %#x", event, span.end - span.start, span.start)

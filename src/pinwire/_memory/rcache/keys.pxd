@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-# The kinds of key, as address spaces of the index.
+# The kinds of key. Each is a separate address space in the index.
 cdef enum:
     SPAN
     DMABUF

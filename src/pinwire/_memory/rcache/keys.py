@@ -119,7 +119,10 @@ def locate(key: object, page_size: uint64_t, extent: pointer[KeyRange]) -> objec
 
 
 def is_on_device(holder: object, extent: pointer[KeyRange]) -> cython.bint:
-    """Takes what `locate` gave. A Span is known only by the drivers that are loaded already."""
+    """Whether a key is device memory, given the results of `locate`.
+
+    For a `Span`, only the drivers that are already loaded are asked.
+    """
     if holder is not None:
         return frameworks.is_instance(holder, "pinwire._memory.device.device_arrays", "DeviceArray")
     for runtime in list(backends.runtimes.values()):
@@ -133,7 +136,7 @@ def is_on_device(holder: object, extent: pointer[KeyRange]) -> cython.bint:
 
 @cython.cfunc
 def locate_array(value: object, extent: pointer[KeyRange]) -> object:
-    """From its lowest byte to its highest, gaps included."""
+    """Sets `extent` to the range from the array's lowest byte to its highest, gaps included."""
     view = cython.declare(View)
     try:
         holder = inspection.inspect(value, address_of(view), True)

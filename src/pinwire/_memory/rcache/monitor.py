@@ -1,8 +1,8 @@
-"""Hears from the kernel which memory has been unmapped, moved or discarded.
+"""The memory monitor, which learns from userfaultfd what has been unmapped, moved or discarded.
 
-A thread that changes watched memory waits until the monitor has read the event, perhaps holding
-the GIL or the allocator's lock. So the monitor takes no lock and allocates nothing. It writes to a
-circular log, and each cache reads the log before it answers.
+A thread that changes watched memory blocks until the monitor has read the event, and may hold the
+GIL or malloc's lock meanwhile. So the monitor takes no lock and allocates nothing. It writes to a
+circular log, which each cache reads before a lookup.
 """
 
 import errno as errnos
@@ -32,20 +32,21 @@ PAGE = cython.declare(uint64_t, os.sysconf("SC_PAGESIZE"))
 descriptor = cython.declare(cython.int, -1)
 probe_page = cython.declare(p_void, NULL)
 empty_probe_works = cython.declare(uint32_t, 0)
-deaf = cython.declare(uint32_t, 0)  # the descriptor has failed: someone must have closed it
+deaf = cython.declare(uint32_t, 0)  # set if the descriptor fails, because other code closed it
 
 changes = cython.declare(Change[LOG_SIZE])
 written = cython.declare(uint64_t, 0)
-reading = cython.declare(uint32_t, 0)  # an event may have been read that is not in the log yet
+reading = cython.declare(uint32_t, 0)  # set while an event may be read but not yet logged
 forks = cython.declare(uint32_t, 0)
 
-# Shared anonymous memory that another process may have. That one could discard its pages unheard.
+# The inodes of shared anonymous memory that another process may have inherited. That process could
+# discard the pages without this one getting an event.
 inherited = cython.declare(set, set())
-inherited_at = cython.declare(int64_t, -1)  # the value of `forks` that it is good for
+inherited_at = cython.declare(int64_t, -1)  # the value of `forks` when `inherited` was read
 
 
 def obstacle() -> str | None:
-    """Why no memory can be watched in this process, and after a semicolon what to do."""
+    """Returns None if memory can be watched, or else a text of the form "reason; remedy"."""
     if not os.access(maps.PATH, os.R_OK):
         return f"{maps.PATH} cannot be read; mount /proc"
     if load(address(deaf)):
@@ -78,7 +79,7 @@ def explain(error: cython.int) -> str:
 @cython.nogil
 @cython.exceptval(check=False)
 def open_descriptor() -> cython.int:
-    """A userfaultfd that watches the probe page, or minus an errno."""
+    """Returns a userfaultfd that watches the probe page, or a negative errno."""
     global probe_page
     if probe_page == NULL:
         page = mman.mmap(NULL, PAGE, mman.PROT_NONE, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1, 0)
@@ -108,12 +109,12 @@ def start_monitor() -> str:
         descriptor = -1
         close(fd)
         return f"cannot start a thread ({os.strerror(error)}); raise the limit on processes"
-    mman.madvise(probe_page, PAGE, mman.MADV_DONTNEED)  # an event to try the empty probe on
+    mman.madvise(probe_page, PAGE, mman.MADV_DONTNEED)  # an event for `run` to test the empty probe
     return None
 
 
 def watch(start: uint64_t, end: uint64_t) -> str:
-    """Has every later change to a range logged. Returns None, or why that cannot be done."""
+    """Starts logging changes to a range. Returns None, or the reason why it cannot be watched."""
     try:
         regions = maps.covering(start, end)
         if not regions:
@@ -128,7 +129,8 @@ def watch(start: uint64_t, end: uint64_t) -> str:
         if descriptor < 0 and (failure := start_monitor()):
             return failure
         for region in regions:
-            # Watching a part would split the mapping: mremap fails on that, and maps run out.
+            # Watch the whole mapping. Watching a part would split it, which makes mremap fail and
+            # uses up the process's limit on mappings.
             error = userfault.watch(descriptor, region.start, region.end - region.start)
             if error:
                 return f"userfaultfd refused it ({os.strerror(error)})"
@@ -144,7 +146,7 @@ def watch(start: uint64_t, end: uint64_t) -> str:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def is_inherited(inode: object) -> bint:
-    if inherited_at != load(address(forks)):  # a fork from C ran no hook
+    if inherited_at != load(address(forks)):  # a fork from C code does not run Python's hooks
         note_inherited()
     return inherited_at != load(address(forks)) or inode in inherited
 
@@ -161,10 +163,10 @@ def note_inherited() -> None:
 
 
 def settle() -> bint:
-    """Waits until every change that has begun is in the log. False if that cannot be made sure.
+    """Waits until every change that has begun is in the log. Returns False if it cannot be sure.
 
-    munmap frees an address before it sends the event, so another thread may have it again by now.
-    The caller may keep the GIL: nobody that this waits for needs it.
+    munmap frees an address before it sends the event, so another thread may already have mapped it
+    again. The caller may keep the GIL, since no thread that this waits for needs it.
     """
     if descriptor < 0:
         return True
@@ -188,7 +190,7 @@ def settle() -> bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def rest(turns: uint64_t) -> cython.void:
-    """Spins at first. A mere yield would never let a thread of lower priority finish."""
+    """Spins at first, then sleeps. Only yielding would never let a lower-priority thread finish."""
     if turns < 200:
         pause()
     else:
@@ -200,9 +202,12 @@ def start_reading(reader: pointer[Reader]) -> cython.void:
 
 
 def next_change(reader: pointer[Reader], change: pointer[Change]) -> bint:
-    """False at the end of the log. After a fork or an overrun, all memory counts as changed."""
+    """Reads the next change, or returns False at the end of the log.
+
+    After a fork or an overrun of the log, it reports all memory as changed.
+    """
     turns: uint64_t = 0
-    while load(address(reading)):  # munmap returns as soon as its event has been read
+    while load(address(reading)):  # munmap can return once its event is read, before it is logged
         turns += 1
         rest(turns)
     if reader.forks == load(address(forks)):
@@ -226,7 +231,8 @@ def run(unused: p_void) -> p_void:
     error: cython.int = 0
     while error in (0, EAGAIN, EINTR):
         userfault.wait(descriptor)
-        # A probe of no pages costs less than half, but no manual promises that it sees a change.
+        # A zero-length probe costs less than half as much, but is not documented to detect a
+        # change. So it is used only after it has been seen to work, here, with an event pending.
         if not empty_probe_works and userfault.probe(descriptor, 0, 0) == EAGAIN:
             store(address(empty_probe_works), 1)
         swap(address(reading), 1)
@@ -245,7 +251,7 @@ def run(unused: p_void) -> p_void:
 @cython.nogil
 @cython.exceptval(check=False)
 def record_fork() -> cython.void:
-    """A write after a fork can move the parent to a copy of the page, with no event."""
+    """Counts a fork, after which copy-on-write can replace the parent's pages with no event."""
     add(address(forks), 1)
 
 
@@ -254,7 +260,8 @@ def record_fork() -> cython.void:
 @cython.exceptval(check=False)
 def in_child() -> cython.void:
     global descriptor, reading, deaf
-    # The descriptor is for the parent's memory, and with no reader would block its munmap.
+    # The descriptor watches the parent's memory. If it stayed open here with nobody reading it, it
+    # could block the parent's munmap.
     if descriptor >= 0 and not deaf:
         close(descriptor)
     descriptor, reading, deaf = -1, 0, 0

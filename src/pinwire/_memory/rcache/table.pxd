@@ -5,14 +5,14 @@ from pinwire._memory.rcache.keys cimport KeyRange
 from pinwire._memory.rcache.monitor cimport Reader
 
 cdef struct Slot:
-    LruEntry entry  # first, so that what a table finds is the slot
+    LruEntry entry  # comes first, so that an LruEntry* can be cast to the slot
     PyObject* record
 
 cdef class RegistrationRecord:
     cdef Slot slot
     cdef object handle
     cdef bint unwatched
-    cdef uint64_t whole_holders  # whose keys cover all of the entry
+    cdef uint64_t whole_holders  # how many holders have a key that covers the whole entry
     cdef uint32_t generation
 
 cdef class Registry:

@@ -1,7 +1,7 @@
-"""What a registration cache knows, kept in step with the memory monitor.
+"""The entries of a registration cache, kept up to date with the memory monitor.
 
-The GIL is its lock. No method runs Python code or allocates an object that the garbage collector
-tracks while the tables are in use, so no thread, signal handler or finaliser can get in between.
+The GIL is the only lock. While the tables are in use, no method runs Python code or allocates an
+object that the garbage collector tracks, so no thread, signal handler or finaliser can interrupt.
 """
 
 import cython
@@ -45,7 +45,7 @@ class Registry:
     def find(self, key: pointer[KeyRange]) -> RegistrationRecord:
         """A record that contains the key and is not stale, or None."""
         if self.monitored and key.kind == SPAN:
-            # In a large cache a hit waits for memory, which it can do during the system call.
+            # In a large cache a lookup misses the CPU cache, so prefetch during the system call.
             interval_tree.fetch_ahead(address(self.table.index), key.start)
             if not monitor.settle():
                 self.invalidate(SPAN, key.start, key.end)
@@ -58,7 +58,7 @@ class Registry:
         lru.invalidate(address(self.pending), kind, start, end)
 
     def widen(self, key: pointer[KeyRange]) -> KeyRange:
-        """The key, with the entries that it would absorb."""
+        """Returns the key's range, widened to cover the entries that it would merge with."""
         table, wide = address(self.table), key[0]
         if key.kind == SPAN:
             entry = lru.overlapping(table, SPAN, key.start, key.end, NULL)
@@ -69,7 +69,7 @@ class Registry:
         return wide
 
     def begin(self, record: RegistrationRecord, extent: pointer[KeyRange]) -> cython.int:
-        """Starts to note changes to a range. `publish` or `abandon` must follow."""
+        """Tracks changes to a range being registered. `publish` or `abandon` must follow."""
         self.records.add(record)
         record.slot.record, record.generation = cast(pointer[PyObject], record), self.generation
         span = address(record.slot.entry.range)
@@ -85,7 +85,7 @@ class Registry:
     def publish(
         self, record: RegistrationRecord, key: pointer[KeyRange], absorb: bint
     ) -> cython.void:
-        """Lists a record, held for `key`. If it is stale already, only that holder gets it."""
+        """Adds a record, held for `key`. If it is already stale, only that holder can use it."""
         table, new = address(self.table), address(record.slot.entry)
         self.catch_up()
         stale: bint = not new.listed or self.closed
@@ -113,7 +113,8 @@ class Registry:
         self.catch_up()
         record.whole_holders -= covers(key, address(record.slot.entry))
         if record.unwatched:
-            # Only its holders vouch for such memory, and this one is now free to unmap its part.
+            # Unwatched memory is known to be mapped only while it is held, and this holder may now
+            # unmap its part. So drop overlapping entries that nobody holds in full.
             lru.invalidate(address(self.pending), key.kind, key.start, key.end)
             entry = lru.overlapping(table, key.kind, key.start, key.end, NULL)
             while entry != NULL:

@@ -1,1 +1,1 @@
-"""Who does a channel's work, and how they wait for more."""
+"""The threads that make progress on channels, and how they wait for events."""

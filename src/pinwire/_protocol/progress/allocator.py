@@ -1,17 +1,18 @@
-"""Gets device memory for a receive that nobody waits for.
+"""Allocates device memory for a receive that no caller is waiting for.
 
-That takes Python, and the progress thread never waits for the GIL. So a thread is started that
-does, and that ends once it has provided.
+Allocating needs Python, and the progress thread never waits for the GIL. So it starts a short-lived
+thread that takes the GIL and allocates.
 """
 
 import cython
 from cython import NULL, cast, p_void
 from cython.cimports.pinwire._linux import syscalls
-from cython.cimports.pinwire._protocol import match
-from cython.cimports.pinwire._protocol.channel import NO_MEMORY, Channel, Op
+from cython.cimports.pinwire._protocol import cancel
+from cython.cimports.pinwire._protocol.channel import Channel
+from cython.cimports.pinwire._protocol.op import NO_MEMORY, Op
 from cython.cimports.pinwire._protocol.progress.allocator import Py_IsInitialized
 
-# By address, since a channel may be gone by the time that the thread has the GIL.
+# Channels are looked up by address, since one may be gone by the time the thread has the GIL.
 channels = cython.declare(dict, {})
 
 
@@ -30,9 +31,13 @@ def registered() -> list:
 
 
 def start_for(channel: Channel) -> cython.void:
-    channel.allocating = not syscalls.start_thread(run, cast(p_void, channel), b"pinwire-alloc")
-    while not channel.allocating and channel.needs_memory.first != NULL:
-        match.end_receive(channel, cast(cython.pointer[Op], channel.needs_memory.first), NO_MEMORY)
+    channel.devices.allocating = not syscalls.start_thread(
+        run, cast(p_void, channel), b"pinwire-alloc"
+    )
+    while not channel.devices.allocating and channel.devices.needs_memory.first != NULL:
+        cancel.end_receive(
+            channel, cast(cython.pointer[Op], channel.devices.needs_memory.first), NO_MEMORY
+        )
 
 
 @cython.cfunc

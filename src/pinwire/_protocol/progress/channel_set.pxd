@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._protocol.channel cimport Channel
 
-# Which channels the thread looks for. Each includes those before it.
+# Which channels `borrow_due` returns. Each value includes those before it.
 cdef enum:
     KICKED
     POLLED

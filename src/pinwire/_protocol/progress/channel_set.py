@@ -1,4 +1,4 @@
-"""The channels that the progress thread looks after, by descriptor. It has its own lock."""
+"""The channels that the progress thread serves, indexed by descriptor. The set has its own lock."""
 
 import os
 
@@ -23,11 +23,11 @@ guard = cython.declare(Mutex)
 poll_guard = cython.declare(Mutex)
 channels = cython.declare(Buffer)
 count = cython.declare(cython.int, 0)
-borrowed = cython.declare(uint64_t, 0)  # the channel that the thread has in hand
+borrowed = cython.declare(uint64_t, 0)  # the channel that the thread is serving
 
 
 def reset() -> cython.int:
-    """Starts an empty roster, in place of one that came from a parent."""
+    """Creates an empty channel set, replacing any that was inherited through a fork."""
     global epoll, kicks, count, borrowed, poll_at
     fork.close_tracked(epoll)
     fork.close_tracked(kicks)
@@ -43,7 +43,7 @@ def reset() -> cython.int:
 
 
 def register(channel: Channel) -> cython.int:
-    """The caller keeps the channel alive until it is struck off."""
+    """Adds a channel. The caller keeps it alive until `unregister` has returned."""
     global count
     lock(address(guard))
     error = errno.ENOMEM
@@ -65,7 +65,7 @@ def register(channel: Channel) -> cython.int:
 
 
 def unregister(channel: Channel) -> cython.void:
-    """When this returns the thread has let go of the channel. The channel's lock is not held."""
+    """Removes a channel, and waits until the thread has left it. Call it without the lock."""
     global count
     lock(address(guard))
     hold_slot(address(channels), channel.link.descriptor, NULL)
@@ -87,7 +87,7 @@ def kick(channel: Channel) -> cython.void:
 def kick_after(channel: Channel, ns: int64_t) -> cython.void:
     """Asks the thread to serve the channel within that time."""
     due: uint64_t = syscalls.now() + ns
-    swap(address(channel.polled), 1)
+    swap(address(channel.devices.polled), 1)
     lock(address(poll_guard))
     sooner: bint = not poll_at or due < poll_at
     if sooner:
@@ -112,7 +112,7 @@ def is_empty() -> bint:
 
 
 def borrow(descriptor: cython.int) -> p_void:
-    """The channel, if it is still there. It stays alive until `end_borrow`."""
+    """Returns the descriptor's channel, or NULL. The channel stays alive until `end_borrow`."""
     lock(address(guard))
     channel = slot_holder(address(channels), descriptor)
     store64(address(borrowed), cast(uint64_t, channel))
@@ -121,7 +121,7 @@ def borrow(descriptor: cython.int) -> p_void:
 
 
 def borrow_due(descriptor: p_int, which: cython.int) -> p_void:
-    """Borrows the next channel, from `descriptor` on, that was kicked or whose peer has gone."""
+    """Borrows the next channel, from `descriptor` on, that is due to be served."""
     found: p_void = NULL
     lock(address(guard))
     while found == NULL and descriptor[0] * sizeof(p_void) < channels.size:
@@ -140,8 +140,8 @@ def borrow_due(descriptor: p_int, which: cython.int) -> p_void:
 def is_due(channel: Channel, which: cython.int) -> bint:
     if load(address(channel.kicked)):
         return True
-    if which != KICKED and load(address(channel.polled)):
-        swap(address(channel.polled), 0)
+    if which != KICKED and load(address(channel.devices.polled)):
+        swap(address(channel.devices.polled), 0)
         return True
     if which == TICKING and channel.retired != NULL:
         reaper.call()
@@ -152,13 +152,13 @@ def is_due(channel: Channel, which: cython.int) -> bint:
     if channel.remote:
         channel.link.tick()
         return not channel.async_armed and not load(address(channel.waiters))
-    if channel.exported.size:
-        channel.audit_due = AUDIT_ON_TICK
+    if channel.devices.exported.size:
+        channel.devices.audit_due = AUDIT_ON_TICK
         return True
-    if channel.ledger == NULL:
+    if channel.sending.ledger == NULL:
         return False
     lock(address(arenas.guard))
-    has_freed: bint = channel.ledger != NULL and channel.ledger.has_freed
+    has_freed: bint = channel.sending.ledger != NULL and channel.sending.ledger.has_freed
     unlock(address(arenas.guard))
     return has_freed
 

@@ -12,15 +12,9 @@ from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.device.copiers import has_failed
-from cython.cimports.pinwire._protocol import match, match_queue, wire
-from cython.cimports.pinwire._protocol.channel import (
-    DEVICE_FAILED,
-    WAITING,
-    Channel,
-    Op,
-    finish,
-    undefer,
-)
+from cython.cimports.pinwire._protocol import cancel, match, match_queue, wire
+from cython.cimports.pinwire._protocol.channel import Channel, finish, undefer
+from cython.cimports.pinwire._protocol.op import DEVICE_FAILED, WAITING, Op
 from cython.cimports.pinwire._protocol.progress.deferred import (
     MAX_POLL_INTERVAL,
     MAX_POLLED,
@@ -37,7 +31,7 @@ def poll(channel: Channel) -> cython.void:
 
 def poll_interval(channel: Channel) -> int64_t:
     """How long the next poll may wait: an eighth of the wait so far, within limits."""
-    eighth: int64_t = (now() - channel.deferred_at) // 8
+    eighth: int64_t = (now() - channel.devices.deferred_at) // 8
     return min(max(eighth, cast(int64_t, MIN_POLL_INTERVAL)), cast(int64_t, MAX_POLL_INTERVAL))
 
 
@@ -46,17 +40,17 @@ def poll_interval(channel: Channel) -> int64_t:
 @cython.exceptval(check=False)
 def poll_sends(channel: Channel, space: cython.int) -> cython.void:
     for _ in range(cast(cython.int, MAX_POLLED)):
-        op = cast(pointer[Op], channel.deferred_sends[space].first)
+        op = cast(pointer[Op], channel.devices.deferred_sends[space].first)
         if op == NULL or not is_due(op):
             return
         undefer(channel, op)
-        if op.staging != NULL and not has_failed(op.failure):
+        if op.send.staging != NULL and not has_failed(op.failure):
             stage(channel, op)
         if has_failed(op.failure):
             finish(channel, op, DEVICE_FAILED)
         else:
             op.state = WAITING
-            match_queue.append(address(channel.outbox), address(op.node))
+            match_queue.append(address(channel.sending.outbox), address(op.node))
         channel.has_work = True
 
 
@@ -64,8 +58,8 @@ def poll_sends(channel: Channel, space: cython.int) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def poll_receives(channel: Channel) -> cython.void:
-    """They may wait for different streams, so each gets its turn."""
-    receives = address(channel.deferred_receives)
+    """Polls the deferred receives in rotation, since they may wait for different streams."""
+    receives = address(channel.devices.deferred_receives)
     last = receives.last
     for _ in range(cast(cython.int, MAX_POLLED)):
         op = cast(pointer[Op], receives.first)
@@ -75,7 +69,7 @@ def poll_receives(channel: Channel) -> cython.void:
             match_queue.remove(receives, address(op.node))
             match_queue.append(receives, address(op.node))
         elif has_failed(op.failure):
-            match.end_receive(channel, op, DEVICE_FAILED)
+            cancel.end_receive(channel, op, DEVICE_FAILED)
         else:
             match.resume(channel, op)
             channel.has_work = True
@@ -106,8 +100,8 @@ def is_due(op: pointer[Op]) -> bint:
 @cython.exceptval(check=False)
 def stage(channel: Channel, op: pointer[Op]) -> cython.void:
     """Copies a small message to the host, so that its send need not wait for the receiver."""
-    earlier = channel.outbound.finish()  # that belongs to the send that is being streamed
-    channel.outbound.gather(address(op.cursor), op.staging.base, op.nbytes, op.nbytes)
+    earlier = channel.outbound.finish()  # a failure so far belongs to the send being streamed
+    channel.outbound.gather(address(op.cursor), op.send.staging.base, op.nbytes, op.nbytes)
     op.failure = channel.outbound.finish()
     channel.outbound.failure = earlier
-    layout.start(address(op.cursor), op.staging)
+    layout.start(address(op.cursor), op.send.staging)

@@ -1,34 +1,42 @@
-"""One bounded pass over a channel's work, by whichever thread is at hand."""
+"""Makes one bounded pass of progress on a channel. Any thread may do so."""
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.atomics import barrier
-from cython.cimports.pinwire._protocol import credit, match, receive, rma, send, shared_arrays, wire
-from cython.cimports.pinwire._protocol.channel import (
+from cython.cimports.pinwire._protocol import (
+    cancel,
+    credit,
+    match,
+    receive,
+    rma,
+    send,
+    shared_arrays,
+    wire,
+)
+from cython.cimports.pinwire._protocol.channel import Channel, fail, slot_holder, write_controls
+from cython.cimports.pinwire._protocol.op import (
     CLOSED_HERE,
     MALFORMED,
     PEER_CLOSED,
     PEER_LOST,
     SENDER_WITHDREW,
-    Channel,
     Envelope,
     Op,
-    fail,
-    slot_holder,
-    write_controls,
 )
 from cython.cimports.pinwire._protocol.progress import channel_set, deferred
-from cython.cimports.pinwire._protocol.progress.engine import HEAVY, POSTED_ONLY
+from cython.cimports.pinwire._protocol.progress.engine import (
+    CALL_POLL_INTERVAL,
+    HEAVY,
+    MIN_USER_STREAK,
+    POSTED_ONLY,
+)
 from cython.cimports.pinwire._protocol.rndv import (
     device_export,
     device_ipc,
-    rdma_read,
     receiver,
-    select,
     sender,
-    stream,
 )
 from cython.cimports.pinwire._protocol.wire import ControlFrame
 from cython.cimports.pinwire._transport import link
@@ -36,13 +44,13 @@ from cython.cimports.pinwire._transport.link import BULK, CONTROL
 
 
 def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.void:
-    """Leaves `channel.has_work` set if another pass could do more without the peer."""
+    """Makes one pass. Leaves `channel.has_work` set if another could do more without the peer."""
     if channel.shut:
         return
     channel.has_work = False
     peer_state: link.PeerState = link.OPEN
     drained: bint = False
-    if channel.deferred:
+    if channel.devices.deferred:
         deferred.poll(channel)
     if not channel.error:
         peer_state = channel.link.refresh()
@@ -51,20 +59,27 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
         read_control(channel)
         if peer_state != link.OPEN:
             send.end_sends(channel, send_error(channel, peer_state))
-        elif channel.outbox.first != NULL or channel.owes_abort:
+        elif channel.sending.outbox.first != NULL or channel.sending.owes_abort:
             send.write_messages(channel)
-        if channel.ledger != NULL and channel.ledger.has_freed and peer_state == link.OPEN:
+        if (
+            channel.sending.ledger != NULL
+            and channel.sending.ledger.has_freed
+            and peer_state == link.OPEN
+        ):
             shared_arrays.write_freed(channel)
-        if channel.wanted.kind and peer_state == link.OPEN:
+        if channel.devices.wanted.kind and peer_state == link.OPEN:
             device_export.write_handle(channel)
-        if channel.audit_due and peer_state == link.OPEN:
+        if channel.devices.audit_due and peer_state == link.OPEN:
             device_export.audit(channel)
         drained = receive.read_messages(channel, goal, effort == POSTED_ONLY)
         if channel.remote and drained:
             drained = read_on(channel, goal, effort)
     if not channel.pending_error or channel.error:
         move_payloads(channel, effort)
-        if channel.rma_op_count or channel.matchers[wire.WINDOWS].messages.nodes.first != NULL:
+        if (
+            channel.rma.rma_op_count
+            or channel.receiving.matchers[wire.WINDOWS].messages.nodes.first != NULL
+        ):
             rma.serve(channel)
     if channel.pending_error and not channel.error:
         end_channel(channel, channel.pending_error)
@@ -83,7 +98,10 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
 @cython.nogil
 @cython.exceptval(check=False)
 def read_on(channel: Channel, goal: pointer[Op], effort: cython.int) -> bint:
-    """The lanes of a remote link take turns. True if the message lane was left empty."""
+    """Reads control frames and messages in turn, since a remote link has one order for both.
+
+    Returns True if the message lane was left empty.
+    """
     size: uint32_t = 0
     for _ in range(16):
         if channel.link.peek(CONTROL, address(size)) == NULL:
@@ -118,23 +136,25 @@ def read_control(channel: Channel) -> cython.void:
 @cython.exceptval(check=False)
 def on_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     if channel.remote and control.kind > wire.CREDIT:
-        control.kind = 0  # those are for device memory on this host
+        control.kind = 0  # later kinds are valid only between processes on one host
     if wire.CTS <= control.kind <= wire.FIN:
         sender.on_answer(channel, control)
     elif control.kind == wire.CANCEL:
-        envelope = cast(pointer[Envelope], slot_holder(address(channel.envelopes), control.slot))
+        envelope = cast(
+            pointer[Envelope], slot_holder(address(channel.receiving.envelopes), control.slot)
+        )
         if envelope != NULL and envelope.id == control.id:
             match.drop_message(channel, envelope, SENDER_WITHDREW)
     elif control.kind == wire.PUSHED:
         receiver.on_pushed(channel, control)
     elif control.kind == wire.WANT:
-        channel.wanted = control[0]
+        channel.devices.wanted = control[0]
     elif control.kind == wire.OPENED:
         device_export.on_opened(channel, control)
     elif control.kind == wire.RELEASED:
         device_ipc.on_released(channel, control)
     elif control.kind == wire.CREDIT and control.value > 0:
-        channel.credit += control.value
+        channel.sending.credit += control.value
     else:
         fail(channel, MALFORMED, b"a control frame of the wrong kind or size")
 
@@ -144,36 +164,36 @@ def on_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
 @cython.exceptval(check=False)
 def move_payloads(channel: Channel, effort: cython.int) -> cython.void:
     size: uint32_t = 0
-    if channel.held_back != NULL and credit.is_due(channel):
+    chunks: cython.int = 16
+    if channel.receiving.held_back != NULL and credit.is_due(channel):
         credit.start(channel)
-    if channel.remote and channel.transfer.op != NULL and channel.transfer.method == wire.GET:
-        rdma_read.step(channel)
-    if channel.transfers.first != NULL:
-        select.start_transfers(channel)
+    copying: bint = False
+    if channel.receiving.may_start or channel.receiving.transfers != NULL:
+        copying = receiver.take_light_steps(channel)
     streamed: bint = not channel.error and channel.link.peek(BULK, address(size)) != NULL
-    copying: bint = channel.transfer.op != NULL and receiver.is_copying(channel)
-    if not (streamed or copying or channel.streaming != NULL):
+    if not (streamed or copying or channel.sending.streams.first != NULL):
         return
     if effort != HEAVY:
         channel.has_work = True
         return
     flush(channel)  # so that the peer does not wait for our copy
-    # The two directions take short turns: an exchange of faces reads and writes the same lines.
-    both: bint = channel.streaming != NULL and channel.transfer.op != NULL and not channel.remote
-    chunks: cython.int = 1 if both else 16
-    if channel.streaming != NULL and channel.remote:
-        channel.has_work |= stream.write_stream(channel)
-    elif channel.streaming != NULL:
-        channel.has_work |= sender.write_stream(channel, chunks)
+    if (
+        channel.sending.streams.first != NULL
+        and channel.receiving.transfers != NULL
+        and not channel.remote
+    ):
+        chunks = 1  # short turns, as a halo exchange reads and writes the same cache lines
+    if channel.sending.streams.first != NULL:
+        moved = sender.write_streams(channel, chunks)
+        channel.has_work |= moved
     if streamed:
         receiver.read_stream(channel, chunks)
-    if copying and receiver.is_copying(channel):
-        receiver.copy_step(channel)
-        channel.has_work |= receiver.is_copying(channel)
+    if copying:
+        receiver.take_copy_steps(channel)
 
 
 def flush(channel: Channel) -> cython.void:
-    """Sends the queued notes, and wakes whoever waits for what was done, there or here."""
+    """Sends the queued control frames, and wakes the waiters on both sides."""
     if channel.shut:
         return
     if channel.control_queue.size and not channel.error:
@@ -183,30 +203,41 @@ def flush(channel: Channel) -> cython.void:
     if channel.wake_local:
         channel.wake_local = False
         channel.link.wake_waiters()
+    if channel.wake_handlers:
+        channel.wake_handlers = False
+        channel.link.wake_handlers()
 
 
 def leave_to_async(channel: Channel) -> cython.void:
-    """For a thread that is leaving: makes sure that pending work goes on without it."""
+    """Makes sure that pending work goes on after the calling thread leaves the channel."""
     if channel.shut:
         return
     if not channel.pending:
         channel.link.set_busy(False)
     channel.has_work |= (channel.link.retry or channel.peer_called) and not channel.error
-    channel.has_work |= channel.needs_memory.first != NULL and not channel.allocating
+    channel.has_work |= (
+        channel.devices.needs_memory.first != NULL and not channel.devices.allocating
+    )
     if channel.waiters:
         if channel.has_work:
             channel.link.wake_waiters()
     else:
+        polls = is_polled_for_calls(channel)
         for turn in range(4):
-            needed: bint = channel.pending or channel.control_queue.size != 0 or channel.owes_abort
-            if channel.remote and not channel.stalled:  # where the peer cannot call the thread
-                needed |= channel.is_unread or channel.windows.size != 0
+            needed: bint = (
+                (channel.pending and not polls)
+                or channel.control_queue.size != 0
+                or channel.sending.owes_abort
+            )
+            # A remote peer cannot wake the progress thread unless that is armed.
+            if channel.remote and not channel.receiving.stalled:
+                needed |= channel.is_unread or channel.rma.windows.size != 0
             needed |= channel.link.is_unfinished
             needed &= not channel.error
             if not needed and not channel.async_armed:
                 break
             channel.async_armed = needed
-            # What came while nobody was delegated has called nobody.
+            # Frames that arrived before the progress thread was armed have woken nobody.
             if not channel.link.arm_async(needed) or channel.has_work or not channel.link.poll():
                 break
             if turn == 3 or not channel.pending:
@@ -216,10 +247,26 @@ def leave_to_async(channel: Channel) -> cython.void:
                 progress(channel, NULL, POSTED_ONLY)
         if channel.has_work or (channel.abandoned and not channel.pending and not channel.error):
             channel_set.kick(channel)
-        elif channel.deferred:
+        elif channel.devices.deferred:
             channel_set.kick_after(channel, deferred.poll_interval(channel))
-    if channel.outbox.first != NULL:
+        elif polls:
+            channel_set.kick_after(channel, CALL_POLL_INTERVAL)
+    if channel.sending.outbox.first != NULL:
         channel.link.call_for_room()
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def is_polled_for_calls(channel: Channel) -> bint:
+    """Whether the progress thread is to look for calls soon, in place of listening for them.
+
+    A remote link would wake that thread for every frame, and not for calls alone. That is wasted
+    while the user is receiving message after message, and so reads any call that comes between.
+    """
+    if not channel.remote or channel.is_unread or channel.receiving.user_streak < MIN_USER_STREAK:
+        return False
+    return channel.pending != 0 and channel.pending == channel.receiving.handler_receives
 
 
 def send_error(channel: Channel, peer_state: link.PeerState) -> cython.int:
@@ -229,18 +276,20 @@ def send_error(channel: Channel, peer_state: link.PeerState) -> cython.int:
 
 
 def end_channel(channel: Channel, error: cython.int) -> cython.void:
-    """Nothing more will move. Messages that are wholly here can still be received."""
+    """Ends all traffic. Messages that have fully arrived can still be received."""
     channel.error, channel.wake_local = error, True
     send.end_sends(channel, error)
-    # Unmatched offers go first, so that a receive which loses its own does not take another.
+    # Unmatched RTS messages are dropped first, so a receive that loses its own takes no other.
     for matched in range(2):
-        for slot in range(channel.envelopes.size // sizeof(pointer[Envelope])):
-            envelope = cast(pointer[Envelope], slot_holder(address(channel.envelopes), slot))
+        for slot in range(channel.receiving.envelopes.size // sizeof(pointer[Envelope])):
+            envelope = cast(
+                pointer[Envelope], slot_holder(address(channel.receiving.envelopes), slot)
+            )
             if envelope != NULL and (matched or envelope.queued or envelope.op == NULL):
                 match.drop_message(channel, envelope, error)
-    if channel.arriving != NULL:
-        match.drop_message(channel, channel.arriving, error)
-    match.end_posted(channel, error)
+    if channel.receiving.arriving != NULL:
+        match.drop_message(channel, channel.receiving.arriving, error)
+    cancel.end_posted(channel, error)
     rma.end(channel)
     shared_arrays.end(channel)
     device_ipc.end(channel)

@@ -1,6 +1,6 @@
 """A thread that takes the GIL for the progress thread, which never waits for it.
 
-An operation that ends while nobody calls its connection still has to let go of its arrays.
+An operation that finishes while nobody is using its connection still has to release its arrays.
 """
 
 import cython
@@ -36,7 +36,7 @@ def is_wanted() -> bint:
 
 
 def watch_parent(pid: uint32_t) -> None:
-    """Once that is no longer this process's parent, the hooks run at every tick. 0 ends it."""
+    """Runs the hooks at every tick once `pid` is no longer the parent. 0 stops the watching."""
     store(address(parent), pid)
 
 

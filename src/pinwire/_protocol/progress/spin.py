@@ -1,4 +1,4 @@
-"""How long to spin before sleeping: for as long as spinning has lately paid.
+"""Adapts how long to spin before sleeping to how often spinning has recently succeeded.
 
 These are only statistics, so threads share them without a lock.
 """
@@ -17,7 +17,7 @@ def set_limit(spin: pointer[Spin], limit: int64_t) -> cython.void:
 
 
 def budget(spin: pointer[Spin]) -> int64_t:
-    # Two sides that both sleep at once would never learn that spinning pays again.
+    # Spin in full now and then, or two sides that sleep early would never find that it pays again.
     return spin.limit if spin.misses >= spin.patience else spin.budget
 
 
@@ -36,7 +36,7 @@ def wasted(spin: pointer[Spin]) -> cython.void:
 
 
 def give_way() -> bint:
-    """Lets other threads have the core. True if one took it, so that spinning has a price."""
+    """Yields the core. Returns True if another thread ran, which means that spinning delays it."""
     before = now()
     sched_yield()
     return now() - before > 2 * MIN_SPIN

@@ -1,4 +1,4 @@
-"""The progress thread. It moves bytes for channels that nobody attends, and never takes the GIL."""
+"""The progress thread. It serves the channels that no caller drives, and never takes the GIL."""
 
 import os
 
@@ -6,10 +6,10 @@ import cython
 from cython import NULL, address, bint, cast, p_void
 from cython.cimports.libc.stdint import SIZE_MAX, int64_t
 from cython.cimports.pinwire._linux import fork, liveness, syscalls
-from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap, unlock
+from cython.cimports.pinwire._linux.atomics import load, load64, lock_last, swap
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH, now
 from cython.cimports.pinwire._memory.host import arenas, heap, pinning, recv_pool
-from cython.cimports.pinwire._protocol.channel import Channel
+from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
 from cython.cimports.pinwire._protocol.progress import allocator, channel_set, reaper, wait
 from cython.cimports.pinwire._protocol.progress.engine import HEAVY, progress
 from cython.cimports.pinwire._protocol.progress.thread import (
@@ -28,7 +28,7 @@ started_in = cython.declare(int64_t, -1)  # the fork generation
 
 
 def prepare_process() -> None:
-    """Starts the progress thread, which also holds the life page that peers watch."""
+    """Starts the progress thread, which also holds the liveness page that peers watch."""
     with (
         starting.setdefault(fork.generation, RLock()),
         explain_descriptors("the first connection of a process", 4),
@@ -39,7 +39,7 @@ def prepare_process() -> None:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def ensure_started() -> cython.int:
-    """The caller keeps other threads out."""
+    """Starts the thread once per process. The caller holds the lock in `starting`."""
     global started_in
     if started_in == fork.generation:
         return 0
@@ -118,21 +118,23 @@ def serve(channel: Channel, called: bint) -> cython.void:
         end = now() + TURN
         while True:
             progress(channel, NULL, HEAVY)
-            moving: bint = channel.transfer.op != NULL or channel.streaming != NULL
+            moving: bint = (
+                channel.receiving.transfers != NULL or channel.sending.streams.first != NULL
+            )
             if channel.shut or channel.waiters > 1 or now() > end:
                 break
             if not channel.has_work and (not moving or channel.link.shares_core()):
                 break
-            unlock(address(channel.mutex))
+            unlock_channel(channel)
             linger: int64_t = min(channel.spin.limit, cast(int64_t, LINGER))
             more = wait.spin_poll(channel, NULL, now() + linger)
             lock_last(address(channel.mutex))
             if not more:
                 break
-        if channel.needs_memory.first != NULL and not channel.allocating:
+        if channel.devices.needs_memory.first != NULL and not channel.devices.allocating:
             allocator.start_for(channel)
         # What could not be read now waits for a receive.
         channel.peer_called &= channel.has_work
         wait.remove_waiter(channel)
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     channel_set.end_borrow()

@@ -1,8 +1,9 @@
 from libc.stdint cimport int64_t
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 
 cdef enum:
-    MAX_SLEEP = 100000000  # ns: a signal that lands just before a sleep does not end it
+    MAX_SLEEP = 100000000  # ns; bounded, since a signal just before a sleep does not end it
 
 cdef bint wait(Channel channel, Op* op, int64_t deadline) except -1
 cdef void add_waiter(Channel channel) noexcept nogil

@@ -11,25 +11,19 @@ from cython.cimports.pinwire._linux.atomics import (
     load,
     lock,
     lock_last,
-    lock_politely,
+    lock_releasing_gil,
     pause,
-    unlock,
 )
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._protocol.channel import (
-    POSTED,
-    RECEIVING_EAGER,
-    Channel,
-    Op,
-    is_finished,
-)
+from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
+from cython.cimports.pinwire._protocol.op import POSTED, RECEIVING_EAGER, Op, is_finished
 from cython.cimports.pinwire._protocol.progress import deferred, spin
 from cython.cimports.pinwire._protocol.progress.engine import HEAVY, LIGHT, leave_to_async, progress
 from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 
 
 def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
-    """False at the deadline; raises what a signal handler raises. Takes the lock itself."""
+    """Waits, taking the lock itself. False at the deadline; raises what a signal handler raises."""
     if op != NULL and deadline and not is_finished(op):
         spin_with_gil(channel, op)
     while not reached(channel, op):
@@ -48,19 +42,19 @@ def wait(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
 @cython.cfunc
 @cython.exceptval(check=False)
 def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
-    """Beside a busy thread the GIL takes 5 ms to get back, so a quick answer is awaited with it."""
+    """Spins briefly without releasing the GIL, which a busy thread could then keep for 5 ms."""
     if channel.shut or not spin.pays_with_gil(channel):
         return
     end: int64_t = 0
     while not channel.has_work and (op.state == POSTED or op.state == RECEIVING_EAGER):
         for _ in range(32):
             if channel.link.poll():
-                lock_politely(address(channel.mutex))
+                lock_releasing_gil(address(channel.mutex))
                 progress(channel, op, LIGHT)
                 finished = is_finished(op)
                 if finished:
                     leave_to_async(channel)
-                unlock(address(channel.mutex))
+                unlock_channel(channel)
                 if finished:
                     spin.paid(address(channel.spin))
                     return
@@ -76,30 +70,33 @@ def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def drive(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
-    """True if the caller is to provide for needy receives."""
+    """Drives the channel. Returns True if the caller must allocate device memory for receives."""
     lock(address(channel.mutex))
     add_waiter(channel)
     interrupted: bint = False
     allocates: bint = False
     while not reached(channel, op):
         progress(channel, op, HEAVY)
-        if channel.needs_memory.first != NULL and not channel.allocating:
-            allocates = channel.allocating = True
+        if channel.devices.needs_memory.first != NULL and not channel.devices.allocating:
+            allocates = channel.devices.allocating = True
         if allocates or reached(channel, op) or interrupted or now() >= deadline:
             break
         end = deadline
-        if channel.deferred:
+        if channel.devices.deferred:
             end = min(deadline, now() + deferred.poll_interval(channel))
-        unlock(address(channel.mutex))
+        unlock_channel(channel)
         interrupted = not has_event(channel, op) and idle(channel, op, end)
         lock_last(address(channel.mutex))
     remove_waiter(channel)
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     return allocates
 
 
 def add_waiter(channel: Channel) -> cython.void:
-    """While a thread attends, the link stays open and the progress thread is not called."""
+    """Counts a thread as driving the channel, which keeps the link open.
+
+    It also disarms the progress thread.
+    """
     channel.waiters += 1
     channel.is_unread = False
     if channel.async_armed and not channel.shut:
@@ -124,7 +121,7 @@ def idle(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     busy = has_event(channel, op)
     if not busy:
         channel.link.call_for_room()
-    unlock(address(channel.mutex))
+    unlock_channel(channel)
     left = deadline - now()
     return not busy and left > 0 and channel.link.sleep(ticket, left)
 

@@ -1,16 +1,32 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
+from pinwire._protocol.rndv.method cimport Method
 
 cdef enum:
     MAX_RUNS = 256
-    SPLIT_STEP = 256 << 10  # the sender may idle for one such read between its shares
+    SPLIT_STEP = 256 << 10  # one read of a split; the sender may idle that long between shares
     MIN_SHARE = 64 << 10
     MAX_SHARE = 4 << 20
 
-cdef int64_t locate_source(Channel channel) noexcept nogil
-cdef int64_t pull(Channel channel, Cursor* target, Cursor* source, uint64_t size) noexcept nogil
-cdef int grant(Channel channel, int method, uint64_t offset, uint64_t size) noexcept nogil
-cdef void deal(Channel channel) noexcept nogil
-cdef int64_t pull_share(Channel channel) noexcept nogil
-cdef void on_share_pushed(Channel channel, int64_t size) noexcept nogil
+# The state of a put or a split.
+cdef struct Shares:
+    uint64_t granted  # bytes of the put that is awaited
+    uint64_t dealt    # bytes that have been assigned to either side
+    uint64_t share    # what is left of the sender's share
+    Cursor target     # where that share goes
+    Cursor source
+    bint awaited      # the sender is writing its share, and the receiver has nothing left
+
+cdef int wanted(Channel channel, int flags) noexcept nogil
+cdef bint is_too_scattered(Op* op, uint64_t source_runs) noexcept nogil
+
+cdef class CmaGet(Method):
+    pass
+
+cdef class CmaPut(Method):
+    pass
+
+cdef class CmaSplit(CmaPut):
+    pass

@@ -1,33 +1,264 @@
-"""The receiver's side of cross-memory attach: reading, granting a write, and both at once.
+"""Cross-memory attach (CMA): the receiver gets, the sender puts, or both do at once in a split.
 
-In a split the two cores copy side by side. The receiver deals the sender one share at a time, and
-reads on behind it. A share that the sender does not write, the receiver reads too. Where the source
-is mapped here, the receiver copies its part from that mapping.
+In a split the two processes copy in parallel. The receiver assigns the sender one share at a time,
+and itself reads the bytes after that share. It also reads any share that the sender does not write.
+If the source is mapped here, the receiver copies its part from that mapping.
+
+A link has one grant for puts, so transfers take turns with it.
 """
 
 import cython
-from cython import NULL, address, cast, p_char, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, p_const_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import wire
-from cython.cimports.pinwire._protocol.channel import Channel, new_control, send_control
+from cython.cimports.pinwire._protocol.channel import Channel, fail, send_control
+from cython.cimports.pinwire._protocol.op import MALFORMED, VIA_GET, VIA_MAPPING, VIA_PUT, Op
 from cython.cimports.pinwire._protocol.rndv.cma import (
     MAX_RUNS,
     MAX_SHARE,
     MIN_SHARE,
     SPLIT_STEP,
+    Shares,
 )
+from cython.cimports.pinwire._protocol.rndv.method import (
+    COPYING,
+    IF_FASTEST,
+    LIGHT_WORK,
+    NO,
+    NO_WORK,
+    SENT_ALL,
+    SOURCE_SHARED,
+    STEP,
+    YES,
+    Method,
+    Step,
+    Transfer,
+    fall_back,
+    install,
+    landed,
+    next_control,
+    remaining,
+    send_cts,
+)
+from cython.cimports.pinwire._protocol.rndv.tuner import MIN_LARGE, MIN_NONTEMPORAL, MIN_SPLIT
+from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control
+from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import MAX_GRANTED_RUNS
 from cython.cimports.pinwire._util.buffer import extend
+from cython.cimports.pinwire._util.debug import check
 from cython.cimports.posix.uio import iovec
 
 
-def locate_source(channel: Channel) -> int64_t:
-    """Makes pieces of the sender's runs, reading their list from its memory if it has several."""
-    transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
+@cython.final
+@cython.cclass
+class CmaGet(Method):
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if transfer.cma == wire.CMA_GET:
+            return YES
+        if transfer.cma != wire.CMA_AUTO or transfer.cma_obstacle:
+            return NO
+        # Trials of large messages are costly, and a split without the sender's help is a get
+        # anyway.
+        is_covered: bint = transfer.op.nbytes >= MIN_LARGE and not channel.receiving.cannot_split
+        return NO if is_covered else IF_FASTEST
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        if transfer.cma_obstacle:
+            return fall_back(transfer.cma_obstacle)
+        error = locate_source(channel, transfer)
+        return (
+            on_error(channel, transfer, -error) if error else Method.start(self, channel, transfer)
+        )
+
+    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
+        pulled = pull(channel, address(transfer.op.cursor), address(transfer.remote), size)
+        return on_error(channel, transfer, -pulled) if pulled < 0 else landed(pulled)
+
+
+@cython.cclass
+class CmaPut(Method):
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        return YES if transfer.cma == wire.CMA_PUT else NO
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        return fall_back(transfer.cma_obstacle) if transfer.cma_obstacle else landed(0)
+
+    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        return LIGHT_WORK if channel.receiving.granted == NULL else NO_WORK
+
+    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
+        error = grant(channel, transfer, transfer.moved, size)
+        if error == -errno.EBUSY:  # a stopped peer is in the middle of an earlier put
+            return fall_back(wire.NO_FALLBACK)
+        return on_error(channel, transfer, -error) if error else landed(0)
+
+    def on_control(
+        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+    ) -> Step:
+        if not end_put(channel, transfer, control):
+            return landed(0)
+        if control.value <= 0:
+            return on_error(channel, transfer, -control.value)
+        layout.skip(address(transfer.op.cursor), control.value)
+        return landed(control.value)
+
+    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+        if channel.receiving.granted == transfer:
+            channel.link.cma.revoke()
+            channel.receiving.granted = NULL
+
+    def check_cts(
+        self, channel: Channel, op: pointer[Op], cts: pointer[ControlFrame]
+    ) -> p_const_char:
+        if not channel.remote and not cts.value:
+            return b"a put past the end of the message"
+        if op.on_device:
+            return b"a CTS for a method that does not suit the memory"
+        return Method.check_cts(self, channel, op, cts)
+
+    def sends(self, cts: pointer[ControlFrame]) -> bint:
+        return True
+
+    def send(self, channel: Channel, op: pointer[Op], chunks: cython.int) -> cython.int:
+        runs = cython.declare(iovec[MAX_RUNS])
+        count: uint64_t = MAX_RUNS
+        layout.list_runs(op.cursor, min(op.send.cts.value, MAX_SHARE), runs, address(count))
+        reply = new_control(wire.PUSHED, op.send.slot, op.send.id, op.send.cts.attempt)
+        reply.value = channel.link.cma.push(op.send.cts.attempt, runs, count)
+        send_control(channel, address(reply))
+        if reply.value > 0:
+            layout.skip(address(op.cursor), reply.value)
+            op.send.cts.offset += reply.value
+        return SENT_ALL
+
+
+@cython.final
+@cython.cclass
+class CmaSplit(CmaPut):
+    """Splits a copy from private memory or, as MAPPED_SPLIT, from a window of shared arrays."""
+
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if channel.receiving.cannot_split:
+            return NO
+        if self.number == wire.MAPPED_SPLIT:
+            return YES if is_large_window(channel, transfer) else NO
+        is_allowed: bint = transfer.cma == wire.CMA_AUTO and not transfer.cma_obstacle
+        return IF_FASTEST if is_allowed and transfer.op.nbytes >= MIN_SPLIT else NO
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        error = locate_source(channel, transfer)
+        if error:
+            return on_error(channel, transfer, -error)
+        deal(channel, transfer)
+        # Even without a share, the sender has to learn that a receive has begun.
+        if channel.receiving.granted != transfer:
+            send_cts(channel, transfer, wire.GET if self.number == wire.SPLIT else wire.MAPPED, 0)
+        return landed(0)
+
+    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        return NO_WORK if shares_of(transfer).awaited else COPYING
+
+    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        pulled = pull_share(channel, transfer)
+        if pulled >= 0:
+            return landed(pulled)
+        self.abort(channel, transfer)
+        transfer.moved = 0  # what has landed has gaps, so the stream starts from the beginning
+        layout.start(address(transfer.op.cursor), transfer.op.cursor.first)
+        return on_error(channel, transfer, -pulled)
+
+    def on_control(
+        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+    ) -> Step:
+        shares = shares_of(transfer)
+        if not end_put(channel, transfer, control):
+            return landed(0)
+        shares.awaited = False
+        if control.value <= 0:
+            channel.receiving.cannot_split = True  # a put may be denied where a get is allowed
+            return landed(0)
+        layout.skip(address(shares.target), control.value)
+        layout.skip(address(shares.source), control.value)
+        shares.share -= control.value
+        deal(channel, transfer)
+        return landed(control.value)
+
+
+def wanted(channel: Channel, flags: cython.int) -> cython.int:
+    """The `cma` setting for an RTS with these flags.
+
+    Either side may turn it off. Otherwise a side that names a method wins, the receiver first.
+    """
+    theirs = flags & wire.CMA_BITS
+    if flags & wire.SMALL or theirs == wire.CMA_OFF or channel.link.cma is None:
+        return wire.CMA_OFF
+    return theirs if channel.settings.cma == wire.CMA_AUTO else channel.settings.cma
+
+
+def is_too_scattered(op: pointer[Op], source_runs: uint64_t) -> bint:
+    """Whether the kernel's cost per run would outweigh CMA. `source_runs` is 0 if unknown."""
+    max_runs: uint64_t = max(op.nbytes // wire.MIN_RUN, 1)
+    return (
+        not 0 < source_runs <= max_runs or layout.count_runs(op.cursor.first, op.nbytes) > max_runs
+    )
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def is_large_window(channel: Channel, transfer: pointer[Transfer]) -> bint:
+    """Whether this is a window transfer that is large enough to split.
+
+    One core cannot saturate the memory bandwidth, so the sender puts part of such a payload.
+    """
+    op = transfer.op
+    if transfer.source != SOURCE_SHARED or transfer.peer_map.pieces == NULL:
+        return False
+    if op.on_device or op.nbytes < MIN_NONTEMPORAL or channel.receiving.cma_obstacle:
+        return False
+    if wanted(channel, transfer.envelope.flags) != wire.CMA_AUTO:
+        return False
+    return not is_too_scattered(op, layout.count_runs(transfer.peer_map.pieces, op.nbytes))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def shares_of(transfer: pointer[Transfer]) -> pointer[Shares]:
+    check(sizeof(Shares) <= sizeof(transfer.scratch), "a method's state fits its room")
+    return cast(pointer[Shares], transfer.scratch)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def on_error(channel: Channel, transfer: pointer[Transfer], code: int64_t) -> Step:
+    is_open = channel.link.is_rndv_open(transfer.envelope.slot, transfer.envelope.id)
+    if not is_open or channel.link.peer_state() >= link.CLOSED:
+        return fall_back(wire.NO_FALLBACK)  # the sender's array is gone, so CMA is not at fault
+    channel.receiving.cma_obstacle = wire.CMA_FAILED
+    if code == errno.EPERM or code == errno.EACCES:
+        channel.receiving.cma_obstacle = wire.CMA_DENIED
+    elif code == errno.ENOSYS:
+        channel.receiving.cma_obstacle = wire.CMA_ABSENT
+    elif code == errno.ESRCH:
+        channel.receiving.cma_obstacle = wire.CMA_UNSEEN
+    return fall_back(channel.receiving.cma_obstacle)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def locate_source(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
+    """Builds pieces from the sender's runs. If there are several, it reads their list by CMA."""
+    if transfer.peer_map.pieces != NULL:
+        return 0
+    envelope = transfer.envelope
     size = envelope.runs * (sizeof(Piece) + sizeof(iovec))
     pieces = cast(pointer[Piece], extend(address(transfer.remote_pieces), size))
     if pieces == NULL:
@@ -37,7 +268,7 @@ def locate_source(channel: Channel) -> int64_t:
     if envelope.runs > 1:
         local = iovec(runs, envelope.runs * sizeof(iovec))
         remote = iovec(cast(p_void, envelope.address), local.iov_len)
-        pulled = channel.link.pull(address(local), 1, address(remote), 1)
+        pulled = channel.link.cma.pull(address(local), 1, address(remote), 1)
         if pulled != cast(int64_t, local.iov_len):
             return pulled if pulled < 0 else -errno.EFAULT
     left: uint64_t = envelope.nbytes
@@ -50,6 +281,9 @@ def locate_source(channel: Channel) -> int64_t:
     return -errno.EFAULT if left else 0
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def pull(
     channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
 ) -> int64_t:
@@ -60,64 +294,93 @@ def pull(
     remote_count: uint64_t = MAX_RUNS
     size = layout.list_runs(target[0], size, local, address(local_count))
     layout.list_runs(source[0], size, remote, address(remote_count))
-    pulled = channel.link.pull(local, local_count, remote, remote_count)
+    pulled = channel.link.cma.pull(local, local_count, remote, remote_count)
     if pulled > 0:
         layout.skip(target, pulled)
         layout.skip(source, pulled)
     return pulled
 
 
-def grant(channel: Channel, method: cython.int, offset: uint64_t, size: uint64_t) -> cython.int:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def grant(
+    channel: Channel, transfer: pointer[Transfer], offset: uint64_t, size: uint64_t
+) -> cython.int:
     """Asks the sender to write at most `size` bytes at the cursor. A failure is -errno."""
-    transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
     runs = cython.declare(iovec[MAX_RUNS])
     count: uint64_t = MAX_GRANTED_RUNS
     size = layout.list_runs(transfer.op.cursor, size, runs, address(count))
-    transfer.attempt += 1
-    error = channel.link.grant(transfer.attempt, runs, count)
+    cts = next_control(channel, transfer, wire.CTS)
+    error = channel.link.cma.grant(transfer.attempt, runs, count)
     if not error:
-        control = new_control(wire.CTS, envelope.slot, envelope.id, transfer.attempt)
-        control.method, control.offset, control.value, transfer.granted = method, offset, size, size
-        send_control(channel, address(control))
+        cts.method, cts.offset, cts.value = transfer.method, offset, size
+        channel.receiving.granted, shares_of(transfer).granted = transfer, size
+        send_control(channel, address(cts))
     return error
 
 
-def deal(channel: Channel) -> cython.void:
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def end_put(channel: Channel, transfer: pointer[Transfer], pushed: pointer[ControlFrame]) -> bint:
+    """Takes the grant back. False if the frame does not answer it."""
+    if channel.receiving.granted != transfer:
+        return False
+    if pushed.value > cast(int64_t, shares_of(transfer).granted):
+        fail(channel, MALFORMED, b"a put of more than was granted")
+        return False
+    channel.link.cma.revoke()
+    channel.receiving.granted = NULL
+    return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def deal(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
     """Gives the sender its next share, if it has written the last."""
-    transfer = address(channel.transfer)
-    split = address(transfer.split)
-    size: uint64_t = min((transfer.op.nbytes - split.dealt) // 2, cast(uint64_t, MAX_SHARE))
-    if split.share or size < MIN_SHARE or channel.cannot_split:
+    shares = shares_of(transfer)
+    size: uint64_t = min((transfer.op.nbytes - shares.dealt) // 2, cast(uint64_t, MAX_SHARE))
+    if (
+        shares.share
+        or size < MIN_SHARE
+        or channel.receiving.cannot_split
+        or channel.receiving.granted != NULL
+    ):
         return
-    error = grant(channel, transfer.method, split.dealt, size)
+    error = grant(channel, transfer, shares.dealt, size)
     if error:
-        channel.cannot_split = error != -errno.EBUSY
+        channel.receiving.cannot_split = error != -errno.EBUSY
         return
-    split.target, split.source, split.share = transfer.op.cursor, transfer.remote, transfer.granted
-    split.dealt += split.share
-    layout.skip(address(transfer.op.cursor), split.share)
-    layout.skip(address(transfer.remote), split.share)
+    shares.target, shares.source, shares.share = transfer.op.cursor, transfer.remote, shares.granted
+    shares.dealt += shares.share
+    layout.skip(address(transfer.op.cursor), shares.share)
+    layout.skip(address(transfer.remote), shares.share)
 
 
-def pull_share(channel: Channel) -> int64_t:
-    """The receiver's next step of a split. Returns the bytes read, perhaps 0, or -errno."""
-    transfer = address(channel.transfer)
-    split = address(transfer.split)
-    size: uint64_t = transfer.op.nbytes - split.dealt
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def pull_share(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
+    """Does the receiver's next read in a split. Returns the bytes read, perhaps 0, or -errno."""
+    shares = shares_of(transfer)
+    size: uint64_t = transfer.op.nbytes - shares.dealt
     if size > 2 * SPLIT_STEP:
         size = SPLIT_STEP
     if size:
-        pulled = read(channel, address(transfer.op.cursor), address(transfer.remote), size)
-        split.dealt += max(pulled, 0)
+        pulled = read(
+            channel, transfer, address(transfer.op.cursor), address(transfer.remote), size
+        )
+        shares.dealt += max(pulled, 0)
         return pulled
-    if transfer.granted:
-        split.awaited = not channel.link.recall()
-        if split.awaited:
+    if channel.receiving.granted == transfer:
+        shares.awaited = not channel.link.cma.recall()
+        if shares.awaited:
             return 0
-        transfer.granted = 0  # the sender is asleep, or busy with something else
-    pulled = read(channel, address(split.target), address(split.source), split.share)
-    split.share -= max(pulled, 0)
+        channel.receiving.granted = NULL  # the sender is asleep, or busy with something else
+    pulled = read(channel, transfer, address(shares.target), address(shares.source), shares.share)
+    shares.share -= max(pulled, 0)
     return pulled
 
 
@@ -125,21 +388,19 @@ def pull_share(channel: Channel) -> int64_t:
 @cython.nogil
 @cython.exceptval(check=False)
 def read(
-    channel: Channel, target: pointer[Cursor], source: pointer[Cursor], size: uint64_t
+    channel: Channel,
+    transfer: pointer[Transfer],
+    target: pointer[Cursor],
+    source: pointer[Cursor],
+    size: uint64_t,
 ) -> int64_t:
-    if channel.transfer.method == wire.SPLIT:
+    if transfer.source != SOURCE_SHARED:
         return pull(channel, target, source, size)
     layout.copy_between(target, source, size, True)
     return size
 
 
-def on_share_pushed(channel: Channel, size: int64_t) -> cython.void:
-    split = address(channel.transfer.split)
-    split.awaited = False
-    if size <= 0:
-        channel.cannot_split = True  # one side may be allowed what the other is not
-        return
-    layout.skip(address(split.target), size)
-    layout.skip(address(split.source), size)
-    split.share -= size
-    deal(channel)
+install(CmaGet(), wire.GET, VIA_GET)
+install(CmaPut(), wire.PUT, VIA_PUT)
+install(CmaSplit(), wire.SPLIT, VIA_GET)
+install(CmaSplit(), wire.MAPPED_SPLIT, VIA_MAPPING)

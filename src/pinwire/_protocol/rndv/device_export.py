@@ -8,24 +8,28 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._memory.device.copiers import MAX_DEVICES, STAGING_SIZE, DeviceCopier
 from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import (
-    MALFORMED,
     Channel,
-    Op,
     fail,
-    new_control,
     send_control,
     slot_holder,
     write_controls,
 )
+from cython.cimports.pinwire._protocol.op import MALFORMED, Op
 from cython.cimports.pinwire._protocol.rndv import source_map
-from cython.cimports.pinwire._protocol.rndv.device_export import AUDIT_ON_OPEN, MAX_EXPORTS, Export
+from cython.cimports.pinwire._protocol.rndv.device_export import (
+    AUDIT_ON_OPEN,
+    MAX_EXPORTS,
+    Export,
+    own_reads,
+)
 from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation
-from cython.cimports.pinwire._protocol.wire import ControlFrame
+from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control
 from cython.cimports.pinwire._transport.link import MESSAGES
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.unistd import close
@@ -43,44 +47,50 @@ def device_copier_of(channel: Channel, device: uint32_t) -> p_void:
 def on_opened(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     if device_copier_of(channel, control.slot) == NULL:
         fail(channel, MALFORMED, b"a mapping of a device that it was never shown")
-    elif channel.exported.size < MAX_EXPORTS * sizeof(Export):
-        export = cast(pointer[Export], extend(address(channel.exported), sizeof(Export)))
+    elif channel.devices.exported.size < MAX_EXPORTS * sizeof(Export):
+        export = cast(pointer[Export], extend(address(channel.devices.exported), sizeof(Export)))
         if export != NULL:
             export[0] = Export(control.offset, control.value, control.slot)
-        channel.audit_due = min(channel.audit_due + 16, cast(uint64_t, AUDIT_ON_OPEN))
+        channel.devices.audit_due = min(
+            channel.devices.audit_due + 16, cast(uint64_t, AUDIT_ON_OPEN)
+        )
 
 
 def audit(channel: Channel) -> cython.void:
-    exports = cast(pointer[Export], channel.exported.data)
-    count: uint64_t = channel.exported.size // sizeof(Export)
-    turns: uint64_t = min(channel.audit_due, count)
-    channel.audit_due = 0
+    exports = cast(pointer[Export], channel.devices.exported.data)
+    count: uint64_t = channel.devices.exported.size // sizeof(Export)
+    turns: uint64_t = min(channel.devices.audit_due, count)
+    channel.devices.audit_due = 0
     for _ in range(turns):
-        channel.audited = channel.audited - 1 if 0 < channel.audited <= count else count - 1
-        export = exports[channel.audited]
+        channel.devices.audited = (
+            channel.devices.audited - 1 if 0 < channel.devices.audited <= count else count - 1
+        )
+        export = exports[channel.devices.audited]
         device_copier = device_copier_of(channel, export.device)
         if not cast(DeviceCopier, device_copier).engine.is_current(export.base, export.generation):
             control = new_control(wire.RELEASED, 0, 0, 0)
             control.offset, control.value = export.base, export.generation
             send_control(channel, address(control))
             count -= 1
-            exports[channel.audited] = exports[count]
-    if channel.exported.size != count * sizeof(Export):
-        channel.exported.size = count * sizeof(Export)
+            exports[channel.devices.audited] = exports[count]
+    if channel.devices.exported.size != count * sizeof(Export):
+        channel.devices.exported.size = count * sizeof(Export)
         write_controls(channel)
         channel.link.wake_peer_thread()  # an idle peer would keep the mapping
 
 
 def write_handle(channel: Channel) -> cython.void:
-    """Answers the WANT in hand, if there is room."""
-    control = address(channel.wanted)
-    op = cast(pointer[Op], slot_holder(address(channel.rndv_sends), control.slot))
-    if op == NULL or op.id != control.id:
+    """Answers the pending WANT with a HANDLE frame, if the lane has room."""
+    control = address(channel.devices.wanted)
+    op = cast(pointer[Op], slot_holder(address(channel.sending.rndv_sends), control.slot))
+    if op == NULL or op.send.id != control.id:
         control.kind = 0
         return
     record: pointer[DeviceAllocation] = NULL
-    if op.map_size:
-        record = source_map.record_in(op.header + op.header_size - op.map_size, control.offset)
+    if op.send.map_size:
+        record = source_map.record_in(
+            op.send.header + op.send.header_size - op.send.map_size, control.offset
+        )
     if record == NULL or record.handle_size:
         fail(channel, MALFORMED, b"a request for a descriptor that there is not")
         return
@@ -105,7 +115,7 @@ def write_handle(channel: Channel) -> cython.void:
 
 
 def stage(channel: Channel, op: pointer[Op], size: uint64_t) -> bint:
-    """Starts to copy the next bytes to the staging buffer. False if there is none for them."""
+    """Copies the next bytes to the staging buffer. False if there is none, or it is too small."""
     layout.left_in_piece(address(op.cursor))
     device_copier = device_copier_of(channel, op.cursor.piece.device)
     if (
@@ -121,3 +131,8 @@ def stage(channel: Channel, op: pointer[Op], size: uint64_t) -> bint:
     channel.outbound.copy(address(target), address(op.cursor), size)
     channel.outbound.failure = channel.outbound.finish()
     return True
+
+
+def wait_for_own_reads() -> cython.void:
+    lock(address(own_reads))
+    unlock(address(own_reads))

@@ -1,19 +1,29 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._protocol.wire cimport ControlFrame
 from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.rndv.method cimport Method
+from pinwire._protocol.wire cimport ControlFrame
+from pinwire._util.buffer cimport Buffer
 
 cdef enum:
     MAX_MAPPINGS = 65536
-    MAX_PARTS = 1024    # in one turn of the lock
-    MAX_ROWS = 1 << 16  # in one part
-    MAX_DOWNLOADED = 8 << 20  # in one turn: the driver waits for a copy to memory that is not pinned
+    MAX_PARTS = 1024    # the most copies that one step starts
+    MAX_ROWS = 1 << 16  # the most rows in one of those copies
+    # One step downloads at most this much, since the driver blocks on a copy to unpinned memory.
+    MAX_DOWNLOADED = 8 << 20
+    AWAITED = -2  # stands for a descriptor that the sender has been asked for
 
-cdef bint may_download(Channel channel) noexcept nogil
-cdef void begin(Channel channel, bint downloads) noexcept nogil
-cdef uint64_t step(Channel channel) noexcept nogil
-cdef void on_staged(Channel channel, ControlFrame* control) noexcept nogil
+cdef struct IpcState:
+    bint downloads   # this side also copies the extents whose target is host memory
+    Buffer mappings  # held until the copies have finished
+    uint64_t by_ipc  # bytes that were copied from a mapping
+    uint64_t asked   # bytes that the sender is to put in its staging buffer
+    uint64_t staged  # bytes that it has put there
+    char* staging
+    int descriptor   # for the allocation that is being mapped, or -1, or AWAITED
+
 cdef bint on_handle(Channel channel, char* frame, uint32_t size) noexcept nogil
 cdef void on_released(Channel channel, ControlFrame* control) noexcept nogil
-cdef void stop(Channel channel) noexcept nogil
 cdef void end(Channel channel) noexcept nogil
-cdef void wait_for_own_reads() noexcept nogil
+
+cdef class DeviceIpc(Method):
+    pass

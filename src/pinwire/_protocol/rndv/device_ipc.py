@@ -1,12 +1,13 @@
-"""Receives from a peer's device memory, stretch by stretch.
+"""The receiver copies from the sender's device memory, extent by extent.
 
-What can be mapped onto the target's device is copied from there, or from the sender's staging
-buffer. So is what goes to the host, if this process uses the sender's device anyway. The sender is
-asked to stream the rest.
+An extent that can be mapped onto the target's device is copied from that mapping, or through the
+sender's staging buffer. An extent with a host target is also copied from a mapping, if this process
+already uses the sender's device. The sender is asked to stream the rest. `device_export` has the
+sender's bookkeeping.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_char, p_int, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, p_const_char, p_int, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -17,7 +18,7 @@ from cython.cimports.pinwire._devices.engine import (
     Engine,
 )
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import Mutex, barrier, lock, unlock
+from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._memory.cache import mappings
@@ -27,22 +28,35 @@ from cython.cimports.pinwire._memory.device.copiers import (
     MIN_DIRECT,
     STAGING_SIZE,
     DeviceCopier,
+    has_failed,
 )
 from cython.cimports.pinwire._protocol import wire
-from cython.cimports.pinwire._protocol.channel import (
-    AWAITED,
-    MALFORMED,
-    Channel,
-    count_fallback,
-    fail,
-    new_control,
-    send_control,
-)
+from cython.cimports.pinwire._protocol.channel import Channel, count_fallback, fail, send_control
+from cython.cimports.pinwire._protocol.op import MALFORMED, OK, PEER_LOST, VIA_BOUNCE, VIA_IPC, Op
+from cython.cimports.pinwire._protocol.rndv import device_export, stream, transfers
 from cython.cimports.pinwire._protocol.rndv.device_ipc import (
+    AWAITED,
     MAX_DOWNLOADED,
     MAX_MAPPINGS,
     MAX_PARTS,
     MAX_ROWS,
+    IpcState,
+)
+from cython.cimports.pinwire._protocol.rndv.method import (
+    COPYING,
+    NO,
+    NO_WORK,
+    SEND_FAILED,
+    SENT_ALL,
+    SOURCE_DEVICE,
+    YES,
+    Method,
+    Step,
+    Transfer,
+    install,
+    landed,
+    next_control,
+    send_cts,
 )
 from cython.cimports.pinwire._protocol.rndv.source_map import (
     MAPPABLE,
@@ -52,16 +66,161 @@ from cython.cimports.pinwire._protocol.rndv.source_map import (
     DeviceAllocation,
     Extent,
 )
-from cython.cimports.pinwire._protocol.wire import ControlFrame
-from cython.cimports.pinwire._util.buffer import empty_buffer, extend, free_buffer
+from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control
+from cython.cimports.pinwire._transport import link
+from cython.cimports.pinwire._util.buffer import extend, free_buffer
+from cython.cimports.pinwire._util.debug import check
 
-# A peer in this process is read in place, so no mapping keeps its memory after it has given up.
-own_reads = cython.declare(Mutex)
+
+@cython.final
+@cython.cclass
+class DeviceIpc(Method):
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if transfer.source != SOURCE_DEVICE:
+            return NO
+        other = transfer.next
+        while other != NULL:
+            if other.op.on_device:  # it has the channel's copier
+                return NO
+            other = other.next
+        return YES if transfer.op.on_device or may_download(channel, transfer) else NO
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        state = state_of(transfer)
+        state.descriptor, state.downloads = -1, may_download(channel, transfer)
+        transfer.op.on_device = True
+        if not channel.devices.heard:
+            channel.devices.heard = True
+            channel.link.read_socket()  # which finds out whether the peer is this process
+        return Method.start(self, channel, transfer)
+
+    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        state = state_of(transfer)
+        return (
+            NO_WORK if transfer.streaming or state.asked or state.descriptor == AWAITED else COPYING
+        )
+
+    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        """Starts copies and reports their size, or asks the sender to stage or stream bytes."""
+        if not channel.link.is_self:
+            return landed(take_steps(channel, transfer))
+        size: uint64_t = 0
+        lock(address(device_export.own_reads))
+        if channel.link.is_rndv_open(transfer.envelope.slot, transfer.envelope.id):
+            size = take_steps(channel, transfer)
+            channel.inbound.failure = channel.inbound.finish()
+        unlock(address(device_export.own_reads))
+        return landed(size)
+
+    def on_control(
+        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+    ) -> Step:
+        state = state_of(transfer)
+        if state.asked and cast(uint64_t, control.value) != state.asked:
+            fail(channel, MALFORMED, b"another size than was asked for in staging")
+        elif state.asked:
+            state.staged, state.asked = state.asked, 0
+        return landed(0)
+
+    def confirm(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        op = transfer.op
+        op.path = VIA_IPC if state_of(transfer).by_ipc > op.nbytes // 2 else VIA_BOUNCE
+        # If the exporter has gone, the bytes copied from its memory cannot be trusted.
+        return PEER_LOST if channel.link.peer_state() >= link.CLOSED else OK
+
+    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+        state = state_of(transfer)
+        held = cast(pointer[pointer[Mapping]], state.mappings.data)
+        for index in range(state.mappings.size // sizeof(p_void)):
+            if held[index] != NULL:
+                mappings.release(held[index])
+        free_buffer(address(state.mappings))
+        drop_descriptor(transfer)
+
+    def check_cts(
+        self, channel: Channel, op: pointer[Op], cts: pointer[ControlFrame]
+    ) -> p_const_char:
+        if not channel.remote and not op.on_device:
+            return b"a CTS for a method that does not suit the memory"
+        return Method.check_cts(self, channel, op, cts)
+
+    def sends(self, cts: pointer[ControlFrame]) -> bint:
+        """A CTS with a size asks for that many bytes in the staging buffer."""
+        return cts.value != 0
+
+    def send(self, channel: Channel, op: pointer[Op], chunks: cython.int) -> cython.int:
+        if not device_export.stage(channel, op, op.send.cts.value):
+            fail(channel, MALFORMED, b"a request to stage what cannot be")
+            return SENT_ALL
+        if has_failed(channel.outbound.failure):
+            return SEND_FAILED
+        reply = new_control(wire.PUSHED, op.send.slot, op.send.id, op.send.cts.attempt)
+        reply.value = op.send.cts.value
+        send_control(channel, address(reply))
+        op.send.cts.offset += op.send.cts.value
+        return SENT_ALL
 
 
-def may_download(channel: Channel) -> bint:
+def on_handle(channel: Channel, frame: p_char, size: uint32_t) -> bint:
+    """Handles a HANDLE frame. Returns False if the frame must stay in the lane."""
+    control = cython.declare(ControlFrame)
+    fd: cython.int = -errno.EPROTO
+    if size == sizeof(ControlFrame):
+        memcpy(address(control), frame, sizeof(ControlFrame))
+        barrier()
+        fd = channel.link.next_descriptor() if control.value else -errno.ENOENT
+    if fd == -errno.EPROTO:
+        fail(channel, MALFORMED, b"a handle without its descriptor")
+        return True
+    if fd >= 0:
+        channel.link.take_descriptor()
+    transfer = transfers.find(channel, control.attempt)
+    if (
+        transfer != NULL
+        and transfer.method == wire.DEVICE_IPC
+        and state_of(transfer).descriptor == AWAITED
+    ):
+        state_of(transfer).descriptor = max(fd, -1)
+        if fd < 0:
+            number = extent_at(transfer, address(transfer.remote)).source
+            transfer.peer_map.records[number].handle_size = UNSHARED
+            count_fallback(channel, wire.IPC_FAILED, True)
+    elif fd >= 0:
+        fork.close_tracked(fd)
+    # At the descriptor limit the descriptor stays in the socket. The frame must stay too, or a
+    # later frame would take that descriptor for its own.
+    return fd >= 0 or fd == -errno.ENOENT
+
+
+def on_released(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
+    if channel.devices.device_cache != NULL:
+        for device in range(cast(cython.int, MAX_DEVICES)):
+            if channel.inbound.device_copiers[device] != NULL:
+                mappings.forget(channel.devices.device_cache, device, control.offset, control.value)
+
+
+def end(channel: Channel) -> cython.void:
+    if channel.devices.device_cache != NULL:
+        channel.counters.device_stats = channel.devices.device_cache.stats
+        channel.counters.device_stats.entries = channel.counters.device_stats.bytes = 0
+        mappings.close_cache(channel.devices.device_cache)
+        channel.devices.device_cache = NULL
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def state_of(transfer: pointer[Transfer]) -> pointer[IpcState]:
+    check(sizeof(IpcState) <= sizeof(transfer.scratch), "a method's state fits its room")
+    return cast(pointer[IpcState], transfer.scratch)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def may_download(channel: Channel, transfer: pointer[Transfer]) -> bint:
     """Whether this side is ready to copy from the sender's device to the host, in long runs."""
-    op, peer_map = channel.transfer.op, address(channel.transfer.peer_map)
+    op, peer_map = transfer.op, address(transfer.peer_map)
     if channel.inbound is None:
         return False
     runs: uint64_t = 0
@@ -85,77 +244,49 @@ def may_download(channel: Channel) -> bint:
     return False
 
 
-def begin(channel: Channel, downloads: bint) -> cython.void:
-    route = address(channel.transfer.route)
-    route.taken, route.descriptor, route.downloads = True, -1, downloads
-    route.by_ipc = route.asked = route.staged = 0
-    if not channel.heard:
-        channel.heard = True
-        channel.link.read_socket()  # which finds out whether the peer is this process
-
-
-def step(channel: Channel) -> uint64_t:
-    """Returns the bytes that it has started to copy. It may instead ask the sender for some."""
-    envelope = channel.transfer.op.envelope
-    if not channel.link.is_self:
-        return take_steps(channel)
-    size: uint64_t = 0
-    lock(address(own_reads))
-    if channel.link.is_rndv_open(envelope.slot, envelope.id):
-        size = take_steps(channel)
-        channel.inbound.failure = channel.inbound.finish()
-    unlock(address(own_reads))
-    return size
-
-
-def wait_for_own_reads() -> cython.void:
-    lock(address(own_reads))
-    unlock(address(own_reads))
-
-
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def take_steps(channel: Channel) -> uint64_t:
-    transfer = address(channel.transfer)
-    route, target, source = (
-        address(transfer.route),
+def take_steps(channel: Channel, transfer: pointer[Transfer]) -> uint64_t:
+    state, target, source = (
+        state_of(transfer),
         address(transfer.op.cursor),
         address(transfer.remote),
     )
     piece = cython.declare(Piece)
     lowest: int64_t = 0
-    size, left = route.staged, transfer.op.nbytes - transfer.moved
+    size, left = state.staged, transfer.op.nbytes - transfer.moved
     if size:
-        layout.set_flat(address(piece), route.staging, size)
+        layout.set_flat(address(piece), state.staging, size)
         piece.device = target.piece.device
-        copy_from(channel, piece, 0, size)
+        copy_from(channel, transfer, piece, 0, size)
         channel.inbound.failure = channel.inbound.finish()  # before the sender fills it again
-        route.staged = 0
+        state.staged = 0
         return size
     for _ in range(MAX_PARTS):
         if size == left:
             break
-        reach = reach_at(channel, target, source)
-        number = extent_at(channel, source).source
+        reach = reach_at(channel, transfer, target, source)
+        number = extent_at(transfer, source).source
         if reach != MAPPABLE and size:
             break
         base: p_char = NULL
         device: cython.int = 0
         if reach != STREAMED:
             device = device_for(channel, target.piece, transfer.peer_map.records + number)
-            base = map_record(channel, number, device)
-        if route.descriptor == AWAITED:
+            base = map_record(channel, transfer, number, device)
+        if state.descriptor == AWAITED:
             break
         if reach == STREAMED:
-            send_cts(channel, reach, UINT64_MAX)
+            ask_for(channel, transfer, reach, UINT64_MAX)
             break
         if base == NULL:
             continue  # the record now counts as unshared
         if reach == STAGED:
-            route.staging = base
-            send_cts(
+            state.staging = base
+            ask_for(
                 channel,
+                transfer,
                 reach,
                 min(transfer.peer_map.records[number].length, cast(uint64_t, STAGING_SIZE)),
             )
@@ -168,7 +299,7 @@ def take_steps(channel: Channel) -> uint64_t:
             part = min(part, cast(uint64_t, MAX_DOWNLOADED))
         if on_host or not layout.are_alike_and_dense(target.piece, address(piece), address(lowest)):
             part = min(part, min(piece.run, target.piece.run, part) * MAX_ROWS)
-        copy_from(channel, piece, source.offset, part)
+        copy_from(channel, transfer, piece, source.offset, part)
         size += part
         if on_host and size >= MAX_DOWNLOADED:
             break
@@ -178,19 +309,20 @@ def take_steps(channel: Channel) -> uint64_t:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def copy_from(channel: Channel, piece: Piece, offset: uint64_t, size: uint64_t) -> cython.void:
-    transfer = address(channel.transfer)
+def copy_from(
+    channel: Channel, transfer: pointer[Transfer], piece: Piece, offset: uint64_t, size: uint64_t
+) -> cython.void:
     source = Cursor(address(piece), address(piece), offset)
     channel.inbound.copy(address(transfer.op.cursor), address(source), size)
     layout.skip(address(transfer.remote), size)
-    transfer.route.by_ipc += size
+    state_of(transfer).by_ipc += size
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def extent_at(channel: Channel, source: pointer[Cursor]) -> pointer[Extent]:
-    return channel.transfer.peer_map.extents[source.piece - channel.transfer.peer_map.pieces]
+def extent_at(transfer: pointer[Transfer], source: pointer[Cursor]) -> pointer[Extent]:
+    return transfer.peer_map.extents[source.piece - transfer.peer_map.pieces]
 
 
 @cython.cfunc
@@ -199,7 +331,7 @@ def extent_at(channel: Channel, source: pointer[Cursor]) -> pointer[Extent]:
 def device_for(
     channel: Channel, target: pointer[Piece], record: pointer[DeviceAllocation]
 ) -> cython.int:
-    """The device that copies: the target's or, for the host, the sender's. 0 if there is none."""
+    """Returns the device that copies: the target's or, for a host target, the sender's, or 0."""
     if target != NULL and target.device:
         return target.device
     device: cython.int
@@ -213,14 +345,16 @@ def device_for(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def reach_at(channel: Channel, target: pointer[Cursor], source: pointer[Cursor]) -> cython.int:
+def reach_at(
+    channel: Channel, transfer: pointer[Transfer], target: pointer[Cursor], source: pointer[Cursor]
+) -> cython.int:
     layout.left_in_piece(target)
     layout.left_in_piece(source)
-    extent = extent_at(channel, source)
-    downloads: bint = channel.transfer.route.downloads and extent.reach == MAPPABLE
+    extent = extent_at(transfer, source)
+    downloads: bint = state_of(transfer).downloads and extent.reach == MAPPABLE
     if extent.reach < MAPPABLE or not (target.piece.device or downloads):
         return STREAMED
-    record: pointer[DeviceAllocation] = channel.transfer.peer_map.records + extent.source
+    record: pointer[DeviceAllocation] = transfer.peer_map.records + extent.source
     device = device_for(channel, target.piece, record)
     device_copier = channel.inbound.device_copiers[device]
     if not device or record.handle_size > MAX_HANDLE_BYTES:
@@ -229,8 +363,8 @@ def reach_at(channel: Channel, target: pointer[Cursor], source: pointer[Cursor])
         return STREAMED
     if channel.link.is_self and cast(cython.int, record.home.index) != device:
         return STREAMED  # only a mapping gives one device access to another's memory
-    # A launcher may show each process its own device alone, and the others can still be mapped.
-    failed_before: bint = channel.unmappable >> record.home.index % MAX_DEVICES & 1
+    # A launcher may hide all but one device from each process. Hidden ones may still be mappable.
+    failed_before: bint = channel.devices.unmappable >> record.home.index % MAX_DEVICES & 1
     if cast(DeviceCopier, device_copier).engine.maps_hidden and not failed_before:
         return extent.reach
     if cast(DeviceCopier, device_copier).sees(address(record.home)):
@@ -243,16 +377,17 @@ def reach_at(channel: Channel, target: pointer[Cursor], source: pointer[Cursor])
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def send_cts(channel: Channel, reach: cython.int, most: uint64_t) -> cython.void:
-    """Asks for the bytes from here on that all go the same way."""
-    transfer = address(channel.transfer)
+def ask_for(
+    channel: Channel, transfer: pointer[Transfer], reach: cython.int, most: uint64_t
+) -> cython.void:
+    """Asks the sender to stage or stream the following bytes that have the same `reach`."""
     target, source = transfer.op.cursor, transfer.remote
-    device, number = target.piece.device, extent_at(channel, address(source)).source
+    device, number = target.piece.device, extent_at(transfer, address(source)).source
     most = min(most, transfer.op.nbytes - transfer.moved)
     size: uint64_t = 0
-    while size < most and reach_at(channel, address(target), address(source)) == reach:
+    while size < most and reach_at(channel, transfer, address(target), address(source)) == reach:
         same: bint = (
-            target.piece.device == device and extent_at(channel, address(source)).source == number
+            target.piece.device == device and extent_at(transfer, address(source)).source == number
         )
         if reach == STAGED and not same:
             break
@@ -264,32 +399,21 @@ def send_cts(channel: Channel, reach: cython.int, most: uint64_t) -> cython.void
         layout.skip(address(source), part)
         size += part
     if reach == STAGED:
-        transfer.method, transfer.route.asked = wire.STAGE, size
+        state_of(transfer).asked = size
+        send_cts(channel, transfer, wire.DEVICE_IPC, size)
     else:
-        transfer.method, transfer.end, transfer.remote = wire.STREAM, transfer.moved + size, source
-    transfer.attempt += 1
-    envelope = transfer.op.envelope
-    control = new_control(wire.CTS, envelope.slot, envelope.id, transfer.attempt)
-    control.method, control.offset, control.value = transfer.method, transfer.moved, size
-    send_control(channel, address(control))
-
-
-def on_staged(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
-    route = address(channel.transfer.route)
-    if cast(uint64_t, control.value) != route.asked:
-        fail(channel, MALFORMED, b"another size than was asked for in staging")
-        return
-    route.staged, route.asked = route.asked, 0
-    channel.transfer.method = wire.MAPPED
+        transfer.remote = source
+        stream.request(channel, transfer, wire.STREAM, size, wire.NO_FALLBACK)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char:
-    """NULL if its descriptor is now awaited, or if it cannot be mapped."""
-    transfer = address(channel.transfer)
-    route, envelope = address(transfer.route), transfer.op.envelope
+def map_record(
+    channel: Channel, transfer: pointer[Transfer], number: uint32_t, device: cython.int
+) -> p_char:
+    """Maps an allocation. Returns NULL if that fails, or if its descriptor had to be requested."""
+    state, envelope = state_of(transfer), transfer.envelope
     record: pointer[DeviceAllocation] = transfer.peer_map.records + number
     if channel.link.is_self:
         return cast(p_char, record.base)
@@ -298,31 +422,35 @@ def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char
     key.base, key.length, key.generation = record.base, record.length, record.generation
     memcpy(key.handle, record.handle, MAX_HANDLE_BYTES)
     if not key.handle_size:
-        memcpy(key.handle, address(route.descriptor), sizeof(cython.int))
+        memcpy(key.handle, address(state.descriptor), sizeof(cython.int))
     engine = cast(p_void, cast(DeviceCopier, channel.inbound.device_copiers[key.device]).engine)
     opener = Opener(open_allocation, close_allocation, engine)
-    if channel.device_cache == NULL:
-        channel.device_cache = mappings.new_cache(MAX_MAPPINGS * channel.keeps_mappings, UINT64_MAX)
-    held = cast(pointer[pointer[Mapping]], extend(address(route.mappings), sizeof(p_void)))
+    if channel.devices.device_cache == NULL:
+        channel.devices.device_cache = mappings.new_cache(
+            MAX_MAPPINGS * channel.settings.keeps_mappings, UINT64_MAX
+        )
+    held = cast(pointer[pointer[Mapping]], extend(address(state.mappings), sizeof(p_void)))
     error: cython.int = errno.ENOMEM
     misses: uint64_t = 0
     if held != NULL:
         held[0] = NULL
-        if channel.device_cache != NULL:
-            misses = channel.device_cache.stats.misses
-            error = mappings.acquire(channel.device_cache, address(key), address(opener), held)
-    drop_descriptor(channel)
+        if channel.devices.device_cache != NULL:
+            misses = channel.devices.device_cache.stats.misses
+            error = mappings.acquire(
+                channel.devices.device_cache, address(key), address(opener), held
+            )
+    drop_descriptor(transfer)
     control = new_control(wire.OPENED, record.home.index, 0, 0)
     if not error:
-        if channel.device_cache.stats.misses != misses and channel.keeps_mappings:
+        if channel.devices.device_cache.stats.misses != misses and channel.settings.keeps_mappings:
             control.offset, control.value = record.base, record.generation
             send_control(channel, address(control))
         return held[0].address
     if error == errno.EAGAIN:
-        channel.device_cache.stats.misses = misses  # it is counted when the descriptor is here
-        transfer.attempt += 1
-        transfer.method, route.descriptor = wire.STAGE, AWAITED
-        control = new_control(wire.WANT, envelope.slot, envelope.id, transfer.attempt)
+        # The miss is counted on the retry, when the descriptor has arrived.
+        channel.devices.device_cache.stats.misses = misses
+        state.descriptor = AWAITED
+        control = next_control(channel, transfer, wire.WANT)
         control.offset = number
         send_control(channel, address(control))
     else:
@@ -332,75 +460,17 @@ def map_record(channel: Channel, number: uint32_t, device: cython.int) -> p_char
         )
         count_fallback(channel, wire.IPC_UNSEEN if hidden else wire.IPC_FAILED, True)
         if hidden and error == errno.EIO and channel.link.is_rndv_open(envelope.slot, envelope.id):
-            channel.unmappable |= cast(uint64_t, 1) << record.home.index % MAX_DEVICES
+            channel.devices.unmappable |= cast(uint64_t, 1) << record.home.index % MAX_DEVICES
     return NULL
-
-
-def on_handle(channel: Channel, frame: p_char, size: uint32_t) -> bint:
-    """False if the frame must stay in the lane."""
-    control = cython.declare(ControlFrame)
-    fd: cython.int = -errno.EPROTO
-    if size == sizeof(ControlFrame):
-        memcpy(address(control), frame, sizeof(ControlFrame))
-        barrier()
-        fd = channel.link.next_descriptor() if control.value else -errno.ENOENT
-    if fd == -errno.EPROTO:
-        fail(channel, MALFORMED, b"a handle without its descriptor")
-        return True
-    if fd >= 0:
-        channel.link.take_descriptor()
-    transfer = address(channel.transfer)
-    if (
-        transfer.route.taken
-        and transfer.route.descriptor == AWAITED
-        and control.attempt == transfer.attempt
-    ):
-        transfer.method, transfer.route.descriptor = wire.MAPPED, max(fd, -1)
-        if fd < 0:
-            number = extent_at(channel, address(transfer.remote)).source
-            transfer.peer_map.records[number].handle_size = UNSHARED
-            count_fallback(channel, wire.IPC_FAILED, True)
-    elif fd >= 0:
-        fork.close_tracked(fd)
-    # At the descriptor limit it is still in the socket, where it would pass for a later one.
-    return fd >= 0 or fd == -errno.ENOENT
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def drop_descriptor(channel: Channel) -> cython.void:
-    if channel.transfer.route.descriptor >= 0:
-        fork.close_tracked(channel.transfer.route.descriptor)
-    channel.transfer.route.descriptor = -1
-
-
-def on_released(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
-    if channel.device_cache != NULL:
-        for device in range(cast(cython.int, MAX_DEVICES)):
-            if channel.inbound.device_copiers[device] != NULL:
-                mappings.forget(channel.device_cache, device, control.offset, control.value)
-
-
-def stop(channel: Channel) -> cython.void:
-    """The copies have finished."""
-    route = address(channel.transfer.route)
-    held = cast(pointer[pointer[Mapping]], route.mappings.data)
-    for index in range(route.mappings.size // sizeof(p_void)):
-        if held[index] != NULL:
-            mappings.release(held[index])
-    empty_buffer(address(route.mappings))
-    drop_descriptor(channel)
-    route.taken, route.asked = False, 0
-
-
-def end(channel: Channel) -> cython.void:
-    free_buffer(address(channel.transfer.route.mappings))
-    if channel.device_cache != NULL:
-        channel.device_stats = channel.device_cache.stats
-        channel.device_stats.entries = channel.device_stats.bytes = 0
-        mappings.close_cache(channel.device_cache)
-        channel.device_cache = NULL
+def drop_descriptor(transfer: pointer[Transfer]) -> cython.void:
+    if state_of(transfer).descriptor >= 0:
+        fork.close_tracked(state_of(transfer).descriptor)
+    state_of(transfer).descriptor = -1
 
 
 @cython.cfunc
@@ -423,3 +493,6 @@ def open_allocation(engine: p_void, key: pointer[Key], place: pointer[p_char]) -
 @cython.exceptval(check=False)
 def close_allocation(engine: p_void, key: pointer[Key], place: p_char) -> cython.void:
     cast(Engine, engine).close(place, key.length, key.handle_size == 0)
+
+
+install(DeviceIpc(), wire.DEVICE_IPC, VIA_IPC)

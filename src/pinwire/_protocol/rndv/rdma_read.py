@@ -1,52 +1,115 @@
-"""Moves a payload by the receiver's own reads, over a remote link that has them.
+"""The receiver reads the payload with RDMA, over a remote link that supports it.
 
-The offer's chart is the link's epoch, and then a `RemoteRun` for each run. When all has landed the
-receiver asks for the empty rest to be streamed, and that frame is the sender's verdict as ever:
-bytes that were read from a withdrawn offer never count. Until then a withdrawn receive leaves the
-offer standing, and a failure starts it again as a stream.
+The source map holds the link's epoch, and then a `RemoteRun` for each run. When all reads have
+completed, the receiver asks for an empty DATA frame. That frame gives the outcome, as the last
+frame of any remote stream does, so bytes read from a withdrawn send are never accepted. Until then
+a withdrawn receive leaves the message with its sender, and a failed read restarts it as a stream.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, p_const_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import wire
-from cython.cimports.pinwire._protocol.channel import (
-    MALFORMED,
-    Channel,
-    Op,
-    arrays_size,
-    fail,
-    header_of,
-    new_control,
-    send_control,
+from cython.cimports.pinwire._protocol.channel import Channel, fail
+from cython.cimports.pinwire._protocol.op import MALFORMED, VIA_FABRIC, Op, arrays_size, header_of
+from cython.cimports.pinwire._protocol.rndv.method import (
+    LIGHT_WORK,
+    NO,
+    SOURCE_REMOTE,
+    YES,
+    Method,
+    Step,
+    Transfer,
+    fall_back,
+    install,
+    landed,
+    send_cts,
 )
-from cython.cimports.pinwire._protocol.rndv import receiver
-from cython.cimports.pinwire._protocol.rndv.rdma_read import MAX_READ, MAX_SOURCES
-from cython.cimports.pinwire._protocol.wire import RemoteRun
+from cython.cimports.pinwire._protocol.rndv.rdma_read import MAX_READ, MAX_SOURCES, ReadState
+from cython.cimports.pinwire._protocol.wire import ControlFrame, RemoteRun
 from cython.cimports.pinwire._transport import mr_set
 from cython.cimports.pinwire._transport.mr_set import MrTable
 from cython.cimports.pinwire._util.buffer import Buffer, extend
 from cython.cimports.posix.uio import iovec
 
 
+@cython.final
+@cython.cclass
+class RdmaRead(Method):
+    def __init__(self) -> None:
+        self.reads_source = True
+
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        op = transfer.op
+        if transfer.source != SOURCE_REMOTE or not transfer.envelope.flags & wire.HAS_SOURCE_MAP:
+            return NO
+        # The link counts the reads of all transfers together, so only one can tell when it is done.
+        other = transfer.next
+        while other != NULL:
+            if other.method == self.number:
+                return NO
+            other = other.next
+        return YES if pays(channel, op.cursor.first, op.nbytes) else NO
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        envelope, reads = transfer.envelope, reads_of(transfer)
+        epoch = cast(pointer[int64_t], header_of(envelope) + arrays_size(envelope))
+        runs, size = cast(pointer[RemoteRun], epoch + 1), envelope.address - sizeof(int64_t)
+        fits: bint = envelope.address >= sizeof(int64_t) and size % sizeof(RemoteRun) == 0
+        if not (fits and is_sound(runs, size // sizeof(RemoteRun), transfer.op.nbytes)):
+            reads.epoch = -1
+            fail(channel, MALFORMED, b"a source map that makes no sense")
+            return fall_back(wire.NO_FALLBACK)
+        reads.epoch, reads.source = epoch[0], runs
+        step = self.step(channel, transfer)
+        if not step.falls_back:  # tells a sender with a short timeout that the transfer has begun
+            send_cts(channel, transfer, self.number, 0)
+        return step
+
+    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        return LIGHT_WORK
+
+    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        op, epoch = transfer.op, reads_of(transfer).epoch
+        error = post(channel, op, reads_of(transfer))
+        pending = channel.link.rdma.count_reads(epoch)
+        if pending < 0 or (error and error != -errno.EAGAIN):
+            layout.start(address(op.cursor), op.cursor.first)
+        elif error or pending:
+            return landed(0)
+        else:
+            transfer.moved = op.nbytes
+        return fall_back(wire.NO_FALLBACK)
+
+    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+        channel.link.rdma.stop_reading(reads_of(transfer).epoch)
+
+    def check_cts(
+        self, channel: Channel, op: pointer[Op], cts: pointer[ControlFrame]
+    ) -> p_const_char:
+        if channel.remote and op.send.map_size:
+            return NULL
+        return b"a CTS for a method that does not suit the memory"
+
+
 def pays(channel: Channel, pieces: pointer[Piece], nbytes: uint64_t) -> bint:
     """Whether the runs are long enough, on average, to be read one by one."""
-    least = channel.link.min_read
-    if not least or nbytes < least:
+    if channel.link.rdma is None or nbytes < channel.link.rdma.min_read:
         return False
+    least = channel.link.rdma.min_read
     return layout.count_runs(pieces, nbytes) <= min(nbytes // least, cast(uint64_t, MAX_SOURCES))
 
 
-# The sender
-
-
 def write_source_map(
-    header: pointer[Buffer], pieces: pointer[Piece], nbytes: uint64_t, reach: pointer[MrTable]
+    header: pointer[Buffer], pieces: pointer[Piece], nbytes: uint64_t, mr_table: pointer[MrTable]
 ) -> bint:
-    """False, with the table as it was, without memory or without a key for every byte."""
+    """Appends a source map for RDMA reads to the header.
+
+    Returns False, with the header unchanged, if memory runs out or some byte is not registered.
+    """
     cursor = cython.declare(Cursor)
     run = cython.declare(iovec)
     layout.start(address(cursor), pieces)
@@ -57,7 +120,7 @@ def write_source_map(
         size: uint64_t = min(nbytes, layout.left_in_piece(address(cursor)))
         size = layout.list_runs(cursor, size, address(run), address(count))
         start = cast(uint64_t, run.iov_base)
-        entry = mr_set.find(reach, start, size)
+        entry = mr_set.find(mr_table, start, size)
         source = cast(pointer[RemoteRun], extend(header, sizeof(RemoteRun)))
         written = entry != NULL and source != NULL
         if written:
@@ -67,50 +130,6 @@ def write_source_map(
     if not written:
         header.size = old_size
     return written
-
-
-def allow_reads(channel: Channel, op: pointer[Op]) -> cython.void:
-    """Comes before the first frame of a charted offer."""
-    epoch = channel.link.allow_reads()
-    cast(pointer[int64_t], op.header + op.header_size - op.map_size)[0] = epoch
-    op.epoch, op.reads_allowed = epoch, epoch >= 0
-
-
-def end_reads(channel: Channel, op: pointer[Op], may_be_read: bint) -> cython.void:
-    """When it returns the link no longer touches the payload for the peer."""
-    if op.reads_allowed:
-        op.reads_allowed = False
-        channel.link.end_reads(op.epoch, may_be_read)
-
-
-# The receiver
-
-
-def begin(channel: Channel) -> bint:
-    """Starts to read the transfer in hand. False if it is to be streamed."""
-    transfer = address(channel.transfer)
-    op = transfer.op
-    envelope = op.envelope
-    if not envelope.flags & wire.HAS_SOURCE_MAP:
-        return False
-    peer_map = cast(pointer[int64_t], header_of(envelope) + arrays_size(envelope))
-    sources, size = cast(pointer[RemoteRun], peer_map + 1), envelope.address - sizeof(int64_t)
-    fits: bint = envelope.address >= sizeof(int64_t) and size % sizeof(RemoteRun) == 0
-    if not (fits and is_sound(sources, size // sizeof(RemoteRun), op.nbytes)):
-        transfer.method = wire.STREAM
-        fail(channel, MALFORMED, b"a chart that makes no sense")
-        return True
-    if not pays(channel, op.cursor.first, op.nbytes) or channel.link.count_reads(peer_map[0]) < 0:
-        return False
-    transfer.reading.epoch, transfer.reading.source = peer_map[0], sources
-    transfer.reading.within = transfer.reading.posted = 0
-    transfer.method = wire.GET
-    step(channel)
-    if transfer.method == wire.GET:  # so that a sender who will not wait knows that it is taken
-        control = new_control(wire.CTS, envelope.slot, envelope.id, 0)
-        control.method = wire.GET
-        send_control(channel, address(control))
-    return True
 
 
 @cython.cfunc
@@ -124,44 +143,38 @@ def is_sound(sources: pointer[RemoteRun], count: uint64_t, nbytes: uint64_t) -> 
     return nbytes == 0
 
 
-def step(channel: Channel) -> cython.void:
-    transfer = address(channel.transfer)
-    op = transfer.op
-    error = post(channel)
-    pending = channel.link.count_reads(transfer.reading.epoch)
-    if pending < 0 or (error and error != -errno.EAGAIN):
-        channel.link.stop_reading(transfer.reading.epoch)
-        layout.start(address(op.cursor), op.cursor.first)
-    elif error or pending:
-        return
-    else:
-        transfer.moved = op.nbytes
-    receiver.clear(channel, wire.STREAM, 0)
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def reads_of(transfer: pointer[Transfer]) -> pointer[ReadState]:
+    return cast(pointer[ReadState], transfer.scratch)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def post(channel: Channel) -> cython.int:
-    """Posts reads until the link has enough, or fails. Returns 0 once all have been posted."""
-    op, reading = channel.transfer.op, address(channel.transfer.reading)
+def post(channel: Channel, op: pointer[Op], reads: pointer[ReadState]) -> cython.int:
+    """Posts reads until the link refuses one. Returns 0 once all are posted, or -errno."""
     run = cython.declare(iovec)
-    while reading.posted < op.nbytes:
-        source = reading.source
+    while reads.posted < op.nbytes:
+        source = reads.source
         count: uint64_t = 1
-        size: uint64_t = min(source.size - reading.within, cast(uint64_t, MAX_READ))
+        size: uint64_t = min(source.size - reads.within, cast(uint64_t, MAX_READ))
         size = min(size, layout.left_in_piece(address(op.cursor)))
         size = layout.list_runs(op.cursor, size, address(run), address(count))
-        local = mr_set.find(op.reach, cast(uint64_t, run.iov_base), size)
+        local = mr_set.find(op.recv.mr_table, cast(uint64_t, run.iov_base), size)
         if local == NULL and op.cursor.piece.device:
             return -errno.EFAULT
-        target, start = cast(p_char, run.iov_base), source.address + reading.within
-        error = channel.link.read(reading.epoch, target, size, local, start, source.key)
+        target, start = cast(p_char, run.iov_base), source.address + reads.within
+        error = channel.link.rdma.read(reads.epoch, target, size, local, start, source.key)
         if error:
             return error
         layout.skip(address(op.cursor), size)
-        reading.posted += size
-        reading.within += size
-        if reading.within == source.size:
-            reading.source, reading.within = source + 1, 0
+        reads.posted += size
+        reads.within += size
+        if reads.within == source.size:
+            reads.source, reads.within = source + 1, 0
     return 0
+
+
+install(RdmaRead(), wire.RDMA_READ, VIA_FABRIC)

@@ -1,14 +1,15 @@
-from pinwire._protocol.wire cimport METHODS, ControlFrame
 from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.wire cimport ControlFrame
 
 cdef enum:
-    COPY = <int>METHODS   # one more way: the payload is on this side already
-    STEP = 2 << 20     # the most that one turn of the lock copies
+    MAX_PIPELINED = 32  # the most remote streams that are requested at once
+    # The next is asked for only when fewer bytes than this are still to come. Once a remote
+    # stream has been asked for, withdrawing its receive costs memory for the whole payload.
+    MAX_PIPELINED_BYTES = 16 << 20
+    MAX_TRANSFERS = 48  # the most transfers at once, including those that overtake
+    MAX_SEARCHED = 64   # the most waiting receives examined to find one that may start
 
-cdef void clear(Channel channel, int method, int fallback) noexcept nogil
-cdef void fall_back(Channel channel, int reason) noexcept nogil
-cdef bint is_copying(Channel channel) noexcept nogil
-cdef void copy_step(Channel channel) noexcept nogil
+cdef bint take_light_steps(Channel channel) noexcept nogil
+cdef void take_copy_steps(Channel channel) noexcept nogil
 cdef void read_stream(Channel channel, int chunks) noexcept nogil
 cdef void on_pushed(Channel channel, ControlFrame* control) noexcept nogil
-cdef void conclude(Channel channel, int error) noexcept nogil

@@ -1,283 +1,346 @@
-"""The receiver's half of a rendezvous. It moves one payload at a time, and gives the verdict."""
+"""The receiver's driver of rendezvous (rndv): it starts transfers, steps them and sends the FIN.
+
+Payloads move in the order in which their receives were matched, with two exceptions. One that is
+much smaller than a transfer under way overtakes it, unless their order matters. And over a remote
+link the next CTS goes out early, so that the stream does not idle for a round trip.
+"""
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
-from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.device.copiers import has_failed
-from cython.cimports.pinwire._protocol import match, match_queue, wire
+from cython.cimports.pinwire._protocol import cancel, match, wire
 from cython.cimports.pinwire._protocol.channel import (
-    DEVICE_FAILED,
-    MALFORMED,
-    MISMATCH,
-    OK,
-    PATH_REFUSED,
-    PEER_LOST,
-    SENDER_WITHDREW,
-    VIA_BOUNCE,
-    VIA_IPC,
     Channel,
     count_fallback,
     fail,
     free_data,
-    new_control,
-    path_of_method,
     send_control,
 )
-from cython.cimports.pinwire._protocol.rndv import cma, device_ipc, stream, tuner
-from cython.cimports.pinwire._protocol.rndv.receiver import COPY, STEP
-from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
-from cython.cimports.pinwire._protocol.wire import ControlFrame
+from cython.cimports.pinwire._protocol.op import (
+    DEVICE_FAILED,
+    MALFORMED,
+    MISMATCH,
+    NO_MEMORY,
+    OK,
+    PATH_REFUSED,
+    SENDER_WITHDREW,
+    Envelope,
+    Op,
+)
+from cython.cimports.pinwire._protocol.rndv import select, stream, transfers, tuner
+from cython.cimports.pinwire._protocol.rndv.method import (
+    COPYING,
+    LIGHT_WORK,
+    STEP,
+    Method,
+    Step,
+    Transfer,
+    methods,
+    remaining,
+)
+from cython.cimports.pinwire._protocol.rndv.receiver import (
+    MAX_PIPELINED,
+    MAX_PIPELINED_BYTES,
+    MAX_SEARCHED,
+    MAX_TRANSFERS,
+)
+from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control, space_has
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT
+from cython.cimports.pinwire._util.debug import check
 
 
-def clear(channel: Channel, method: cython.int, fallback: cython.int) -> cython.void:
-    """Tells the sender how the rest will move. Frames of earlier attempts are then ignored."""
-    transfer = address(channel.transfer)
-    op = transfer.op
-    error: int64_t = 0
-    if method == wire.GET or method == wire.SPLIT:
-        error = cma.locate_source(channel) if transfer.peer_map.pieces == NULL else 0
-    elif method == wire.PUT:
-        size: uint64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
-        error = cma.grant(channel, method, transfer.moved, size)
-    if error == -errno.EBUSY:
-        method = wire.STREAM
-    elif error:
-        on_cma_error(channel, -error)
-        return
-    transfer.method, op.path = method, path_of_method(method)
-    if wire.is_split(method):
-        transfer.split.dealt = transfer.split.share = transfer.split.awaited = 0
-        cma.deal(channel)
-        method = wire.GET if method == wire.SPLIT else wire.MAPPED  # if nothing was dealt
-    if not transfer.granted:
-        transfer.attempt += 1
-        control = new_control(wire.CTS, op.envelope.slot, op.envelope.id, transfer.attempt)
-        control.method, control.fallback, control.offset = method, fallback, transfer.moved
-        send_control(channel, address(control))
+def take_light_steps(channel: Channel) -> bint:
+    """Does all the work that needs no long copy. True if a transfer has such a copy to do."""
+    if channel.receiving.may_start:
+        start_transfers(channel)
+    return step_each(channel, LIGHT_WORK)
 
 
-def is_copying(channel: Channel) -> bint:
-    """Whether the transfer in hand waits for this side alone."""
-    method = channel.transfer.method
-    if channel.transfer.op == NULL:
-        return False
-    if wire.is_split(method):
-        return not channel.transfer.split.awaited
-    return (method == wire.GET and not channel.remote) or method >= wire.MAPPED
-
-
-def copy_step(channel: Channel) -> cython.void:
-    transfer = address(channel.transfer)
-    op = transfer.op
-    size: int64_t = min(op.nbytes - transfer.moved, cast(uint64_t, STEP))
-    if is_void(channel):
-        return
-    if transfer.route.taken:
-        size = device_ipc.step(channel)
-    elif transfer.method == wire.MAPPED and op.on_device:
-        channel.inbound.copy(address(op.cursor), address(transfer.remote), size)
-    elif transfer.method == COPY and op.on_device:  # it was salvaged after the receive took it
-        channel.inbound.scatter(address(op.cursor), op.envelope.data + transfer.moved, size)
-    elif transfer.method == COPY:
-        layout.copy(address(op.cursor), op.envelope.data + transfer.moved, size, layout.SCATTER)
-    elif transfer.method == wire.MAPPED:
-        too_large: bint = op.nbytes >= MIN_NONTEMPORAL
-        layout.copy_between(address(op.cursor), address(transfer.remote), size, too_large)
-    elif transfer.method == wire.GET:
-        size = cma.pull(channel, address(op.cursor), address(transfer.remote), size)
-    else:
-        size = cma.pull_share(channel)
-    if size < 0:
-        on_cma_error(channel, -size)
-    else:
-        advance(channel, size)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def is_void(channel: Channel) -> bint:
-    """Drops an offer that has been withdrawn, so that no more of it lands."""
-    envelope = channel.transfer.op.envelope
-    if not envelope.at_sender or channel.link.is_rndv_open(envelope.slot, envelope.id):
-        return False
-    match.drop_message(channel, envelope, SENDER_WITHDREW)
-    return True
+def take_copy_steps(channel: Channel) -> cython.void:
+    copying = step_each(channel, COPYING)
+    channel.has_work |= copying
 
 
 def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
-    transfer = address(channel.transfer)
+    """Takes at most `chunks` DATA frames from the bulk lane."""
     control = cython.declare(ControlFrame)
     size: uint32_t = 0
     for _ in range(chunks):
         frame = channel.link.peek(BULK, address(size))
         if frame == NULL:
             return
-        control.kind = 0
+        control.kind = control.attempt = 0
         if size > FRAME_ALIGNMENT or (size == FRAME_ALIGNMENT and channel.remote):
             memcpy(address(control), frame, sizeof(ControlFrame))
         barrier()
-        op, part = transfer.op, size - FRAME_ALIGNMENT
-        if channel.link.zcopy_left:
-            part = channel.link.zcopy_left
+        part: uint64_t = size - FRAME_ALIGNMENT
+        if stream.zcopy_left(channel):
+            part = stream.zcopy_left(channel)
             control.offset += control.value - part
-        current: bint = (
-            op != NULL and transfer.method < wire.GET and control.attempt == transfer.attempt
-        )
+        transfer = transfers.find(channel, control.attempt)
+        if transfer != NULL and not transfer.streaming:
+            transfer = NULL
         if control.kind != wire.DATA or (
-            current and (control.offset != transfer.moved or part > transfer.end - transfer.moved)
+            transfer != NULL
+            and (control.offset != transfer.moved or part > transfer.stream_end - transfer.moved)
         ):
             fail(channel, MALFORMED, b"streamed data out of place")
             return
-        if current and op.space == wire.WINDOWS and is_void(channel):
-            current = False
-        if channel.link.zcopy_left:
-            part = stream.recv_zcopy(channel, op if current else NULL)
-            if current and part:
-                advance(channel, part)
-            if part > STEP // 4:
-                break
-            continue
-        if current and op.on_device:
-            channel.inbound.scatter(address(op.cursor), frame + FRAME_ALIGNMENT, part)
-        elif current:
-            to_memory: bint = transfer.method == wire.STREAM_NONTEMPORAL_TARGET
-            how = layout.SCATTER_NONTEMPORAL if to_memory else layout.SCATTER
-            layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, part, how)
-        channel.link.consume(BULK, size)
-        if current:
-            advance(channel, part)
+        # A window's rows are never restored, so no more of a withdrawn write may land in them.
+        is_final: bint = transfer != NULL and space_has(
+            transfer.envelope.space, wire.SERVED_BY_THREAD
+        )
+        if is_final and drop_if_withdrawn(channel, transfer):
+            transfer = NULL
+        taken = stream.take_data(channel, transfer, frame, size)
+        if transfer != NULL and (taken or not part):
+            advance(channel, transfer, taken)
+        if taken > STEP // 4:
+            return
 
 
 def on_pushed(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
-    transfer = address(channel.transfer)
-    if control.attempt != transfer.attempt:
-        return
-    if transfer.route.asked:
-        device_ipc.on_staged(channel, control)
-    if not transfer.granted:
-        return
-    if control.value > cast(int64_t, transfer.granted):
-        fail(channel, MALFORMED, b"a put of more than was granted")
-        return
-    channel.link.revoke()
-    transfer.granted = 0
-    if wire.is_split(transfer.method):
-        cma.on_share_pushed(channel, control.value)
-        advance(channel, max(control.value, 0))
-        return
-    if control.value <= 0:
-        on_cma_error(channel, -control.value)
-        return
-    layout.skip(address(transfer.op.cursor), control.value)
-    advance(channel, control.value)
-    if transfer.op != NULL:
-        clear(channel, wire.PUT, 0)
+    transfer = transfers.find(channel, control.attempt)
+    if transfer != NULL:
+        method = methods[transfer.method]
+        follow(channel, transfer, cast(Method, method).on_control(channel, transfer, control))
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def on_cma_error(channel: Channel, code: int64_t) -> cython.void:
-    transfer = address(channel.transfer)
-    if transfer.method == wire.SPLIT:  # what has landed is not one stretch, so it starts again
-        if transfer.granted:
-            channel.link.revoke()
-        transfer.granted = transfer.moved = 0
-        layout.start(address(transfer.op.cursor), transfer.op.cursor.first)
-    if is_void(channel):
-        return  # the sender gave up and freed its array, which says nothing against CMA
-    if channel.link.peer_state() >= link.CLOSED:
-        clear(channel, wire.STREAM, 0)  # the pump is about to drop the offer
-    else:
-        channel.cma_obstacle = wire.CMA_FAILED
-        if code == errno.EPERM or code == errno.EACCES:
-            channel.cma_obstacle = wire.CMA_DENIED
-        elif code == errno.ENOSYS:
-            channel.cma_obstacle = wire.CMA_ABSENT
-        elif code == errno.ESRCH:
-            channel.cma_obstacle = wire.CMA_UNSEEN
-        fall_back(channel, channel.cma_obstacle)
+def start_transfers(channel: Channel) -> cython.void:
+    channel.receiving.may_start = False
+    op = next_to_start(channel)
+    while op != NULL and (not channel.pending_error or channel.error):
+        start(channel, op)
+        op = next_to_start(channel)
 
 
-def fall_back(channel: Channel, reason: cython.int) -> cython.void:
-    """Streams the rest, unless a side that asked for CMA by name is strict."""
-    op = channel.transfer.op
-    flags = op.envelope.flags
-    channel.transfer.began = 0
-    if (channel.strict and channel.cma != wire.CMA_AUTO) or (
-        flags & wire.STRICT and flags & wire.CMA_BITS != wire.CMA_AUTO
-    ):
-        op.fallback = reason
-        conclude(channel, PATH_REFUSED)
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def next_to_start(channel: Channel) -> pointer[Op]:
+    op = cast(pointer[Op], channel.receiving.matched.first)
+    if op == NULL or channel.receiving.transfers == NULL:
+        return op
+    for _ in range(cast(cython.int, MAX_SEARCHED)):
+        if op == NULL or may_join(channel, op):
+            return op
+        op = cast(pointer[Op], op.node.next)
+    return NULL
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def may_join(channel: Channel, op: pointer[Op]) -> bint:
+    """Whether a waiting receive may start while other transfers are under way."""
+    envelope = op.recv.envelope
+    count: cython.int = 0
+    largest: uint64_t = 0
+    total: uint64_t = 0
+    all_committed: bint = True
+    follows: bint = False
+    could_pass: bint = False  # RDMA reads could land ahead of an earlier message's stream
+    other = transfers.newest(channel)
+    while other != NULL:
+        # The channel has one copier for devices, and a salvaged message is not whole yet.
+        if (op.on_device and other.op.on_device) or other.envelope == envelope:
+            return False
+        count += 1
+        total += remaining(other)
+        largest = max(largest, remaining(other))
+        all_committed &= other.is_committed
+        if must_follow(envelope, other.envelope):
+            follows = True
+            could_pass |= remaining(other) != 0 and envelope.flags & wire.HAS_SOURCE_MAP != 0
+        other = other.next
+    # Pipelining keeps the order, since the sender serves such messages in the order of their CTS.
+    is_next: bint = op.node.prev == NULL and envelope.at_sender
+    is_soon: bint = count < MAX_PIPELINED and total < MAX_PIPELINED_BYTES
+    if is_next and is_soon and all_committed and not could_pass:
+        return True
+    if follows or count >= MAX_TRANSFERS or op.nbytes > largest // wire.OVERTAKING_RATIO:
+        return False
+    earlier = cast(pointer[Op], op.node.prev)
+    while earlier != NULL and not must_follow(envelope, earlier.recv.envelope):
+        earlier = cast(pointer[Op], earlier.node.prev)
+    return earlier == NULL
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def must_follow(later: pointer[Envelope], earlier: pointer[Envelope]) -> bint:
+    return wire.keep_order(later.space, later.node.tag, earlier.space, earlier.node.tag)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def start(channel: Channel, op: pointer[Op]) -> cython.void:
+    transfer = transfers.create(channel, op)
+    if transfer == NULL and op == address(channel.receiving.fetch):
+        match.stop_fetch(channel)
+        return
+    if transfer == NULL:
+        cancel.end_receive(channel, op, NO_MEMORY)
+        return
+    if transfer.next != NULL:
+        transfer.next.began = 0  # it now shares the link and the core, so its time would mislead
+    # An empty payload needs no method, unless a remote sender's frame has to confirm it.
+    needs_frame: bint = channel.remote != 0 and transfer.envelope.at_sender
+    if op.recv.refusal or (op.nbytes == 0 and not needs_frame):
+        conclude(channel, transfer, op.recv.refusal)
     else:
+        start_method(channel, transfer, select.choose(channel, transfer))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def start_method(channel: Channel, transfer: pointer[Transfer], number: cython.int) -> cython.void:
+    transfer.method, transfer.op.path = number, cast(Method, methods[number]).path
+    memset(transfer.scratch, 0, sizeof(transfer.scratch))
+    follow(channel, transfer, cast(Method, methods[number]).start(channel, transfer))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def step_each(channel: Channel, work: cython.int) -> bint:
+    """Steps each transfer that has that kind of work, once. True if any has a copy left to do.
+
+    A step can end any transfer, and not only its own, so the search starts again after each.
+    """
+    channel.receiving.passes += 1
+    copying: bint = False
+    transfer = transfers.newest(channel)
+    while transfer != NULL:
+        method = methods[transfer.method]
+        found = cast(Method, method).next_work(channel, transfer)
+        if found != work or transfer.last_pass == channel.receiving.passes:
+            copying |= found == COPYING
+            transfer = transfer.next
+            continue
+        transfer.last_pass = channel.receiving.passes
+        if not drop_if_withdrawn(channel, transfer):
+            follow(channel, transfer, cast(Method, method).step(channel, transfer))
+        transfer, copying = transfers.newest(channel), False
+    return copying
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def follow(channel: Channel, transfer: pointer[Transfer], step: Step) -> cython.void:
+    """Acts on what a method has reported. The transfer may have ended when this returns."""
+    if step.falls_back:
+        stream_rest(channel, transfer, step.reason)
+    elif step.size or (transfer.op.on_device and not transfer.streaming):
+        advance(channel, transfer, step.size)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def drop_if_withdrawn(channel: Channel, transfer: pointer[Transfer]) -> bint:
+    """Drops a message that its sender has withdrawn, so that no more of it lands."""
+    envelope = transfer.envelope
+    if not envelope.at_sender or channel.link.is_rndv_open(envelope.slot, envelope.id):
+        return False
+    match.drop_message(channel, envelope, SENDER_WITHDREW)
+    return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def stream_rest(channel: Channel, transfer: pointer[Transfer], reason: cython.int) -> cython.void:
+    """Falls back to streaming. With a `reason`, it fails if a strict side chose the method."""
+    if drop_if_withdrawn(channel, transfer):
+        return
+    flags = transfer.envelope.flags
+    is_strict: bint = channel.settings.strict and channel.settings.cma != wire.CMA_AUTO
+    is_strict |= flags & wire.STRICT != 0 and flags & wire.CMA_BITS != wire.CMA_AUTO
+    if reason and is_strict:
+        transfer.op.fallback = reason
+        conclude(channel, transfer, PATH_REFUSED)
+        return
+    if reason:
         count_fallback(channel, reason, True)
-        clear(channel, wire.STREAM, reason)
+    cast(Method, methods[transfer.method]).abort(channel, transfer)
+    transfer.began, transfer.fallback = 0, reason
+    if channel.receiving.matched.first != NULL:
+        channel.receiving.may_start = channel.has_work = True
+    start_method(channel, transfer, wire.STREAM)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def advance(channel: Channel, size: uint64_t) -> cython.void:
-    transfer = address(channel.transfer)
+def advance(channel: Channel, transfer: pointer[Transfer], size: uint64_t) -> cython.void:
+    check(size <= remaining(transfer), "no more lands than the payload has")
     transfer.moved += size
-    if transfer.op.on_device and not check_devices(channel):
+    if transfer.op.on_device and not check_devices(channel, transfer):
         return
-    if transfer.moved < transfer.op.nbytes:
-        if transfer.moved == transfer.end:
-            transfer.method, transfer.end, channel.has_work = wire.MAPPED, transfer.op.nbytes, True
+    if remaining(transfer):
+        is_near_end: bint = remaining(transfer) < MAX_PIPELINED_BYTES <= remaining(transfer) + size
+        if is_near_end and transfer.is_committed:
+            channel.receiving.may_start = channel.has_work = True
+        if transfer.streaming and transfer.moved == transfer.stream_end:
+            transfer.streaming, channel.has_work = False, True  # the method goes on from here
         return
     if transfer.began:
-        tuner.measure(
-            address(channel.tuner), transfer.moved, transfer.method, now() - transfer.began
-        )
-    conclude(channel, OK)
+        elapsed = now() - transfer.began
+        tuner.measure(address(channel.receiving.tuner), transfer.moved, transfer.method, elapsed)
+    conclude(channel, transfer, OK)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def check_devices(channel: Channel) -> bint:
-    """Waits for the last copies, if all have been started. False if the transfer is off."""
-    transfer = address(channel.transfer)
+def check_devices(channel: Channel, transfer: pointer[Transfer]) -> bint:
+    """Waits for the device copies once all have started. False if the transfer has ended."""
     op = transfer.op
-    if transfer.moved < op.nbytes and not has_failed(channel.inbound.failure):
+    if remaining(transfer) and not has_failed(channel.inbound.failure):
         return True
     op.failure = channel.inbound.finish()
-    if transfer.route.taken:
-        op.path = VIA_IPC if transfer.route.by_ipc > op.nbytes // 2 else VIA_BOUNCE
-        if (
-            channel.link.peer_state() >= link.CLOSED
-        ):  # what a dead exporter's memory held is unknown
-            match.drop_message(channel, op.envelope, PEER_LOST)
-            return False
+    error = cast(Method, methods[transfer.method]).confirm(channel, transfer)
+    if error:
+        match.drop_message(channel, transfer.envelope, error)
+        return False
     if not has_failed(op.failure):
         return True
-    if is_void(channel):
+    if drop_if_withdrawn(channel, transfer):
         return False
-    if op.space == wire.WINDOWS:
-        conclude(channel, DEVICE_FAILED)
+    if space_has(op.space, wire.SERVED_BY_THREAD):  # no caller is there to try again
+        conclude(channel, transfer, DEVICE_FAILED)
     else:
-        match.end_receive(channel, op, DEVICE_FAILED)
+        cancel.end_receive(channel, op, DEVICE_FAILED)
     return False
 
 
-def conclude(channel: Channel, error: cython.int) -> cython.void:
-    """Gives the verdict. If the sender withdrew first, the bytes may be torn and do not count."""
-    op = channel.transfer.op
-    envelope = op.envelope
-    if op == address(channel.salvage):
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def conclude(channel: Channel, transfer: pointer[Transfer], error: cython.int) -> cython.void:
+    """Decides the outcome. If the sender withdrew first, the bytes may be torn and are dropped."""
+    op, envelope = transfer.op, transfer.envelope
+    if transfers.is_salvage(transfer):
         match.account(channel, envelope)
         return
-    # A remote sender has given its own verdict, unless it waits to hear of a refusal or a window.
-    if envelope.at_sender and (not channel.remote or error or envelope.space == wire.WINDOWS):
+    # A remote sender waits for a FIN only after a refusal, or in a SERVED_BY_THREAD space.
+    awaits_fin: bint = (
+        not channel.remote or error or space_has(envelope.space, wire.SERVED_BY_THREAD)
+    )
+    if envelope.at_sender and awaits_fin:
         outcome: link.RndvOutcome = link.TAKEN
         if error == DEVICE_FAILED:
             outcome = link.REFUSED_DEVICE
@@ -287,11 +350,9 @@ def conclude(channel: Channel, error: cython.int) -> cython.void:
             match.drop_message(channel, envelope, SENDER_WITHDREW)
             return
         if envelope.flags & wire.LENT:
-            free_data(envelope)  # so that the sender finds its cells free
-        control = new_control(wire.FIN, envelope.slot, envelope.id, 0)
-        control.fallback, control.method = op.fallback, wire.STAGE if op.path == VIA_IPC else 0
-        control.outcome = outcome
-        send_control(channel, address(control))
-    match.stop_transfer(channel)
-    match_queue.remove(address(channel.transfers), address(op.node))
+            free_data(envelope)  # so the sender can reuse its shared memory after the FIN
+        fin = new_control(wire.FIN, envelope.slot, envelope.id, 0)
+        fin.fallback, fin.outcome, fin.value = op.fallback, outcome, op.path
+        send_control(channel, address(fin))
+    transfers.stop(channel, transfer)
     match.complete(channel, op, error)

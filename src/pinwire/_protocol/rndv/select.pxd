@@ -1,5 +1,4 @@
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.rndv.method cimport Transfer
 
-cdef void start_transfers(Channel channel) noexcept nogil
-
-cdef void start(Channel channel, Op* op) noexcept nogil
+cdef int choose(Channel channel, Transfer* transfer) noexcept nogil

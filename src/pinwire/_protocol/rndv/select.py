@@ -1,150 +1,138 @@
-"""Starts each matched receive in turn, and picks the way in which its payload will move."""
+"""The table of rendezvous methods, and the choice of one for each payload."""
 
 import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.host import imported
 from cython.cimports.pinwire._protocol import wire
-from cython.cimports.pinwire._protocol.channel import (
-    MALFORMED,
-    Channel,
-    Op,
-    arrays_size,
-    count_fallback,
-    fail,
-    header_of,
+from cython.cimports.pinwire._protocol.channel import Channel, count_fallback, fail
+from cython.cimports.pinwire._protocol.op import MALFORMED, arrays_size, header_of
+from cython.cimports.pinwire._protocol.rndv import cma, source_map, tuner
+from cython.cimports.pinwire._protocol.rndv.method import (
+    IF_FASTEST,
+    SOURCE_DEVICE,
+    SOURCE_HERE,
+    SOURCE_HIDDEN,
+    SOURCE_PRIVATE,
+    SOURCE_REMOTE,
+    SOURCE_SHARED,
+    YES,
+    Method,
+    Transfer,
+    methods,
 )
-from cython.cimports.pinwire._protocol.rndv import (
-    device_ipc,
-    rdma_read,
-    receiver,
-    source_map,
-    tuner,
-)
-from cython.cimports.pinwire._protocol.rndv.receiver import COPY
-from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
+from cython.cimports.pinwire._protocol.wire import METHODS
+from cython.cimports.pinwire._util.debug import check
+
+# Importing a method's module installs it.
+from pinwire._protocol.rndv import device_ipc, local_copy, mapped, rdma_read, stream  # noqa: F401
+
+# The first that says YES is taken. Failing that, the tuner picks among those that say IF_FASTEST.
+ORDER = cython.declare(cython.int[METHODS])
+ORDER[:] = [
+    wire.LOCAL_COPY,
+    wire.RDMA_READ,
+    wire.MAPPED_SPLIT,
+    wire.MAPPED,
+    wire.DEVICE_IPC,
+    wire.GET,
+    wire.PUT,
+    wire.SPLIT,
+    wire.STREAM,
+    wire.STREAM_NONTEMPORAL,
+    wire.STREAM_NONTEMPORAL_TARGET,
+]
+for number in range(cast(cython.int, METHODS)):
+    if methods[number] == NULL:
+        raise ImportError(
+            f"the rendezvous method {number} is not installed: import its module above"
+        )
 
 
-def start_transfers(channel: Channel) -> cython.void:
-    while channel.transfer.op == NULL and channel.transfers.first != NULL:
-        start(channel, cast(pointer[Op], channel.transfers.first))
+def choose(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    """Returns the number of the method for a new transfer."""
+    transfer.source = find_source(channel, transfer)
+    find_cma(channel, transfer)
+    candidates: cython.int = 0
+    for index in range(cast(cython.int, wire.METHODS)):
+        answer = cast(Method, methods[ORDER[index]]).applies(channel, transfer)
+        if answer == YES:
+            return ORDER[index]
+        if answer == IF_FASTEST:
+            candidates |= 1 << ORDER[index]
+    check(candidates != 0, "streaming always applies")
+    transfer.began = now() if transfer.next == NULL else 0
+    return tuner.choose(address(channel.receiving.tuner), transfer.op.nbytes, candidates)
 
 
-def start(channel: Channel, op: pointer[Op]) -> cython.void:
-    transfer, envelope = address(channel.transfer), op.envelope
-    transfer.op, transfer.method, transfer.moved, transfer.began = op, COPY, 0, 0
-    transfer.end, transfer.peer_map.pieces = op.nbytes, NULL
-    if op.refusal or (op.nbytes == 0 and not channel.remote):
-        receiver.conclude(channel, op.refusal)
-        return
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def find_source(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    """Returns where the payload lies, and points `transfer.remote` at it if the RTS allows."""
+    envelope = transfer.envelope
+    transfer.peer_map.pieces = NULL
     if not envelope.at_sender:
-        return
+        return SOURCE_HERE
     if channel.remote:
-        if not rdma_read.begin(channel):
-            receiver.clear(channel, wire.STREAM, 0)
-        return
+        return SOURCE_REMOTE
     if envelope.bundle != NULL and envelope.bundle.is_unmapped:
         count_fallback(channel, wire.MAPPING_FAILED, True)
-        receiver.clear(channel, wire.STREAM, 0)
-        return
-    runs = envelope.runs
+        return SOURCE_HIDDEN
     if envelope.flags & wire.HAS_SOURCE_MAP:
-        if not read_source_map(channel):
-            return
-        reach = transfer.peer_map.reach
-        runs = (
-            layout.count_runs(transfer.peer_map.pieces, op.nbytes)
-            if reach == source_map.PRIVATE
-            else 0
-        )
-        if reach == source_map.LOANED and suits_split(channel):
-            receiver.clear(channel, wire.MAPPED_SPLIT, 0)
-            return
-        downloads: bint = reach > source_map.LOANED and device_ipc.may_download(channel)
-        op.on_device |= downloads
-        if reach == source_map.LOANED or (reach > source_map.LOANED and op.on_device):
-            receiver.clear(channel, wire.MAPPED, 0)
-            if reach != source_map.LOANED:
-                device_ipc.begin(channel, downloads)
-            return
-    elif envelope.flags & wire.LENT:
-        layout.start(address(transfer.remote), imported.pieces_of(envelope.bundle))
-        receiver.clear(channel, wire.MAPPED, 0)
-        return
-    pick_for_private(channel, runs)
+        return read_source_map(channel, transfer)
+    if not envelope.flags & wire.LENT:
+        return SOURCE_PRIVATE
+    layout.start(address(transfer.remote), imported.pieces_of(envelope.bundle))
+    return SOURCE_SHARED
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def pick_for_private(channel: Channel, runs: uint64_t) -> cython.void:
-    """For a payload that cannot be mapped. CMA could reach it in so many `runs`, unless 0."""
-    op = channel.transfer.op
-    flags = op.envelope.flags
-    cma = wire.CMA_OFF if op.on_device else wanted_cma(channel, flags)
-    reason = channel.cma_obstacle
-    if cma != wire.CMA_OFF and not reason:
-        max_runs: uint64_t = max(op.nbytes // wire.MIN_RUN, 1)
-        if not 0 < runs <= max_runs or layout.count_runs(op.cursor.first, op.nbytes) > max_runs:
-            reason = wire.CMA_SCATTERED
-    if flags & wire.SMALL or op.bounced:
-        receiver.clear(channel, wire.STREAM, 0)
-    elif cma == wire.CMA_AUTO or cma == wire.CMA_OFF:
-        channel.transfer.began = now()
-        may_get: bint = cma == wire.CMA_AUTO and not reason
-        may_split: bint = may_get and not channel.cannot_split
-        method = tuner.choose(address(channel.tuner), op.nbytes, may_get, may_split)
-        receiver.clear(channel, method, 0)
-    elif reason:
-        receiver.fall_back(channel, reason)
-    else:
-        receiver.clear(channel, wire.GET if cma == wire.CMA_GET else wire.PUT, 0)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def suits_split(channel: Channel) -> bint:
-    """One core cannot fill the memory's bandwidth, so the sender puts some of a large window."""
-    op = channel.transfer.op
-    if op.on_device or op.nbytes < MIN_NONTEMPORAL or channel.cannot_split or channel.cma_obstacle:
-        return False
-    if wanted_cma(channel, op.envelope.flags) != wire.CMA_AUTO:
-        return False
-    max_runs = op.nbytes // wire.MIN_RUN
-    theirs = layout.count_runs(channel.transfer.peer_map.pieces, op.nbytes)
-    return max(theirs, layout.count_runs(op.cursor.first, op.nbytes)) <= max_runs
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def read_source_map(channel: Channel) -> bint:
-    transfer = address(channel.transfer)
-    envelope = transfer.op.envelope
+def read_source_map(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    envelope = transfer.envelope
     data = header_of(envelope) + arrays_size(envelope)
     loans = envelope.bundle if envelope.flags & wire.LENT else NULL
     peer_map, memory = address(transfer.peer_map), address(transfer.remote_pieces)
     error = source_map.read(peer_map, data, envelope.address, envelope.nbytes, loans, memory)
-    if error == errno.ENOMEM:
-        receiver.clear(channel, wire.STREAM, 0)
-    elif error:
-        transfer.method = wire.STREAM
-        fail(channel, MALFORMED, b"a chart that makes no sense")
-    else:
-        layout.start(address(transfer.remote), peer_map.pieces)
-    return not error
+    if error:
+        if error != errno.ENOMEM:
+            fail(channel, MALFORMED, b"a source map that makes no sense")
+        return SOURCE_HIDDEN
+    layout.start(address(transfer.remote), peer_map.pieces)
+    if peer_map.reach == source_map.LOANED:
+        return SOURCE_SHARED
+    return (
+        SOURCE_PRIVATE
+        if peer_map.reach in (source_map.PRIVATE, source_map.STREAMED)
+        else SOURCE_DEVICE
+    )
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def wanted_cma(channel: Channel, flags: cython.int) -> cython.int:
-    """Either side may turn it off. Otherwise a side that names a way wins, the receiver first."""
-    theirs = flags & wire.CMA_BITS
-    if flags & wire.SMALL or theirs == wire.CMA_OFF:
-        return wire.CMA_OFF
-    return theirs if channel.cma == wire.CMA_AUTO else channel.cma
+def find_cma(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+    """Finds whether CMA is wanted for the payload, and whether it could move it."""
+    op, envelope, peer_map = transfer.op, transfer.envelope, address(transfer.peer_map)
+    transfer.cma, transfer.cma_obstacle, transfer.is_tuned = wire.CMA_OFF, wire.NO_FALLBACK, False
+    if transfer.source not in (SOURCE_PRIVATE, SOURCE_DEVICE):
+        return
+    if envelope.flags & wire.SMALL or op.bounced or op.on_device:
+        return
+    transfer.cma, transfer.cma_obstacle = (
+        cma.wanted(channel, envelope.flags),
+        channel.receiving.cma_obstacle,
+    )
+    transfer.is_tuned = transfer.cma in (wire.CMA_AUTO, wire.CMA_OFF)
+    if transfer.cma == wire.CMA_OFF or transfer.cma_obstacle:
+        return
+    runs = envelope.runs
+    if peer_map.pieces != NULL:
+        is_private: bint = peer_map.reach == source_map.PRIVATE
+        runs = layout.count_runs(peer_map.pieces, op.nbytes) if is_private else 0
+    if cma.is_too_scattered(op, runs):
+        transfer.cma_obstacle = wire.CMA_SCATTERED

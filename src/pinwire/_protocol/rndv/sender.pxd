@@ -1,8 +1,10 @@
-from libc.stdint cimport uint64_t
-from pinwire._memory.array.layout cimport Copy
-from pinwire._protocol.wire cimport ControlFrame
-from pinwire._protocol.channel cimport Channel, Op
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
+from pinwire._protocol.wire cimport ControlFrame, Head
 
+cdef bint take_slot(Channel channel, Op* op) noexcept nogil
+cdef int describe_rts(Channel channel, Op* op, Head* head) noexcept nogil
 cdef void on_answer(Channel channel, ControlFrame* control) noexcept nogil
-cdef bint write_stream(Channel channel, int chunks) noexcept nogil
-cdef bint write_data(Channel channel, Op* op, char* frame, uint64_t size, Copy how) noexcept nogil
+cdef bint write_streams(Channel channel, int chunks) noexcept nogil
+cdef void withdraw(Channel channel, Op* op, int error) noexcept nogil
+cdef void withdraw_all(Channel channel, int error) noexcept nogil

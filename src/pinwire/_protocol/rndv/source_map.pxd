@@ -1,5 +1,6 @@
-# A chart says where each stretch of a payload lies in the sender. It ends an offer's table: a
-# Legend, the records, the index, and then each Stretch followed by its axes.
+# A source map says where each extent of a payload lies in the sender. It ends the header of an
+# RTS, and holds a MapHeader, the DeviceAllocation records, the row index, and then each Extent
+# followed by its axes.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport MAX_HANDLE_BYTES
@@ -8,7 +9,7 @@ from pinwire._util.buffer cimport Buffer
 from pinwire._memory.device.copiers cimport DeviceId
 from pinwire._memory.array.layout cimport Piece
 
-# Stretch.reach: how the receiver can get at it, besides by streaming.
+# Extent.reach: how the receiver can access the extent, other than by streaming.
 cdef enum:
     STREAMED
     PRIVATE   # by CMA, at `address`
@@ -18,7 +19,7 @@ cdef enum:
     MIXED
 
 cdef enum:
-    UNSHARED = 255  # in place of a handle's size
+    UNSHARED = 255  # as a `handle_size`: the allocation cannot be mapped
 
 cdef struct MapHeader:
     uint32_t records
@@ -47,18 +48,18 @@ cdef struct Extent:
 
 # What the sender knows of its pieces.
 cdef struct Sources:
-    DeviceAllocation* records  # by device and address, and then the staging buffers
+    DeviceAllocation* records  # sorted by device and address, with the staging buffers last
     uint64_t record_count
-    Piece* loans     # NULL, or for each piece the shared memory that holds it
-    bint for_cma     # host pieces are PRIVATE
+    Piece* loans               # NULL, or for each piece the shared memory that holds it
+    bint for_cma               # host pieces are PRIVATE
     int64_t* index
     uint64_t index_length
-    int64_t highest  # in the index; `write` fills it in
+    int64_t highest            # the highest row in the index; `write` fills it in
 
-# A chart that has been read and checked. It points into the table.
+# A source map that has been read and checked. It points into the header.
 cdef struct SourceMap:
     DeviceAllocation* records
-    Piece* pieces  # NULL if there is no chart
+    Piece* pieces  # NULL if there is no source map
     Extent** extents
     int reach
 

@@ -1,4 +1,4 @@
-"""Writes and checks charts. The .pxd gives the format."""
+"""Writes and checks source maps. source_map.pxd gives the format."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
@@ -28,7 +28,7 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend
 def write(
     header: pointer[Buffer], pieces: pointer[Piece], count: uint64_t, sources: pointer[Sources]
 ) -> bint:
-    """Appends a chart of the pieces. False without memory."""
+    """Appends a source map of the pieces. Returns False if memory runs out."""
     start = header.size
     records_size, index_size = (
         sources.record_count * sizeof(DeviceAllocation),
@@ -67,7 +67,7 @@ def write(
 def write_device_piece(
     header: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]
 ) -> cython.int:
-    """Returns the number of stretches: contiguous memory is cut where its allocations end."""
+    """Writes a piece as one extent per allocation. Returns how many, or 0 if memory runs out."""
     number = find_record(sources, piece.device, piece.base)
     if number < 0:
         return write_unmapped(header, piece, sources)
@@ -157,7 +157,7 @@ def find_record(sources: pointer[Sources], device: cython.int, place: p_char) ->
 
 
 def record_in(data: p_char, number: uint64_t) -> pointer[DeviceAllocation]:
-    """Of a chart that this side wrote. NULL if there is no such record."""
+    """Returns a record of a source map that this side wrote, or NULL if there is no such record."""
     if number >= cast(pointer[MapHeader], data).records:
         return NULL
     return cast(pointer[DeviceAllocation], data + sizeof(MapHeader)) + number
@@ -171,7 +171,10 @@ def read(
     loans: pointer[Bundle],
     memory: pointer[Buffer],
 ) -> cython.int:
-    """Returns 0, EPROTO or ENOMEM. A piece in a record has the offset there as its base."""
+    """Checks a peer's source map and builds its pieces. Returns 0, EPROTO or ENOMEM.
+
+    The `base` of a piece in a device allocation is its offset within that allocation.
+    """
     if size < sizeof(MapHeader):
         return errno.EPROTO
     map_header = cast(pointer[MapHeader], data)
@@ -254,7 +257,7 @@ def is_sound(
 @cython.nogil
 @cython.exceptval(check=False)
 def highest_of(index: pointer[int64_t], length: uint64_t) -> int64_t:
-    """-1 if any is out of all range."""
+    """Returns the highest row in the index, or -1 if any is negative or too large."""
     highest: int64_t = 0
     for number in range(length):
         if not 0 <= index[number] < INT64_MAX:

@@ -1,9 +1,24 @@
-from libc.stdint cimport uint64_t
-from pinwire._protocol.channel cimport Channel, Op
+from libc.stdint cimport uint32_t, uint64_t
+from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.rndv.method cimport Method, Transfer
 
 cdef enum:
-    MIN_ZCOPY = 32 << 10  # fewer bytes, in as many runs as one call takes, are copied
-    NO_ROOM = -1
+    MIN_ZCOPY = 32 << 10  # if one call would send fewer bytes than this, they are copied
+    # These are returned instead of a byte count.
+    FULL = -1
+    FAILED = -2
 
-cdef bint write_stream(Channel channel) noexcept nogil
-cdef uint64_t recv_zcopy(Channel channel, Op* op) noexcept nogil
+cdef class Stream(Method):
+    cdef bint is_worth_a_trial(self, uint64_t nbytes) noexcept nogil
+
+cdef void request(
+    Channel channel, Transfer* transfer, int method, uint64_t size, int reason
+) noexcept nogil
+cdef uint64_t take_data(
+    Channel channel, Transfer* transfer, char* frame, uint32_t size
+) noexcept nogil
+
+
+cdef inline uint64_t zcopy_left(Channel channel) noexcept nogil:
+    # Returns how many bytes of a zero-copy send still follow the DATA frame that was just peeked.
+    return 0 if channel.link.zcopy is None else channel.link.zcopy.left

@@ -1,49 +1,160 @@
-"""Streams a payload to or from a peer that shares no memory with this side.
+"""The sender writes the payload into DATA frames, and the receiver copies it out of them.
 
-The sender gives the verdict. A send has succeeded once its last DATA frame is with the link, and
-the receiver completes on that frame alone, so neither waits for a stopped peer to agree. Only a
-request to a window waits for the receiver's FIN.
+This works on every link, and any other method can fall back to it. On a link without shared memory
+a send has succeeded once its last DATA frame is with the link, and the receive completes on that
+frame alone, so neither side waits for a stopped peer to agree.
 """
 
 import cython
-from cython import NULL, address, bint, cast, pointer, sizeof
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython import NULL, address, bint, cast, p_char, p_const_char, pointer, sizeof
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._protocol import send, wire
-from cython.cimports.pinwire._protocol.channel import OK, Channel, Op
-from cython.cimports.pinwire._protocol.rndv import sender
-from cython.cimports.pinwire._protocol.rndv.stream import MIN_ZCOPY, NO_ROOM
+from cython.cimports.pinwire._memory.device.copiers import has_failed
+from cython.cimports.pinwire._protocol import wire
+from cython.cimports.pinwire._protocol.channel import Channel, send_control
+from cython.cimports.pinwire._protocol.op import VIA_STREAM, Op
+from cython.cimports.pinwire._protocol.rndv.method import (
+    BLOCKED,
+    IF_FASTEST,
+    NO,
+    NO_WORK,
+    SEND_FAILED,
+    SENT_ALL,
+    SENT_SOME,
+    YES,
+    Method,
+    Step,
+    Transfer,
+    install,
+    landed,
+    next_control,
+)
+from cython.cimports.pinwire._protocol.rndv.stream import FAILED, FULL, MIN_ZCOPY, zcopy_left
+from cython.cimports.pinwire._protocol.rndv.tuner import MIN_LARGE, MIN_NONTEMPORAL
 from cython.cimports.pinwire._protocol.wire import ControlFrame
-from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, MAX_ZCOPY_RUNS, TAKEN
+from cython.cimports.pinwire._transport.link import BULK, FRAME_ALIGNMENT, MAX_ZCOPY_RUNS
 from cython.cimports.posix.uio import iovec
 
 
-def write_stream(channel: Channel) -> bint:
-    """Moves some of the payload that the receiver has asked for. True if more could go now."""
-    op, control = channel.streaming, address(channel.stream)
-    control.kind = wire.DATA
-    for turn in range(16):
-        left = op.nbytes - control.offset
-        size = send_zcopy(channel, op, left) or write_chunk(channel, op, left)
-        if size == NO_ROOM:
-            return turn > 0
-        control.offset += size
-        if control.offset == op.nbytes:
-            send.stop_streaming(channel)
-            if op.space != wire.WINDOWS:
-                send.decide(channel, op, TAKEN, OK)
-        if channel.streaming == NULL or size > wire.CHUNK:
-            break
-    return channel.streaming != NULL
+@cython.final
+@cython.cclass
+class Stream(Method):
+    """Streams in one of three variants, which differ in which copy, if any, is non-temporal."""
+
+    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if not transfer.is_tuned:
+            return YES if self.number == wire.STREAM else NO
+        return IF_FASTEST if self.is_worth_a_trial(transfer.op.nbytes) else NO
+
+    def is_worth_a_trial(self, nbytes: uint64_t) -> bint:
+        if self.number == wire.STREAM:
+            return nbytes < MIN_NONTEMPORAL
+        # A smaller target could stay in the cache for its reader, a gain that timing misses.
+        return self.number == wire.STREAM_NONTEMPORAL or nbytes >= MIN_LARGE
+
+    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+        request(channel, transfer, self.number, 0, transfer.fallback)
+        return landed(0)
+
+    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        return NO_WORK
+
+    def check_cts(
+        self, channel: Channel, op: pointer[Op], cts: pointer[ControlFrame]
+    ) -> p_const_char:
+        # After RDMA reads the receiver asks for an empty frame at the end of the payload.
+        in_place: bint = not cts.offset or (op.send.map_size != 0 and cts.offset == op.nbytes)
+        if channel.remote and (self.number != wire.STREAM or cts.value or not in_place):
+            return b"a CTS for a method that needs the same host"
+        return NULL
+
+    def sends(self, cts: pointer[ControlFrame]) -> bint:
+        return True
+
+    def send(self, channel: Channel, op: pointer[Op], chunks: cython.int) -> cython.int:
+        cts = address(op.send.cts)
+        cts.kind = wire.DATA  # each DATA frame starts with a copy of this struct
+        nontemporal: bint = self.number == wire.STREAM_NONTEMPORAL
+        how = layout.GATHER_NONTEMPORAL if nontemporal else layout.GATHER
+        for turn in range(chunks):
+            left = op.send.cts_end - cts.offset
+            if left == 0 and not channel.remote:  # only a remote peer needs an empty frame
+                return SENT_ALL
+            size: int64_t = 0 if channel.link.zcopy is None else send_zcopy(channel, op, left)
+            size = size or send_chunk(channel, op, left, how)
+            if size == FAILED:
+                return SEND_FAILED
+            if size == FULL:
+                return SENT_SOME if turn else BLOCKED
+            cts.offset += size
+            if cts.offset == op.send.cts_end:
+                return SENT_ALL
+            if size > wire.CHUNK:
+                break
+        return SENT_SOME
+
+
+def request(
+    channel: Channel,
+    transfer: pointer[Transfer],
+    method: cython.int,
+    size: uint64_t,
+    reason: cython.int,
+) -> cython.void:
+    """Asks for the next `size` bytes in DATA frames or, if that is 0, for all the rest."""
+    transfer.streaming, transfer.is_committed = True, channel.remote != 0
+    transfer.stream_end = transfer.moved + size if size else transfer.op.nbytes
+    nontemporal: bint = method == wire.STREAM_NONTEMPORAL_TARGET
+    transfer.scatter = layout.SCATTER_NONTEMPORAL if nontemporal else layout.SCATTER
+    cts = next_control(channel, transfer, wire.CTS)
+    cts.method, cts.offset, cts.value, cts.fallback = method, transfer.moved, size, reason
+    send_control(channel, address(cts))
+
+
+def take_data(
+    channel: Channel, transfer: pointer[Transfer], frame: p_char, size: uint32_t
+) -> uint64_t:
+    """Copies a DATA frame to the target, or drops it if `transfer` is NULL. Returns its bytes."""
+    op: pointer[Op] = NULL if transfer == NULL else transfer.op
+    if zcopy_left(channel):
+        return recv_zcopy(channel, op)
+    data, part = frame + FRAME_ALIGNMENT, size - FRAME_ALIGNMENT
+    if op != NULL and op.on_device:
+        channel.inbound.scatter(address(op.cursor), data, part)
+    elif op != NULL:
+        layout.copy(address(op.cursor), data, part, transfer.scatter)
+    channel.link.consume(BULK, size)
+    return part
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def send_chunk(channel: Channel, op: pointer[Op], left: uint64_t, how: layout.Copy) -> int64_t:
+    """Copies some bytes into a frame. Returns how many, FULL or FAILED."""
+    size: uint64_t = min(left, cast(uint64_t, wire.CHUNK))
+    frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
+    if frame == NULL:
+        return FULL
+    if op.on_device:
+        channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
+        if has_failed(channel.outbound.failure):
+            return FAILED
+    else:
+        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, size, how)
+    memcpy(frame, address(op.send.cts), sizeof(ControlFrame))
+    channel.link.commit(BULK, FRAME_ALIGNMENT + size)
+    channel.urgent = True
+    return size
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def send_zcopy(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
-    """Sends from the caller's own memory. Returns the bytes, NO_ROOM, or 0 if it would not pay."""
-    size: uint64_t = min(left, channel.link.max_zcopy)
+    """Sends from the caller's memory. Returns the bytes sent, FULL, or 0 if a copy is better."""
+    size: uint64_t = min(left, channel.link.zcopy.max_size)
     if op.on_device or size < MIN_ZCOPY:
         return 0
     runs = cython.declare(iovec[MAX_ZCOPY_RUNS])
@@ -52,12 +163,12 @@ def send_zcopy(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
     if size < MIN_ZCOPY:
         return 0
     frame = cython.declare(cython.char[FRAME_ALIGNMENT])
-    control = channel.stream
+    control = op.send.cts
     control.value = size
     memset(frame, 0, FRAME_ALIGNMENT)
     memcpy(frame, address(control), sizeof(ControlFrame))
-    if not channel.link.send_zcopy(frame, runs, count, size):
-        return NO_ROOM
+    if not channel.link.zcopy.send(frame, runs, count, size):
+        return FULL
     layout.skip(address(op.cursor), size)
     return size
 
@@ -65,30 +176,26 @@ def send_zcopy(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def write_chunk(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
-    """Returns the bytes, or NO_ROOM. An empty payload gets a frame too."""
-    size: uint64_t = min(left, cast(uint64_t, wire.CHUNK))
-    frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
-    if frame == NULL or not sender.write_data(channel, op, frame, size, layout.GATHER):
-        return NO_ROOM
-    return size
-
-
 def recv_zcopy(channel: Channel, op: pointer[Op]) -> uint64_t:
-    """Lands some of the poured bytes, or drops them if `op` is NULL. Returns how many."""
+    """Lands some bytes of a zero-copy send, or drops them if `op` is NULL. Returns how many."""
     runs = cython.declare(iovec[MAX_ZCOPY_RUNS])
     count: uint64_t = MAX_ZCOPY_RUNS
     between = cython.declare(cython.char[MIN_ZCOPY])
-    size: uint64_t = min(channel.link.zcopy_left, sizeof(between))
+    size: uint64_t = min(zcopy_left(channel), sizeof(between))
     if op != NULL and not op.on_device:  # noqa: SIM102
-        if layout.list_runs(op.cursor, channel.link.zcopy_left, runs, address(count)) >= size:
-            size = channel.link.recv_zcopy(runs, count)
+        if layout.list_runs(op.cursor, zcopy_left(channel), runs, address(count)) >= size:
+            size = channel.link.zcopy.recv(runs, count)
             layout.skip(address(op.cursor), size)
             return size
     runs[0] = iovec(address(between[0]), size)
-    size = channel.link.recv_zcopy(runs, 1)
+    size = channel.link.zcopy.recv(runs, 1)
     if op != NULL and op.on_device:
         channel.inbound.scatter(address(op.cursor), between, size)
     elif op != NULL:
         layout.copy(address(op.cursor), between, size, layout.SCATTER)
     return size
+
+
+install(Stream(), wire.STREAM, VIA_STREAM)
+install(Stream(), wire.STREAM_NONTEMPORAL, VIA_STREAM)
+install(Stream(), wire.STREAM_NONTEMPORAL_TARGET, VIA_STREAM)

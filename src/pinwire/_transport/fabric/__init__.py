@@ -1,1 +1,1 @@
-"""The libfabric transport. Only `providers` can be imported where the build had no headers."""
+"""The libfabric transport. In a build without its headers, only `providers` can be imported."""

@@ -10,13 +10,14 @@ from pinwire._transport.mr_set cimport Registered
 cdef enum:
     MAX_NAME = 128
 
-# An endpoint that talks to one peer. All zeros is a closed one.
+# A libfabric endpoint for one peer, with its address vector and completion queue. A closed port is
+# all zeros.
 cdef struct Port:
     fid_av* av
     fid_cq* cq
     fid_ep* ep
     bint has_descriptor
-    int descriptor  # the completion queue's
+    int descriptor  # the wait descriptor of the completion queue
     uint64_t peer
     bint is_connected  # a message has come from the peer, or reached it
     size_t name_size
@@ -29,10 +30,10 @@ cdef class FabricDomain:
     cdef fid_fabric* fabric
     cdef fid_domain* domain
     cdef uint32_t generation
-    cdef uint64_t users  # the owner, and each region
+    cdef uint64_t users  # counts the owner and each memory region
     cdef bint closed
-    cdef Buffer for_peer  # a Registered for each region of the host's that the peer may read
-    cdef Buffer suspects  # see `strays`
+    cdef Buffer for_peer  # a Registered for each host region that the peer may read
+    cdef Buffer suspects  # sockets that the provider may have leaked; see `leaked_sockets`
     cdef bint needs_local, by_address
 
     cdef int register(self, MrRequest* request, fid_mr** region) noexcept nogil

@@ -1,6 +1,6 @@
-"""A connection's own libfabric domain, so that a key is good for its peer alone.
+"""Each connection has its own libfabric domain, so that a key is valid only for its peer.
 
-Whoever uses the domain, or anything in it, holds its mutex.
+A thread must hold the domain's mutex to use the domain or any object in it.
 """
 
 import cython
@@ -44,7 +44,7 @@ class FabricDomain:
             raise library.error_of("fi_fabric" if self.fabric == NULL else "fi_domain", code)
 
     def close(self) -> None:
-        """Takes effect once its regions have gone. Its ports must be closed."""
+        """Closes the domain once its last region is deregistered. Close its ports first."""
         if not self.closed and self.generation == fork.generation:
             self.closed = True
             lock(address(self.mutex))
@@ -71,7 +71,7 @@ class FabricDomain:
         leaked_sockets.close_all(address(self.suspects))
 
     def register(self, request: pointer[MrRequest], region: pointer[pointer[fid_mr]]) -> cython.int:
-        """Returns 0 or a negative code. Where the key is ours to choose, it cannot be guessed."""
+        """Returns 0 or a negative code. The key is random, unless the provider chooses it."""
         if self.closed:
             return -ofi.FI_EINVAL
         key: uint64_t = 0
@@ -99,7 +99,7 @@ class FabricDomain:
         return NULL
 
     def open_port(self, port: pointer[Port]) -> cython.int:
-        """After a failure the port is closed, and names the call."""
+        """Returns 0 or a negative code. A failure closes the port and sets its `failed_call`."""
         saved = cython.declare(Signals)
         table = cython.declare(ofi.fi_av_attr)
         memset(address(table), 0, sizeof(table))
@@ -147,7 +147,7 @@ class FabricDomain:
         return code
 
     def close_port(self, port: pointer[Port]) -> cython.void:
-        """Drops what was posted, here or by the peer: the provider is done with that memory."""
+        """Drops what either side has posted, so that the provider stops using that memory."""
         saved = cython.declare(Signals)
         if port.av == NULL:
             return
@@ -163,7 +163,7 @@ class FabricDomain:
         memset(port, 0, sizeof(Port))
 
     def may_sleep(self, port: pointer[Port]) -> bint:
-        """True if the port's descriptor will show its next event."""
+        """Returns False if the caller must make progress before it blocks on the port."""
         if not port.has_descriptor:
             return True
         queue = address(port.cq.fid)
@@ -171,8 +171,8 @@ class FabricDomain:
 
 
 def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> bint:
-    """Makes that name the port's peer."""
-    padded = cython.declare(cython.char[256])  # the provider decides how much to read
+    """Inserts `name` into the port's address vector as its peer. Returns False on failure."""
+    padded = cython.declare(cython.char[256])  # the provider may read more than `size` bytes
     if not 0 < size <= MAX_NAME:
         return False
     memset(padded, 0, sizeof(padded))
@@ -183,7 +183,10 @@ def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> b
 def complete(
     port: pointer[Port], entries: pointer[ofi.fi_cq_data_entry], most: cython.int, error: p_int
 ) -> cython.int:
-    """Drives the provider, and returns how many operations ended. A failed one comes alone."""
+    """Drives the provider, and returns the number of completions.
+
+    A failed operation is returned alone, with its errno in `error`.
+    """
     failure = cython.declare(ofi.CqError)
     error[0] = 0
     count = ofi.fi_cq_read(port.cq, entries, most)

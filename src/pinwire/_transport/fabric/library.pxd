@@ -3,9 +3,9 @@ from pinwire._transport.fabric.ofi cimport Signals, fi_fabric_attr, fi_info, fid
 
 cdef enum:
     OLDEST = 1 << 16 | 17
-    WITH_DMABUF = 1 << 16 | 20  # and the newest interface that is asked for
+    WITH_DMABUF = 1 << 16 | 20  # also the newest API version that pinwire asks for
 
-# What the library exports.
+# The functions that libfabric exports, which are found with `dlsym`.
 cdef struct FabricCalls:
     uint32_t (*version)() noexcept nogil
     int (*getinfo)(uint32_t, const char*, const char*, uint64_t, fi_info*, fi_info**) noexcept nogil

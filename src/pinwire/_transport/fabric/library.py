@@ -15,18 +15,18 @@ from cython.cimports.posix.dlfcn import RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, d
 from pinwire._log import log
 from pinwire.errors import UnavailableError
 
-# These hold only while the library starts, and only where the user has not chosen otherwise.
+# These variables are set only while libfabric initialises, and only if the user has not set them.
 DEFAULTS = {
-    "FI_MR_CACHE_MONITOR": "disabled",  # it would patch munmap, or compete for userfaultfd
+    "FI_MR_CACHE_MONITOR": "disabled",  # a monitor patches munmap, or competes for userfaultfd
     "FI_MR_CACHE_MAX_COUNT": "0",
-    "FI_EFA_FORK_SAFE": "1",  # or EFA aborts the process at a fork, on older kernels
-    "FI_OFI_RXM_MSG_RX_SIZE": "128",  # over TCP it is 4,096, which takes 70 MB for each port
-    "IPATH_NO_BACKTRACE": "1",  # PSM's signal handlers
+    "FI_EFA_FORK_SAFE": "1",  # on older kernels, EFA otherwise aborts the process at a fork
+    "FI_OFI_RXM_MSG_RX_SIZE": "128",  # the default over TCP, 4,096, takes 70 MB for each port
+    "IPATH_NO_BACKTRACE": "1",  # keeps PSM from installing signal handlers
 }
 
 calls = cython.declare(FabricCalls)
 guard = cython.declare(Mutex)
-loaded = cython.declare(uint32_t, 0)  # the version
+loaded = cython.declare(uint32_t, 0)  # the library's version, or 0 before it is loaded
 
 
 def load() -> tuple:
@@ -54,7 +54,7 @@ def start() -> int:
         reason: p_char = dlerror() if handle == NULL else NULL
         text = cython.declare(cython.char[512])
         length: cython.int = 0
-        while reason != NULL and reason[length] and length < 512:  # `leave` frees it
+        while reason != NULL and reason[length] and length < 512:  # `leave` frees `reason`
             text[length] = reason[length]
             length += 1
         leave(address(saved))
@@ -89,7 +89,7 @@ def symbol(handle: p_void, name: bytes) -> p_void:
 
 
 def enter(saved: pointer[Signals]) -> cython.void:
-    """Comes before a call that may set a handler, or take one of the library's global locks."""
+    """Precedes any call that may install a signal handler or take a global lock of libfabric."""
     lock(address(guard))
     ofi.save_signals(saved)
 
@@ -107,7 +107,7 @@ def error_of(call: str, code: cython.int) -> object:
 @cython.final
 @cython.cclass
 class Provider:
-    """One way in which a provider can serve."""
+    """One configuration of a provider, as `fi_getinfo` returned it."""
 
     def __dealloc__(self) -> None:
         if self.info != NULL:
@@ -115,7 +115,7 @@ class Provider:
 
 
 def choices(host: str | None, devices: bint) -> list:
-    """In the library's order of preference. With a `host`, those that can listen there."""
+    """Lists the configurations, best first. With a `host`, only those that can listen there."""
     load()
     saved = cython.declare(Signals)
     found: pointer[fi_info] = NULL

@@ -1,7 +1,7 @@
-"""The libfabric transport: frames in packets, large payloads by reads, and a socket beside them.
+"""The libfabric transport sends frames in packets, and moves large payloads by RDMA reads.
 
-The domain's mutex is taken after the connection's lock, and is all that `poll` needs in order
-to drive the provider.
+It also keeps a TCP control socket. The domain's mutex is taken after the connection's lock, and is
+the only lock that `poll` needs to drive the provider.
 """
 
 import _thread
@@ -22,7 +22,7 @@ from cython.cimports.pinwire._transport.fabric.mr import Registrar
 from cython.cimports.pinwire._transport.fabric.packets import Packets
 from cython.cimports.pinwire._transport.fabric.stream import HEADROOM, FabricStream
 from cython.cimports.pinwire._transport.fabric.wait_set import FabricWaitSet
-from cython.cimports.pinwire._transport.link import Lane, PeerState
+from cython.cimports.pinwire._transport.link import Lane, PeerState, RdmaOps
 from cython.cimports.pinwire._transport.mr_set import MrSet, Registered
 from cython.cimports.pinwire._transport.stream import send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
@@ -38,13 +38,11 @@ class FabricLink(StreamLink):
     def __init__(
         self, sock: socket.socket, packets: Packets, options: Options, is_self: bool, dials: bool
     ) -> None:
-        """Takes over the control socket, and packets that have greeted the peer."""
+        """Takes over the control socket and `packets`, whose `greet` must have finished."""
         domain = packets.domain
         self.name, self.is_self = "fabric", is_self
-        by_hardware: bint = domain.choice.name in providers.RDMA
-        self.min_read = MIN_READ_BY_HARDWARE if by_hardware else MIN_READ_BY_SOFTWARE
         self.registrar = Registrar(domain, options.cache)
-        # The `fi_trywait` of `net` does nothing.
+        # In the `net` provider `fi_trywait` does nothing, so its descriptors are edge-triggered.
         sentry = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
         try:
             self.open(sock, sentry.descriptor, options.peer_timeout, options.faults, HEADROOM)
@@ -55,7 +53,7 @@ class FabricLink(StreamLink):
             raise
         self.byte_stream.incoming = address(self.incoming)
         self.byte_stream.outgoing = address(self.outgoing)
-        self.needs_target = domain.needs_local and not self.byte_stream.reads.asks
+        self.rdma = FabricRdma(self.byte_stream, self.registrar)
         self.mutex = address(domain.mutex)
         sock.detach()
 
@@ -71,7 +69,7 @@ class FabricLink(StreamLink):
         fork.close_tracked(self.incoming.fd)
         try:
             self.registrar.close()
-        except KeyboardInterrupt:  # it runs Python code, and nobody will call this again
+        except KeyboardInterrupt:  # `close` runs Python code, and `release` is not retried
             self.registrar.close()
             _thread.interrupt_main()
         finally:
@@ -129,14 +127,14 @@ class FabricLink(StreamLink):
             self.byte_stream.arm()
         unlock(self.mutex)
         if self.incoming.ready or self.retry:
-            self.waker.wake()  # the descriptor does not show what is in the buffer
+            self.waker.wake()  # buffered frames do not make the descriptor readable
         if self.waker.async_armed != (self.async_armed or owes):
             self.waker.async_armed = self.async_armed or owes
             self.waker.rearm()
         self.end_sending()
 
     def is_awaited(self) -> bint:
-        """Whether a thread relies on the descriptor, whose news another may take from it."""
+        """Whether a thread waits on the descriptor, and would miss an event that we consume."""
         return self.async_armed or load(address(self.waker.watched)) or self.sleepers != 0
 
     # The peer
@@ -179,7 +177,7 @@ class FabricLink(StreamLink):
         self.wants_room = self.retry = False
 
     def is_acknowledged(self) -> bint:
-        """Until `part`, the socket says nothing of what went in packets."""
+        """Before `part`, the socket's acknowledgements do not cover the data sent in packets."""
         return self.parted_at != 0 and StreamLink.is_acknowledged(self)
 
     # Waiting
@@ -219,7 +217,17 @@ class FabricLink(StreamLink):
         self.waker.rearm()
         return on and unheard
 
-    # Reads
+
+@cython.final
+@cython.cclass
+class FabricRdma(RdmaOps):
+    def __init__(self, byte_stream: FabricStream, registrar: Registrar) -> None:
+        domain = byte_stream.domain
+        self.byte_stream, self.registrar = byte_stream, registrar
+        self.mutex = address(domain.mutex)
+        by_hardware: bint = domain.choice.name in providers.RDMA
+        self.min_read = MIN_READ_BY_HARDWARE if by_hardware else MIN_READ_BY_SOFTWARE
+        self.needs_target = domain.needs_local and not byte_stream.reads.asks
 
     def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
         return self.registrar.hold(pieces, count, for_peer)

@@ -3,7 +3,7 @@ from pinwire._transport.fabric.domain cimport FabricDomain
 from pinwire._transport.fabric.ofi cimport MrRequest, fid_mr
 from pinwire._transport.mr_set cimport MrSet, Registered
 
-cdef class Registering:
+cdef class MrAttributes:
     cdef MrRequest request
 
 cdef class FabricMr:

@@ -1,6 +1,6 @@
-"""Registers the user's memory, through one cache for each kind of memory and of right.
+"""Registers the user's memory, through one cache for each device and access right.
 
-The peer may read what it was sent or shown. No cached key lets it write.
+The peer may read the memory of a send or of a window. No cached key allows it to write.
 """
 
 import functools
@@ -35,8 +35,8 @@ COUNTERS = ("hits", "misses", "merges", "evictions", "invalidations", "entries",
 
 @cython.final
 @cython.cclass
-class Registering:
-    """The arguments of `fi_mr_regattr`. Memory that is not `for_peer` is a target of reads."""
+class MrAttributes:
+    """The arguments of `fi_mr_regattr`. Unless `for_peer`, the memory receives our own reads."""
 
     def __init__(self, key: object, for_peer: bint, kind: str, number: cython.int) -> None:
         request = address(self.request)
@@ -60,7 +60,7 @@ class Registering:
 @cython.final
 @cython.cclass
 class FabricMr:
-    """A cache's handle."""
+    """One registered memory region, which the registration cache holds as its handle."""
 
 
 def register(domain: FabricDomain, for_peer: bint, backend: object, key: object) -> FabricMr:
@@ -72,7 +72,7 @@ def register(domain: FabricDomain, for_peer: bint, backend: object, key: object)
         fd, offset = backend.export_dmabuf(key.address, key.length)
         made.undo = functools.partial(backend.close_dmabuf, fd)
         key = DmaBuf(fd, offset, key.length, key.address - offset)
-    request = Registering(key, for_peer, kind, number)
+    request = MrAttributes(key, for_peer, kind, number)
     made.entry.origin = 0 if domain.by_address else made.entry.start
     listed: bint = for_peer and backend is None
     with cython.nogil:
@@ -116,7 +116,7 @@ class Registrar:
         self.domain, self.caches, self.most_idle = domain, {}, 0 if cache == "no" else 1024
 
     def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
-        """None if the provider cannot take the memory, or if a key would show what lies between."""
+        """Returns None if the memory cannot be registered, or a key would expose gaps in it."""
         spans: list = []
         for index in range(count):
             piece: pointer[Piece] = pieces + index
@@ -157,7 +157,7 @@ class Registrar:
         return self.caches[device, for_peer]
 
     def forget(self, mrs: MrSet) -> None:
-        """Releases the leases, and has their keys end with the last that holds them."""
+        """Releases the leases, and invalidates each key so that it ends with its last lease."""
         leases, mrs.leases, mrs.reach.count = mrs.leases, [], 0
         for lease in leases:
             made: FabricMr = lease.handle

@@ -1,4 +1,4 @@
-/* libfabric, as one build sees every release from 1.17 on. Nothing here links to the library. */
+/* Lets one build use every libfabric release from 1.17 on. Nothing here links to the library. */
 #pragma once
 #include <dlfcn.h>
 #include <rdma/fabric.h>
@@ -10,7 +10,7 @@
 #include <signal.h>
 #include <string.h>
 
-/* Later releases add to the end of these structures, so each has zeros to spare. */
+/* Later releases add to the end of these structures, so each is padded with zeros. */
 typedef struct {
     struct fi_mr_attr attr;
     char spare[128];
@@ -42,14 +42,14 @@ static inline void pw_ask_for_dmabuf(pw_mr_request *r, int fd, uint64_t offset, 
                                      uint64_t base) {
     memset(r, 0, sizeof *r);
     r->dmabuf = (__typeof__(r->dmabuf)){fd, offset, length, (void *)base};
-    r->attr.mr_iov = (const void *)&r->dmabuf; /* they share a union */
+    r->attr.mr_iov = (const void *)&r->dmabuf; /* mr_iov and dmabuf share a union */
     r->attr.iov_count = 1;
     r->flags = PW_MR_DMABUF;
 }
 
 static inline void pw_name_device(pw_mr_request *r, int iface, int number) {
     r->attr.iface = iface;
-    r->attr.device.cuda = number; /* every kind has an int in this place */
+    r->attr.device.cuda = number; /* every member of this union starts with an int */
 }
 
 /* Some libraries that libfabric links to take over signals as they load. */
@@ -58,7 +58,7 @@ typedef struct {
     sigset_t mask;
 } pw_signals;
 
-/* Also blocks every signal, which the threads that a provider starts inherit. */
+/* Saves the handlers and blocks every signal, so that threads a provider starts block them too. */
 static inline void pw_save_signals(pw_signals *saved) {
     sigset_t all;
     sigfillset(&all);
@@ -68,7 +68,7 @@ static inline void pw_save_signals(pw_signals *saved) {
         sigaction(number, NULL, &saved->actions[number]);
 }
 
-/* A handler that another thread has set from Python meanwhile stays. */
+/* Restores the mask and the handlers, except any that another thread has since set from Python. */
 static inline void pw_restore_signals(pw_signals *saved) {
     Dl_info python = {0}, owner;
     struct sigaction found;

@@ -1,4 +1,5 @@
-# The part of libfabric that is used. These calls are inline, and jump through their objects.
+# The part of libfabric that pinwire uses. These calls are inline functions that dispatch through
+# their objects' tables, so they need no linking.
 
 from libc.stdint cimport uint32_t, uint64_t
 

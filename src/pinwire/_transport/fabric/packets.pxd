@@ -5,31 +5,31 @@ from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
 cdef enum:
     PACKET = 16384  # the most that ofi_rxm sends eagerly
     INBOUND = 64
-    KEPT = 64       # outbound buffers for bytes, which stay until the peer has read them
+    KEPT = 64  # outbound BYTES buffers, each kept until the peer has read it
     OUTBOUND = 68
-    WINDOW = 56     # unread packets of bytes; the other buffers are for the other kinds
+    WINDOW = 56  # the most BYTES packets that may be unread; other kinds use the rest of INBOUND
     MAX_INJECTED = 128
     MAX_ASKS = 64
 
-# Header.kind
+# The values of `PacketHeader.kind`.
 cdef enum:
     BYTES
-    NOTHING     # but the header
-    NAME        # of the sender's port for reads
-    READY       # the same, once that port is connected
-    ASK         # an Ask
+    NOTHING  # carries only the header
+    NAME     # carries the address of the sender's port for reads
+    READY    # carries the same address, once that port is connected
+    ASK      # carries a ReadRequest
 
 cdef struct PacketHeader:
-    uint64_t token  # from the handshake: anyone can send to a provider's port
-    uint64_t epoch  # its upper half counts the ports for reads
-    uint32_t taken  # how many packets of bytes the sender has read, in all
+    uint64_t token  # a secret from the handshake, since anyone can send to a provider's port
+    uint64_t epoch  # the upper 32 bits number the current port for reads
+    uint32_t taken  # how many BYTES packets the sender of this header has read in all
     uint32_t kind
 
 cdef struct Slot:
-    fi_context2 context  # first, so that a completion names its slot
+    fi_context2 context  # comes first, so that a completion's context points to its slot
     char* data
-    uint32_t start, end  # of the unread bytes
-    bint busy            # the provider has it
+    uint32_t start, end  # the offsets of the unread bytes
+    bint busy            # the buffer is posted to the provider
     bint counted
 
 cdef struct Name:
@@ -38,7 +38,7 @@ cdef struct Name:
     size_t size
     char bytes[<int>MAX_NAME]
 
-# For a push, in the terms of the two sides' keys.
+# Asks the peer to emulate a read with a write. Each address is in the form that its key requires.
 cdef struct ReadRequest:
     uint64_t port
     uint64_t number
@@ -56,17 +56,18 @@ cdef class Packets:
     cdef Slot inbound[<int>INBOUND]
     cdef Slot outbound[<int>OUTBOUND]
     cdef uint64_t first, posted  # inbound slots, counted from the start
-    cdef uint64_t others         # packets sent of the other kinds
+    cdef uint64_t others         # the number of packets sent that were not BYTES
     cdef uint64_t written, read_so_far
     cdef uint64_t token, peer_token
     cdef uint16_t sent, acknowledged, taken, reported
-    cdef uint32_t large_unread   # packets up to the last that was not injected
+    # The number of unread packets, up to the last that was too large to inject.
+    cdef uint32_t large_unread
     cdef uint32_t in_flight
     cdef size_t most_injected
-    cdef bint refused            # the provider had no room, and will not say when it has
+    cdef bint refused  # the provider returned FI_EAGAIN, and no event will say when to retry
     cdef bint met
     cdef uint64_t completions
-    cdef int error               # an errno, once the provider has lost the peer
+    cdef int error  # an errno, once the provider has lost the peer
     cdef uint64_t epoch, told_epoch, peer_epoch
     cdef Name peer_name
     cdef ReadRequest asks[<int>MAX_ASKS]

@@ -1,7 +1,7 @@
 """A stream of bytes each way, sent as packets between registered buffers.
 
-A packet is sent only when a buffer is posted for it: some providers stall on one that is not
-expected, and others store any number of them. The caller holds the domain's mutex.
+A packet is sent only when the peer has posted a buffer for it, because some providers stall on an
+unexpected message and others buffer them without limit. The caller holds the domain's mutex.
 """
 
 import os
@@ -46,7 +46,7 @@ SIZE = cython.declare(cython.size_t, (INBOUND + OUTBOUND + 1) * PACKET)
 @cython.cclass
 class Packets:
     def __init__(self, domain: FabricDomain) -> None:
-        """Nobody else uses the domain yet."""
+        """Takes no lock, because no other thread can be using the domain yet."""
         self.domain = domain
         self.token = int.from_bytes(os.urandom(8))
         self.most_injected = min(
@@ -91,7 +91,7 @@ class Packets:
 
     @property
     def card(self) -> bytes:
-        """What the peer needs in order to send to this side."""
+        """The token and the address that the peer needs in order to send to this side."""
         return int(self.token).to_bytes(8) + self.port.name[: self.port.name_size]
 
     def meet(self, card: bytes) -> None:
@@ -100,7 +100,10 @@ class Packets:
             raise ProtocolError("the peer sent an address that libfabric does not accept")
 
     def greet(self) -> bool:
-        """Providers connect on demand, and only while both sides call. True once it is done."""
+        """Advances the first exchange of packets, and returns True once it is done.
+
+        Providers connect on demand, and only while both sides drive progress.
+        """
         with cython.nogil:
             self.poll()
             if not self.others:
@@ -123,11 +126,11 @@ class Packets:
             done += part
         self.written += done
         if self.in_flight:
-            self.poll()  # most have left by now, and need nobody to look after them
+            self.poll()  # most sends have completed by now, and then need no later progress
         return done
 
     def post(self, kind: cython.int, data: p_char, size: cython.size_t) -> bint:
-        """False if it must be tried again."""
+        """Sends one packet. Returns False if it must be retried, or if the provider has failed."""
         slot: pointer[Slot] = self.outbound + self.sent % KEPT
         if kind != BYTES:
             slot = self.outbound + KEPT + self.others % (OUTBOUND - KEPT)
@@ -160,7 +163,7 @@ class Packets:
         return True
 
     def copy_unread(self, end: p_char) -> p_char:
-        """Copies what the peer may not have read so that it ends at `end`. Returns its start."""
+        """Copies the unacknowledged bytes to just before `end`, and returns where they start."""
         number: uint16_t = self.sent
         while number != self.acknowledged:
             number -= 1
@@ -170,7 +173,7 @@ class Packets:
         return end
 
     def read(self, into: p_char, size: uint64_t) -> uint64_t:
-        """Returns how many bytes `poll` had found, perhaps 0."""
+        """Copies out bytes that `poll` has already received, and returns how many, perhaps 0."""
         done: uint64_t = 0
         while done < size and self.is_readable():
             slot: pointer[Slot] = self.inbound + self.first % INBOUND
@@ -189,7 +192,8 @@ class Packets:
             slot = cast(pointer[Slot], entries[index].op_context)
             self.completions += 1
             if self.inbound <= slot < self.inbound + INBOUND:
-                # A failed receive may be a stranger's doing, and the peer's failure shows anyway.
+                # A failed receive is ignored: a third party may have caused it, and a failure of
+                # the peer is detected elsewhere.
                 self.arrive(slot, entries[index].len)
                 continue
             self.error = self.error or error
@@ -205,7 +209,7 @@ class Packets:
             return
         self.met, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
         freed: uint16_t = header.taken - self.acknowledged
-        if freed <= cast(uint16_t, self.sent - self.acknowledged):  # completions keep no order
+        if freed <= cast(uint16_t, self.sent - self.acknowledged):  # completions may be reordered
             self.acknowledged = header.taken
             self.large_unread -= min(self.large_unread, cast(uint32_t, freed))
         name = address(self.peer_name)
@@ -214,7 +218,8 @@ class Packets:
         elif header.kind == ASK and size == sizeof(PacketHeader) + sizeof(ReadRequest):
             memcpy(self.asks + self.asks_heard % MAX_ASKS, header + 1, sizeof(ReadRequest))
             self.asks_heard += 1
-            # No more than that are unanswered, so the older ones were for a port that has gone.
+            # A peer has at most MAX_ASKS requests outstanding, so any older one was for a port that
+            # has since closed.
             if self.asks_heard - self.asks_served > MAX_ASKS:
                 self.asks_served += 1
         elif NAME <= header.kind <= READY and size - sizeof(PacketHeader) <= MAX_NAME:
@@ -226,7 +231,7 @@ class Packets:
                 memcpy(name.bytes, header + 1, name.size)
 
     def tidy(self) -> cython.void:
-        """Posts the buffers that have been read, and tells the peer what it must know."""
+        """Reposts the buffers that have been read, and reports credit or a new epoch when due."""
         slot: pointer[Slot] = self.inbound + self.first % INBOUND
         while self.first < self.posted and not slot.busy and slot.start == slot.end:
             self.taken += slot.counted

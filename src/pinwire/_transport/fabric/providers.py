@@ -1,4 +1,4 @@
-"""Which providers this side has, and which of them two sides take."""
+"""Finds this host's libfabric providers, and those that a connection may use."""
 
 import glob
 import importlib.util
@@ -10,7 +10,7 @@ from pinwire.errors import UnavailableError
 if TYPE_CHECKING:
     from pinwire._transport.fabric.library import Provider
 
-# Best first. `net` is the name that native `tcp` had before 1.18.
+# Both lists are in order of preference. `net` is the name that native `tcp` had before 1.18.
 RDMA = ("efa", "verbs;ofi_rxm", "opx", "psm2")
 SOFTWARE = ("tcp", "net", "tcp;ofi_rxm")
 _ADAPTERS = ("/sys/class/infiniband/*", "/dev/hfi1*")
@@ -38,7 +38,7 @@ def has_adapter() -> bool:
 
 
 def present(host: str | None) -> list["Provider"]:
-    """One choice for each provider, best first. Those that use IP would listen only on `host`."""
+    """Lists one configuration of each provider, best first. IP providers are bound to `host`."""
     version()
     from pinwire._transport.fabric import library
 
@@ -55,7 +55,7 @@ def present(host: str | None) -> list["Provider"]:
 
 
 def candidates(host: str | None, forced: bool, provider: str | None) -> list["Provider"]:
-    """What this side would take. Only a choice that the user made can fail."""
+    """Lists the providers that this side accepts. Raises only if the user asked for libfabric."""
     if not forced and provider is None:
         try:
             found = present(host) if has_adapter() else []
@@ -74,7 +74,7 @@ def candidates(host: str | None, forced: bool, provider: str | None) -> list["Pr
 
 
 def label(choice: "Provider") -> str:
-    """Two sides can talk if their labels are equal."""
+    """Names the provider and its protocol. Two sides can connect if their labels are equal."""
     return "{}/{}.{}".format(choice.name, *choice.protocol)
 
 

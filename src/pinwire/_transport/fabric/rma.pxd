@@ -9,13 +9,13 @@ from pinwire._transport.mr_set cimport Registered
 cdef enum:
     MAX_READS = 64
     MAX_PENDING_BYTES = 8 << 20  # bounds the work of one call to a software provider
-    MAX_FAILURES = 8  # in a row, after which the connection only streams
+    MAX_FAILURES = 8             # after this many failures in a row, the connection only streams
     MAX_REST_NS = 2_000_000_000
     CONNECTING_NS = 2_000_000_000
 
 cdef struct Read:
-    fi_context2 context  # first, so that a completion names its read
-    fid_mr* region       # where the target was registered for this read alone
+    fi_context2 context  # comes first, so that a completion's context points to its read
+    fid_mr* region       # set if the target was registered for this read alone
     uint64_t size
     bint busy
 
@@ -26,14 +26,17 @@ cdef class Reads:
     cdef Read reads[<int>MAX_READS]
     cdef uint32_t pending
     cdef uint64_t ended, nbytes, pending_bytes, restarts
-    cdef uint32_t readable  # offers of this epoch that the peer may be reading
-    cdef int told        # the last kind of name that was sent
+    cdef uint32_t readable  # rendezvous messages of this epoch that the peer may be reading
+    cdef int told           # NAME or READY, whichever was last sent for this port, or 0
     cdef bint dials, knows_peer, has_dialled
     cdef fi_context2 greeting
-    cdef bint asks, pushes  # this side's reads are pushed; it serves those of a peer that asks
+    # For `read_by_write`: `asks` means that this side requests writes in place of reads, and
+    # `pushes` that it serves such requests.
+    cdef bint asks, pushes
     cdef int failures
-    cdef int64_t rest, rests_until  # no offers are shown, after many were withdrawn
-    cdef int64_t refused_since  # 0 unless the provider has turned the last read away
+    # After frequent withdrawals, remote reads pause until `rests_until`.
+    cdef int64_t rest, rests_until
+    cdef int64_t refused_since  # when reads began to be refused, or 0 if the last one was accepted
     cdef FaultInjector errors
     cdef FabricWaitSet sentry
 

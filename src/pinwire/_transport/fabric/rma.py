@@ -1,9 +1,10 @@
-"""Reads of the peer's memory, through a port of their own.
+"""RDMA reads of the peer's memory, which use a port of their own.
 
-A posted read cannot be recalled, and a software provider serves the peer's reads from memory
-that may since have been freed. So a side that gives up closes this port, which stops both, and
-starts the next epoch. Each packet carries the epoch, so the peer follows, and an offer of an
-earlier one is streamed. The caller holds the domain's mutex.
+A posted read cannot be cancelled, and a software provider serves the peer's reads from memory that
+may since have been freed. So a side that abandons a transfer closes this port, which stops the
+reads in both directions, and starts the next epoch. Each packet carries the epoch, so the peer
+follows, and a rendezvous message of an earlier epoch is streamed instead. The caller holds the
+domain's mutex.
 """
 
 import cython
@@ -34,7 +35,7 @@ from pinwire._transport.fabric import providers
 @cython.cclass
 class Reads:
     def __init__(self, packets: Packets, sentry: FabricWaitSet, dials: bint, fault: object) -> None:
-        """One side `dials` each new port of the other's."""
+        """`dials` is true on the one side that sends the first message to each new port."""
         self.packets, self.domain, self.sentry, self.dials = packets, packets.domain, sentry, dials
         self.pushes = self.domain.choice.name in providers.SOFTWARE
         self.asks = self.pushes and providers.version() < (2, 0)
@@ -57,7 +58,7 @@ class Reads:
         return self.failures < MAX_FAILURES
 
     def allow_reads(self) -> int64_t:
-        """Counts an offer that the peer may read. Returns its epoch, or -1 if it may not."""
+        """Counts a message that the peer may read. Returns its epoch, or -1 if reads are off."""
         if (self.rest and now() < self.rests_until) or not self.open():
             return -1
         self.readable += 1
@@ -124,7 +125,7 @@ class Reads:
         return self.dials and self.knows_peer and not self.has_dialled and self.is_busy()
 
     def is_ready(self) -> bint:
-        """EFA serves only those whose address it has, so the peer must have said so too."""
+        """Both sides must have sent READY, as EFA serves only peers whose address it has."""
         return self.told == READY and self.packets.peer_name.kind == READY
 
     def start(
@@ -192,7 +193,7 @@ class Reads:
         self.pending_bytes -= read.size
 
     def refuse(self) -> cython.int:
-        """A provider that cannot connect would have its caller try again for ever."""
+        """Returns -EAGAIN, or fails after CONNECTING_NS, as the provider may never connect."""
         self.refused_since = self.refused_since or now()
         if now() - self.refused_since < CONNECTING_NS:
             return -errno.EAGAIN
@@ -205,7 +206,11 @@ class Reads:
         self.enter(((self.packets.epoch >> 32) + 1) << 32)
 
     def withdraw(self) -> cython.void:
-        """A new port takes up to 0.1 s, so a sender that often gives up streams for a while."""
+        """Ends the epoch because a send was withdrawn.
+
+        A new port takes up to 0.1 s to set up, so a sender that withdraws often streams for a
+        while.
+        """
         if self.told == READY:
             is_often: bint = now() < self.rests_until + MAX_REST_NS // 2
             self.rest = min(4 * self.rest + 50_000_000, MAX_REST_NS) if is_often else 0
@@ -213,10 +218,10 @@ class Reads:
         self.restart()
 
     def restart(self) -> cython.void:
-        """Starts the next epoch. A port that nobody can have read through stays.
+        """Starts the next epoch, and keeps the port if no read can have used it yet.
 
-        That is also the only kind which may be accepting a connection, and closing it then would
-        crash libfabric 1.17.
+        Only such a port may be accepting a connection, and closing it then would crash libfabric
+        1.17.
         """
         epoch = self.packets.epoch
         self.enter(((epoch >> 32) + 1) << 32 if self.told == READY else epoch + 1)
@@ -229,7 +234,7 @@ class Reads:
         self.packets.tidy()
 
     def give_up(self) -> cython.void:
-        """For good, and without a word to the peer, which learns of it from the socket."""
+        """Disables reads permanently. No packet is sent: the peer finds out from the socket."""
         if self.told == READY:
             self.close()
         self.sentry.remove(address(self.port))

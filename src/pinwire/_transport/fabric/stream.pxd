@@ -7,8 +7,8 @@ from pinwire._transport.stream.recv_buffer cimport RecvBuffer
 from pinwire._transport.stream.send_buffer cimport SendBuffer
 
 cdef enum:
-    HEADROOM = 1 << 20     # before the outflow's buffer, for the packets that are sent again
-    LISTEN_EVERY = 500000  # ns between looks at the socket, for a caller that never sleeps
+    HEADROOM = 1 << 20     # space before the send buffer, for packets that are resent on the socket
+    LISTEN_EVERY = 500000  # ns between polls of the socket, for a caller that never sleeps
     MIN_NAP = 50000
     MAX_NAP = 10000000
 
@@ -17,13 +17,13 @@ cdef class FabricStream:
     cdef Packets packets
     cdef Reads reads
     cdef FabricWaitSet sentry
-    cdef RecvBuffer* incoming  # the link's
+    cdef RecvBuffer* incoming  # both buffers belong to the link
     cdef SendBuffer* outgoing
     cdef bint sends_by_socket, receives_by_socket, has_ended
-    cdef uint64_t resent_from  # the first word on the socket
+    cdef uint64_t resent_from  # the stream offset at which the peer's data on the socket starts
     cdef uint32_t resent_from_size
     cdef int64_t listen_at, active_at
-    cdef bint called           # the socket has something to read
+    cdef bint called  # the socket has something to read
     cdef uint64_t noted_reads
 
     cdef void progress(self, bint thorough) noexcept nogil

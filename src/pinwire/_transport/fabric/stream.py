@@ -1,9 +1,8 @@
-"""Carries a link's two streams of frames: in packets, and at the end over the control socket.
+"""Carries a link's two streams of frames in packets, and their ends over the control socket.
 
-No provider says when a message is safe with a peer that is stopped, and a kernel does. So a side
-that closes sends all that the peer has not acknowledged again over the socket, behind the place
-in the stream where that starts. The same happens if the provider fails. The caller holds the
-domain's mutex.
+No provider reports that a message has safely reached a stopped peer, but TCP does. So a side that
+closes resends all unacknowledged data over the socket, preceded by the stream offset at which that
+data starts. The same happens if the provider fails. The caller holds the domain's mutex.
 """
 
 import cython
@@ -40,10 +39,10 @@ class FabricStream:
             self.reads.close()
             self.packets.close()
 
-    # News
+    # Events
 
     def progress(self, thorough: bint) -> cython.void:
-        """Drives the provider. It touches neither stream, so it needs no other lock."""
+        """Drives the provider. It touches neither buffer, so the domain's mutex is enough."""
         if not self.has_ended:
             self.packets.poll()
             self.reads.advance(thorough)
@@ -75,11 +74,11 @@ class FabricStream:
         self.sentry.silence()
 
     def state_of_reads(self) -> uint64_t:
-        """A number that grows with every change."""
+        """Returns a number that grows whenever the state of the RDMA reads changes."""
         return 2 * (self.packets.epoch + self.reads.ended) + self.reads.is_ready()
 
     def is_unfinished(self) -> bint:
-        """Whether something that was sent still needs a thread here."""
+        """Whether data that was sent still needs this side to make progress."""
         if send_buffer.unsent(self.outgoing) and not self.outgoing.error:
             return True
         return not self.sends_by_socket and (self.packets.in_flight or self.packets.refused)
@@ -92,7 +91,7 @@ class FabricStream:
         return self.packets.refused or self.reads.refused_since != 0 or self.reads.is_dialling()
 
     def arm(self) -> cython.void:
-        """Makes sure that the sentry's descriptor will show the next news, or what there is now."""
+        """Makes the wait set's descriptor readable at the next event, or now if one is pending."""
         if self.has_ended:
             return
         port, reading = address(self.packets.port), address(self.reads.port)
@@ -117,7 +116,7 @@ class FabricStream:
     # Receiving
 
     def fill(self) -> cython.void:
-        """Brings the next frame to the inflow, if `progress` has found it."""
+        """Moves the next frame into the receive buffer, if `progress` has found one."""
         buffer = self.incoming
         if not self.has_ended:
             self.fill_from_packets()
@@ -131,7 +130,7 @@ class FabricStream:
             buffer.readable |= self.called
             self.called = False
             recv_buffer.next_frame(buffer)
-        if buffer.zcopy_left:  # which only a socket link does
+        if buffer.zcopy_left:  # zero-copy frames are valid only on the TCP transport
             buffer.ready = buffer.zcopy_left = 0
             store(address(buffer.peer_state), GARBLED)
 
@@ -149,7 +148,7 @@ class FabricStream:
             recv_buffer.parse(buffer)
 
     def listen(self) -> cython.void:
-        """Reads the socket up to the first byte that the packets have not brought."""
+        """Reads the peer's stream offset from the socket, and skips what packets have delivered."""
         buffer = self.incoming
         ignored = cython.declare(cython.char[16384])
         while True:
@@ -176,7 +175,7 @@ class FabricStream:
                 self.divert()
                 self.leave_fabric()
         buffer.error = buffer.error or (errno.errno if size < 0 else 0)
-        for _ in range(0 if self.has_ended else 8):  # what a dead peer sent may still be on its way
+        for _ in range(0 if self.has_ended else 8):  # a dead peer's packets may still arrive
             self.packets.poll()
         if self.has_ended or not self.packets.is_readable():
             self.leave_fabric()
@@ -200,7 +199,7 @@ class FabricStream:
                 self.active_at = now()
 
     def divert(self) -> cython.void:
-        """From here on this side sends over the socket."""
+        """Switches this side's sending to the socket, starting with the unacknowledged bytes."""
         buffer = self.outgoing
         if self.sends_by_socket:
             return
@@ -216,7 +215,7 @@ class FabricStream:
         buffer.head, buffer.tail = first - buffer.data, buffer.tail + shift
 
     def leave_fabric(self) -> cython.void:
-        """No more packets are read. The port stays, so that those in flight still arrive."""
+        """Stops reading packets. The port stays open, so that ours in flight still arrive."""
         if not self.has_ended:
             self.has_ended = True
             self.reads.give_up()

@@ -13,7 +13,7 @@ static inline int pw_new_timer(void) {
     return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
 }
 
-/* 0 stops it. Either way it is no longer readable. */
+/* Starts the timer, or stops it if `ns` is 0. Either way, an earlier expiry is cleared. */
 static inline void pw_set_timer(int timer, int64_t ns) {
     struct itimerspec when = {.it_value = {ns / 1000000000, ns % 1000000000}};
     timerfd_settime(timer, 0, &when, NULL);

@@ -14,7 +14,7 @@ cdef class FabricWaitSet:
     cdef int descriptor, timer, socket
     cdef int64_t due  # when the timer goes off, or 0
     cdef bint wants_room
-    cdef bint by_edge  # the provider leaves its descriptors readable for good
+    cdef bint by_edge  # use EPOLLET, because the provider never clears its descriptors
 
     cdef void register(self, int epoll) noexcept nogil
     cdef void add(self, Port* port) noexcept nogil

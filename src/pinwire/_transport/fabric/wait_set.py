@@ -1,4 +1,4 @@
-"""One descriptor for all that can wake a link: its socket, its completion queues and a timer."""
+"""One epoll descriptor for all that can wake a link: its socket, completion queues and timer."""
 
 import os
 
@@ -45,7 +45,7 @@ class FabricWaitSet:
         self.descriptor = self.timer = -1
 
     def register(self, epoll: cython.int) -> cython.void:
-        """The peer's last word calls the progress thread, whether or not that is delegated."""
+        """Makes the end of the peer's stream wake the progress thread, even if it is not armed."""
         epoll_set(epoll, EPOLL_CTL_ADD, self.socket, EPOLLRDHUP | EPOLLET, self.descriptor)
 
     def add(self, port: pointer[Port]) -> cython.void:

@@ -5,13 +5,13 @@ from pinwire._transport.shm.segment cimport Grant
 from posix.uio cimport iovec
 
 cdef struct Peer:
-    int pid     # from the kernel; 0 where it lies outside our PID namespace
-    LivenessPage* life  # NULL until it has introduced itself
+    int pid             # reported by the kernel; 0 if the peer is outside our PID namespace
+    LivenessPage* life  # NULL until the peer's greeting has been read
     bint probed
     int obstacle
     FaultInjector errors
 
-# The low bits of a grant's state; the rest is the attempt.
+# The low bits of a grant's state. The other bits hold the number of the attempt.
 cdef enum:
     IDLE = 0
     GRANTED = 1

@@ -33,7 +33,7 @@ def pull(
     size = process_vm_readv(peer.pid, local, local_count, remote, remote_count, 0)
     if size <= 0:
         return -errno.errno if size else -errno.EIO
-    # If it is alive now, its pid cannot have passed to another process during the call.
+    # If the peer is alive now, its pid cannot have passed to another process during the call.
     return -errno.ESRCH if has_ended(peer.life) else size
 
 
@@ -62,9 +62,11 @@ def recall(own: pointer[Grant]) -> cython.bint:
 
 
 def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
-    """The peer hands the kernel our own list of runs, so emptying it disarms a call not begun.
+    """Ends the grant, and returns once the peer can no longer write.
 
-    A call that has begun ends before its thread can stop or sleep, and we wait for that.
+    The peer passes our shared list of runs to the kernel, so clearing the list makes any later call
+    write nothing. A call that has begun ends before its thread can stop or sleep, so we wait until
+    the peer finishes or halts.
     """
     if recall(own):
         return
@@ -101,7 +103,7 @@ def push(
 @cython.nogil
 @cython.exceptval(check=False)
 def obstacle(peer: pointer[Peer]) -> cython.int:
-    """Why the next call cannot be made, as an errno, or 0."""
+    """Returns the errno that rules out the next CMA call, or 0."""
     if peer.pid == 0 or peer.life == NULL or has_ended(peer.life):
         return errno.ESRCH
     if not peer.probed:
@@ -116,7 +118,7 @@ def obstacle(peer: pointer[Peer]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def probe(peer: pointer[Peer]) -> cython.int:
-    """Reads the peer's nonce from its own memory: policy differs by peer and by direction."""
+    """Tests CMA by reading the peer's nonce, since permission differs by peer and direction."""
     seen: uint64_t = 0
     offset = cast(p_char, address(peer.life.nonce)) - cast(p_char, peer.life)
     local = iovec(address(seen), sizeof(seen))

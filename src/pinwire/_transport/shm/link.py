@@ -1,14 +1,15 @@
 """The shared-memory transport: three rings each way, and a Unix socket beside them.
 
-The socket carries one greeting from each side, with its life page and its pid from the kernel.
-After that a byte on it passes a descriptor, or only calls the peer's progress thread.
+The socket carries one greeting from each side, with its liveness page and the pid that the kernel
+attaches. After that, each byte on the socket either passes a descriptor or just wakes the peer's
+progress thread.
 """
 
 import socket
 from collections.abc import Mapping
 
 import cython
-from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
@@ -24,6 +25,7 @@ from cython.cimports.pinwire._transport.link import (
     MESSAGES,
     OPEN,
     WITHDRAWN,
+    CmaOps,
     Lane,
     Link,
     PeerState,
@@ -52,7 +54,7 @@ from pinwire._faults import Fault
 @cython.cclass
 class ShmLink(Link):
     def __init__(self, end: End, faults: Mapping[str, Fault]) -> None:
-        """Takes over a claimed end. This process's life page must be held."""
+        """Takes over a claimed end. This process's liveness page must be held."""
         self.name, self.is_local = "shm", True
         absent = FaultInjector(0, 0, 0)
         load_injector(address(absent), faults.get("cma_notavail"))
@@ -80,6 +82,7 @@ class ShmLink(Link):
         self.own, self.theirs = self.sides + end.side, self.sides + (1 - end.side)
         lay_rings(self.outgoing, self.own)
         lay_rings(self.incoming, self.theirs)
+        self.cma = ShmCma(self)
         end.socket.detach()
         end.event_fd = end.peer_event_fd = -1
         self.read_socket()
@@ -87,7 +90,7 @@ class ShmLink(Link):
     def release(self) -> cython.void:
         if self.generation == fork.generation:  # a child inherits no mapping
             munmap(self.sides, 2 * sizeof(Side))
-            liveness.close_life(self.peer.life)
+            liveness.unmap_page(self.peer.life)
         fork.close_tracked(self.descriptor)
         fork.close_tracked(self.event_fd)
         fork.close_tracked(self.peer_event_fd)
@@ -126,9 +129,12 @@ class ShmLink(Link):
             return False
         urgent |= self.made_room
         self.wrote = self.made_room = False
-        fence()  # pairs with the one after a waiter sets its flag
+        fence()  # pairs with the fence that follows a waiter's setting of its flag
         ring.prepare_next(self.outgoing + MESSAGES)
         woke = wake(self.theirs, self.peer_event_fd)
+        if self.wrote_call:
+            self.wrote_call = False
+            woke |= wake_handlers(self.theirs, self.peer_event_fd)
         async_armed = address(self.theirs.async_armed)
         if urgent and load(async_armed) and swap(async_armed, 0):
             self.wake_peer_thread()
@@ -179,7 +185,7 @@ class ShmLink(Link):
     # The peer
 
     def peer_state(self) -> PeerState:
-        # Death is read first: a peer that closed and then exited has closed.
+        # Check for death first, so that a peer that closed and then exited counts as closed.
         found = load(address(self.found_state))
         if found == OPEN and self.peer.life != NULL and liveness.has_ended(self.peer.life):
             found = LOST
@@ -228,7 +234,7 @@ class ShmLink(Link):
                 return
 
     def meet(self) -> bint:
-        """Reads the peer's greeting, if it is there. False if nothing is."""
+        """Reads the peer's greeting. Returns False if the socket has nothing to read yet."""
         data: cython.char = 0
         extras = cython.declare(syscalls.Extras)
         size = syscalls.receive(
@@ -238,8 +244,10 @@ class ShmLink(Link):
             return size == 0 or errno.errno != errno.EAGAIN
         self.met, self.peer.pid, self.is_self = True, extras.pid, extras.pid == getpid()
         if extras.fd < 0:
-            return True  # at the descriptor limit: no CMA, and only the socket shows a death
-        page = liveness.open_life(extras.fd)
+            # The liveness page was lost at the descriptor limit, so CMA is off and only the socket
+            # reveals a death.
+            return True
+        page = liveness.map_page(extras.fd)
         fence()  # `peer_state` reads the pointer without the lock
         self.peer.life = page
         close(extras.fd)
@@ -247,7 +255,7 @@ class ShmLink(Link):
 
     def announce(self, peer_state: PeerState) -> cython.void:
         store(address(self.own.peer_state), peer_state)
-        self.wrote = True
+        self.wrote = self.wrote_call = True
         self.flush(True)
 
     # Waiting
@@ -270,6 +278,15 @@ class ShmLink(Link):
         if not load(address(self.own.alert)) & WATCHING:
             set_bits(address(self.own.alert), WATCHING)
             fence()
+
+    def watch_calls(self) -> cython.void:
+        if not load(address(self.own.awaits_call)):
+            store(address(self.own.awaits_call), 1)
+            fence()
+
+    def wake_handlers(self) -> cython.void:
+        fence()
+        wake_handlers(self.own, self.event_fd)
 
     def arm_async(self, on: bint) -> bint:
         async_armed = address(self.own.async_armed)
@@ -295,7 +312,7 @@ class ShmLink(Link):
     def peer_is_busy(self) -> bint:
         return load(address(self.theirs.busy))
 
-    # Offers: a slot holds the offer's id above three bits of verdict.
+    # Rendezvous outcomes. A slot holds the message's id above three bits for its outcome.
 
     def open_rndv(self, slot: uint32_t, id: uint32_t) -> cython.void:
         store(self.own.slots + slot, id << 3)
@@ -310,10 +327,21 @@ class ShmLink(Link):
         found = replace(side.slots + slot, id << 3, id << 3 | outcome)
         if found == id << 3:
             return outcome
-        # A sender uses a slot again only when it has done with the offer.
+        # A sender reuses a slot only after it has finished with the message.
         return found & 7 if found >> 3 == id else WITHDRAWN
 
-    # Direct access
+
+@cython.final
+@cython.cclass
+class ShmCma(CmaOps):
+    def __init__(self, link: ShmLink) -> None:
+        self.link, self.peer = cast(p_void, link), address(link.peer)
+        self.own, self.theirs = address(link.own.grant), address(link.theirs.grant)
+
+    def meet(self) -> cython.void:
+        """The peer's pid comes with its greeting, which may not have been read yet."""
+        if not cast(ShmLink, self.link).met:
+            cast(ShmLink, self.link).read_socket()
 
     def pull(
         self,
@@ -322,25 +350,22 @@ class ShmLink(Link):
         remote: pointer[iovec],
         remote_count: uint64_t,
     ) -> int64_t:
-        if not self.met:
-            self.read_socket()
-        return cma.pull(address(self.peer), local, local_count, remote, remote_count)
+        self.meet()
+        return cma.pull(self.peer, local, local_count, remote, remote_count)
 
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
-        if not self.met:
-            self.read_socket()
-        return cma.grant(address(self.peer), address(self.own.grant), attempt, runs, count)
+        self.meet()
+        return cma.grant(self.peer, self.own, attempt, runs, count)
 
     def recall(self) -> bint:
-        return cma.recall(address(self.own.grant))
+        return cma.recall(self.own)
 
     def revoke(self) -> cython.void:
-        cma.revoke(address(self.peer), address(self.own.grant))
+        cma.revoke(self.peer, self.own)
 
     def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
-        if not self.met:
-            self.read_socket()
-        return cma.push(address(self.peer), address(self.theirs.grant), attempt, local, count)
+        self.meet()
+        return cma.push(self.peer, self.theirs, attempt, local, count)
 
 
 @cython.cfunc
@@ -359,7 +384,7 @@ def lay_rings(rings: pointer[Ring], writer: pointer[Side]) -> cython.void:
 @cython.exceptval(check=False)
 def wake(side: pointer[Side], event_fd: cython.int) -> bint:
     alert = load(address(side.alert))
-    for _ in range(4):  # honest waiters can change it only twice
+    for _ in range(4):  # well-behaved waiters change `alert` at most twice
         if not alert & WAITING:
             return False
         found = replace(address(side.alert), alert, (alert | WAITING) + 1)
@@ -370,4 +395,14 @@ def wake(side: pointer[Side], event_fd: cython.int) -> bint:
         syscalls.futex_wake(address(side.alert))
     if alert & WATCHING:
         syscalls.eventfd_write(event_fd, 1)
+    return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def wake_handlers(side: pointer[Side], event_fd: cython.int) -> bint:
+    if not (load(address(side.awaits_call)) and swap(address(side.awaits_call), 0)):
+        return False
+    syscalls.eventfd_write(event_fd, 1)
     return True

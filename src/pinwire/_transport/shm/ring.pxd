@@ -6,18 +6,18 @@
 # it publishes this one: otherwise old payload could pass for a frame.
 
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._linux.atomics cimport claim_line, fence, load, load64, store, store64, swap
+from pinwire._linux.atomics cimport prefetch_for_write, fence, load, load64, store, store64, swap
 
 cdef enum:
     LINE = 64
     PREFIX = 8
     MIN_PREPARED = 512
     MAX_PREPARED = 8192
-    WRAP = 1  # in place of a size: the next frame is at the ring's start
+    WRAP = 1  # stored in place of a size when the next frame is at the ring's start
 
 cdef struct Tail:
     uint64_t position
-    uint32_t wanted  # the writer has found the ring full
+    uint32_t wanted  # set when the writer has found the ring full
     char padding[116]
 
 cdef struct Ring:
@@ -26,11 +26,11 @@ cdef struct Ring:
     uint32_t capacity
     uint32_t offset
     uint64_t position
-    uint64_t known_tail  # the last that the writer read, or that the reader published
+    uint64_t known_tail  # the tail that the writer last read, or the reader last published
     uint64_t prepared    # writer: the position up to which cache lines have been claimed
     uint32_t last_length
-    uint32_t batch       # reader: bytes to consume before publishing
-    bint next_clear      # writer: the word one line after `offset` is clear too
+    uint32_t batch   # reader: bytes to consume before publishing
+    bint next_clear  # writer: the word one line after `offset` is clear too
     bint full
 
 
@@ -82,12 +82,13 @@ cdef inline void commit_frame(Ring* ring, uint32_t size) noexcept nogil:
 
 
 cdef inline void prepare_next(Ring* ring) noexcept nogil:
-    # The next frame is likely to be as long as the last. Its first line is left to the reader.
+    # Prefetches for the next frame, which is likely to be as long as the last. Its first line is
+    # skipped, because the reader is polling it.
     cdef uint64_t end = ring.position + min(ring.last_length, MAX_PREPARED) + MIN_PREPARED
     cdef uint64_t at = max(ring.prepared, ring.position + 2 * LINE)
     end = min(end, ring.position + ring.capacity - ring.offset, ring.known_tail + ring.capacity)
     while at < end:
-        claim_line(ring.data + ring.offset + (at - ring.position))
+        prefetch_for_write(ring.data + ring.offset + (at - ring.position))
         at += LINE
     ring.prepared = at
 
@@ -101,7 +102,7 @@ cdef inline bint has_frame(Ring* ring) noexcept nogil:
 
 
 cdef inline uint32_t next_size(Ring* ring) noexcept nogil:
-    # 0 if the ring is empty. The size is the peer's word: see `lies_within`.
+    # Returns 0 if the ring is empty. The size is untrusted input: check it with `lies_within`.
     cdef uint32_t size = load(word_at(ring, ring.offset))
     if size == WRAP and ring.offset:
         ring.position += ring.capacity - ring.offset
@@ -115,7 +116,7 @@ cdef inline bint lies_within(Ring* ring, uint32_t size) noexcept nogil:
 
 
 cdef inline bint consume_frame(Ring* ring, uint32_t size) noexcept nogil:
-    # True if the writer waits for the room that this made.
+    # Returns True if the writer is waiting for the room that this made.
     store(&ring.offset, ring.offset + footprint(size))
     ring.position += footprint(size)
     if ring.position - ring.known_tail < ring.batch:

@@ -4,7 +4,7 @@ from pinwire._transport.shm.ring cimport Tail
 from posix.uio cimport iovec
 
 cdef enum:
-    MESSAGES_SIZE = 320 << 10  # four messages of 64 KiB, wherever the ring stands
+    MESSAGES_SIZE = 320 << 10  # fits four messages of 64 KiB, wherever the ring wraps
     CONTROL_SIZE = 16 << 10
     BULK_SIZE = 512 << 10
 
@@ -18,17 +18,18 @@ cdef struct Grant:
 cdef struct Side:
     uint32_t peer_state
     uint32_t claimed
-    uint32_t copies     # of this end, while it is unused, that nobody has closed
-    uint32_t core       # 1 + the core that it last waited on
-    uint32_t left       # the pair's creator has closed its copy of this end, or exited normally
+    uint32_t copies  # how many copies of this unused end have not been closed
+    uint32_t core    # 1 + the core that this end last waited on
+    uint32_t left    # the pair's creator has closed its copy of this end, or exited normally
     char padding1[108]
-    uint32_t alert      # who sleeps or watches; also the futex
-    char padding2[124]
-    uint32_t async_armed  # urgent frames are to call the progress thread
+    uint32_t alert        # flags for sleepers and watchers; also the futex word
+    uint32_t awaits_call  # the handler thread is to be signalled at the next call
+    char padding2[120]
+    uint32_t async_armed  # urgent frames must wake the progress thread
     char padding3[124]
     Tail tails[<int>LANES]
     Grant grant
-    uint32_t busy       # a receive may be posted; seldom read
+    uint32_t busy  # this end may have a receive posted; the peer seldom reads it
     char padding4[124]
     char messages[<int>MESSAGES_SIZE]
     char control[<int>CONTROL_SIZE]
@@ -36,7 +37,7 @@ cdef struct Side:
     uint32_t slots[<int>SLOTS]
 
 cdef class End:
-    cdef bint is_ours  # this copy has claimed it
+    cdef bint is_ours  # this copy has claimed the end
     cdef readonly object socket
     cdef readonly int memory, event_fd, peer_event_fd, side
     cdef Side* sides

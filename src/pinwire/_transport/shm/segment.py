@@ -41,18 +41,18 @@ class End:
         return self.memory, self.event_fd, self.peer_event_fd
 
     def count_copies(self, change: cython.int) -> None:
-        """An unused end that vanishes with copies unaccounted for was lost, and not closed."""
+        """Adjusts the count of copies. An unused end that vanishes with any left counts as lost."""
         add(address(self.own().copies), change)
 
     def claim(self) -> bool:
-        """True for the first of all the copies only, however often that one asks."""
+        """Claims the end. Returns True, on every call, only for the copy that claimed it first."""
         self.is_ours = (self.is_ours and self.generation == fork.generation) or not swap(
             address(self.own().claimed), 1
         )
         return self.is_ours
 
     def leave(self) -> None:
-        """For the pair's creator: the end is now for its children to use or to close."""
+        """Records that the pair's creator has left this end for its children to use or close."""
         store(address(self.own().left), 1)
 
     @property
@@ -71,7 +71,7 @@ class End:
         self.memory = self.event_fd = self.peer_event_fd = -1
 
     def __del__(self) -> None:
-        if self.memory >= 0 and self.socket is not None:  # an interrupt has dropped it
+        if self.memory >= 0 and self.socket is not None:  # an interrupt prevented `close`
             self.close()
 
     def own(self) -> pointer[Side]:
@@ -93,7 +93,7 @@ class End:
 
 
 def create_end(sock: socket.socket) -> End:
-    """Side 0 of a new segment. The peer needs its `descriptors`, with the two bells swapped."""
+    """Creates side 0 of a segment. The peer needs its `descriptors`, with the eventfds swapped."""
     with ExitStack() as undo:
         memory = memfd.create("pinwire", SIZE)
         undo.callback(os.close, memory)

@@ -7,7 +7,8 @@ from pinwire._transport.stream.send_buffer cimport SendBuffer
 from pinwire._transport.stream.waker cimport Waker
 
 cdef enum:
-    REPLY_TIMEOUT = 50000000  # ns; after it the word of the peer's kernel is enough for a close
+    # How many ns a close waits for the peer's reply before it settles for TCP's acknowledgement.
+    REPLY_TIMEOUT = 50000000
 
 cdef class StreamLink(Link):
     cdef RecvBuffer incoming
@@ -18,7 +19,7 @@ cdef class StreamLink(Link):
     cdef FaultInjector full_ring
     cdef uint32_t noted_state
     cdef bint wrote
-    cdef int64_t parted_at  # when our last word was queued, or 0
+    cdef int64_t parted_at  # when the end of our stream was queued, or 0
     cdef bint half_closed
 
     cdef int open(

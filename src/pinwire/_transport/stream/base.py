@@ -1,6 +1,6 @@
 """What the remote transports share: frames in a stream of bytes each way, and a TCP socket.
 
-The socket carries at least the end of each stream, and shows a death or a silent host.
+The socket carries at least the end of each stream, and reveals a dead peer or a silent host.
 """
 
 import cython
@@ -40,13 +40,18 @@ class StreamLink(Link):
         faults: object,
         headroom: cython.size_t,
     ) -> cython.int:
-        """`descriptor` shows the peer's news. `headroom` is left free before the outflow."""
+        """Sets up the buffers, the waker and the keepalive.
+
+        `descriptor` becomes readable at each event from the peer. `headroom` bytes are left free
+        before the send buffer.
+        """
         load_injector(address(self.full_ring), faults.get("ring_full"))
         keepalive.start(address(self.silence), sock, peer_timeout)
         self.incoming.fd = self.outgoing.fd = sock.fileno()
         self.waker = Waker(descriptor)
         self.descriptor, self.event_fd = descriptor, self.waker.event_fd
-        # Fresh pages: most are never touched, and padding cannot show the peer our old heap.
+        # Use fresh pages: most are never touched, and padding cannot leak old heap data to the
+        # peer.
         size: cython.size_t = IN_CAPACITY + headroom + OUT_CAPACITY
         flags: cython.int = mman.MAP_PRIVATE | mman.MAP_ANONYMOUS
         memory = mman.mmap(NULL, size, mman.PROT_READ | mman.PROT_WRITE, flags, -1, 0)
@@ -84,17 +89,17 @@ class StreamLink(Link):
         return wrote
 
     def send_rest(self) -> cython.void:
-        """For each transport: sends what it can of the outflow, and then calls `end_sending`."""
+        """A subclass sends what it can of the send buffer, and then calls `end_sending`."""
 
     def end_sending(self) -> cython.void:
-        """Shuts our half of the socket, if our last word has left."""
+        """Shuts down our half of the socket, once the end of the stream has been sent."""
         if (
             self.parted_at
             and not self.half_closed
             and not send_buffer.unsent(address(self.outgoing))
         ):
             self.half_closed = True
-            tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # which calls the peer's progress thread
+            tcp.shutdown(self.outgoing.fd, tcp.SHUT_WR)  # this wakes the peer's progress thread
 
     # The peer
 
@@ -116,7 +121,7 @@ class StreamLink(Link):
     def tick(self) -> cython.void:
         if not self.is_silent and keepalive.has_stopped(address(self.silence), self.incoming.fd):
             self.is_silent = True
-            tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then reads the end
+            tcp.shutdown(self.incoming.fd, tcp.SHUT_RDWR)  # every waiter then sees end of file
 
     def announce(self, peer_state: PeerState) -> cython.void:
         if send_buffer.reserve(address(self.outgoing), 0, OUT_CAPACITY) != NULL:
@@ -127,7 +132,7 @@ class StreamLink(Link):
         self.read_socket()
 
     def part(self) -> cython.void:
-        """For each transport: our last word is in the outflow, and no more room will be wanted."""
+        """Tells a subclass that the end of the stream is queued, and no more room is needed."""
 
     def delivery(self) -> Delivery:
         self.read_socket()
@@ -138,11 +143,11 @@ class StreamLink(Link):
         if self.is_silent or means_silence(incoming.error) or means_silence(outgoing.error):
             return DELIVERED if taken else UNDELIVERED
         if incoming.ended or not self.parted_at:
-            return DELIVERED  # or else the peer has gone, and wants nothing more
+            return DELIVERED  # a peer that has gone needs nothing more
         return DELIVERED if taken and now() > self.parted_at + REPLY_TIMEOUT else UNDER_WAY
 
     def is_acknowledged(self) -> bint:
-        """Whether the peer's kernel has every byte. The socket's own end counts as one."""
+        """Whether the peer's kernel has every byte. The FIN, which counts as one, may be left."""
         outgoing = address(self.outgoing)
         return not send_buffer.unsent(outgoing) and tcp.unacknowledged(outgoing.fd) <= 1
 
@@ -159,5 +164,5 @@ class StreamLink(Link):
 @cython.nogil
 @cython.exceptval(check=False)
 def means_silence(error: cython.int) -> bint:
-    """Whether the kernel ended the connection without a word from the other host."""
+    """Whether the kernel ended the connection because it could not reach the other host."""
     return error != 0 and error != errno.ECONNRESET and error != errno.EPIPE

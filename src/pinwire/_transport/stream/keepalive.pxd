@@ -1,11 +1,11 @@
 from libc.stdint cimport int64_t, uint32_t
 
 cdef struct Keepalive:
-    int64_t patience  # ns
+    int64_t patience  # the timeout, in ns
     int64_t heard_at
     int64_t asked_at  # when something was first seen to be unanswered, or 0
     int64_t looked_at
-    int64_t due_at    # of the next look
+    int64_t due_at  # when the next check is due
     uint32_t received
 
 cdef int start(Keepalive* silence, object sock, double peer_timeout) except -1

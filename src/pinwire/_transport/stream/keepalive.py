@@ -1,8 +1,8 @@
-"""Tells a silent host from a stopped process, whose kernel still answers.
+"""Distinguishes a silent host from a stopped process, whose kernel still answers.
 
-The kernel's keepalive asks while the connection is idle, and its retransmissions and window probes
-while it is not. Only the first gives up in time, and TCP_USER_TIMEOUT would also end a connection
-to a stopped reader. So the silence is timed here.
+The kernel probes an idle connection with keepalives, and a busy one with retransmissions and window
+probes. Only keepalives give up soon enough, and TCP_USER_TIMEOUT would also end a connection to a
+stopped reader. So this module times the silence itself.
 """
 
 import socket
@@ -17,7 +17,7 @@ from cython.cimports.pinwire._transport.stream.keepalive import Keepalive
 from pinwire._util.interrupts import suppress
 
 MIN_TIMEOUT = 2.0  # the kernel probes once a second at most
-SAMPLING = 0.4  # how late two looks, a tick of the progress thread apart, can be in all
+SAMPLING = 0.4  # the most seconds by which two checks, each on a progress tick, can delay detection
 TCP_RTO_MAX_MS = 44
 
 
@@ -36,14 +36,14 @@ def start(silence: pointer[Keepalive], sock: object, peer_timeout: cython.double
 
 
 def has_stopped(silence: pointer[Keepalive], fd: cython.int) -> bint:
-    """Whether nothing has come for too long, and not for want of asking."""
+    """Whether the host has been silent for too long, although the kernel has probed it."""
     time: int64_t = now()
     if time < silence.due_at:
         return False
     received: uint32_t = 0
     silent_ms: uint32_t = 0
     asking = awaits_answer(fd, address(received), address(silent_ms))
-    if received != silence.received or not received:  # some sandboxes do not count
+    if received != silence.received or not received:  # some sandboxes always report 0
         heard_at: int64_t = time - cython.cast(int64_t, silent_ms) * 1_000_000
         silence.received, silence.heard_at, silence.asked_at = (
             received,
@@ -52,8 +52,8 @@ def has_stopped(silence: pointer[Keepalive], fd: cython.int) -> bint:
         )
     elif asking and not silence.asked_at:
         silence.asked_at = time
-    # A system call for each of thousands of idle connections would add up, so looks are rare
-    # until the silence has lasted a while.
+    # A system call for each of thousands of idle connections would add up, so checks are rare until
+    # the silence has lasted a while.
     is_recent: bint = time - silence.heard_at < silence.patience // 2
     silence.looked_at, silence.due_at = time, time + silence.patience // (4 if is_recent else 32)
     if not silence.asked_at:

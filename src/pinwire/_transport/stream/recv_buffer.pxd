@@ -8,18 +8,19 @@ cdef enum:
     LONG_READ = 80 << 10     # a whole message of 64 KiB
     SHORT_READ = 8 << 10
 
-# The bytes from `head` to `tail` have left the kernel. Words of 32 bits are read without the lock.
+# The bytes from `head` to `tail` have been read from the kernel and not yet consumed. `ready`,
+# `readable` and `peer_state` are also read without the lock.
 cdef struct RecvBuffer:
     int fd
     char* data
     uint32_t head
     uint32_t tail
-    Prefix prefix       # of the next frame
-    uint32_t ready      # that frame is whole, or some of its poured bytes are in the buffer
-    uint32_t readable   # the kernel may have more
+    Prefix prefix      # the prefix of the next frame
+    uint32_t ready     # that frame is whole, or part of its zero-copy payload is buffered
+    uint32_t readable  # the kernel may have more
     uint32_t peer_state
     uint64_t zcopy_left
-    bint after_zcopy     # another is likely, whose bytes should not go through the buffer
+    bint after_zcopy  # another zero-copy frame is likely, so reads into the buffer stay short
     bint ended
     int error
     char zcopy_frame[<int>FRAME_ALIGNMENT]

@@ -1,4 +1,4 @@
-"""The receiving half of a socket. The peer's fate takes effect behind its last whole frame."""
+"""The receive buffer of a stream. A new peer state takes effect after the frames before it."""
 
 import cython
 from cython import NULL, address, bint, p_char, pointer, sizeof
@@ -32,7 +32,7 @@ from cython.cimports.posix.uio import iovec
 
 
 def next_frame(buffer: pointer[RecvBuffer]) -> p_char:
-    """The frame that `buffer.prefix` describes, or NULL."""
+    """Returns the next frame, which `buffer.prefix` describes, or NULL."""
     while (
         not (buffer.ready or buffer.zcopy_left)
         and buffer.peer_state < CLOSED
@@ -52,7 +52,7 @@ def consume(buffer: pointer[RecvBuffer]) -> cython.void:
 
 
 def parse(buffer: pointer[RecvBuffer]) -> cython.void:
-    """Finds what is at the head of the buffer."""
+    """Parses the prefix at the head of the buffer, and applies any change of peer state."""
     ready: bint = False
     while (
         buffer.peer_state < CLOSED
@@ -129,7 +129,7 @@ def recv_zcopy(buffer: pointer[RecvBuffer], runs: pointer[iovec], count: uint64_
 
 
 def discard(buffer: pointer[RecvBuffer]) -> cython.void:
-    """Reads and drops what has come. A socket that closes on unread bytes drops its own, too."""
+    """Reads and drops pending input, since closing with unread bytes also drops unsent ones."""
     buffer.head = buffer.tail = buffer.zcopy_left = buffer.ready = 0
     for _ in range(64):
         size = syscalls.recv(buffer.fd, buffer.data, IN_CAPACITY, syscalls.MSG_DONTWAIT)
@@ -141,7 +141,7 @@ def discard(buffer: pointer[RecvBuffer]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def outcome_of(buffer: pointer[RecvBuffer], size: int64_t, wanted: uint64_t) -> uint64_t:
-    """The bytes that a read gave. A short one has emptied the kernel's queue."""
+    """Records a read's result and returns its size. A short read has emptied the kernel's queue."""
     if size < 0 and errno.errno != errno.EAGAIN and errno.errno != errno.EINTR:
         buffer.ended, buffer.error = True, errno.errno
     buffer.ended |= size == 0

@@ -4,7 +4,7 @@ from pinwire._transport.stream.framing cimport MAX_ZCOPY, Prefix
 from posix.uio cimport iovec
 
 cdef enum:
-    MAX_UNSENT = 320 << 10  # four messages of 64 KiB, whatever the kernel takes
+    MAX_UNSENT = 320 << 10  # fits four messages of 64 KiB, even if the kernel takes none
     OUT_CAPACITY = <int>MAX_ZCOPY + (512 << 10)
     KEPT_FOR_FATES = 64
     MAX_PARTS = <int>MAX_ZCOPY_RUNS + 1
@@ -15,7 +15,7 @@ cdef struct SendBuffer:
     char* data
     uint32_t head
     uint32_t tail
-    int error  # nothing more can be sent
+    int error  # an errno, once nothing more can be sent
 
 cdef char* reserve(SendBuffer* buffer, uint32_t size, uint32_t limit) noexcept nogil
 cdef void commit(SendBuffer* buffer, Prefix prefix) noexcept nogil
@@ -28,7 +28,7 @@ cdef inline uint32_t limit_of(Lane lane) noexcept nogil:
 
 
 cdef inline uint32_t room_for(uint32_t size) noexcept nogil:
-    return size + 3 * sizeof(Prefix)  # with padding, and the head's misalignment
+    return size + 3 * sizeof(Prefix)  # allows for the prefix, padding and a misaligned head
 
 
 cdef inline uint32_t unsent(SendBuffer* buffer) noexcept nogil:

@@ -18,7 +18,7 @@ from cython.cimports.posix.uio import iovec
 
 
 def reserve(buffer: pointer[SendBuffer], size: uint32_t, limit: uint32_t) -> p_char:
-    """Room for a frame, unless more than `limit` bytes would then be unsent."""
+    """Returns room for a frame, or NULL if more than `limit` bytes would then be unsent."""
     needed = room_for(size)
     if unsent(buffer) + needed > limit:
         drain(buffer)
@@ -51,7 +51,10 @@ def drain(buffer: pointer[SendBuffer]) -> cython.void:
 
 
 def send_zcopy(buffer: pointer[SendBuffer], runs: pointer[iovec], count: uint64_t) -> cython.void:
-    """Sends the runs behind the buffer, which has room for those that the kernel does not take."""
+    """Sends the buffer and then the runs, and buffers what the kernel does not take.
+
+    The caller must have reserved room for all the runs.
+    """
     parts = cython.declare(iovec[MAX_PARTS])
     parts[0] = iovec(buffer.data + buffer.head, unsent(buffer))
     memcpy(parts + 1, runs, count * sizeof(iovec))
@@ -77,4 +80,5 @@ def send_zcopy(buffer: pointer[SendBuffer], runs: pointer[iovec], count: uint64_
 def note_failure(buffer: pointer[SendBuffer]) -> cython.void:
     if errno.errno != errno.EAGAIN and errno.errno != errno.EINTR:
         buffer.error = errno.errno
-        tcp.shutdown(buffer.fd, tcp.SHUT_RDWR)  # the reader gets what has come, and then the end
+        # Our reader gets what has arrived, and then end of file.
+        tcp.shutdown(buffer.fd, tcp.SHUT_RDWR)

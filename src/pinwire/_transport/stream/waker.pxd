@@ -4,15 +4,15 @@ from pinwire._linux.atomics cimport Mutex
 cdef class Waker:
     cdef int descriptor
     cdef int event_fd, alarm
-    cdef uint32_t count      # of wake-ups: the ticket, and the futex
+    cdef uint32_t count      # counts wake-ups; it is both the ticket and the futex word
     cdef uint32_t leader     # 1 while a sleeper is in the kernel's poll
-    cdef uint32_t followers  # sleepers on the futex, and those about to be either
+    cdef uint32_t followers  # sleepers on the futex, and threads that are about to lead or follow
     cdef uint32_t watched
     cdef bint async_armed
     cdef bint wants_room     # the protocol has more to write
-    cdef bint owes_bytes     # the link itself has
+    cdef bint owes_bytes     # the link itself has unsent bytes
     cdef bint blind_to_room  # the leader polls for input alone
-    cdef Mutex guard         # of `armed`, as `watch` holds no other lock
+    cdef Mutex guard         # protects `armed`, because `watch` holds no other lock
     cdef int epoll, armed
 
     cdef void register(self, int epoll) noexcept nogil

@@ -1,7 +1,8 @@
-"""Waking, for a link whose only news from the peer is a descriptor.
+"""Sleeping and waking, for a link that learns of the peer's events only from a descriptor.
 
-One sleeper polls the descriptor, and the others wait for that one. The progress thread is armed
-for it only while work is delegated or watched, so a caller that spins wakes no thread.
+One sleeper, the leader, polls the descriptor, and the followers wait on a futex. The progress
+thread listens for input only while it is armed or the link is watched, so a caller that spins wakes
+no thread.
 """
 
 import os
@@ -33,14 +34,14 @@ class Waker:
         self.event_fd = self.alarm = -1
 
     def register(self, epoll: cython.int) -> cython.void:
-        """The descriptor is about to be added, for input."""
+        """Called just before the descriptor is added to `epoll` for input."""
         self.epoll, self.armed, self.async_armed = epoll, POLLIN, True
 
     def events(self) -> cython.int:
         return POLLIN | POLLOUT if self.wants_room or self.owes_bytes else POLLIN
 
     def rearm(self) -> cython.void:
-        """Follows any change to the flags."""
+        """Updates the events that the progress thread waits for. Call it after a flag changes."""
         lock(address(self.guard))
         wanted: cython.int = POLLOUT if self.owes_bytes else 0
         if self.async_armed or load(address(self.watched)):
@@ -62,7 +63,7 @@ class Waker:
         outcome: cython.int = 0
         rings: uint64_t = 0
         self.blind_to_room = True
-        fence()  # either we see that room is wanted, or `rearm` sees that we do not
+        fence()  # either we see `wants_room`, or `rearm` sees `blind_to_room`
         events = self.events()
         self.blind_to_room = not events & POLLOUT
         if load(address(self.count)) == ticket:
@@ -71,7 +72,7 @@ class Waker:
         if outcome > 0:
             tcp.eventfd_read(self.alarm, address(rings))
         swap(address(self.leader), 0)
-        if load(address(self.followers)):  # one of them has to take over
+        if load(address(self.followers)):  # a follower must become the leader
             add(address(self.count), 1)
             syscalls.futex_wake(address(self.count))
         return outcome < 0

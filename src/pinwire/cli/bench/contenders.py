@@ -1,7 +1,8 @@
-"""The ways of moving an array that are compared, each by its fastest calls.
+"""The methods of moving an array that the benchmark compares, each using its fastest calls.
 
-`drive` sends on what came back, between two buffers, so a byte that goes wrong on any trip is
-still wrong at the end. It reads the clock while the peer works, and goes by time, not by a count.
+`drive` alternates between two buffers and resends what came back, so a byte that is corrupted on
+any trip is still wrong at the end. It runs for a time rather than a count, and reads the clock
+while the peer works.
 """
 
 from collections import Counter
@@ -25,7 +26,7 @@ class Contender(Protocol):
         """Makes round trips for `seconds`, and at least one. Both buffers end up equal."""
 
     def echo(self, buffer: Buffer) -> None:
-        """The far end of one `drive`."""
+        """Sends each message back, as the far end of one `drive`."""
 
 
 class Pinwire:
@@ -79,7 +80,7 @@ class Pipe:
 
 
 class DevicePipe:
-    """What a user of a pipe has to do with device memory: take it through the host."""
+    """Moves device memory through the host, as a user of a pipe has to."""
 
     def __init__(self, end: PipeEnd) -> None:
         self._end = end

@@ -17,9 +17,11 @@ from pinwire.cli.bench.contenders import Contender, DevicePipe, Pinwire, Pipe, T
 from pinwire.cli.bench.results import PINWIRE, PIPE, TITLES, Results, Row
 from pinwire.cli.children import Child, ChildError
 
-_ROUNDS = 16  # aimed at; fewer fit when single trips outlast a turn
+_ROUNDS = 16  # the goal; fewer fit when a single trip outlasts a turn
 _MAX_TURN = 0.1  # seconds; a longer run gets more rounds
-_COPIES = 8  # of the largest message: four buffers, and the Pipe's own on both sides
+# A run needs this many times the largest message in memory: four buffers, and those of the Pipe on
+# both sides.
+_COPIES = 8
 
 Orders = PipeEnd | pinwire.Connection
 
@@ -39,7 +41,7 @@ def run(
         cores = stack.enter_context(_pinned())
 
         def far_side() -> None:
-            # While a copy of an end is open elsewhere, its owner's death goes unseen.
+            # Close the parent's ends, or the parent's death would go unnoticed here.
             conn.close()
             pipe.close()
             if cores:
@@ -144,7 +146,7 @@ def rounds(
                 row.times.setdefault(name, []).append(turn.one_way)
                 row.paths += turn.paths
                 show_progress(min((monotonic() - start) / budget, 1))
-        names.reverse()  # nobody always runs on the caches that the other left
+        names.reverse()  # so that no contender always inherits the other's CPU caches
         return monotonic() - began < deadline - monotonic()
 
     # The first round is a warm-up, unless there is time for no other.

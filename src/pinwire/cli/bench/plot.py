@@ -1,4 +1,4 @@
-"""The benchmark's picture. matplotlib is optional, so it is imported only to draw."""
+"""Plots the benchmark's results. matplotlib is optional, so it is imported only to draw."""
 
 from typing import TYPE_CHECKING
 

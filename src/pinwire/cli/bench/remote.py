@@ -1,7 +1,7 @@
 """A run between two hosts: one listens and echoes, and the other connects and measures.
 
-The Pipe's class runs over a second TCP connection, to the same port, so a firewall needs one rule.
-Orders go through pinwire, and nothing from the peer is unpickled.
+The Pipe contender runs over a second TCP connection to the same port, so a firewall needs one rule.
+Commands to the far end go through pinwire, and nothing from the peer is unpickled.
 """
 
 import hmac
@@ -79,7 +79,7 @@ def _accept_pipe(conn: pinwire.Connection, where: HostAddress) -> PipeEnd:
 def _as_pipe(sock: socket.socket) -> PipeEnd:
     sock.setblocking(True)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Its calls have no timeout, so the kernel has to notice a lost host.
+    # A Pipe's calls have no timeout, so the kernel has to notice a lost host.
     milliseconds = int(1000 * min(max(resolve({}).peer_timeout, 2), 86400))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)

@@ -16,7 +16,10 @@ from pinwire.cli.bench.results import PINWIRE, PIPE, Results
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[float], None]]:
-    """Yields a function of the share that is done. It draws only then, never during a timing."""
+    """Yields a function that takes the fraction done.
+
+    The bar is redrawn only when that function is called, and so never during a timing.
+    """
     if not sys.stderr.isatty():
         yield lambda done: None
         return

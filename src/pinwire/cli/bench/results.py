@@ -10,12 +10,12 @@ TITLES = {PINWIRE: "pinwire", PIPE: "multiprocessing.Pipe"}
 
 @dataclass
 class Row:
-    """One message size."""
+    """The results for one message size."""
 
     nbytes: int
-    # By contender, the mean one-way time in each round, in seconds.
+    # For each contender, the mean one-way time of each round, in seconds.
     times: dict[str, list[float]] = field(default_factory=dict)
-    paths: Counter[str] = field(default_factory=Counter)  # pinwire's messages
+    paths: Counter[str] = field(default_factory=Counter)  # pinwire's messages, counted by path
 
     def microseconds(self, name: str) -> float:
         return median(self.times[name]) * 1e6
@@ -25,7 +25,7 @@ class Row:
 
     @property
     def speedup(self) -> float:
-        """The machine's own speed drifts, so times are compared within a round."""
+        """The median of the ratios within each round, since the machine's own speed drifts."""
         rounds = zip(self.times[PIPE], self.times[PINWIRE], strict=True)
         return median(theirs / ours for theirs, ours in rounds)
 
@@ -40,7 +40,7 @@ class Results:
     cores: tuple[int, int] | None  # None if the processes could not be pinned
     fallbacks: list[str]
     transport: str = "shm"
-    address: str | None = None  # of the far end, if it was started by itself
+    address: str | None = None  # the far end's address, in a run between two hosts
     device: str = "cpu"
 
     @property

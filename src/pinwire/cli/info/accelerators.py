@@ -6,7 +6,7 @@ from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding, State
 from pinwire.errors import UnavailableError
 
-# What is counted, and what a machine needs in order to have one.
+# For each kind: the unit that is counted, and the advice for a machine that has none.
 _KINDS = {
     "cuda": (
         "device",
@@ -27,7 +27,7 @@ _KINDS = {
 
 
 def check(kind: str) -> Finding:
-    """Counting Neuron's cores does not initialise its runtime, which would reserve them."""
+    """Checks one kind of accelerator. Neuron's cores are counted without reserving them."""
     unit, remedy = _KINDS[kind]
     nothing = {"version": None, "count": 0}
     advice = f"Nothing is needed for host memory. For {kind} memory, {remedy}"
@@ -57,7 +57,7 @@ def check_gdrcopy() -> Finding:
 
 
 def _probe_gdrcopy() -> tuple[str | None, str]:
-    """The version, and why it cannot be used."""
+    """Returns the version, and the reason why GDRCopy cannot be used, or an empty string."""
     version = None
     try:
         version = gdrcopy.load()
@@ -68,7 +68,7 @@ def _probe_gdrcopy() -> tuple[str | None, str]:
 
 
 def _probe(kind: str) -> tuple[str, int] | str:
-    """The version and the count, or why there is no device."""
+    """Returns the version and the device count, or the reason why there is no device."""
     try:
         runtime = backends.runtime_for(kind)
     except UnavailableError as error:

@@ -16,9 +16,9 @@ from pinwire.cli.children import Child, ChildError, in_child
 from pinwire.cli.info.finding import Finding
 from pinwire.cli.info.transfers import LARGE, TIMEOUT, sample, verify
 
-# The first of each two makes the call. Policy differs by direction.
+# The first process of each pair makes the call. The ptrace policy differs by direction.
 RELATIONS = ("parent to child", "child to parent", "sibling to sibling")
-# Before it writes, pinwire reads a few bytes to be sure of its peer.
+# Before it writes, pinwire reads a few bytes to verify the peer's identity.
 _CALLS = {"get": ["process_vm_readv"], "put": ["process_vm_readv", "process_vm_writev"]}
 _SECCOMP_FILTER = 2
 _OPTIONAL = "Nothing is needed: large messages are streamed instead. For CMA, "
@@ -60,7 +60,7 @@ def check(way: str) -> Finding:
 
 
 def _problem(way: str, relation: str) -> str | ChildError:
-    """Empty if a message really took that way."""
+    """Returns why a trial message did not use that CMA method, or an empty string if it did."""
     try:
         return str(in_child(_transfer, way, relation))
     except ChildError as error:
@@ -68,7 +68,7 @@ def _problem(way: str, relation: str) -> str | ChildError:
 
 
 def _transfer(way: str, relation: str) -> str:
-    for variable in VARIABLES:  # the question is about the machine
+    for variable in VARIABLES:  # test the machine, and not the user's settings
         os.environ.pop(variable, None)
     near, far = pinwire.pair(cma=way)
     caller, other = (_receive, _send) if way == "get" else (_send, _receive)
@@ -102,12 +102,16 @@ def _receive(conn: pinwire.Connection) -> str:
 
 
 def _verdict(way: str, *reports: str) -> str:
-    """Each report is the path taken, the reason for a fallback, or empty."""
+    """Returns an empty string if the method was used, and otherwise the fullest report.
+
+    Each report is the path taken, the reason for a fallback, or empty.
+    """
     return "" if f"cma-{way}" in reports else max(reports, key=len)
 
 
 def _call_obstacle(way: str) -> Obstacle | None:
-    # No ptrace policy keeps a process from itself, so a failure there is the call's own.
+    # No ptrace policy stops a process from accessing itself, so a failure means the call is
+    # blocked.
     for call in _CALLS[way]:
         try:
             code = in_child(_call_on_self, call)
@@ -136,7 +140,7 @@ def _refused_call(call: str, code: int, filtered: bool) -> Obstacle:
 
 
 def refused_peer(problem: str, ptrace_scope: int | None) -> Obstacle:
-    """For a call that works on its own process and not on another."""
+    """Explains a call that works on its own process but not on another."""
     if ptrace_scope in _YAMA and "not permitted" in problem:
         rule, remedy = _YAMA[ptrace_scope]
         return Obstacle(

@@ -28,7 +28,7 @@ def check() -> Finding:
 
 
 def _probe() -> tuple[str, list[str]] | str:
-    """The version and the providers, or what is missing."""
+    """Returns the version and the providers, or the reason why libfabric is unavailable."""
     try:
         major, minor = providers.version()
     except UnavailableError as error:

@@ -39,7 +39,7 @@ def cores() -> Finding:
 
 
 def spans(numbers: list[int]) -> str:
-    """Such as 0-3,8."""
+    """Formats sorted numbers as ranges, such as 0-3,8."""
     groups = itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0])
     runs = [[number for _, number in group] for _, group in groups]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

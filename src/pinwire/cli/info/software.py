@@ -27,7 +27,7 @@ def versions() -> Finding:
 
 
 def frameworks() -> Finding:
-    """Imports none of them: that takes seconds, and may load a driver."""
+    """Finds their versions without importing them, which is slow and may load a driver."""
     facts = {module: _installed_version(module) for module in _FRAMEWORKS}
     words = [f"{title} {facts[module] or 'not installed'}" for module, title in _FRAMEWORKS.items()]
     return Finding(", ".join(words), facts)

@@ -17,7 +17,7 @@ LARGE = 1 << 20
 
 
 def sample(nbytes: int) -> NDArray[np.uint8]:
-    """The same bytes in every process."""
+    """Returns random bytes that are the same in every process."""
     return np.random.default_rng(nbytes).integers(256, size=nbytes, dtype=np.uint8)
 
 
@@ -47,7 +47,7 @@ def _share() -> None:
 
 
 def round_trip() -> Finding:
-    """With the options in effect, as a program started here would have them."""
+    """Sends arrays to a child and back, with the options that a program started here would have."""
     try:
         paths = in_child(_connect_and_send)
     except (ChildError, OSError) as error:

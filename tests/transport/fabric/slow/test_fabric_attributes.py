@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pinwire._transport.fabric.mr import Request
+from pinwire._transport.fabric.mr import MrAttributes
 from pinwire.memory import DmaBuf, Span
 
 HEADERS = Path(__file__).resolve().parents[4] / "build/libfabric/headers/usr/include"
@@ -34,13 +34,13 @@ def describe(tmp_path_factory):
     ],
 )
 def test_a_span_is_an_iovec(describe, shown, access, kind, number, memory):
-    request = Request(Span(0x7000_0000_1000, 2**32 + 4096), shown, kind, number)
+    request = MrAttributes(Span(0x7000_0000_1000, 2**32 + 4096), shown, kind, number)
     expected = f"iovec 0x700000001000 4294971392, {access}, {memory} {number}, rest 0"
     assert describe(request) == expected
 
 
 def test_a_dmabuf_has_its_flag_and_its_own_structure(describe):
-    request = Request(DmaBuf(9, 4096, 2**33, 0x7000_0000_0000), True, "cuda", 1)
+    request = MrAttributes(DmaBuf(9, 4096, 2**33, 0x7000_0000_0000), True, "cuda", 1)
     assert describe(request) == (
         "dmabuf 9 4096 8589934592 0x700000000000, remote-read, cuda 1, rest 0"
     )

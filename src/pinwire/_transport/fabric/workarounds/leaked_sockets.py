@@ -1,8 +1,8 @@
-"""Closes the sockets that libfabric's TCP providers forget.
+"""Closes the sockets that libfabric's TCP providers leak.
 
-A port that closes leaks each socket that it has accepted and not yet had a request on. Such a
-socket has the port's own address. It is closed once the domain has gone, when the provider can no
-longer use it, and only if its descriptor still stands for the same socket.
+A port that closes leaks each accepted socket on which no request has arrived yet. Such a socket has
+the port's own address. It is closed after the domain, when the provider can no longer use it, and
+only if its descriptor still refers to the same socket.
 """
 
 import cython
@@ -25,7 +25,7 @@ from cython.cimports.posix.unistd import close
 
 
 def find(suspects: pointer[Buffer], name: p_const_char, size: cython.size_t) -> cython.void:
-    """Adds this process's sockets at that address, which an open port must still hold."""
+    """Adds this process's sockets that are bound to `name`. The port must still be open."""
     folder = opendir(b"/proc/self/fd")
     if folder == NULL:
         return
@@ -35,7 +35,7 @@ def find(suspects: pointer[Buffer], name: p_const_char, size: cython.size_t) -> 
     while entry != NULL:
         fd = -1 if entry.d_name[0] == b"." else atoi(entry.d_name)
         length: socklen_t = sizeof(local)
-        # The inode comes first: another thread may close the descriptor, and use it again.
+        # Read the inode first, because another thread may close and reuse the descriptor.
         inode = inode_of(fd)
         is_socket: cython.bint = inode and not getsockname(fd, place, address(length))
         if is_socket and length == size and not memcmp(local, name, size):
@@ -58,6 +58,6 @@ def close_all(suspects: pointer[Buffer]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def inode_of(fd: cython.int) -> uint64_t:
-    """0 unless it is a socket."""
+    """Returns the inode of a socket, or 0 if `fd` is not one."""
     status = cython.declare(struct_stat)
     return 0 if fstat(fd, address(status)) or not S_ISSOCK(status.st_mode) else status.st_ino

@@ -1,8 +1,9 @@
-"""Serves the reads of a peer whose provider cannot be trusted with `fi_read`.
+"""Emulates reads with writes, for a peer whose provider has an unsafe `fi_read`.
 
-In libfabric 1.17 the TCP providers free a read twice if the connection ends while its answer is
-arriving. There the reader opens its target to writing for that one read, and asks for a push. The
-write lands only while the reader drives its port, so closing that port stops it, as it does a read.
+In libfabric 1.17 the TCP providers free a read twice if the connection ends while its response is
+arriving. With those, the reader registers its target for one remote write and asks the peer to
+write the data. The write lands only while the reader drives its port, so closing that port stops
+it, just as it stops a read.
 """
 
 import cython
@@ -14,7 +15,7 @@ from cython.cimports.pinwire._transport.fabric.packets import MAX_ASKS, Packets,
 
 
 def serve(packets: Packets, port: pointer[Port], context: p_void) -> bint:
-    """False if the provider fails, or if the peer asks for memory that it has no key to."""
+    """Returns False if the provider fails, or if the peer asks for memory outside its keys."""
     while packets.asks_served < packets.asks_heard:
         ask = address(packets.asks[packets.asks_served % MAX_ASKS])
         if ask.port == packets.epoch >> 32:
@@ -41,7 +42,10 @@ def push(
     descriptor: p_void,
     context: p_void,
 ) -> cython.ssize_t:
-    """An empty write follows with the news: ofi_rxm crashes if a write with both is cut off."""
+    """Writes the data, and then signals completion with an empty write that carries CQ data.
+
+    They are separate because ofi_rxm crashes if a write that carries both is cut off.
+    """
     ep, peer, target, key = port.ep, port.peer, ask.target, ask.target_key
     if ask.size:
         code = ofi.fi_write(ep, source, ask.size, descriptor, peer, target, key, context)

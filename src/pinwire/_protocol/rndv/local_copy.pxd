@@ -1,0 +1,4 @@
+from pinwire._protocol.rndv.method cimport Method
+
+cdef class LocalCopy(Method):
+    pass
