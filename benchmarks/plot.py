@@ -8,7 +8,6 @@ import matplotlib
 from matplotlib.figure import Figure
 
 PEERS = "Open MPI", "Open MPI, no CMA", "MPICH", "UCXX", "pyzmq", "Pipe"
-COLOURS = {"met": "tab:blue", "missed": "tab:orange"}
 
 
 def echoes(rows):
@@ -34,17 +33,14 @@ def ratios(rows):
     figure = Figure((8, 1.2 + 0.2 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        colour = COLOURS.get(row["verdict"], "tab:grey")
-        axes.plot([min(row["ratios"]), max(row["ratios"])], [place] * 2, color=colour, alpha=0.4)
-        axes.plot(row["ratio"], place, "o", color=colour, label=f"target {row['verdict']}")
+        axes.plot([min(row["ratios"]), max(row["ratios"])], [place] * 2, color="C0", alpha=0.4)
+        axes.plot(row["ratio"], place, "o", color="C0")
     axes.set_yticks(range(len(rows)), [f"{row['row']} ({row['best_rival']})" for row in rows])
     axes.set(xscale="log", xlabel="pinwire's time over its best rival's", ylim=(len(rows), -1))
     axes.set_xticks([0.02, 0.05, 0.1, 0.2, 0.5, 1, 2], labels=[0.02, 0.05, 0.1, 0.2, 0.5, 1, 2])
     axes.tick_params(labelsize=8)
     axes.axvline(1, color="black", linewidth=1)
     axes.grid(alpha=0.3)
-    labelled = {line.get_label(): line for line in axes.lines if line.get_label()[0] != "_"}
-    figure.legend(labelled.values(), labelled, loc="outside upper right", ncols=3, frameon=False)
     return figure
 
 
