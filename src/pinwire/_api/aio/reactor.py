@@ -58,6 +58,10 @@ class _Waiters:
 
     def _wake_ready(self) -> None:
         self.source.advance()
+        if self.tests or self.probes:
+            self._run_tests()
+
+    def _run_tests(self) -> None:
         tags = None
         if len(self.probes) > _FEW_TAGS:
             self._mark, tags = describe.arrivals(self.source, self._mark)
@@ -148,9 +152,10 @@ async def _sleep(request: Request, timeout: float | None) -> None:
         if timer is not None:
             timer.cancel()
         request._forget(callback)
-        waiters.requests.get(request, set()).discard(future)
-        if not waiters.requests.get(request):
-            waiters.requests.pop(request, None)
+        if (futures := waiters.requests.get(request)) is not None:
+            futures.discard(future)
+            if not futures:
+                del waiters.requests[request]
         waiters.tidy()
 
 
@@ -199,6 +204,11 @@ async def finished(request: Request, timeout: float | None = None) -> bool:
         return await _finishes_now(request)
     if request._finished():
         return True
+    if timeout is None:  # the usual case, which is spared the clock
+        while True:
+            await _sleep(request, None)
+            if request._finished():
+                return True
     deadline = Deadline(timeout)
     while True:  # uvloop's timers round to a millisecond, and so may fire early
         await _sleep(request, deadline.left())

@@ -58,13 +58,13 @@ def _remote_error(call: str, failure: str) -> RemoteError:
 
 
 def call(connection: Connection, name: str, obj: object, timeout: Timeout) -> Any:
-    deadline = Deadline(timeout)
+    deadline = None if timeout is None else Deadline(timeout)
     sent, reply = start_call(connection, name, obj)
     try:
-        if not sent._finish_by(deadline.left()):
+        if not sent._finish_by(deadline and deadline.left()):
             raise no_reply(name, reply, timeout)
         sent.wait()
-        if not reply._finish_by(deadline.left()):
+        if not reply._finish_by(deadline and deadline.left()):
             raise no_reply(name, reply, timeout)
     except BaseException:
         give_up_call(sent, reply)
