@@ -61,15 +61,15 @@ class Poller:
         if fd >= 0 and (known is None or known() is not source):
             try:
                 self.epoll.register(fd, select.EPOLLIN | select.EPOLLET)
-            except FileExistsError:
-                pass  # an earlier call registered it, but was interrupted before recording that
             except OSError as error:
                 if error.errno is None:
                     raise  # a signal handler raised it, not epoll
                 if source.watch() != fd:
                     return -1  # another thread has just closed it
-                hint = "; raise fs.epoll.max_user_watches" * (error.errno == errno.ENOSPC)
-                text = f"cannot wait: epoll_ctl failed with {error.strerror!r}{hint}"
-                raise OSError(error.errno, text) from None
+                # EEXIST means that an earlier call was interrupted before it could record this.
+                if error.errno != errno.EEXIST:
+                    hint = "; raise fs.epoll.max_user_watches" * (error.errno == errno.ENOSPC)
+                    text = f"cannot wait: epoll_ctl failed with {error.strerror!r}{hint}"
+                    raise OSError(error.errno, text) from None
             self._known[fd] = weakref.ref(source)
         return fd

@@ -61,10 +61,10 @@ def call(connection: Connection, name: str, obj: object, timeout: Timeout) -> An
     deadline = None if timeout is None else Deadline(timeout)
     sent, reply = start_call(connection, name, obj)
     try:
-        if not sent._finish_by(deadline and deadline.left()):
+        if not sent._finish_by(None if deadline is None else deadline.left()):
             raise no_reply(name, reply, timeout)
         sent.wait()
-        if not reply._finish_by(deadline and deadline.left()):
+        if not reply._finish_by(None if deadline is None else deadline.left()):
             raise no_reply(name, reply, timeout)
     except BaseException:
         give_up_call(sent, reply)
