@@ -82,7 +82,7 @@ def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
         if stream.zcopy_left(channel):
             part = stream.zcopy_left(channel)
             control.offset += control.value - part
-        transfer = transfers.find(channel, control.attempt)
+        transfer: pointer[Transfer] = transfers.find(channel, control.attempt)
         if transfer != NULL and not transfer.streaming:
             transfer = NULL
         if control.kind != wire.DATA or (
