@@ -250,3 +250,39 @@ def test_any_flattened_value_of_a_standard_type_gives_a_value_or_an_error(ends, 
 
     check()
     assert carry(ends, "next") == "next"
+
+
+def test_no_attribute_of_a_dataclass_is_dropped_in_silence(wire):
+    class Base:
+        __slots__ = ("extra",)
+
+    @pinwire.register
+    @dataclasses.dataclass
+    class Full(Base):
+        number: int
+
+        def act(self):
+            pass
+
+    ends, value = wire.pair(), Full(1)
+    value.extra = 7
+    arrived = carry(ends, value)
+    assert (arrived.number, arrived.extra) == (1, 7)
+    value.act = "hides the method"
+    with pytest.raises(TypeError, match="'act' hides a method"):
+        ends[0].send(value)
+
+
+def test_an_enum_member_without_a_name_is_refused_by_its_sender(wire):
+    @pinwire.register
+    class Open(enum.IntEnum):
+        KNOWN = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            member = int.__new__(cls, value)
+            member._name_, member._value_ = None, value
+            return member
+
+    with pytest.raises(TypeError, match="5 is no named member"):
+        wire.pair()[0].send(Open(5))

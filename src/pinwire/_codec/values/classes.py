@@ -105,11 +105,17 @@ def _has_conversions(cls: type) -> bool:
     return issubclass(cls, enum.Enum) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
+def _member_name(member: enum.Enum) -> str:
+    if member._name_ not in type(member).__members__:
+        raise ValueError(f"the value {member._value_!r} is no named member of its enum")
+    return member._name_
+
+
 def _conversions(cls: Any) -> tuple[Convert, Convert, tuple[type, frozenset[str]] | None]:
     if issubclass(cls, enum.Flag):  # a combination of flags has no name
         return operator.attrgetter("_value_"), lambda value: cls(operator.index(value)), None
     if issubclass(cls, enum.Enum):
-        return operator.attrgetter("_name_"), cls.__members__.__getitem__, None
+        return _member_name, cls.__members__.__getitem__, None
     if not _has_conversions(cls):
         raise TypeError(
             f"{cls.__qualname__} is no plain dataclass, named tuple or enum; use {line_for(cls)}"
@@ -133,12 +139,25 @@ class _Record:
         is_plain = bool(cls.__dictoffset__) and not any(
             inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)) for name in fields
         )
-        self.plain = (cls, self._field_set) if is_plain and not self._is_tuple else None
+        self._slots = [
+            name
+            for base in cls.__mro__
+            for name, member in vars(base).items()
+            if inspect.ismemberdescriptor(member) and name not in fields and name[:2] != "__"
+        ]
+        is_plain &= not (self._is_tuple or self._slots)
+        self.plain = (cls, self._field_set) if is_plain else None
 
     def flatten(self, value: Any) -> dict[str, Any]:
         state = {name: getattr(value, name) for name in self._fields}
         attributes = getattr(value, "__dict__", {})
-        if others := {name: attributes[name] for name in attributes if self._is_other(name)}:
+        others = {name: getattr(value, name) for name in self._slots if hasattr(value, name)}
+        for name in attributes:
+            if self._is_other(name):
+                others[name] = attributes[name]
+            elif not (name in self._field_set or self._is_cache(name)):
+                raise ValueError(f"its attribute {name!r} hides a method or property of its class")
+        if others:
             state[_OTHERS] = others
         return state
 
@@ -155,9 +174,14 @@ class _Record:
             value = object.__new__(self._class)
             for name in self._fields:
                 object.__setattr__(value, name, state[name])
-        if others:
-            value.__dict__.update(others)
+        for name, other in others.items():
+            object.__setattr__(value, name, other)
         return value
+
+    def _is_cache(self, name: str) -> bool:
+        """Whether it is left behind: a cached property, or Python's own, like `__orig_class__`."""
+        member = inspect.getattr_static(self._class, name, None)
+        return name.startswith("__") or isinstance(member, functools.cached_property)
 
     def _is_other(self, name: object) -> bool:
         """Returns whether `name` can be an extra attribute, such as `__post_init__` may set.
@@ -166,4 +190,5 @@ class _Record:
         """
         if not isinstance(name, str) or name.startswith("__") or name in self._field_set:
             return False
-        return not hasattr(inspect.getattr_static(self._class, name, None), "__get__")
+        member = inspect.getattr_static(self._class, name, None)
+        return name in self._slots or not hasattr(member, "__get__")
