@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+from support import leaks
 from support.stage import MIB, status_bytes
 
 import pinwire
@@ -32,11 +33,13 @@ def holdings(trim):
         gc.collect()
         allocation.trim()
         ctypes.CDLL(None).malloc_trim(0)
+    # The reaper thread starts at whichever lap first needs it, and then stays.
+    reaper_to_come = "pinwire-reap" not in leaks.native_threads()
     return {
         "memory": status_bytes("RssAnon") + status_bytes("RssShmem"),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mappings": Path("/proc/self/maps").read_text().count("\n"),
-        "threads": len(os.listdir("/proc/self/task")),
+        "threads": len(os.listdir("/proc/self/task")) + reaper_to_come,
     }
 
 
