@@ -13,7 +13,7 @@ STUBS := $(shell find src -name '*.pyi')
 demo: build
 	$(BIN)/pinwire bench
 
-# Most tests fork, which is several times slower once PyTorch and JAX have been imported. So the
+# Most tests fork, and a fork has more to copy once PyTorch and JAX have been imported. So the
 # files that import them run afterwards, in processes of their own.
 HEAVY = $(shell grep -rlE '^(import|from) (torch|jax|pandas|pyarrow)\b' --include 'test_*.py' tests)
 PYTEST = $(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal

@@ -204,17 +204,12 @@ async def finished(request: Request, timeout: float | None = None) -> bool:
         return await _finishes_now(request)
     if request._finished():
         return True
-    if timeout is None:  # the usual case, which is spared the clock
-        while True:
-            await _sleep(request, None)
-            if request._finished():
-                return True
-    deadline = Deadline(timeout)
+    deadline = None if timeout is None else Deadline(timeout)
     while True:  # uvloop's timers round to a millisecond, and so may fire early
-        await _sleep(request, deadline.left())
+        await _sleep(request, None if deadline is None else deadline.left())
         if request._finished():
             return True
-        if deadline.left() == 0:
+        if deadline is not None and deadline.left() == 0:
             return False
 
 

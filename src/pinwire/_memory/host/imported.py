@@ -39,7 +39,7 @@ from cython.cimports.posix.unistd import pread, pwrite
 LARGEST = cython.declare(uint64_t, 2**61)
 
 guard = cython.declare(Mutex)
-is_viewed = cython.declare(pointer[Borrowed], NULL)
+first_viewed = cython.declare(pointer[Borrowed], NULL)
 
 
 def add_source(imports: pointer[Imports], key: pointer[Key], fd: cython.int) -> cython.int:
@@ -209,10 +209,10 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
     if borrowed.generation != fork.generation or add(address(borrowed.references), -1):
         return
     if borrowed.seen:
-        global is_viewed
+        global first_viewed
         lock(address(guard))
         if borrowed.prev == NULL:
-            is_viewed = borrowed.next
+            first_viewed = borrowed.next
         else:
             borrowed.prev.next = borrowed.next
         if borrowed.next != NULL:
@@ -241,16 +241,16 @@ class ViewOwner:
 
 
 def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
-    global is_viewed
+    global first_viewed
     view_owner: ViewOwner = ViewOwner.__new__(ViewOwner)
     borrowed = view_owner.borrowed = cast(pointer[pointer[Borrowed]], bundle.items.data)[number]
     add(address(borrowed.references), 1)
     if not borrowed.seen and borrowed.mapping != NULL:
         lock(address(guard))
-        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, is_viewed
-        if is_viewed != NULL:
-            is_viewed.prev = borrowed
-        is_viewed = borrowed
+        borrowed.seen, borrowed.prev, borrowed.next = True, NULL, first_viewed
+        if first_viewed != NULL:
+            first_viewed.prev = borrowed
+        first_viewed = borrowed
         unlock(address(guard))
     return view_owner
 
@@ -284,7 +284,7 @@ def pass_on(inherited: bint) -> cython.void:
     If it does, the fork is counted in each arena's header, so that the owner never reuses the
     cells.
     """
-    borrowed = is_viewed
+    borrowed = first_viewed
     done: pointer[Mapping] = NULL
     while borrowed != NULL:
         if borrowed.mapping != done:
@@ -315,9 +315,9 @@ def in_parent() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def in_child() -> cython.void:
-    global is_viewed
+    global first_viewed
     guard.state = guard.waiters = 0
-    is_viewed = NULL
+    first_viewed = NULL
 
 
 pthread_atfork(before_fork, in_parent, in_child)
