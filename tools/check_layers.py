@@ -12,9 +12,10 @@ from pathlib import Path
 
 # Top first. A module belongs to the longest name here that its own name starts with.
 LAYERS = (
-    ("__init__", "__main__", "aio", "memory", "cli"),
+    ("__init__", "__main__", "aio", "memory", "cli", "multiprocessing", "torch"),
     ("_api",),
     ("_wireup",),
+    ("_coll", "_queue"),
     ("_codec",),
     ("_protocol",),
     ("_transport",),
