@@ -8,11 +8,12 @@ from collections.abc import Callable, Generator, Iterable
 import cython
 from cython import address, bint, cast, pointer
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
-from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.ops.operation import Operation, Status
 from cython.cimports.pinwire._api.wait import Waitable
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
@@ -54,7 +55,6 @@ def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:
     return request
 
 
-@cython.final
 @cython.no_gc_clear
 @cython.cclass
 class Request(Waitable):
@@ -62,6 +62,9 @@ class Request(Waitable):
 
     The operation continues even if its request is dropped.
     """
+
+    # A subclass in plain Python has no operation and no endpoint. It overrides `__init__`, the
+    # public members, `__await__`, and `_ready` and `_source` as any Waitable does.
 
     def wait(self, timeout: object = None) -> object:
         """Returns or raises what the blocking call would. A timeout leaves the request running."""
@@ -136,6 +139,8 @@ class Request(Waitable):
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
         if self.has_result:
             return True
+        if self.endpoint is None:
+            return self._ready()
         op, endpoint = address(self.operation.op), self.endpoint
         endpoint.check()
         look: bint = is_finished(op) or certain or endpoint.shut or endpoint.link.poll()
@@ -146,6 +151,8 @@ class Request(Waitable):
         return True
 
     def watch_with(self, poller: object) -> cython.int:
+        if self.endpoint is None:
+            return Waitable.watch_with(self, poller)
         if self.has_result or not is_pending_receive(address(self.operation.op)):
             return poller.watch(self.endpoint)
         if not space_has(self.operation.op.space, wire.HANDLED):
@@ -216,6 +223,10 @@ class Request(Waitable):
             ]
 
     @property
+    def _endpoint(self) -> Endpoint | None:
+        return self.endpoint
+
+    @property
     def _has_no_message(self) -> bool:
         """Whether it failed because a lack of memory or descriptors here stalls the connection."""
         return self.operation.op.error in (NO_ROOM, NO_MAPPING, NO_FILES)
@@ -264,6 +275,13 @@ def wait_all(requests: Iterable, timeout: object = None) -> list:
         raise TypeError(f"wait_all takes a list of requests; got one {type(requests).__name__}")
     waited = list(requests)
     for request in waited:
-        if type(request) is not Request:
+        if not isinstance(request, Request):
             raise TypeError(f"wait_all takes requests; got {type(request).__name__}")
-    return [cast(Request, request).wait_until(deadline, timeout) for request in waited]
+    return [result_by(request, deadline, timeout) for request in waited]
+
+
+@cython.cfunc
+def result_by(request: Request, deadline: int64_t, timeout: object) -> object:
+    if request.endpoint is not None:
+        return request.wait_until(deadline, timeout)
+    return request.wait(None if deadline == INT64_MAX else max(deadline - now(), 0) / 1e9)

@@ -19,7 +19,7 @@ from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import spin
 from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 
-from pinwire._linux.poller import Poller
+from pinwire._linux.poller import Poller, as_pollable
 
 idle = []
 last_token = cython.declare(uint64_t, 0)
@@ -27,7 +27,11 @@ last_token = cython.declare(uint64_t, 0)
 
 @cython.cclass
 class Waitable:
-    """What `wait` takes. A subclass in plain Python overrides `_ready` and `_source`."""
+    """What `wait` takes. A subclass in plain Python overrides `_ready` and `_source`.
+
+    The source is a `Pollable`, or an object whose `fileno()` gets an edge whenever `_ready` may
+    have become true. The descriptor is never read.
+    """
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
         """Only the last check before a sleep must be `certain`; the others may skip the lock."""
@@ -35,7 +39,7 @@ class Waitable:
 
     def watch_with(self, poller: object) -> cython.int:
         """Makes the poller wake when this item may be ready. Returns the descriptor, or -1."""
-        return poller.watch(self._source())
+        return poller.watch(as_pollable(self._source()))
 
     def may_park(self) -> bint:
         """Whether only a new event can make it ready, whatever the selector."""

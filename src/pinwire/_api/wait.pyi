@@ -3,7 +3,7 @@ from typing import TypeVar
 
 from typing_extensions import disjoint_base
 
-from pinwire._linux.poller import Pollable
+from pinwire._linux.poller import HasFileno, Pollable
 from pinwire._util.deadline import Timeout
 
 _Item = TypeVar("_Item", bound=Waitable)
@@ -11,7 +11,7 @@ _Item = TypeVar("_Item", bound=Waitable)
 @disjoint_base
 class Waitable:
     def _ready(self) -> bool: ...
-    def _source(self) -> Pollable: ...
+    def _source(self) -> Pollable | HasFileno: ...
 
 def wait(
     items: Iterable[_Item],

@@ -3,7 +3,7 @@
 import errno
 import os
 import weakref
-from typing import Protocol
+from typing import Any, Protocol
 
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import select
@@ -12,6 +12,25 @@ from pinwire._util.unpatched import select
 class Pollable(Protocol):
     def watch(self) -> int:
         """Returns a descriptor that is signalled at the next event, or -1 if none can come."""
+
+
+class HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Descriptor:
+    """A `Pollable` over an object that has only `fileno`."""
+
+    def __init__(self, owner: HasFileno) -> None:
+        self._owner = owner
+
+    def watch(self) -> int:
+        return self._owner.fileno()
+
+
+def as_pollable(source: Any) -> Pollable:
+    pollable: Pollable = source if hasattr(source, "watch") else Descriptor(source)
+    return pollable
 
 
 class EventFd:

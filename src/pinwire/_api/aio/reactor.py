@@ -30,6 +30,20 @@ class AwaitedSource(poller.Pollable, Protocol):
     def advance(self) -> None: ...
 
 
+class _PlainSource:
+    """The source of a request that has no endpoint, and so nothing to advance or to close."""
+
+    def __init__(self, source: poller.Pollable | poller.HasFileno) -> None:
+        self._pollable = poller.as_pollable(source)
+        self.hooks: list[Callable[[], object]] = []
+
+    def watch(self) -> int:
+        return self._pollable.watch()
+
+    def advance(self) -> None:
+        pass
+
+
 class _Waiters:
     """The coroutines of one loop that wait on one source."""
 
@@ -121,6 +135,8 @@ class _Driver:
 
 
 _drivers: weakref.WeakValueDictionary[int, _Driver] = weakref.WeakValueDictionary()
+# By the id of what each wraps, since a driver has one set of waiters for each descriptor.
+_plain_sources: weakref.WeakValueDictionary[int, _PlainSource] = weakref.WeakValueDictionary()
 
 
 def _wake(future: asyncio.Future[None]) -> None:
@@ -138,7 +154,7 @@ def _waiters(source: AwaitedSource) -> _Waiters:
 
 async def _sleep(request: Request, timeout: float | None) -> None:
     """Waits for the request but takes no result, which a cancelled task would lose."""
-    waiters = _waiters(request._source())
+    waiters = _waiters(request._endpoint)
     loop, callback = waiters.driver.loop, partial(waiters.on_finished, request)
     future = loop.create_future()
     timer = None if timeout is None else loop.call_later(timeout, _wake, future)
@@ -214,5 +230,11 @@ async def finished(request: Request, timeout: float | None = None) -> bool:
 
 
 async def result_of(request: Request) -> Any:
-    await finished(request)
+    if request._endpoint is not None:
+        await finished(request)
+        return request.wait()
+    while not request._ready():
+        inner = request._source()
+        source = _plain_sources.setdefault(id(inner), _PlainSource(inner))
+        await until(source, request, request._ready, None)
     return request.wait()

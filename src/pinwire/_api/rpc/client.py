@@ -34,7 +34,7 @@ def give_up_call(sent: Request, reply: Request) -> None:
 
 def no_reply(name: str, reply: Request, timeout: Timeout) -> TimeoutError:
     return TimeoutError(
-        f"{reply._source().name}: the call of {name!r} got no reply within {seconds_in(timeout)} s"
+        f"{reply._endpoint.name}: the call of {name!r} got no reply within {seconds_in(timeout)} s"
     )
 
 
@@ -43,10 +43,10 @@ def read_reply(name: str, reply: Request) -> Any:
         failure, result = split_name(reply.wait())
     except (LimitError, MemoryError) as error:
         reraise_interrupt(error)
-        reply._source().discard(REPLIES, reply._tag)
+        reply._endpoint.discard(REPLIES, reply._tag)
         raise
     if failure:
-        raise _remote_error(f"{reply._source().name}: the call of {name!r}", failure)
+        raise _remote_error(f"{reply._endpoint.name}: the call of {name!r}", failure)
     return result
 
 

@@ -86,7 +86,7 @@ class Reply(NamedTuple):
     def finish(self) -> None:
         """Waits while the caller receives the reply. If the caller stalls, sends a copy instead."""
         request, start, allowed = self.request, time.monotonic(), _STALLED
-        while not request._finish_by(0.002) and not peer_is_stopped(request._source()):
+        while not request._finish_by(0.002) and not peer_is_stopped(request._endpoint):
             allowed = max(allowed, request._grace())
             if time.monotonic() > start + allowed:
                 break
@@ -144,7 +144,7 @@ class Service:
             try:
                 name, obj = split_name(request.wait())
             except Exception as error:
-                if request._is_last or request._source().closed:
+                if request._is_last or request._endpoint.closed:
                     self.turn = None
                     self._runner.remove(self)
                     return
@@ -152,7 +152,7 @@ class Service:
                     self._hold_up(error)
                     return
                 if isinstance(error, LimitError | MemoryError):
-                    request._source().discard(CALLS, request._tag)
+                    request._endpoint.discard(CALLS, request._tag)
                 raise
             self._is_held_up = False
             handler, loop = self._find(name)
