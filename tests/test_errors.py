@@ -13,6 +13,7 @@ BUILT_IN_BASES = {
     "AuthError": set(),
     "CancelledError": set(),
     "ClosedError": set(),
+    "GroupTimeoutError": {TimeoutError},
     "LimitError": {ValueError},
     "MismatchError": {ValueError},
     "PeerClosedError": LIKE_A_PIPE,

@@ -19,6 +19,7 @@ from pinwire.errors import (
     AuthError,
     CancelledError,
     ClosedError,
+    GroupTimeoutError,
     LimitError,
     MismatchError,
     PeerClosedError,
@@ -32,6 +33,7 @@ from pinwire.errors import (
 
 if _typing.TYPE_CHECKING:
     from pinwire import aio, memory
+    from pinwire._api.group.group import Group, group
 
 __version__ = "0.1.0"
 
@@ -41,6 +43,8 @@ __all__ = [
     "CancelledError",
     "ClosedError",
     "Connection",
+    "Group",
+    "GroupTimeoutError",
     "LimitError",
     "Listener",
     "Message",
@@ -61,6 +65,7 @@ __all__ = [
     "aio",
     "connect",
     "empty",
+    "group",
     "listen",
     "memory",
     "pair",
@@ -72,9 +77,11 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # which would then accept any name
 
     def __getattr__(name: str) -> object:
-        """Imports `aio` and `memory` on first use, since most programs need neither."""
+        """Imports groups, `aio` and `memory` on first use, since many programs need none."""
         if name in ("aio", "memory"):
             return _importlib.import_module(f"pinwire.{name}")
+        if name in ("group", "Group"):
+            return getattr(_importlib.import_module("pinwire._api.group.group"), name)
         raise AttributeError(f"module 'pinwire' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

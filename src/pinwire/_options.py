@@ -230,6 +230,8 @@ def resolve(keywords: Mapping[str, object], name: object = None) -> Options:
             values[option] = _parse(option, value, option)
     for variable in [variable for variable in os.environ if variable.startswith(PREFIX)]:
         text = os.environ[variable]
+        if variable == "PINWIRE_ADDRESS":  # an argument of `group`, and not an option
+            continue
         if variable not in VARIABLES:
             hint = _suggest(variable.upper(), VARIABLES)
             warn(f"{variable} is not a pinwire option; {hint}")

@@ -7,6 +7,7 @@ __all__ = [
     "AuthError",
     "CancelledError",
     "ClosedError",
+    "GroupTimeoutError",
     "LimitError",
     "MismatchError",
     "PeerClosedError",
@@ -20,7 +21,9 @@ __all__ = [
 
 
 class PinwireError(Exception):
-    """The base of every pinwire exception."""
+    """The base of every pinwire exception. For a group's error, `ranks` has those it concerns."""
+
+    ranks: tuple[int, ...] = ()
 
 
 class ClosedError(PinwireError):
@@ -35,8 +38,15 @@ class PeerLostError(PinwireError, EOFError, BrokenPipeError):
     """The peer died, or abandoned the connection before it had finished."""
 
 
+class GroupTimeoutError(PinwireError, TimeoutError):
+    """A group did not form, or a collective did not finish, in time. `ranks` have not come."""
+
+
 class MismatchError(PinwireError, ValueError):
-    """The message does not fit the target, which is untouched. `value` holds the message."""
+    """The message does not fit the target, which is untouched. `value` holds the message.
+
+    In a group, the ranks have made different calls. `ranks` differ from the commonest one.
+    """
 
     value: _Any = None
 

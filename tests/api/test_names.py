@@ -20,10 +20,10 @@ from pinwire._options import FIELDS, Keywords
 
 ERRORS = """PinwireError ClosedError PeerClosedError PeerLostError MismatchError LimitError
     AuthError ProtocolError UnavailableError RevokedError RemoteError CancelledError
-    AlreadyRegisteredError"""
+    AlreadyRegisteredError GroupTimeoutError"""
 MODULES = {
     pinwire: f"""listen connect pair wait wait_all empty register aio memory {ERRORS}
-        Connection Listener Message Pool Request Status Tensor Window RemoteWindow""",
+        group Group Connection Listener Message Pool Request Status Tensor Window RemoteWindow""",
     aio: "listen connect pair Connection Listener Message",
     memory: "Span DmaBuf RegistrationCache Lease open_domain query",
     errors: ERRORS,
@@ -31,7 +31,11 @@ MODULES = {
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
     notify close closed transport stats name peer pending"""
 DOMAIN = "caps allocate copy register unpack_key stats close"
+COLLECTIVES = """barrier allreduce reduce reduce_scatter broadcast broadcast_into allgather
+    allgather_into gather scatter alltoall alltoall_into"""
 CLASSES = {
+    pinwire.Group: f"""rank size connection split shrink close stats {COLLECTIVES}
+        {" ".join("i" + name for name in COLLECTIVES.split())}""",
     pinwire.Connection: CONNECTION,
     aio.Connection: CONNECTION,
     pinwire.Listener: "address accept close",
@@ -64,7 +68,9 @@ def parameters(function):
 def test_a_module_has_these_names_and_no_others(module):
     names = set(MODULES[module].split())
     assert set(module.__all__) == names
-    assert public(module) - {"errors", "cli"} == names  # submodules, once they are imported
+    assert (
+        public(module) - {"errors", "cli", "multiprocessing", "torch"} == names
+    )  # submodules, once they are imported
     assert [name for name in names if not getattr(module, name).__doc__] == []
 
 

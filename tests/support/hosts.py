@@ -29,7 +29,7 @@ class Hosts:
     def __init__(self, cleanup, **options):
         self.wire, self.options = Wire(cleanup), {"authkey": KEY} | options
         self._cleanup = cleanup
-        _become_root()
+        become_root()
         self._far, self._near = self._new_host(), self._new_host()
         run(f"ip link add wire type veth peer name wire netns /proc/{os.getpid()}/fd/{self._far}")
         self.on_near(f"ip address add {NEAR}/24 dev wire", "ip link set wire up")
@@ -45,15 +45,15 @@ class Hosts:
             run(command)
 
     def on_far(self, *commands):
-        _enter(self._far)
+        enter(self._far)
         try:
             self.on_near(*commands)
         finally:
-            _enter(self._near)
+            enter(self._near)
 
     def fork(self, function, *args):
         """Runs the function in a process of the far host."""
-        return self.wire.fork(lambda: (_enter(self._far), function(*args)))
+        return self.wire.fork(lambda: (enter(self._far), function(*args)))
 
     def spawn(self, function, *args, **options):
         """Runs `function(conn, *args)` on the far host, and returns our end and the child."""
@@ -107,7 +107,7 @@ def with_hosts(test):
     return outside
 
 
-def _become_root():
+def become_root():
     """Of a user namespace, since `ip` would lose any other user's rights there."""
     uid, gid = os.geteuid(), os.getegid()
     if uid != 0:
@@ -117,5 +117,5 @@ def _become_root():
         Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
 
 
-def _enter(host):
+def enter(host):
     assert ctypes.CDLL(None).setns(host, namespaces.NETWORK) == 0

@@ -72,8 +72,8 @@ class Child:
         self._process.start()
         self.pid = self._process.pid
 
-    def finish(self, exitcode=0):
-        self._process.join(PATIENCE)
+    def finish(self, exitcode=0, timeout=PATIENCE):
+        self._process.join(timeout)
         assert self._process.exitcode == exitcode
 
     def signal(self, number):

@@ -68,10 +68,10 @@ def attempts(
     while True:
         try:
             with explain_descriptors("a connection", 5):
-                return (yield from _attempt(where, options, deadline))
+                return (yield from attempt(where, options, deadline))
         except (FileNotFoundError, ConnectionRefusedError):
             cause = "nothing listens there"
-        except (ConnectionError, BlockingIOError, _StalledError) as error:
+        except (ConnectionError, BlockingIOError, StalledError) as error:
             cause = str(error)
         except (AuthError, ProtocolError, UnavailableError) as error:
             raise type(error)(f"cannot connect to {where}: {error}") from None
@@ -87,11 +87,11 @@ def attempts(
         delay = min(2 * delay, 0.05)
 
 
-class _StalledError(Exception):
-    pass
+class StalledError(Exception):
+    """The listener's host has taken the connection, but the listener has not answered in time."""
 
 
-def _attempt(
+def attempt(
     where: Address | HostAddress, options: Options, deadline: Deadline
 ) -> Generator[Pause, None, Connection]:
     if deadline.left() == 0:
@@ -111,7 +111,7 @@ def _attempt(
                 except StopIteration as done:
                     return done.value  # type: ignore[no-any-return]
                 if deadline.left() == 0:
-                    raise _StalledError("the listener does not answer")
+                    raise StalledError("the listener does not answer")
                 yield (None, pause) if pause else (sock, deadline.at_most(0.1))
     finally:
         fork.forget(sock.fileno())

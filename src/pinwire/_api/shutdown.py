@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
+from typing import Protocol
 
 from pinwire._api import closing
 from pinwire._api.endpoint import Endpoint, open_endpoints
@@ -24,7 +25,13 @@ from pinwire.errors import ClosedError, PeerClosedError, PeerLostError
 
 EXIT_TIMEOUT = 30.0
 
+
+class OpenGroup(Protocol):
+    def close(self, has_crashed: bool) -> None: ...
+
+
 exit_hooks: list[Callable[[], None]] = []
+open_groups: set[OpenGroup] = set()
 _child_failed = False
 
 
@@ -39,9 +46,9 @@ def drop(unused: PairEnd | None, endpoint: Endpoint | None) -> None:
     """Closes a connection that nothing refers to any more, or aborts it during a crash."""
     if endpoint is None:
         if unused is not None and not unused.closed:
-            unused.close(not _is_crashing())
+            unused.close(not is_crashing())
     elif not endpoint.shut:
-        if _is_crashing():
+        if is_crashing():
             endpoint.abort()
         else:
             endpoint.abandon()
@@ -54,7 +61,7 @@ def is_failure(error: object) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def _is_crashing() -> bool:
+def is_crashing() -> bool:
     """Whether the target of this thread, or of this multiprocessing child, has failed.
 
     No public API reports this in time. `Thread._bootstrap_inner` runs finalisers only when it
@@ -75,7 +82,7 @@ def _is_crashing() -> bool:
 
 def _note_outcome() -> None:
     global _child_failed
-    _child_failed = _is_crashing()
+    _child_failed = is_crashing()
 
 
 def _hush_daemon_threads() -> None:
@@ -110,6 +117,8 @@ def _main_has_failed() -> bool:
 def _close_all() -> None:
     clean = not (_child_failed or (multiprocessing.parent_process() is None and _main_has_failed()))
     _hush_daemon_threads()
+    for group in list(open_groups):
+        group.close(not clean)
     for hook in exit_hooks:
         hook()
     for unused in list(unused_ends):
@@ -167,7 +176,7 @@ def _before_joining_children() -> None:
     global _child_failed
     is_child = multiprocessing.parent_process() is not None
     if is_child:
-        if open_endpoints or unused_ends:
+        if open_endpoints or unused_ends or open_groups:
             # Before Python 3.13 a child gets here while its other threads still run.
             threading._shutdown()  # type: ignore[attr-defined]
         _child_failed |= is_failure(sys.exception())

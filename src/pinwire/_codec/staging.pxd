@@ -12,6 +12,8 @@ cdef int mark_overlaps(Packed target) except -1
 cdef int stage(Packed target) except -1
 cdef int finish(Packed target, ScatterPlan plan) except -1
 cdef int snapshot(Packed source) except -1
+cdef int copy(Piece* target, Piece* source) except -1
+cdef void sort_ranges(ByteRange* ranges, uint32_t count) noexcept
 
 
 cdef inline Piece* arrays_of(Packed packed) noexcept:

@@ -32,20 +32,24 @@ def mark_overlaps(target: Packed) -> cython.int:
     )
     count: uint32_t = 0
     low: int64_t = 0
-    in_order: bint = True
     for number in range(target.count):
         if pieces[number].nbytes and source_of(target, number) == number:
             size = layout.extent_of(pieces + number, address(low))
             start: uint64_t = cast(uint64_t, pieces[number].base) + low
-            in_order &= not count or extents[count - 1].start <= start
             extents[count] = ByteRange(start, start + size, number)
             count += 1
     try:
-        if not in_order:
-            qsort(extents, count, sizeof(ByteRange), by_start)
+        sort_ranges(extents, count)
         return mark_sorted(target, extents, count)
     finally:
         free_buffer(address(memory))
+
+
+def sort_ranges(ranges: pointer[ByteRange], count: uint32_t) -> cython.void:
+    for index in range(1, count):
+        if ranges[index - 1].start > ranges[index].start:
+            qsort(ranges, count, sizeof(ByteRange), by_start)
+            return
 
 
 @cython.cfunc
@@ -158,8 +162,6 @@ def stand_in_for(packed: Packed, nbytes: uint64_t) -> p_char:
     return PyByteArray_AS_STRING(memory)
 
 
-@cython.cfunc
-@cython.exceptval(-1, check=False)
 def copy(target: pointer[Piece], source: pointer[Piece]) -> cython.int:
     if not (target.device or source.device):
         with cython.nogil:

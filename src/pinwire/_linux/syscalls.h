@@ -103,18 +103,25 @@ static inline ssize_t pw_send_descriptor(int socket, char byte, int fd) {
     return sendmsg(socket, &m, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-/* Starts a detached thread with all signals blocked. Returns 0 or an errno. */
-static inline int pw_start_thread(void *(*run)(void *), void *argument, const char *name) {
+/* Starts a thread with all signals blocked. Returns 0 or an errno. */
+static inline int pw_start_joinable(pthread_t *thread, void *(*run)(void *), void *argument,
+                                    const char *name) {
     sigset_t all, before;
-    pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, run, argument);
+    int error = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error) {
-        pthread_setname_np(thread, name);
+    if (!error)
+        pthread_setname_np(*thread, name);
+    return error;
+}
+
+/* The same, for a thread that nobody joins. */
+static inline int pw_start_thread(void *(*run)(void *), void *argument, const char *name) {
+    pthread_t thread;
+    int error = pw_start_joinable(&thread, run, argument, name);
+    if (!error)
         pthread_detach(thread);
-    }
     return error;
 }
 

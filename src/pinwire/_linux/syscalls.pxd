@@ -32,6 +32,11 @@ cdef extern from "pinwire/_linux/syscalls.h" nogil:
     int start_thread "pw_start_thread"(
         void* (*run)(void*) noexcept nogil, void* argument, const char* name
     )
+    ctypedef unsigned long pthread_t
+    int start_joinable "pw_start_joinable"(
+        pthread_t* thread, void* (*run)(void*) noexcept nogil, void* argument, const char* name
+    )
+    int pthread_join(pthread_t thread, void** result)
     int hold_until_death "pw_hold_until_death"(void* page)
     int pthread_atfork(
         void (*before)() noexcept nogil,

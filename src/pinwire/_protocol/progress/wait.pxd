@@ -6,6 +6,9 @@ cdef enum:
     MAX_SLEEP = 100000000  # ns; bounded, since a signal just before a sleep does not end it
 
 cdef bint wait(Channel channel, Op* op, int64_t deadline) except -1
+cdef bint drive(Channel channel, Op* op, int64_t deadline) noexcept nogil
+cdef void begin_driving(Channel channel) noexcept nogil
+cdef void end_driving(Channel channel) noexcept nogil
 cdef void add_waiter(Channel channel) noexcept nogil
 cdef void remove_waiter(Channel channel) noexcept nogil
 cdef bint spin_poll(Channel channel, Op* op, int64_t end) noexcept nogil

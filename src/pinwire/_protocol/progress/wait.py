@@ -66,9 +66,6 @@ def spin_with_gil(channel: Channel, op: pointer[Op]) -> cython.void:
             return
 
 
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
 def drive(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     """Drives the channel. Returns True if the caller must allocate device memory for receives."""
     lock(address(channel.mutex))
@@ -90,6 +87,19 @@ def drive(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:
     remove_waiter(channel)
     unlock_channel(channel)
     return allocates
+
+
+def begin_driving(channel: Channel) -> cython.void:
+    """Keeps the progress thread off the channel between several calls of `drive`."""
+    lock(address(channel.mutex))
+    add_waiter(channel)
+    unlock_channel(channel)
+
+
+def end_driving(channel: Channel) -> cython.void:
+    lock(address(channel.mutex))
+    remove_waiter(channel)
+    unlock_channel(channel)
 
 
 def add_waiter(channel: Channel) -> cython.void:

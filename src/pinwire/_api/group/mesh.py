@@ -1,0 +1,316 @@
+"""The connections from this process to a job's other ranks, and the thread that looks after them.
+
+The groups that are split or shrunk from one share its mesh, in which ranks keep their numbers.
+Each group has its own connections for data and for the user. Those for control messages are shared.
+"""
+
+import dataclasses
+import hmac
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Generator
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from pinwire._api.closing import Closer
+from pinwire._api.connection import Connection
+from pinwire._api.group import messages
+from pinwire._api.group.bootstrap import Formed
+from pinwire._api.group.dial import Outcome, dial
+from pinwire._api.group.messages import Control, Hello
+from pinwire._api.wait import Waitable, wait
+from pinwire._linux.poller import EventFd
+from pinwire._log import log
+from pinwire._options import Options
+from pinwire._util.deadline import Deadline
+from pinwire._util.interrupts import suppress
+from pinwire._util.unpatched import RLock, select, start_thread
+from pinwire.errors import ClosedError, PeerClosedError, PinwireError
+
+TICK = 0.2  # seconds
+_MAX_UNSENT = 256  # for each rank; the oldest go first, and the protocols repeat what they need
+_FLUSH_TIMEOUT = 1.0
+_CLOSE_TIMEOUT = 30.0
+
+
+class Purpose(IntEnum):
+    CONTROL = 0
+    DATA = 1
+    USER = 2
+
+
+class Key(NamedTuple):
+    purpose: int
+    context: int
+    rank: int
+
+
+class Client(Protocol):
+    """A group, as the mesh sees it. The mesh's lock is held during each call."""
+
+    def on_message(self, rank: int, message: Control) -> None: ...
+    def on_connection(self, key: Key, outcome: Connection | Exception) -> None: ...
+    def on_loss(self, rank: int, is_clean: bool) -> None: ...
+    def tick(self) -> float:
+        """Does what is due, and returns the seconds until it wants the next tick."""
+
+
+class Wakeup(Waitable):
+    """An eventfd that is ready until it has been cleared."""
+
+    def __init__(self) -> None:
+        self.event = EventFd()
+        self._poller = select.poll()
+        self._poller.register(self.event.watch(), select.POLLIN)
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.event.watch())
+
+    def _ready(self) -> bool:
+        return bool(self._poller.poll(0))
+
+    def _source(self) -> EventFd:
+        return self.event
+
+
+class Mesh:
+    def __init__(self, rank: int, formed: Formed, options: Options) -> None:
+        self.rank, self.entries, self.file = rank, formed.entries, formed.file
+        may_pickle = all(entry.may_pickle for entry in formed.entries)
+        self.options = dataclasses.replace(options, authkey=formed.authkey, allow_pickle=may_pickle)
+        self.lock, self.wakeup = RLock(), Wakeup()
+        self._token, self._listener = formed.token, formed.listener
+        self._clients: dict[int, Client] = {}
+        self._answers: dict[int, Control] = {}  # for the groups that this process has closed
+        self._early: dict[int, deque[tuple[int, Control]]] = {}  # for those that it has yet to make
+        self._dials: dict[Key, Generator[None, None, Connection | Outcome]] = {}
+        self._dialled_at = 0.0
+        self._greeting: list[Connection] = []
+        self._links: dict[Key, Connection] = {}
+        self._control: dict[Connection, int] = {}
+        self._unsent: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=_MAX_UNSENT))
+        self._closers: dict[Closer, Deadline] = {}
+        self._gone: set[int] = set()
+        self._has_thread = self._is_closed = False
+
+    def add(self, context: int, client: Client) -> None:
+        with self.lock:
+            self._clients[context] = client
+            for key, conn in list(self._links.items()):
+                if key.context == context and key.purpose != Purpose.CONTROL:
+                    client.on_connection(key, conn)
+            for rank, message in self._early.pop(context, ()):
+                client.on_message(rank, message)
+            if not self._has_thread:
+                start_thread(self._run, "pinwire-mesh")
+                self._has_thread = True
+
+    def remove(self, context: int, answer: Control, has_crashed: bool) -> None:
+        """Closes a group's connections and, after the last group, all else.
+
+        It waits only until the peers' kernels have what was sent.
+        """
+        with self.lock:
+            self._answers[context] = answer
+            del self._clients[context]
+            self._is_closed = not self._clients
+            closing = []
+            for key in [key for key in self._dials if self._is_closed or key.context == context]:
+                self._dials.pop(key).close()
+            for key in [key for key in self._links if self._is_closed or key.context == context]:
+                conn = self._links.pop(key)
+                if has_crashed and key.purpose == Purpose.USER:
+                    conn._abort()
+                elif key.purpose != Purpose.CONTROL:
+                    closing.append(conn)
+            if self._is_closed:
+                self._listener.close()
+                closing += [*self._control, *self._greeting]
+                self._control, self._greeting = {}, []
+            closers = {
+                Closer(conn._source()).__enter__(): conn for conn in closing if not conn.closed
+            }
+            self._closers |= dict.fromkeys(closers, Deadline(_CLOSE_TIMEOUT))
+            flushed = [closer for closer, conn in closers.items() if conn._source().idle]
+            self.wakeup.event.ring()
+        deadline = Deadline(_FLUSH_TIMEOUT)
+        while any(closer in self._closers for closer in flushed) and deadline.left():
+            with self.lock:
+                self._finish_closing()
+            time.sleep(0.0001)
+
+    def is_gone(self, rank: int) -> bool:
+        """Whether the rank is known to have died, or to have closed all its groups."""
+        is_local = self.entries[rank].owner == self.entries[self.rank].owner
+        return rank in self._gone or (is_local and self.file.is_dead(rank))
+
+    def is_connected(self, rank: int) -> bool:
+        return Key(Purpose.CONTROL, 0, rank) in self._links
+
+    def connect(self, key: Key) -> None:
+        """Begins to make the connection, unless it exists or is being made."""
+        with self.lock:
+            if key in self._links or key in self._dials or self._is_closed:
+                return
+            address, options = self.entries[key.rank].address, self.options
+            if key.purpose == Purpose.CONTROL and address.startswith("tcp:"):
+                transport = "socket" if options.transport == "auto" else options.transport
+                options = dataclasses.replace(options, transport=transport)
+            hello = messages.encode(Hello(self._token, key.purpose, key.context, self.rank))
+            self._dials[key] = dial(address, options, hello, key.purpose == Purpose.USER)
+            self._dialled_at = time.monotonic()
+            self.wakeup.event.ring()
+
+    def send(self, rank: int, context: int, message: Control) -> None:
+        """Sends a control message without waiting. It is lost if the connection is."""
+        with self.lock:
+            if rank != self.rank and self.is_gone(rank):
+                return
+            self._unsent[rank].append(messages.encode((context, message)))
+            if rank == self.rank:
+                self.wakeup.event.ring()
+            elif self.is_connected(rank):
+                self._flush(rank)
+            else:
+                self.connect(Key(Purpose.CONTROL, 0, rank))
+
+    def _flush(self, rank: int) -> None:
+        conn = self._links[Key(Purpose.CONTROL, 0, rank)]
+        for data in self._unsent.pop(rank, ()):
+            with suppress(PinwireError):  # the thread finds the end of the connection
+                conn.isend(data)
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._is_closed:
+            items: list[Waitable] = [self.wakeup, self._listener, *self._greeting, *self._control]
+            try:
+                ready = wait(items, pause)
+                with self.lock:
+                    pause = self._serve(ready)
+            except ClosedError:  # the last group was closed meanwhile, or the process is exiting
+                time.sleep(0.001)
+            except Exception:
+                log.exception("%s: its thread met an error", self.options.name)
+                time.sleep(TICK)
+        while self._closers:
+            time.sleep(0.005)
+            with self.lock:
+                self._finish_closing()
+
+    def _serve(self, ready: list[Waitable]) -> float:
+        for item in ready:
+            if item is self.wakeup:
+                self.wakeup.clear()
+            elif item is self._listener:
+                self._greeting.append(self._listener.accept(0))
+            elif isinstance(item, Connection) and item in self._control:
+                self._read(item)
+            elif isinstance(item, Connection) and item in self._greeting:
+                self._greet(item)
+        for data in self._unsent.pop(self.rank, ()):
+            self._deliver(self.rank, *messages.decode_control(data))
+        for key in list(self._dials):
+            self._advance(key)
+        self._finish_closing()
+        pause = min([TICK, *(client.tick() for client in list(self._clients.values()))])
+        if self._dials or self._closers:  # these are polled, ever more slowly
+            pause = min(pause, max((time.monotonic() - self._dialled_at) / 8, 0.0002), 0.05)
+        return pause
+
+    def _greet(self, conn: Connection) -> None:
+        self._greeting.remove(conn)
+        try:
+            hello = messages.decode_hello(conn.recv(timeout=0))
+            key = Key(Purpose(hello.purpose), hello.context, hello.rank)
+            if not hmac.compare_digest(hello.token, self._token) or key.rank >= len(self.entries):
+                raise ValueError("it is not a rank of this job")
+            if key.purpose == Purpose.USER:
+                # If both ranks dial at once, the higher one's connection is kept.
+                yields = key in self._dials and self.rank > key.rank
+                is_kept = not (yields or key in self._links or key.context in self._answers)
+                conn.send(is_kept, timeout=0)
+                if not is_kept:
+                    return
+                if key in self._dials:
+                    self._dials.pop(key).close()
+        except Exception as error:
+            log.debug("%s refused a connection: %s", self.options.name, error)
+            conn._abort()
+        else:
+            self._adopt(key, conn)
+
+    def _advance(self, key: Key) -> None:
+        outcome: Connection | Outcome | Exception
+        try:
+            next(self._dials[key])
+            return
+        except StopIteration as done:
+            outcome = done.value
+        except Exception as error:
+            outcome = error.with_traceback(None)
+        self._dials.pop(key, None)
+        if isinstance(outcome, Connection):
+            self._adopt(key, outcome)
+        elif isinstance(outcome, Exception):
+            log.warning("%s cannot connect to rank %d: %s", self.options.name, key.rank, outcome)
+            if client := self._clients.get(key.context):
+                client.on_connection(key, outcome)
+        elif outcome is not Outcome.DECLINED:
+            if outcome is Outcome.GONE:
+                self._gone.add(key.rank)
+            self._unsent.pop(key.rank, None)
+            self._report_loss(key.rank, False)
+        elif key not in self._links:
+            # Either its own connection is on its way, or it has closed the group and says so.
+            self.send(key.rank, key.context, messages.Ping(False))
+
+    def _adopt(self, key: Key, conn: Connection) -> None:
+        if key.purpose == Purpose.CONTROL:
+            self._control[conn] = key.rank
+            self._links.setdefault(key, conn)
+            self._flush(key.rank)
+        elif key.context not in self._answers and self._links.setdefault(key, conn) is conn:  # noqa: SIM102
+            if client := self._clients.get(key.context):
+                client.on_connection(key, conn)
+
+    def _read(self, conn: Connection) -> None:
+        rank = self._control[conn]
+        try:
+            received = messages.decode_control(conn.recv(timeout=0))
+        except TimeoutError:
+            return
+        except Exception as error:
+            del self._control[conn]
+            conn._abort()
+            key = Key(Purpose.CONTROL, 0, rank)
+            if self._links.get(key) is conn:
+                del self._links[key]
+            # Both ranks may have dialled, and the other connection may hold a last message.
+            for other in [other for other, peer in self._control.items() if peer == rank]:
+                self._links.setdefault(key, other)
+                return
+            self._report_loss(rank, isinstance(error, PeerClosedError))
+        else:
+            self._deliver(rank, *received)
+
+    def _deliver(self, rank: int, context: int, message: Control) -> None:
+        if client := self._clients.get(context):
+            client.on_message(rank, message)
+        elif context not in self._answers:
+            self._early.setdefault(context, deque(maxlen=_MAX_UNSENT)).append((rank, message))
+        elif isinstance(message, messages.Ping | messages.Prepare | messages.Accept):
+            self.send(rank, context, self._answers[context])
+
+    def _report_loss(self, rank: int, is_clean: bool) -> None:
+        for client in list(self._clients.values()):
+            client.on_loss(rank, is_clean)
+
+    def _finish_closing(self) -> None:
+        for closer, deadline in list(self._closers.items()):
+            if closer.is_over() or not deadline.left():
+                self._closers.pop(closer, None)
+                with suppress(TimeoutError, PinwireError):
+                    closer.__exit__(None, None, None)

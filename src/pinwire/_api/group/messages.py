@@ -1,0 +1,147 @@
+"""What ranks say to each other outside collectives. msgspec checks each message in decoding it."""
+
+from typing import Annotated
+
+import msgspec
+
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=4096)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Ballot = tuple[Count, Rank]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+# While a group forms, between rank 0 and each other rank.
+
+
+class Apply(Message, frozen=True):
+    rank: Rank
+    size: int
+
+
+class Admit(Message, frozen=True):
+    token: bytes
+
+
+class Refuse(Message, frozen=True):
+    reason: str
+
+
+class Entry(Message, frozen=True):
+    """How to reach a rank, and which rank made the shared memory of its host."""
+
+    address: str
+    owner: Rank
+    may_pickle: bool
+
+
+class Table(Message, frozen=True):
+    entries: list[Entry]
+
+
+class WhoIsMissing(Message, frozen=True):
+    pass
+
+
+class Missing(Message, frozen=True):
+    ranks: list[Rank]
+    have_died: bool
+    refusals: list[str]
+
+
+Forming = Apply | Admit | Refuse | Entry | Table | WhoIsMissing | Missing
+
+
+class Hello(Message, frozen=True):
+    """The first message on a connection between ranks. `rank` is the sender's in the mesh."""
+
+    token: bytes
+    purpose: int
+    context: Count
+    rank: Rank
+
+
+# Within one group, by its ranks.
+
+
+class Revoke(Message, frozen=True):
+    kind: Annotated[int, msgspec.Meta(ge=1, le=6)]
+    ranks: tuple[Rank, ...]
+    first_call: Count
+
+
+class WhoIsLate(Message, frozen=True):
+    call: Count
+
+
+class Late(Message, frozen=True):
+    call: Count
+    ranks: list[Rank]
+
+
+# The agreement of `shrink`.
+
+
+class Membership(msgspec.Struct, array_like=True, frozen=True):
+    """A new group: its ranks in the old one, and where each would put its host's segment."""
+
+    context: Count
+    ranks: tuple[Rank, ...]
+    offsets: tuple[Count, ...]
+
+
+class Ping(Message, frozen=True):
+    asks_to_lead: bool
+
+
+class Pong(Message, frozen=True):
+    pass
+
+
+class Prepare(Message, frozen=True):
+    ballot: Ballot
+
+
+class Promise(Message, frozen=True):
+    ballot: Ballot
+    seconds_left: float | None  # None unless its user is in `shrink`
+    offset: Count
+    accepted: tuple[Ballot, Membership] | None
+
+
+class Reject(Message, frozen=True):
+    promised: Ballot
+
+
+class Accept(Message, frozen=True):
+    ballot: Ballot
+    value: Membership
+
+
+class Accepted(Message, frozen=True):
+    ballot: Ballot
+
+
+class Decide(Message, frozen=True):
+    value: Membership
+
+
+class NoMajority(Message, frozen=True):
+    absent: tuple[Rank, ...]
+
+
+class Closed(Message, frozen=True):
+    """The answer of a rank that has closed the group."""
+
+
+Agreeing = (
+    Ping | Pong | Prepare | Promise | Reject | Accept | Accepted | Decide | NoMajority | Closed
+)
+Control = Revoke | WhoIsLate | Late | Agreeing
+
+encode = msgspec.msgpack.encode
+decode_forming = msgspec.msgpack.Decoder(Forming).decode
+decode_hello = msgspec.msgpack.Decoder(Hello).decode
+decode_control = msgspec.msgpack.Decoder(tuple[Count, Control]).decode

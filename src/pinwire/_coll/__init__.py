@@ -1,0 +1,1 @@
+"""Collectives: their arguments, their algorithms, and the thread that runs the posted ones."""

@@ -1,0 +1,13 @@
+from typing import Any, final
+
+from pinwire._coll.communicator import Communicator
+from pinwire._options import Options
+
+@final
+class Collective:
+    def __init__(self, comm: Communicator, options: Options) -> None: ...
+    @property
+    def has_ended(self) -> bool: ...
+    @property
+    def ending(self) -> int: ...
+    def result(self) -> Any: ...

@@ -1,0 +1,42 @@
+from collections.abc import Callable, Iterable
+from typing import Any, final
+
+from pinwire._coll.collective import Collective
+from pinwire._coll.communicator import Communicator
+from pinwire._options import Options
+from pinwire._util.deadline import Timeout
+
+DEFAULT_TIMEOUT: Any
+
+class GroupTimeout: ...
+
+@final
+class Executor:
+    def __init__(
+        self,
+        comm: Communicator,
+        options: Options,
+        name: str,
+        timeout: Timeout,
+        connect: Callable[[Iterable[int]], object],
+        done_fd: int,
+    ) -> None: ...
+    @property
+    def calls(self) -> int: ...
+    @property
+    def is_in_call(self) -> bool: ...
+    def post(
+        self,
+        owner: object,
+        kind: int,
+        first: object,
+        second: object,
+        op: object,
+        root: object,
+        timeout: Timeout,
+    ) -> Collective: ...
+    def refuse(self) -> None: ...
+    def wait(self, collective: Collective, timeout: Timeout) -> bool: ...
+    def reap(self) -> None: ...
+    def tick(self) -> None: ...
+    def stop(self) -> bool: ...

@@ -1,0 +1,1 @@
+"""The algorithms among the ranks of one host."""

@@ -1,0 +1,24 @@
+from libc.stdint cimport uint64_t
+from pinwire._coll.communicator cimport Communicator
+from pinwire._memory.array.layout cimport Cursor
+
+cdef enum:
+    MAX_DIRECT = 32 << 10  # the most bytes that a rank reads when every rank reduces everything
+
+# A reduction among the ranks of a host.
+cdef struct Reduction:
+    int type, op, divisor
+    uint64_t nbytes
+    Cursor source
+    Cursor target
+    bint has_target
+    bint scatters  # the target takes only this rank's share
+
+cdef int reduce(Communicator comm, Reduction* work) noexcept nogil
+
+
+cdef inline char* flat_at(Cursor* cursor, uint64_t size) noexcept nogil:
+    # The address of the next `size` bytes if they are contiguous, and otherwise NULL.
+    if cursor.piece.axes != NULL or cursor.piece.nbytes - cursor.offset < size:
+        return NULL
+    return cursor.piece.base + cursor.offset

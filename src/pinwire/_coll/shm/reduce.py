@@ -1,0 +1,207 @@
+"""Reductions among the ranks of a host. Every element is combined in the order of the ranks.
+
+A small array takes one round, in which every rank reduces all of it. A large one is cut into a
+share for each rank. In each round a rank then writes a step of the others' shares, reduces the step
+of its own that they wrote before, and collects their results of the round before that.
+"""
+
+import cython
+from cython import NULL, address, bint, cast, p_char, pointer
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.pinwire._coll import kernels
+from cython.cimports.pinwire._coll.call import DONE, NO_MEMORY, Part
+from cython.cimports.pinwire._coll.communicator import BY_MAPPING, Communicator, Local, Stream
+from cython.cimports.pinwire._coll.shm import offers
+from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, Offer
+from cython.cimports.pinwire._coll.shm.reduce import MAX_DIRECT, Reduction, flat_at
+from cython.cimports.pinwire._coll.shm.rounds import DECLINED, OFFERS, inbox, outbox, synchronize
+from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._transport.shm.group_segment import BUFFER_SIZE
+from cython.cimports.pinwire._util.buffer import extend
+
+MIN_STEP = cython.declare(uint64_t, 16 << 10)
+MAX_STEP = cython.declare(uint64_t, 64 << 10)
+
+
+def reduce(comm: Communicator, work: pointer[Reduction]) -> cython.int:
+    if comm.local_count > 1 and work.nbytes * comm.local_count <= MAX_DIRECT:
+        return reduce_directly(comm, work)
+    if work.nbytes > MAX_DIRECT:
+        comm.release_gil()
+    if comm.local_count > 1:
+        return reduce_in_shares(comm, work)
+    source, target = address(work.source), address(work.target)
+    if work.has_target and source.piece.base + source.offset != target.piece.base + target.offset:
+        layout.copy_between(target, source, work.nbytes, False)
+    return DONE
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def reduce_directly(comm: Communicator, work: pointer[Reduction]) -> cython.int:
+    result = cython.declare(cython.char[MAX_DIRECT])
+    size = work.nbytes
+    own = flat_at(address(work.source), size)
+    layout.copy(address(work.source), outbox(comm, size), size, layout.GATHER)
+    comm.counters.bytes_buffered += size
+    ending = synchronize(comm, 0)
+    if ending or not work.has_target:
+        return ending
+    wanted: uint64_t = size // comm.local_count if work.scatters else size
+    first: uint64_t = wanted * comm.index if work.scatters else 0
+    for index in range(comm.local_count):
+        comm.sources[index] = inbox(comm, index, size) + first
+    if own != NULL:  # the copy may have moved to the cache of a rank that has read it
+        comm.sources[comm.index] = own + first
+    out = flat_at(address(work.target), wanted)
+    if out != NULL:
+        combine(comm, work, out, wanted)
+    else:
+        combine(comm, work, result, wanted)
+        layout.copy(address(work.target), result, wanted, layout.SCATTER)
+    return DONE
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def combine(
+    comm: Communicator, work: pointer[Reduction], out: p_char, size: uint64_t
+) -> cython.void:
+    kernels.reduce(work.type, work.op, out, comm.sources, comm.local_count, size, work.divisor)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def reduce_in_shares(comm: Communicator, work: pointer[Reduction]) -> cython.int:
+    count = comm.local_count
+    share: uint64_t = work.nbytes // count
+    if not work.scatters:
+        share = (work.nbytes + 64 * count - 1) // (64 * count) * 64
+    cell: uint64_t = min(max(share // 4, MIN_STEP), MAX_STEP, BUFFER_SIZE // count) & ~63
+    comm.arrivals.size = 0
+    gathered = extend(address(comm.arrivals), cell)
+    if gathered == NULL:
+        return NO_MEMORY
+    is_offered: bint = False
+    ending = map_sources(comm, work, address(is_offered))
+    has_offers: bint = is_offered
+    source, target = work.source, work.target
+    for index in range(count):
+        local: pointer[Local] = comm.locals + index
+        size: uint64_t = min(share, work.nbytes - min(share * index, work.nbytes))
+        local.outgoing.cursor, local.outgoing.left = source, size
+        local.incoming.cursor, local.incoming.left = target, size if work.has_target else 0
+        layout.skip(address(source), size)
+        layout.skip(address(target), local.incoming.left if not work.scatters else 0)
+        has_offers |= local.mapped != NULL
+    steps: uint64_t = (share + cell - 1) // cell
+    # One more round brings the last results, or tells the owners that nobody reads their arrays.
+    rounds: uint64_t = steps + (has_offers or not work.scatters)
+    for turn in range(rounds + 1):
+        if ending:
+            return ending
+        if 0 < turn <= steps:
+            reduce_step(comm, work, gathered, cell, share * comm.index + cell * (turn - 1))
+        for index in range(count):
+            if index == comm.index:
+                continue
+            if turn > 1 and not work.scatters:
+                result = inbox(comm, index, BUFFER_SIZE) + cell * index
+                move(address(comm.locals[index].incoming), result, cell, layout.SCATTER)
+            if not is_offered:
+                buffer = outbox(comm, BUFFER_SIZE) + cell * index
+                stream = address(comm.locals[index].outgoing)
+                comm.counters.bytes_buffered += move(stream, buffer, cell, layout.GATHER)
+        if turn < rounds:
+            ending = synchronize(comm, 0)
+    return offers.confirm(comm) if has_offers else DONE
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def reduce_step(
+    comm: Communicator, work: pointer[Reduction], gathered: p_char, cell: uint64_t, offset: uint64_t
+) -> cython.void:
+    """Reduces the next step of this rank's share, which lies at `offset` in the whole."""
+    source = address(comm.locals[comm.index].outgoing)
+    target = address(comm.locals[comm.index].incoming)
+    size: uint64_t = min(source.left, cell)
+    if not size:
+        return
+    for index in range(comm.local_count):
+        mapped = comm.locals[index].mapped
+        buffer = inbox(comm, index, BUFFER_SIZE) + cell * comm.index
+        comm.sources[index] = buffer if mapped == NULL else mapped + offset
+    own = flat_at(address(source.cursor), size)
+    if own == NULL:
+        own = gathered
+        move(source, own, size, layout.GATHER)
+    else:
+        layout.skip(address(source.cursor), size)
+        source.left -= size
+    comm.sources[comm.index] = own
+    shared = outbox(comm, BUFFER_SIZE) + cell * comm.index
+    out = flat_at(address(target.cursor), size) if work.has_target else NULL
+    if out == NULL:
+        combine(comm, work, shared, size)
+        move(target, shared, size, layout.SCATTER)
+        return
+    combine(comm, work, out, size)
+    if work.scatters:
+        layout.skip(address(target.cursor), size)
+    else:
+        move(target, shared, size, layout.GATHER)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def move(stream: pointer[Stream], flat: p_char, most: uint64_t, how: layout.Copy) -> uint64_t:
+    size: uint64_t = min(stream.left, most)
+    layout.copy(address(stream.cursor), flat, size, how)
+    stream.left -= size
+    return size
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def map_sources(
+    comm: Communicator, work: pointer[Reduction], is_offered: pointer[bint]
+) -> cython.int:
+    """Sets `mapped` for the ranks whose arrays are shared, and `is_offered` if this one's is."""
+    for index in range(comm.local_count):
+        comm.locals[index].mapped = NULL
+    if work.nbytes < 4 * MIN_MAPPED:
+        return DONE
+    piece = cython.declare(Piece)
+    layout.set_flat(address(piece), flat_at(address(work.source), work.nbytes), work.nbytes)
+    part = Part(address(piece), piece.base != NULL, work.nbytes)
+    offer = cast(pointer[Offer], outbox(comm, cython.sizeof(Offer)))
+    is_offered[0] = offers.make(comm, address(part), BY_MAPPING, offer)
+    ending = synchronize(comm, OFFERS if is_offered[0] else 0)
+    if ending or not comm.flags & OFFERS:
+        return ending
+    flags: cython.uint = 0
+    for index in range(comm.local_count):
+        taken: Offer = cast(pointer[Offer], inbox(comm, index, cython.sizeof(Offer)))[0]
+        barrier()
+        if index != comm.index and taken.way:
+            mapped = offers.find_mapped(comm, index, address(taken), work.nbytes)
+            comm.locals[index].mapped = mapped
+            flags |= DECLINED if mapped == NULL else 0
+    ending = synchronize(comm, flags)
+    if comm.flags & DECLINED:
+        comm.ways &= ~BY_MAPPING
+        is_offered[0] = False
+        for index in range(comm.local_count):
+            comm.locals[index].mapped = NULL
+    return ending
