@@ -1,0 +1,5 @@
+"""PyTorch on pinwire. Importing this registers the `"pinwire"` back end of `torch.distributed`."""
+
+from pinwire.torch._process_group import register as _register
+
+_register()
