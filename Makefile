@@ -51,7 +51,7 @@ build: .venv/build.stamp
 	touch $@
 
 include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \
-	tests/devices/gpu.mk tests/support/compiled/compiled.mk
+	tests/devices/gpu.mk tests/support/compiled/compiled.mk tests/api/group/launchers.mk
 
 clean:
 	rm -rf .venv .venv-* build

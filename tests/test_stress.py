@@ -37,3 +37,7 @@ def test_limits():
 
 def test_mutated_inputs():
     assert "frames: " in run("fuzz.blind", "--inputs", "500")
+
+
+def test_kills_and_stops_in_groups():
+    assert " kills" in run("groups", "--events", "25", "--shared-machine")

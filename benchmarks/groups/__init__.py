@@ -3,6 +3,7 @@
 from benchmarks.groups import (
     arrays,
     calls,
+    collectives,
     crowds,
     doubles,
     examples,
@@ -33,6 +34,7 @@ GROUPS = [
         windows,
         network,
         fabric,
+        collectives,
         registration,
         examples,
         doubles,

@@ -37,7 +37,9 @@ class suppress(contextlib.suppress):
 
 def _is_handler(frame: FrameType) -> bool:
     """Recognises a signal handler: it is passed the interrupted frame, which is also its caller."""
-    if frame.f_back is None:
+    # Reading the locals of a frame that is handling the error would tie the two in a cycle, which
+    # keeps all its callers' variables alive. pinwire's own frames are no handlers in any case.
+    if frame.f_back is None or str(frame.f_globals.get("__name__")).startswith("pinwire."):
         return False
     names, rest, _, values = inspect.getargvalues(frame)
     given = [values.get(name) for name in names]

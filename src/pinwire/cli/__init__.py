@@ -12,7 +12,7 @@ from pinwire._devices.names import parse_device
 from pinwire._options import resolve
 from pinwire._wireup.tcp_address import FORM, HostAddress
 from pinwire.cli import parameters
-from pinwire.cli.bench import measure, plot, remote
+from pinwire.cli.bench import collectives, measure, plot, remote
 from pinwire.cli.bench import report as bench_report
 from pinwire.cli.children import ChildError
 from pinwire.cli.info import checks
@@ -90,6 +90,12 @@ def _info(as_json: bool) -> int:
     callback=parameters.host,
     help="Measure against the host that listens there.",
 )
+@click.option(
+    "--ranks",
+    metavar="N",
+    type=click.IntRange(2, 256),
+    help="Time the collectives of a group of N processes instead.",
+)
 def _bench(
     sizes: list[int],
     seconds: float,
@@ -98,6 +104,7 @@ def _bench(
     device: str,
     listen: HostAddress | None,
     connect: HostAddress | None,
+    ranks: int | None,
 ) -> None:
     """Time pinwire beside multiprocessing.Pipe, checking the bytes.
 
@@ -115,6 +122,14 @@ def _bench(
         raise click.UsageError(f"--device: {error}") from None
     if device != "cpu" and connect is not None:
         raise click.UsageError("--device is for a run on one host, and not for --connect")
+    if ranks is not None:
+        if device != "cpu" or connect is not None:
+            raise click.UsageError("--ranks runs in host memory, without --device or --connect")
+        timed = collectives.run(ranks, sizes, seconds)
+        (collectives.print_json if as_json else collectives.print_table)(timed)
+        if plot_file is not None:
+            collectives.draw(timed).savefig(plot_file)
+        return
     with bench_report.progress_bar() as show_progress:
         if connect is None:
             results = measure.run(sizes, seconds, show_progress, device)

@@ -89,6 +89,7 @@ class Member:
         self.executor = Executor(self.comm, mesh.options, self.name, timeout, connect, done_fd)
         self.failure = Failure(self.name, self.comm)
         self.connections: dict[Key, Connection] = {}
+        self._unattached: dict[int, Connection] = {}
         self._errors: dict[int, Exception] = {}  # why there is no connection for the user
         self._told: object = None
         self._have_revoked: set[int] = set()
@@ -213,6 +214,7 @@ class Member:
             self._leave()
             return 0.01
         now = time.monotonic()
+        self._attach()
         for rank, (due, kind) in list(self._losses.items()):
             if now >= due and self._losses.pop(rank) and rank not in self._have_revoked:
                 self.comm.revoke(kind, [rank], self.comm.finished + 1)
@@ -254,12 +256,19 @@ class Member:
         if isinstance(outcome, Connection):
             self.connections[key] = outcome
             if key.purpose == Purpose.DATA:
-                self.comm.attach(rank, outcome._source())
+                self._unattached[rank] = outcome
+                self._attach()
         elif key.purpose == Purpose.USER:
             self._errors[rank] = outcome
         else:
             self.comm.revoke(FaultKind.GAVE_UP, [self.rank], self.comm.finished + 1)
         self.event.ring()
+
+    def _attach(self) -> None:
+        """A collective needs the control connection too, or a fault after it could go untold."""
+        for rank in list(self._unattached):
+            if rank not in self._neighbours or self.mesh.is_connected(self.world[rank]):
+                self.comm.attach(rank, self._unattached.pop(rank)._source())
 
     def on_loss(self, number: int, is_clean: bool) -> None:
         rank = self._ranks.get(number)

@@ -63,11 +63,11 @@ def run(
             raise
 
 
-def check_memory(largest: int) -> None:
+def check_memory(largest: int, copies: int = _COPIES) -> None:
     room, _ = headroom() or (None, "")
-    if room is not None and _COPIES * largest > room:
+    if room is not None and copies * largest > room:
         raise BenchError(
-            f"messages of {text.size(largest)} need about {text.size(_COPIES * largest)} of "
+            f"messages of {text.size(largest)} need about {text.size(copies * largest)} of "
             f"memory and {text.size(room)} is available; choose smaller --sizes"
         )
 
