@@ -45,6 +45,7 @@ from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, 
 
 from pinwire._coll import names
 
+ZERO = cython.declare(object, 0)
 SUM = cython.declare(str, "sum")
 OP_NUMBERS = cython.declare(dict, names.OP_NUMBERS)
 
@@ -320,8 +321,12 @@ class Collective:
         return [objects.take(rank) for rank in range(objects.count)]
 
     def clear(self) -> cython.void:
-        self.operands.clear()
-        self.objects = self.value = None
+        if self.operands.count:
+            self.operands.clear()
+        if self.objects is not None:
+            self.objects = None
+        if self.value is not None:
+            self.value = None
         empty_buffer(address(self.tables))
 
     @property
@@ -355,6 +360,8 @@ def read_op(op: object) -> cython.int:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def read_root(root: object, size: cython.int) -> cython.int:
+    if root is ZERO:
+        return 0
     if type(root) is not int:
         try:
             root = operator.index(root)

@@ -41,7 +41,7 @@ cdef class Executor:
     ) except -1
     cdef int enqueue(self, Collective collective) except -1
     cdef int drain(self, int64_t timeout) except -1
-    cdef void give_up(self) noexcept
+    cdef int fail(self, Collective collective, object error, bint is_refused) except -1
     cdef void serve(self) noexcept nogil
 
 cdef object DEFAULT

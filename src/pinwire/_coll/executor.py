@@ -86,38 +86,49 @@ class Executor:
         """Runs a blocking call, and returns its ending. After DONE, call `result`."""
         self.enter()
         comm, collective = self.comm, self.blocking
-        ending: cython.int = RAISED
         try:
             self.prepare(collective, kind, first, second, op, root, timeout)
             if load(address(self.unfinished)):
                 self.drain(collective.call.timeout)
-            self.calls += 1
-            comm.is_caller = comm.has_gil = True
-            ending = algorithms.run(comm, address(collective.call))
-            comm.take_gil()
-            comm.is_caller = comm.has_gil = False
-            return -1 if ending == RAISED else ending
         except BaseException as error:
-            if is_interrupt(error):
-                self.give_up()
+            self.fail(collective, error, True)
             raise
-        finally:
-            if ending != DONE:
-                collective.clear()
-                self.caller = 0
+        self.calls += 1
+        comm.is_caller = comm.has_gil = True
+        ending = algorithms.run(comm, address(collective.call))
+        if not comm.has_gil:
+            comm.take_gil()
+        comm.is_caller = comm.has_gil = False
+        if ending != DONE:
+            collective.clear()
+            self.caller = 0
+        return -1 if ending == RAISED else ending
 
     def result(self) -> object:
         collective = self.blocking
+        value = collective.value
+        if collective.objects is not None or collective.operands.stand_ins is not None:
+            try:
+                collective.finish()
+                value = collective.take_result()
+            except BaseException as error:
+                self.fail(collective, error, False)
+                raise
+        collective.clear()
+        self.caller = 0
+        return value
+
+    def fail(self, collective: Collective, error: object, is_refused: bint) -> cython.int:
+        """Ends a call that raised. An interrupt breaks the group, and a refusal takes a turn."""
         try:
-            collective.finish()
-            return collective.take_result()
-        except BaseException as error:
-            if is_interrupt(error):
-                self.give_up()
-            raise
-        finally:
             collective.clear()
+            if is_interrupt(error):
+                self.comm.blame(RANK_GAVE_UP, self.comm.rank, self.calls + 1)
+            elif is_refused:
+                self.refuse()
+        finally:
             self.caller = 0
+        return 0
 
     def post(
         self,
@@ -129,16 +140,18 @@ class Executor:
         root: object,
         timeout: object,
     ) -> Collective:
+        collective = Collective(self.comm, self.options)
         self.enter()
         try:
-            collective = Collective(self.comm, self.options)
             self.prepare(collective, kind, first, second, op, root, timeout)
             collective.watch_storages()
             collective.owner = owner
             self.enqueue(collective)
-            return collective
-        finally:
-            self.caller = 0
+        except BaseException as error:
+            self.fail(collective, error, True)
+            raise
+        self.caller = 0
+        return collective
 
     def enter(self) -> cython.int:
         if self.comm.generation != fork.generation:
@@ -165,13 +178,8 @@ class Executor:
         root: object,
         timeout: object,
     ) -> cython.int:
-        try:
-            collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
-            collective.prepare(kind, first, second, op, root)
-        except Exception as error:
-            if not is_interrupt(error):
-                self.refuse()
-            raise
+        collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
+        collective.prepare(kind, first, second, op, root)
         comm = self.comm
         if comm.hosts > 1 and kind in (ALLTOALL_INTO, ALLTOALL, GATHER, SCATTER):
             with_all: bint = collective.call.root < 0 or collective.call.root == comm.rank
@@ -187,9 +195,6 @@ class Executor:
         refusal.refuse()
         refusal.call.timeout = self.timeout
         self.enqueue(refusal)
-
-    def give_up(self) -> cython.void:
-        self.comm.blame(RANK_GAVE_UP, self.comm.rank, self.calls + 1)
 
     def enqueue(self, collective: Collective) -> cython.int:
         if self.stops:

@@ -219,7 +219,7 @@ class Operands:
         """Gives stand-ins to arrays whose extents overlap, if any of those is written."""
         if self.tensors is not None:
             frameworks.mark_written(self.tensors)
-        if self.count < 2:
+        if self.count < 2 or (self.count == 2 and are_apart(piece_at(self, 0), piece_at(self, 1))):
             return 0
         memory = Buffer(NULL, 0, 0)
         few = cython.declare(ByteRange[8])
@@ -244,7 +244,9 @@ class Operands:
             staging.sort_ranges(ranges, count)
             first: cython.int = 0
             while first < count:
-                last, reached, written = first, ranges[first].end, 0
+                last: cython.int = first
+                written: cython.int = 0
+                reached = ranges[first].end
                 while last < count and ranges[last].start < reached:
                     reached = max(reached, ranges[last].end)
                     written += operand_at(self, ranges[last].number).use & WRITTEN != 0
@@ -271,8 +273,12 @@ class Operands:
         for number in range(self.count):
             if piece_at(self, number).axes != NULL:
                 free(piece_at(self, number).axes)
-        self.count = 0
-        self.first = self.second = self.holders = self.tensors = self.stand_ins = None
+        # Even storing None costs a few nanoseconds, and most calls have one or two plain arrays.
+        if self.count > 2 or self.tensors is not None or self.stand_ins is not None:
+            self.holders = self.tensors = self.stand_ins = None
+        if self.count > 1:
+            self.second = None
+        self.first, self.count = None, 0
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.operands))
         empty_buffer(address(self.signatures))
@@ -340,6 +346,16 @@ def sign(signature: pointer[Signature], view: pointer[View]) -> cython.void:
         memcpy(signature.dtype, view.text, min(size, cast(cython.size_t, DTYPE_SHOWN)))
     signature.nbytes, signature.arrays, signature.code = view.piece.nbytes, 0, view.code
     set_shape(signature, view.ndim, view.shape)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def are_apart(one: pointer[Piece], other: pointer[Piece]) -> bint:
+    """The quick test for two contiguous arrays."""
+    if one.axes != NULL or other.axes != NULL:
+        return False
+    return one.base + one.nbytes <= other.base or other.base + other.nbytes <= one.base
 
 
 @cython.cfunc

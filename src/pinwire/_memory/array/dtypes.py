@@ -31,6 +31,8 @@ def named(name: str) -> np.dtype[Any] | None:
     """Looks up a dtype by name: in NumPy first, since ml_dtypes is slow to import."""
     if name in np.sctypeDict:
         return np.dtype(name)
+    if name[1:].isdigit():  # one of NumPy's codes, such as f4
+        return None
     kind = vars(importlib.import_module("ml_dtypes")).get(name)
     return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
 
