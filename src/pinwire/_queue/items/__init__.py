@@ -1,0 +1,1 @@
+"""An object to the bytes of an item, and back."""

@@ -1,0 +1,1 @@
+"""The shared memory of a queue, and who owns each part of it."""

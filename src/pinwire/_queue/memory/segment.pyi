@@ -1,0 +1,9 @@
+from typing import Self, final
+
+from pinwire._queue.descriptor import Descriptor
+
+@final
+class Segment:
+    def __new__(cls, descriptor: Descriptor | None = None) -> Self: ...
+    def new_member(self) -> int: ...
+    def join(self, member: int) -> None: ...
