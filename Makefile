@@ -8,7 +8,7 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h')
 COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
 STUBS := $(shell find src -name '*.pyi')
 
-.PHONY: demo test check bench build doubles clean
+.PHONY: demo test test-cpython check bench build doubles clean
 
 demo: build
 	$(BIN)/pinwire bench
@@ -25,6 +25,13 @@ else
 	$(PYTEST) $(addprefix --ignore ,$(HEAVY))
 	$(PYTEST) $(HEAVY)
 endif
+
+# CPython's own tests, from its installed `test` package, on pinwire.multiprocessing.
+# make test-cpython [WITH=python3.13] [ARGS="--method fork -k Pool"]
+CPYTHON_ENV = $(if $(WITH),.venv-$(notdir $(WITH)),.venv)
+
+test-cpython: $(CPYTHON_ENV)/build.stamp
+	PYTHONPATH=tests $(CPYTHON_ENV)/bin/python -m support.cpython $(ARGS)
 
 check: build .venv/test.stamp
 	$(BIN)/ruff check
@@ -44,6 +51,13 @@ build: .venv/build.stamp
 
 .venv/build.stamp: .venv/tools.stamp $(SOURCES) CMakeLists.txt tools/translate.py
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation --editable .
+	touch $@
+
+.venv-%/build.stamp: $(SOURCES) CMakeLists.txt tools/translate.py pyproject.toml
+	test -d $(@D) || $(WITH) -m venv $(@D)
+	$(@D)/bin/pip --quiet install 'pip>=25.1'
+	$(@D)/bin/pip --quiet install --group build
+	PATH="$(CURDIR)/$(@D)/bin:$$PATH" $(@D)/bin/pip --quiet install --no-build-isolation --editable .
 	touch $@
 
 .venv/test.stamp: .venv/tools.stamp

@@ -17,14 +17,13 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from pinwire._queue.descriptor import Descriptor
 from pinwire._queue.items import cells
 from pinwire._queue.items.shared_arrays import MAX_LOANS, Loans
-from pinwire._util.interrupts import reraise_interrupt
 
 SO_PEEK_OFF = 42
 LOANS_CHECKED = 4  # in each put
@@ -81,7 +80,8 @@ class Mailbox:
                     _drop_unwanted(receiver, is_awaited)
                 self._sender.sendmsg([data], rights, socket.MSG_DONTWAIT)
         except OSError as error:
-            reraise_interrupt(error)
+            if error.errno is None:  # from a signal handler
+                raise
             return False
         for loan in loans.made:
             loan.forget_descriptor()
@@ -140,11 +140,9 @@ def _peek_descriptors(receiver: _socket.socket, offset: int) -> list[Descriptor]
 
 
 def _drop_unwanted(receiver: _socket.socket, is_awaited: IsAwaited) -> None:
-    try:
+    with suppress(BlockingIOError):  # it is empty
         while not is_awaited(*_LABEL.unpack_from(_peek(receiver, 0))):
             receiver.recv(1, socket.MSG_DONTWAIT)
-    except BlockingIOError as error:
-        reraise_interrupt(error)
 
 
 def _in_child() -> None:

@@ -15,7 +15,7 @@ from pinwire._queue.memory.segment import Segment
 from pinwire._util.deadline import Timeout, seconds_in
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import select
-from pinwire.multiprocessing._standard import fall_back
+from pinwire.multiprocessing._fallback import fall_back
 
 __all__ = ["Client", "Listener", "Pipe", "wait"]
 

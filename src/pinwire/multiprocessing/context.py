@@ -6,8 +6,8 @@ from multiprocessing import context as _standard
 from typing import TYPE_CHECKING, Any
 
 from pinwire.multiprocessing import connection, queues
+from pinwire.multiprocessing._fallback import fall_back
 from pinwire.multiprocessing._process import ForkServerProcess, Process, SpawnProcess
-from pinwire.multiprocessing._standard import fall_back
 
 if TYPE_CHECKING:
     from pinwire.multiprocessing import pool

@@ -15,7 +15,7 @@ from typing import Any
 from pinwire._queue.fifo import Fifo
 from pinwire._queue.memory.segment import Segment
 from pinwire._util.fd_limit import explain_descriptors
-from pinwire.multiprocessing._standard import fall_back
+from pinwire.multiprocessing._fallback import fall_back
 from pinwire.multiprocessing._workers import describe_end, own_context
 from pinwire.multiprocessing.connection import Connection, Pipe
 

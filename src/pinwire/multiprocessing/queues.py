@@ -14,7 +14,7 @@ from pinwire._queue.mailbox import Mailbox
 from pinwire._queue.memory.segment import Segment
 from pinwire._util.deadline import Timeout
 from pinwire._util.fd_limit import explain_descriptors
-from pinwire.multiprocessing._standard import fall_back
+from pinwire.multiprocessing._fallback import fall_back
 from pinwire.multiprocessing.connection import Connection, _make_end
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]

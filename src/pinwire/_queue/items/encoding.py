@@ -190,7 +190,7 @@ def has_plain_dtype(dtype: cnp.dtype) -> bint:
     # A dtype that came out of a pickle is a copy of NumPy's own.
     return is_numeric and (
         dtype is cnp.PyArray_DescrFromType(number)
-        or (dtype.isnative and dtype.metadata is None and dtype.names is None)
+        or (dtype.isnative and dtype.metadata is None and not cnp.PyDataType_HASFIELDS(dtype))
     )
 
 

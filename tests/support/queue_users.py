@@ -1,0 +1,78 @@
+"""What children of any start method do with queues and pipes, and what tests ask of a queue."""
+
+import os
+import signal
+import time
+
+import pinwire.multiprocessing as mp
+
+METHODS = ("fork", "spawn", "forkserver")
+
+
+def descriptor_of(queue):
+    """The descriptor of the queue's shared memory."""
+    segment = queue._fifo.__reduce__()[1][0]
+    return segment.__reduce__()[1][0].fd
+
+
+def resident(queue):
+    return os.fstat(descriptor_of(queue)).st_blocks * 512
+
+
+def relay(source, target):
+    for item in iter(source.get, "end"):
+        target.put(item)
+        source.task_done()
+
+
+def echo(conn):
+    while (message := conn.recv()) is not None:
+        conn.send(message)
+
+
+def fill(array, value):
+    array[...] = value
+
+
+def fill_in_a_child(method, array, value):
+    child = mp.get_context(method).Process(target=fill, args=(array, value))
+    child.start()
+    child.join()
+
+
+def keep(array):
+    global kept
+    kept = array
+
+
+def fill_kept(value):
+    fill(kept, value)
+
+
+def identity(value):
+    return value
+
+
+def fail(text):
+    raise LookupError(text)
+
+
+def die_if(condition, value=None):
+    if condition:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return value
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return os.getpid()
+
+
+class CannotBePickled:
+    def __reduce__(self):
+        raise OverflowError("no pickle")
+
+
+class CannotBeUnpickled:
+    def __reduce__(self):
+        return fail, ("no unpickle",)
