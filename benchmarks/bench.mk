@@ -13,6 +13,7 @@ bench: build doubles .venv/bench.stamp $(PEER_STAMPS)
 # PyTorch and uvloop come with the tests' packages. NIXL would bring a PyTorch for GPUs.
 .venv/bench.stamp: .venv/test.stamp
 	$(PIP) install 'pyzmq>=26.4'
+	-$(PIP) install 'faster-fifo>=1.5'
 	-$(PIP) install --no-deps nixl-cu12
 	touch $@
 

@@ -13,6 +13,7 @@ from benchmarks.groups import (
     overheads,
     queues,
     registration,
+    replacements,
     shared,
     structures,
     values,
@@ -36,6 +37,7 @@ GROUPS = [
         fabric,
         collectives,
         registration,
+        replacements,
         examples,
         doubles,
     )

@@ -55,6 +55,8 @@ EXPECTED_FAILURES = {
     "test_missing_fd_transfer": _ONLY_FOR_WAITING,
     "test_queue_feeder_donot_stop_onexc": _NO_FEEDER,
     "test_queue_feeder_on_queue_feeder_error": _NO_FEEDER,
+    "test_closed_queue_empty_exceptions": "a listed difference: empty() answers after close()",
+    "test_python_finalization_error": "a listed difference: no feeder thread, so none can fail",
 }
 
 
@@ -120,6 +122,7 @@ class Result(unittest.TextTestResult):
 
 def run(method, pattern):
     """Returns whether the tests did as expected."""
+    importlib.import_module("test.support").verbose = 0
     multiprocessing.set_start_method(method)
     multiprocessing.set_forkserver_preload(["support.cpython", "test._test_multiprocessing"])
     tests = {test: group for group, test in load(method) if pattern in test.id()}

@@ -83,8 +83,12 @@ class Queue(_SharedQueue, _standard.Queue):  # type: ignore[type-arg]
         self._fifo, self._maxsize = state
 
     def qsize(self) -> int:
-        """How many items the queue has now."""
+        """How many items the queue has now, or had when it was closed here."""
         return self._size_at_close if self._closed else self._open_fifo().count()
+
+    def empty(self) -> bool:
+        """Whether the queue has no item now."""
+        return self._size_at_close == 0 if self._closed else super().empty()
 
     def full(self) -> bool:
         """Whether the queue has `maxsize` items now."""

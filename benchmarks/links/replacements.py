@@ -1,0 +1,30 @@
+"""`multiprocessing` and what stands in for it. One process of each starts its own children."""
+
+import concurrent.futures
+import multiprocessing
+
+from benchmarks.links.base import Link
+
+
+class Standard(Link):
+    def open(self):
+        self.context = multiprocessing.get_context("fork")
+        self.executor_class = concurrent.futures.ProcessPoolExecutor
+
+    def queue(self, maxsize, item_size):
+        return self.context.Queue(maxsize)
+
+
+class Pinwire(Standard):
+    def open(self):
+        import pinwire.multiprocessing as mp
+
+        self.context, self.executor_class = mp.get_context("fork"), mp.ProcessPoolExecutor
+
+
+class FasterFifo(Standard):
+    def queue(self, maxsize, item_size):
+        """Its bound is in bytes."""
+        import faster_fifo
+
+        return faster_fifo.Queue(maxsize * (item_size + 300))
