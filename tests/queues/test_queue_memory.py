@@ -46,6 +46,30 @@ def test_a_drained_queue_gives_its_memory_back(size):
     assert same(items.get(), array)
 
 
+def test_a_burst_of_one_size_leaves_room_for_the_next():
+    items = mp.Queue()
+    for size, count in (10_000, 6000), (8 * MIB, 1):
+        array = pattern(size)
+        for _ in range(count):
+            items.put(array)
+        for _ in range(count):
+            items.get()
+    assert 8 * MIB < resident(items) < 10 * MIB
+
+
+def test_a_queue_that_several_consumers_drain_gives_its_memory_back(wire):
+    def consume(count):
+        for _ in range(count):
+            items.get_nowait()
+
+    items, array = mp.Queue(), pattern(MIB)
+    for _ in range(100):
+        items.put(array)
+    for count in [10] * 9 + [9, 1]:
+        wire.fork(consume, count).finish()
+    assert resident(items) < 64 * MIB
+
+
 def test_a_consumer_may_keep_every_array_at_no_cost_in_descriptors():
     items, kept = mp.Queue(1), []
     before = leaks.descriptors()

@@ -7,14 +7,20 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import load, load64, replace, store, store64
+from cython.cimports.pinwire._linux.atomics import load, load64, store, store64
 from cython.cimports.pinwire._protocol.progress import spin
 from cython.cimports.pinwire._queue import doorbell, waiting
 from cython.cimports.pinwire._queue.event import notify, notify_all
 from cython.cimports.pinwire._queue.items import decoding, encoding
 from cython.cimports.pinwire._queue.items.encoding import Encoded
 from cython.cimports.pinwire._queue.memory import linked_list, reclaim
-from cython.cimports.pinwire._queue.memory.header import FREE, TAKEN, Block, make_state
+from cython.cimports.pinwire._queue.memory.header import (
+    FREE,
+    TAKEN,
+    Block,
+    compare_and_swap,
+    make_state,
+)
 from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, data_of
 from cython.cimports.pinwire._queue.memory.lease import close_heap
 from cython.cimports.pinwire._queue.memory.segment import Segment
@@ -205,14 +211,14 @@ class Fifo:
 
     def finish_task(self) -> bool:
         """Returns False if every item that was ever put has been reported as done already."""
-        done: pointer[uint32_t] = address(self.heap.header.tasks_done)
+        done: pointer[uint64_t] = address(self.heap.header.tasks_done)
         while True:
-            seen = load(done)
-            if seen == linked_list.appended(self.heap):
+            seen = load64(done)
+            if cast(uint32_t, seen) == linked_list.appended(self.heap):
                 return False
-            if replace(done, seen, seen + 1) == seen:
+            if compare_and_swap(done, seen, seen + 1):
                 break
-        if seen + 1 == linked_list.appended(self.heap):
+        if cast(uint32_t, seen + 1) == linked_list.appended(self.heap):
             notify_all(address(self.heap.header.all_done))
         return True
 

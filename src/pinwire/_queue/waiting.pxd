@@ -15,5 +15,5 @@ cdef enum:
     HUNG_UP
 
 cdef int wait(Heap heap, Spin* spinning, int awaited, int64_t deadline, int peer) except -1
-cdef bint has_hung_up(int peer) noexcept
+cdef bint has_hung_up(int peer) noexcept nogil
 cdef int64_t read_deadline(object timeout) except -1

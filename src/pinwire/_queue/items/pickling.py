@@ -17,15 +17,13 @@ from pinwire._codec.values import pickled_tensors
 from pinwire._queue.items import tensors
 from pinwire._queue.items.shared_arrays import Loans, view_of
 
+MAX_REUSED = 2048  # bytes; a pickler that has written more is not used again
 MIN_OUTSIDE = 4096  # bytes; NumPy pickles a smaller array of an unusual dtype itself
 
+_PLAIN = frozenset(np.dtype(code).num for code in "?bBhHiIlLqQefdgFDG")
 _reducers: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_idle: dict[str, "_Writer"] = {}
 _loading = threading.local()  # `.item` is the arrays, tensors and cells of the item being loaded
-
-
-def reducers() -> dict[type, Any]:
-    """A copy of the dispatch table that `multiprocessing` would use now."""
-    return copyreg.dispatch_table | _reducers
 
 
 class _File:
@@ -34,24 +32,29 @@ class _File:
 
 
 class _Writer:
-    def __init__(self, loans: Loans | None) -> None:
+    """A pickler and its reducers, which take longer to set up than a small item takes to pickle."""
+
+    def __init__(self) -> None:
         self.arrays: list[Any] = []
         self.tensors: list[pickled_tensors.Member] = []
-        self._loans = loans
-        self._lends_writable = False
-
-    def dump(self, value: object) -> list[bytes]:
-        chunks: list[bytes] = []
-        file = _File()
-        file.write = chunks.append  # a large bytes object comes as it is, and so is not copied
-        pickler = pickle.Pickler(file)
-        table = reducers()
-        table.setdefault(np.ndarray, self._reduce_array)
+        self.loans: Loans | None = None
+        self.lends_writable = False
+        self.chunks: list[bytes] = []
+        self.reducers = dict(copyreg.dispatch_table), dict(_reducers)
+        table = {np.ndarray: self._reduce_array} | self.reducers[0] | self.reducers[1]
         if (torch := sys.modules.get("torch")) and getattr(torch, "Tensor", None) in table:
             table[torch.Tensor] = table[torch.nn.Parameter] = self._reduce_tensor
             table[torch.UntypedStorage] = _reduce_storage
-        pickler.dispatch_table = table
-        pickler.dump(value)
+        file = _File()
+        file.write = self.chunks.append  # a large bytes object comes as it is, without a copy
+        self.pickler = pickle.Pickler(file)
+        self.pickler.dispatch_table = table
+
+    def dump(self, value: object) -> list[bytes]:
+        self.pickler.dump(value)
+        self.pickler.clear_memo()
+        chunks = self.chunks.copy()
+        self.chunks.clear()
         return chunks
 
     def dump_tensors(self) -> list[bytes]:
@@ -63,15 +66,15 @@ class _Writer:
             return len(entries) - 1
 
         pickled_tensors.add_all(self.tensors, add_entry)
-        self._lends_writable = True  # PyTorch has no read-only tensors
+        self.lends_writable = True  # PyTorch has no read-only tensors
         return self.dump((entries, [recipe[1:] for _, recipe in self.tensors]))
 
     def _reduce_array(self, array: Any) -> Any:
         dtype = array.dtype
         if dtype.hasobject:
             return array.__reduce__()
-        if self._loans is not None and (place := self._loans.place_of(array)):
-            return _view, (*place, array.shape, array.strides, dtype, self._lends_writable)
+        if self.loans is not None and (place := self.loans.place_of(array)):
+            return _view, (*place, array.shape, array.strides, dtype, self.lends_writable)
         if not dtype.isnative:
             return array.__reduce__()  # which swaps the bytes
         if dtype.num in _PLAIN and dtype.metadata is None and dtype.names is None:
@@ -89,9 +92,6 @@ class _Writer:
         return _tensor, (len(self.tensors) - 1,)
 
 
-_PLAIN = frozenset(np.dtype(code).num for code in "?bBhHiIlLqQefdgFDG")
-
-
 def _reduce_storage(storage: Any) -> Any:
     """Serves the tensors that PyTorch takes apart itself, such as sparse ones and subclasses."""
     if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
@@ -101,9 +101,24 @@ def _reduce_storage(storage: Any) -> Any:
 
 def dump(value: object, loans: Loans | None) -> tuple[list[Any], tuple[list[bytes], list[bytes]]]:
     """Returns the arrays, and the chunks of two pickles: the tensors' if any, and the value's."""
-    writer = _Writer(loans)
-    stream = writer.dump(value)
-    return writer.arrays, (writer.dump_tensors() if writer.tensors else [], stream)
+    writer = _idle.pop("writer", None) or _Writer()  # nested calls and threads make their own
+    is_reusable = False
+    try:
+        if writer.reducers != (copyreg.dispatch_table, _reducers):
+            del writer.pickler
+            writer = _Writer()
+        writer.loans = loans
+        stream = writer.dump(value)
+        pickles = writer.dump_tensors() if writer.tensors else [], stream
+        # Clearing a memo takes as long as its largest size ever.
+        is_reusable = len(stream) == 1 and len(stream[0]) < MAX_REUSED and not writer.tensors
+        return writer.arrays, pickles
+    finally:
+        if is_reusable and not _idle:
+            writer.arrays, writer.loans = [], None
+            _idle["writer"] = writer
+        else:
+            vars(writer).pop("pickler", None)  # ends a cycle that would keep the value's arrays
 
 
 def load(stream: memoryview, recipes: memoryview | None, arrays: list[Any], cells: Any) -> object:

@@ -46,13 +46,14 @@ cdef struct Block:
     unsigned char last_node
     Node nodes[2]
 
-# The three numbers are hints. Only a block's state says whether it is free.
+# All but the extents are hints. Only a block's state says whether it is free.
 cdef struct SizeClass:
+    int64_t resident # as in `Header`
     uint32_t cursor  # where the next search starts
     uint32_t end     # where searches wrap around
     uint32_t used    # no block from here on has ever been used
     uint32_t extents[<int>EXTENTS]  # offsets in the file, in units of EXTENT_UNIT; 0 if absent
-    char padding[16]
+    char padding[8]
 
 # Words that different processes write are a pair of cache lines apart.
 cdef struct Header:
@@ -64,16 +65,17 @@ cdef struct Header:
     char after_not_empty[124]
     uint32_t not_full   # an event
     char after_not_full[124]
-    uint32_t tasks_done
+    uint64_t tasks_done
     uint32_t all_done   # an event
     uint32_t rings      # see doorbell.py
-    char after_rings[116]
-    int64_t resident    # the sum of `Block.committed`; a kill can leave it a little off
+    char after_rings[112]
+    int64_t resident    # the sum of `Block.committed`; a kill can leave it too high
+    int64_t trimmed_to  # what was resident after the last trim, if the queue was empty then
     uint64_t max_bytes
     uint32_t max_items
     uint32_t is_watched
     uint32_t keeps_taken  # what a dead member had taken stays until someone asks for it
-    char after_settings[100]
+    char after_settings[92]
     Node first
     char after_first[112]
     SizeClass classes[<int>SIZE_CLASSES]

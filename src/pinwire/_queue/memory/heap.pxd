@@ -13,8 +13,7 @@ cdef class Heap:
     cdef Segment segment  # None once closed; the mappings then serve only arrays that were lent
     cdef Header* header
     cdef int users        # the queue while it is open, and each lease that is giving its block back
-    cdef uint64_t released  # the bytes that this process has freed since it last trimmed
-    cdef int64_t trimmed_to  # what was resident after that
+    cdef int64_t released   # the bytes that this process has freed since it last trimmed
     cdef char* extents[<int>SIZE_CLASSES][<int>EXTENTS]
 
     cdef int map_extent(self, uint32_t bits, uint32_t extent) except -1

@@ -27,6 +27,7 @@ from cython.cimports.pinwire._queue.memory.header import (
     PAGE,
     SIZE_CLASSES,
     Block,
+    Header,
     SizeClass,
     add64,
     bits_of,
@@ -149,7 +150,7 @@ class Heap:
                         mman.madvise(data, length, syscalls.MADV_POPULATE_WRITE)
             if error:
                 raise shortage(size, os.strerror(error))
-            add64(address(self.header.resident), length)
+            count_resident(self.header, block_id, length)
             block.committed += length
             if block.committed < wanted:
                 PyErr_CheckSignals()
@@ -165,12 +166,19 @@ class Heap:
         fd, offset = self.segment.fd, self.offset_of(block_id)
         with cython.nogil:
             free_pages(fd, offset, cast(uint64_t, count) << bits_of(block_id))
-        add64(address(self.header.resident), -committed)
+        count_resident(self.header, block_id, -committed)
 
     def offset_of(self, block_id: uint32_t) -> uint64_t:
         bits, extent = bits_of(block_id), floor_log2(number_of(block_id))
         start: uint64_t = self.header.classes[bits].extents[extent]
         return start * EXTENT_UNIT + (data_of(self, block_id) - self.extents[bits][extent])
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def count_resident(header: pointer[Header], block_id: uint32_t, change: int64_t) -> cython.void:
+    add64(address(header.resident), change)
+    add64(address(header.classes[bits_of(block_id)].resident), change)
 
 
 @cython.cfunc

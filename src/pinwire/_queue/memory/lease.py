@@ -99,7 +99,7 @@ def close_heap(heap: Heap) -> cython.int:
         for one in kept:
             cast(Lease, one).make_private()
         if kept:
-            reclaim.trim(heap, 0)
+            reclaim.trim(heap, 0, 0)
     finally:
         leave(heap)
     return 0

@@ -7,5 +7,5 @@ cdef enum:
 cdef uint32_t allocate(Heap heap, uint64_t size) except 0
 cdef int release(Heap heap, uint32_t block_id) except -1
 cdef int recover(Heap heap, uint32_t block_id) except -1
-cdef int trim(Heap heap, int64_t kept) except -1
+cdef int trim(Heap heap, int64_t kept, uint32_t in_use) except -1
 cdef list take_over(Heap heap, uint32_t member)

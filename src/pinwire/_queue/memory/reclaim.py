@@ -6,7 +6,7 @@ when it releases blocks. Nothing waits for either, so they cost only memory if t
 
 import cython
 from cython import address, bint, cast, pointer
-from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, load64, store, store64
 from cython.cimports.pinwire._queue.memory import linked_list
@@ -34,7 +34,7 @@ from cython.cimports.pinwire._queue.memory.reclaim import MAX_IDLE_BYTES
 
 from pinwire._util.interrupts import reraise_interrupt
 
-MIN_RELEASED = cython.declare(uint64_t, 2 << 20)
+MIN_RELEASED = cython.declare(int64_t, 2 << 20)
 
 
 def allocate(heap: Heap, size: uint64_t) -> uint32_t:
@@ -65,7 +65,7 @@ def commit(heap: Heap, block_id: uint32_t, size: uint64_t) -> cython.int:
         return heap.commit(block_id, size)
     except MemoryError as error:
         reraise_interrupt(error)
-    trim(heap, 0)
+    trim(heap, 0, 0)
     return heap.commit(block_id, size)
 
 
@@ -77,13 +77,13 @@ def release(heap: Heap, block_id: uint32_t) -> cython.int:
     resident: int64_t = heap.header.resident
     if resident <= MAX_IDLE_BYTES:
         heap.released = 0
-    elif heap.released >= MIN_RELEASED and (
-        heap.released >= cast(uint64_t, resident // 8) or linked_list.is_empty(heap)
-    ):
-        trim(heap, MAX_IDLE_BYTES)
-    elif heap.released and resident > heap.trimmed_to + MIN_RELEASED and linked_list.is_empty(heap):
-        trim(heap, MAX_IDLE_BYTES)  # other consumers have released the rest
-    return 0
+        return 0
+    if linked_list.is_empty(heap):
+        # Other consumers may have released most of it.
+        is_due: bint = max(heap.released, resident - heap.header.trimmed_to) >= MIN_RELEASED
+    else:
+        is_due = heap.released >= resident // 8
+    return trim(heap, MAX_IDLE_BYTES, bits_of(block_id)) if is_due else 0
 
 
 @cython.cfunc
@@ -147,14 +147,19 @@ def take_over(heap: Heap, member: uint32_t) -> list:
     return tags
 
 
-def trim(heap: Heap, kept: int64_t) -> cython.int:
-    """Frees idle pages beyond `kept` bytes and as many again as are waiting in the queue."""
+def trim(heap: Heap, kept: int64_t, in_use: uint32_t) -> cython.int:
+    """Frees idle pages if they exceed `kept` bytes and as many again as wait in the queue.
+
+    The size class `in_use` gives up only the excess. The others give up everything, or a burst of
+    one size would take the room of the sizes that came after it.
+    """
     if heap.segment.generation != fork.generation:
         heap.segment.join(heap.segment.new_member())
     heap.released = 0
     excess: int64_t = -kept
     for bits in range(cast(uint32_t, SIZE_CLASSES)):
-        for number in range(first_number(bits), load(address(heap.header.classes[bits].used))):
+        size_class: pointer[SizeClass] = address(heap.header.classes[bits])
+        for number in range(first_number(bits), size_class.used if size_class.resident else 0):
             recover(heap, make_id(bits, number))
             block: pointer[Block] = block_of(heap, make_id(bits, number))
             kind = kind_of(load64(address(block.state)))
@@ -162,17 +167,19 @@ def trim(heap: Heap, kept: int64_t) -> cython.int:
                 excess += block.committed
             elif kind == QUEUED and kept:
                 excess -= block.committed
-    # The largest blocks go first, and in each class the last, which `claim` comes to last.
-    for index in range(cast(uint32_t, SIZE_CLASSES)):
-        if excess > 0:
-            excess -= trim_class(heap, SIZE_CLASSES - 1 - index, excess)
-    heap.trimmed_to = heap.header.resident
+    for bits in range(cast(uint32_t, SIZE_CLASSES) if excess > 0 else 0):
+        if bits != in_use and heap.header.classes[bits].resident:
+            excess -= trim_class(heap, bits, INT64_MAX)
+    if excess > 0:
+        trim_class(heap, in_use, excess)
+    heap.header.trimmed_to = heap.header.resident if linked_list.is_empty(heap) else 0
     return 0
 
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def trim_class(heap: Heap, bits: uint32_t, wanted: int64_t) -> int64_t:
+    """Starts from the last block, which is the one that `claim` comes to last."""
     size_class: pointer[SizeClass] = address(heap.header.classes[bits])
     step = first_number(bits)
     number: uint32_t = load(address(size_class.used))
