@@ -16,7 +16,7 @@ host = backend_for("cpu")
 
 def test_a_page_is_locked_exactly_while_some_pin_covers_it():
     pages, held, dice = Pages(12), [], random.Random(1)
-    steps_before = list(mlock.ledger()._steps)
+    steps_before = list(mlock.lock_counts()._steps)
     for turn in range(1000):
         if held and (turn >= 990 or len(held) > 5 or dice.random() < 0.5):
             host.unpin(held.pop(dice.randrange(len(held)))[0])
@@ -24,7 +24,7 @@ def test_a_page_is_locked_exactly_while_some_pin_covers_it():
             first, last = sorted(dice.sample(range(13), 2))
             held.append((host.pin(*pages.span(first, last)), range(first, last)))
         assert pages.locked() == sorted({page for _, covered in held for page in covered})
-    assert mlock.ledger()._steps == steps_before
+    assert mlock.lock_counts()._steps == steps_before
 
 
 def test_threads_never_unlock_each_others_pages():
@@ -43,7 +43,7 @@ def test_threads_never_unlock_each_others_pages():
 
 def test_a_finaliser_may_unpin_in_the_middle_of_a_change(monkeypatch):
     pages, search = Pages(7), mlock.bisect_right
-    steps_before = list(mlock.ledger()._steps)
+    steps_before = list(mlock.lock_counts()._steps)
     outer, inner = host.pin(*pages.span(3, 6)), [host.pin(*pages.span(0, 2))]
 
     def interrupted(*args, **keywords):
@@ -56,7 +56,7 @@ def test_a_finaliser_may_unpin_in_the_middle_of_a_change(monkeypatch):
 
     monkeypatch.setattr(mlock, "bisect_right", interrupted)
     host.unpin(outer)
-    assert pages.locked() == [] and mlock.ledger()._steps == steps_before
+    assert pages.locked() == [] and mlock.lock_counts()._steps == steps_before
 
 
 def test_new_memory_at_a_pinned_address_is_locked_and_survives_the_old_pin():

@@ -48,7 +48,7 @@ def test_the_rogue_is_understood_when_it_is_honest(wire):
         assert [bytes(peer.victim.recv()) for _ in range(2)] == [b"abc", b"def"]
         assert peer.victim.recv() == [7, ord("g")]
         request = peer.victim.irecv()
-        peer.offer(3)
+        peer.send_rts(3)
         peer.call()
         assert eventually(peer.has_answer)
         peer.write(BULK, r.data(b"hij"))
@@ -66,7 +66,7 @@ BAD_MESSAGES = {
     "table beyond the frame": [r.label(r.WHOLE, 200) + form(0)],
     "unknown space": [whole(form(0), space=200)],
     "no table": [whole(b"", b"abc")],
-    "huge table": [start(form(1), 1, flags=r.RTS, table_size=1 << 40)],
+    "huge table": [start(form(1), 1, flags=r.RTS, header_size=1 << 40)],
     "size that wraps": [start(form(1), 2**64 - 16)],
     "eager beyond the credit": [start(form(1 << 30), 1 << 30)],
     "slot out of range": [start(form(9), 9, flags=r.RTS, slot=32768)],
@@ -131,7 +131,7 @@ def accepted(peer):
     """The victim has asked for the payload of our offer."""
     peer.guarded = np.zeros(3 * 4096, np.uint8)
     request = peer.victim.irecv_into(peer.guarded[4096:8192])
-    peer.offer(4096, runs=1)
+    peer.send_rts(4096, runs=1)
     peer.call()
     assert eventually(peer.has_answer)
     return request
@@ -145,11 +145,11 @@ BAD_FRAMES = {
     "unknown note": (waiting, CONTROL, note(99)),
     "short note": (waiting, CONTROL, note(r.CREDIT, value=1)[:24]),
     "negative credit": (waiting, CONTROL, note(r.CREDIT, value=-1)),
-    "unknown way": (offered, CONTROL, note(r.CTS, way=255)),
+    "unknown method": (offered, CONTROL, note(r.CTS, method=255)),
     "unknown fallback": (offered, CONTROL, note(r.CTS, fallback=99)),
     "clear past the end": (offered, CONTROL, note(r.CTS, offset=MIB + 1)),
-    "put past the end": (offered, CONTROL, note(r.CTS, way=r.PUT, offset=1, value=MIB)),
-    "negative put": (offered, CONTROL, note(r.CTS, way=r.PUT, value=-1)),
+    "put past the end": (offered, CONTROL, note(r.CTS, method=r.PUT, offset=1, value=MIB)),
+    "negative put": (offered, CONTROL, note(r.CTS, method=r.PUT, value=-1)),
     "done without a verdict": (offered, CONTROL, note(r.FIN)),
     "not data": (waiting, BULK, r.data(b"x", kind=r.CTS)),
     "short data": (waiting, BULK, note(r.DATA)),
@@ -190,9 +190,9 @@ def test_a_bad_ring_word_is_a_protocol_error(wire, lane, word):
             peer.victim.recv(timeout=5)
 
 
-def test_an_unknown_fate_is_a_protocol_error(wire):
+def test_an_unknown_peer_state_is_a_protocol_error(wire):
     with Rogue(wire.listen()) as peer:
-        peer.poke(r.FATE, 99)
+        peer.poke(r.PEER_STATE, 99)
         with pytest.raises(pinwire.ProtocolError):
             peer.victim.recv(timeout=5)
 
@@ -205,7 +205,7 @@ def test_an_offer_that_lies_about_its_memory_is_streamed_instead(wire, lie):
     address = 8 if "unmapped" in lie else runs.ctypes.data
     with Rogue(wire.listen(cma="get")) as peer:
         peer.show_life()
-        peer.offer(8192, address=address, runs=1 if lie == "unmapped" else 2)
+        peer.send_rts(8192, address=address, runs=1 if lie == "unmapped" else 2)
         request = peer.victim.irecv()
         assert eventually(lambda: peer.victim.stats()["fallbacks"]) == {"a CMA call failed": 1}
         peer.write(BULK, r.data(source.tobytes(), attempt=2 if lie == "unmapped" else 1))
@@ -214,7 +214,7 @@ def test_an_offer_that_lies_about_its_memory_is_streamed_instead(wire, lie):
 
 def test_an_offer_of_an_absurd_size_allocates_nothing(wire):
     with Rogue(wire.listen()) as peer:
-        peer.offer(1 << 60)
+        peer.send_rts(1 << 60)
         with pytest.raises(pinwire.LimitError, match=str(1 << 60)):
             peer.victim.recv(timeout=5)
 

@@ -38,4 +38,4 @@ def test_a_control_frame_that_it_comes_upon_is_acted_on(wire):
         peer.victim.isend(pattern(MIB))
         peer.write(CONTROL, note(WANT))
         peer.victim.isend(np.zeros(300 * MIB, np.uint8))  # more than the peer's queue
-        assert eventually(lambda: peer.memory[r.FATE] == LOST, 5)
+        assert eventually(lambda: peer.memory[r.PEER_STATE] == LOST, 5)

@@ -17,7 +17,7 @@ MESSAGES, CONTROL, BULK = range(3)
 UINT8 = 3
 
 # Offsets in one side of the segment.
-FATE, CLAIMED = 0, 4
+PEER_STATE, CLAIMED = 0, 4
 CAPACITIES = (320 << 10, 16 << 10, 512 << 10)
 RINGS = tuple(4096 + sum(CAPACITIES[:lane]) for lane in range(3))
 SLOTS = 4096 + sum(CAPACITIES)
@@ -29,7 +29,7 @@ def greeting(magic=b"pinwire\n", version=2, has_key=False, pickles=False):
 
 
 def form(*shape, kind=0, code=UINT8, text=b"", itemsize=1):
-    """The table of one bare array. With a code of 0, `text` names the dtype."""
+    """The header of one bare array. With a code of 0, `text` names the dtype."""
     packed = struct.pack(f"BBBxI{len(shape)}q", kind, len(shape), code, len(text), *shape)
     return packed if code else packed + struct.pack("q", itemsize) + text + bytes(-len(text) % 8)
 
@@ -46,23 +46,23 @@ def label(kind, flags=0, space=0, tag=0):
     return struct.pack("BBHIQ", kind, space, flags, 0, tag)
 
 
-def whole(table, payload=b"", **fields):
-    return label(WHOLE, len(table), **fields) + table + payload
+def whole(header, payload=b"", **fields):
+    return label(WHOLE, len(header), **fields) + header + payload
 
 
-def start(table, nbytes, body=b"", *, flags=0, table_size=None, slot=0, address=0, runs=0):
-    """An offer made this way has the id 1."""
-    size = len(table) if table_size is None else table_size
+def start(header, nbytes, body=b"", *, flags=0, header_size=None, slot=0, address=0, runs=0):
+    """An RTS made this way has the id 1."""
+    size = len(header) if header_size is None else header_size
     head = struct.pack("QQIIQQ", size, nbytes, slot, 1, address, runs)
-    return label(START, flags) + head + table + body
+    return label(START, flags) + head + header + body
 
 
 def more(body):
     return label(MORE).ljust(56, b"\0") + body
 
 
-def note(kind, *, way=0, fallback=0, slot=0, id=1, attempt=1, offset=0, value=0):
-    return struct.pack("BBBxIIIQq", kind, way, fallback, slot, id, attempt, offset, value)
+def note(kind, *, method=0, fallback=0, slot=0, id=1, attempt=1, offset=0, value=0):
+    return struct.pack("BBBxIIIQq", kind, method, fallback, slot, id, attempt, offset, value)
 
 
 def data(body, kind=DATA, **fields):
@@ -119,11 +119,11 @@ class Rogue:
             self._life.close()
 
     def show_life(self):
-        """Sends a life page, without which the victim tries no CMA."""
+        """Sends a liveness page, without which the victim tries no CMA."""
         fd = sealed_memory(4096)
         self._life = mmap.mmap(fd, 4096)
-        home = ctypes.addressof(ctypes.c_char.from_buffer(self._life))
-        struct.pack_into("QQ", self._life, 136, 0x5EED, home)
+        owner_address = ctypes.addressof(ctypes.c_char.from_buffer(self._life))
+        struct.pack_into("QQ", self._life, 136, 0x5EED, owner_address)
         socket.send_fds(self.socket, [b"\0"], [fd])
         os.close(fd)
 
@@ -138,7 +138,7 @@ class Rogue:
         self.poke(at, len(frame) if size is None else size)
         self._offsets[lane] += (len(frame) + 8 + 63) // 64 * 64
 
-    def offer(self, nbytes, **fields):
+    def send_rts(self, nbytes, **fields):
         self.poke(SLOTS, 1 << 3)
         self.write(MESSAGES, start(form(nbytes), nbytes, flags=RTS, **fields))
 

@@ -152,7 +152,7 @@ def torch(kind):
             return self.inner.address
 
         def view(self, dtype):
-            return Tensor(tensor_of(self.inner._placed._replace(dtype=dtype.numpy)))
+            return Tensor(tensor_of(self.inner._array._replace(dtype=dtype.numpy)))
 
     def empty(shape, dtype, device):
         if module.is_full:

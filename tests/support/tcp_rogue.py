@@ -11,7 +11,7 @@ from support.peers import KEY, PATIENCE
 from support.rogue import greeting, read
 
 GREETING = greeting(has_key=True)
-FATE = 16
+PEER_STATE = 16
 
 
 def dial(listener):

@@ -19,5 +19,5 @@ def tensor_like(array, device="cpu"):
         )
     else:
         target = strided.allocate(backend_for(device), array.shape, array.dtype)
-    strided.copy(target, operands.operand(array, "array", in_place=False).placed)
+    strided.copy(target, operands.operand(array, "array", in_place=False).array)
     return tensor_of(target)

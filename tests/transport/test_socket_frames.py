@@ -10,12 +10,12 @@ from support import rogue as r
 from support.peers import PATIENCE, Wire
 from support.rogue import BULK, CONTROL, MESSAGES, form, note, start, whole
 from support.stage import MIB, pattern, same
-from support.tcp_rogue import FATE, TcpRogue, framed
+from support.tcp_rogue import PEER_STATE, TcpRogue, framed
 
 import pinwire
 
 GOOD = framed(MESSAGES, whole(form(3), b"abc"))
-CLOSED = framed(FATE + 2, b"")
+CLOSED = framed(PEER_STATE + 2, b"")
 SIZE = 100_000
 
 
@@ -24,7 +24,7 @@ def listener(cleanup):
     return Wire(cleanup, "socket").listen()
 
 
-def offer(size):
+def rts(size):
     return framed(MESSAGES, start(form(size), size, flags=r.RTS))
 
 
@@ -36,7 +36,7 @@ def cleared(peer, size=SIZE):
     """A receive of the victim's that has asked for its payload, and its target."""
     target = np.zeros(size, np.uint8)
     request = peer.victim.irecv_into(target)
-    peer.write(offer(size))
+    peer.write(rts(size))
     assert peer.next_frame()[0] == r.CTS
     return request, target
 
@@ -57,9 +57,9 @@ BAD_STREAMS = {
     "unknown lane": framed(3, bytes(8)),
     "empty frame": framed(MESSAGES, b""),
     "short label": framed(MESSAGES, bytes([r.WHOLE]) + bytes(8)),
-    "unknown fate": framed(FATE + 4, b""),
-    "open again": framed(FATE, b""),
-    "fate with a body": framed(FATE + 2, bytes(8)),
+    "unknown peer state": framed(PEER_STATE + 4, b""),
+    "open again": framed(PEER_STATE, b""),
+    "peer state with a body": framed(PEER_STATE + 2, bytes(8)),
     "poured message": framed(MESSAGES, bytes(56), b"x"),
     "poured without its note": framed(BULK, bytes(8), b"x"),
     "too much poured": framed(BULK, r.data(b""), poured_size=2**32 - 1),
@@ -96,7 +96,7 @@ def test_no_payload_lands_out_of_place(listener, frame):
     with TcpRogue(listener) as peer:
         room = np.ones(20, np.uint8)
         request = peer.victim.irecv_into(room[:10])
-        peer.write(offer(10))
+        peer.write(rts(10))
         peer.next_frame()
         peer.write(frame)
         with pytest.raises(pinwire.ProtocolError):
@@ -107,7 +107,7 @@ def test_no_payload_lands_out_of_place(listener, frame):
 @pytest.mark.parametrize(
     "answer",
     [
-        *(note(r.CTS, way=way, value=8) for way in (*range(1, 10), 200)),
+        *(note(r.CTS, method=method, value=8) for method in (*range(1, 10), 200)),
         note(r.CTS, offset=MIB + 1),
         note(r.CTS, value=2 * MIB),
         note(r.FIN),
@@ -163,7 +163,7 @@ def test_a_withdrawn_receive_leaves_its_message_to_go_on(listener, ending):
 
 def test_damaged_streams_end_in_a_message_or_an_error(listener):
     dice = random.Random(7)
-    sound = GOOD + offer(40) + poured(bytes(40)) + framed(CONTROL, note(r.CREDIT, value=1)) + CLOSED
+    sound = GOOD + rts(40) + poured(bytes(40)) + framed(CONTROL, note(r.CREDIT, value=1)) + CLOSED
     endings = set()
     for _ in range(150):
         stream = bytearray(sound)

@@ -198,7 +198,7 @@ class Connection(Waitable):
         self, target: object, selector: pointer[Selector], partial: bint, deadline: int64_t
     ) -> Operation:
         operation = self.receiving(selector, None)
-        operation.aim(target, partial, deadline)
+        operation.set_target(target, partial, deadline)
         return operation
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:

@@ -29,7 +29,7 @@ cdef class Endpoint(Channel):
     cdef int allocate_device(self) except -1
     cdef int report(self, int path) except -1
     cdef object failure(self, int error)
-    cdef bint part(self, int64_t patience) noexcept
+    cdef bint part(self, int64_t timeout_ns) noexcept
     cdef bint stop_receiving(self) noexcept
 
 cdef class Held:

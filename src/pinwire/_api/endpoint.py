@@ -253,13 +253,13 @@ class Endpoint(Channel):
             first = close.stop_receiving(self)
         return first
 
-    def part(self, patience: int64_t) -> bint:
+    def part(self, timeout_ns: int64_t) -> bint:
         """Ends the stream of an idle endpoint. Returns False while delivery is still under way."""
         delivery: Delivery = DELIVERED
         self.parted_at = self.parted_at or now()
         if self.remote and not self.shutting:
             with cython.nogil:
-                delivery = close.part(self, patience)
+                delivery = close.part(self, timeout_ns)
         if not self.shutting:
             self.delivered = delivery == DELIVERED
         return delivery != UNDER_WAY

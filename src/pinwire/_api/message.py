@@ -94,7 +94,7 @@ class Message:
 
     def filling(self, target: object, partial: bint, deadline: int64_t) -> Operation:
         operation = self.receiving(None)
-        operation.aim(target, partial, deadline)
+        operation.set_target(target, partial, deadline)
         self.check()  # another thread may have taken it while the target was prepared
         return operation
 

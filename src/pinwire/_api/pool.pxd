@@ -10,7 +10,7 @@ cdef struct Shape:
     int64_t lengths[<int>MAX_AXES]
 
 cdef class Pool:
-    cdef SizeClass* shelf
+    cdef SizeClass* size_class
     cdef Shape shape
     cdef object dtype
     cdef uint64_t count

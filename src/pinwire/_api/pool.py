@@ -86,11 +86,11 @@ class Pool:
         look_after_heap()
         allocation.check_room(self.count * self.shape.nbytes)
         size: uint64_t = max(self.shape.nbytes, 1)
-        shelf = heap.open_size_class(size, self.count)
-        if shelf == NULL:
+        size_class = heap.open_size_class(size, self.count)
+        if size_class == NULL:
             raise MemoryError(f"cannot allocate {sizeof(SizeClass)} bytes for a pool")
-        self.shelf, self.generation = shelf, fork.generation
-        holders = [allocation.hold(shelf, size) for _ in range(self.count)]
+        self.size_class, self.generation = size_class, fork.generation
+        holders = [allocation.hold(size_class, size) for _ in range(self.count)]
         holder: Holder
         for holder in holders if size >= 64 << 10 else ():
             # Prefault, or the first write to each array would fault on every page. An old kernel
@@ -107,7 +107,7 @@ class Pool:
         deadline = read_deadline(timeout)
         if self.generation != fork.generation:
             self.open()  # a forked child gets arrays of its own
-        holder = allocation.hold(self.shelf, self.shape.nbytes)
+        holder = allocation.hold(self.size_class, self.shape.nbytes)
         if holder is None:
             holder = self.wait(deadline)
         if holder is None:
@@ -121,12 +121,12 @@ class Pool:
         try:
             while True:
                 reap_all()
-                holder = allocation.hold(self.shelf, self.shape.nbytes)
+                holder = allocation.hold(self.size_class, self.shape.nbytes)
                 left: int64_t = min(deadline - now(), cast(int64_t, MAX_SLEEP))
                 if holder is not None or left <= 0:
                     return holder
                 with cython.nogil:
-                    heap.wait(self.shelf, left)
+                    heap.wait(self.size_class, left)
                 PyErr_CheckSignals()
         finally:
             add(address(reaper.waiters), -1)
@@ -137,8 +137,8 @@ class Pool:
         return Pool, (shape, self.dtype, self.count)
 
     def __dealloc__(self) -> None:
-        if self.shelf != NULL and self.generation == fork.generation:
-            heap.close_size_class(self.shelf)
+        if self.size_class != NULL and self.generation == fork.generation:
+            heap.close_size_class(self.size_class)
 
 
 @cython.cfunc

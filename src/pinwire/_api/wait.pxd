@@ -23,6 +23,6 @@ cdef class WaitSet:
     cdef dict parked  # weak references, by descriptor
 
     cdef list scan(self, list items, Selector* selector, bint to_sleep)
-    cdef int hear(self, int ms) except -1
+    cdef int poll(self, int ms) except -1
 
 cdef list wait_for(list items, Selector* selector, int64_t deadline)

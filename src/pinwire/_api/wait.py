@@ -90,7 +90,7 @@ def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> lis
             ready = wait_set.scan(items, selector, True)
             if ready is None:
                 left: int64_t = min(deadline - now(), cast(int64_t, MAX_SLEEP))
-                wait_set.hear((max(left, 0) + 999_999) // 1_000_000)
+                wait_set.poll((max(left, 0) + 999_999) // 1_000_000)
                 PyErr_CheckSignals()
                 ready = wait_set.scan(items, selector, False)
         return ready or []
@@ -103,7 +103,7 @@ def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> lis
 def scan(items: list, selector: pointer[Selector], wait_set: WaitSet | None) -> list:
     """Returns the ready items, or None if there are none."""
     if wait_set is not None:
-        wait_set.hear(0)
+        wait_set.poll(0)
         return wait_set.scan(items, selector, False)
     ready: list = None
     for item in items:
@@ -148,7 +148,7 @@ class WaitSet:
                 self.parked.setdefault(fd, set()).add(weakref.ref(item))
         return ready
 
-    def hear(self, ms: cython.int) -> cython.int:
+    def poll(self, ms: cython.int) -> cython.int:
         fds = cython.declare(cython.int[EPOLL_BATCH])
         count: cython.int = EPOLL_BATCH
         while count == EPOLL_BATCH:

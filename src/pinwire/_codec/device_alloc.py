@@ -62,7 +62,7 @@ def requests_in(header: bytes, wanted: bytes, device: cython.int) -> dict:
             elif framework in ("torch", "jax") and not frameworks.has_gpus(framework):
                 continue
             else:
-                backend = placement.default_for(cast(p_char, leaf.home)[: sizeof(DeviceId)])
+                backend = placement.default_for(cast(p_char, leaf.device_id)[: sizeof(DeviceId)])
             try:
                 if backend is not None:
                     requests[number] = Request(backend, shape_of(leaf), dtype_of(leaf), framework)
@@ -79,22 +79,22 @@ def list_pieces(made: dict, count: size_t, buffer: pointer[Buffer]) -> cython.in
     pieces = cast(pointer[Piece], extend_or_raise(buffer, count * sizeof(Piece)))
     memset(pieces, 0, count * sizeof(Piece))
     number: size_t
-    for number, placed in made.items():
+    for number, on_device in made.items():
         layout.set_flat(
-            pieces + number, cast(p_char, cast(uintptr_t, placed.address)), placed.nbytes
+            pieces + number, cast(p_char, cast(uintptr_t, on_device.address)), on_device.nbytes
         )
-        pieces[number].device = registry.register_backend(placed.backend).number
+        pieces[number].device = registry.register_backend(on_device.backend).number
     return 0
 
 
 def sender_devices(plan: ScatterPlan) -> set:
     """Returns the ids of the sender's devices whose arrays arrived in host memory."""
-    homes = set()
+    device_ids = set()
     for number in range(plan.message.count):
-        home = plan.message.leaves[number].home
-        if home != cython.NULL and not plan.pieces[number + 1].device:
-            homes.add(cast(p_char, home)[: sizeof(DeviceId)])
-    return homes
+        device_id = plan.message.leaves[number].device_id
+        if device_id != cython.NULL and not plan.pieces[number + 1].device:
+            device_ids.add(cast(p_char, device_id)[: sizeof(DeviceId)])
+    return device_ids
 
 
 def finish(plan: ScatterPlan, gdrcopy: bint) -> cython.int:

@@ -42,7 +42,7 @@ cdef struct Contents:
     uint64_t skeleton_size
 
 cdef struct ArrayEntry:
-    KeyHash place
+    KeyHash key_hash
     uint32_t source  # the entry that carries the bytes: itself, or an earlier one
     uint32_t role
 
@@ -52,7 +52,7 @@ cdef struct ArrayInfo:
     ArrayHeader* array_header
     int64_t* shape
     char* text
-    DeviceId* home  # NULL for a host array
+    DeviceId* device_id  # NULL for a host array
     int64_t itemsize
     uint64_t nbytes
     int64_t partner  # the entry that it is paired with in the target or the message, or -1

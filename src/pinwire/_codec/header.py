@@ -51,7 +51,7 @@ def write_array_header(header: pointer[Buffer], view: pointer[View]) -> cython.i
         memcpy(words + view.ndim + 1, view.text, view.text_size)
     if view.piece.device:
         array_header.flags = ON_DEVICE
-        memcpy(extend_or_raise(header, sizeof(DeviceId)), view.home, sizeof(DeviceId))
+        memcpy(extend_or_raise(header, sizeof(DeviceId)), view.device_id, sizeof(DeviceId))
     return 0
 
 
@@ -87,7 +87,7 @@ def read_table(table: pointer[ArrayTable], header: p_char, size: uint64_t) -> cy
     for index in range(count):
         leaf: pointer[ArrayInfo] = table.leaves + index
         if not table.is_structure:
-            leaf.entry.place.low = leaf.entry.place.high = leaf.entry.source = 0
+            leaf.entry.key_hash.low = leaf.entry.key_hash.high = leaf.entry.source = 0
             leaf.entry.role = REQUIRED
         elif cast(uint64_t, end - header) >= sizeof(ArrayEntry):
             leaf.entry = cast(pointer[ArrayEntry], header)[0]
@@ -98,7 +98,7 @@ def read_table(table: pointer[ArrayTable], header: p_char, size: uint64_t) -> cy
         if header == NULL or leaf.entry.source > index or leaf.entry.role > UNMATCHED:
             return MALFORMED
         source: pointer[ArrayInfo] = table.leaves + leaf.entry.source
-        table.has_device_arrays |= leaf.home != NULL
+        table.has_device_arrays |= leaf.device_id != NULL
         if source == leaf and leaf.array_header.flags & LENT:
             if not can_be_view(leaf.array_header.kind):
                 return MALFORMED
@@ -122,15 +122,15 @@ def read_array_header(leaf: pointer[ArrayInfo], position: p_char, end: p_char) -
     size: uint64_t = sizeof(ArrayHeader) + 8 * array_header.ndim
     if not array_header.code:
         size += 8 + (cast(uint64_t, array_header.text_size) + 7) // 8 * 8
-    leaf.home = cast(pointer[DeviceId], position + size) if array_header.flags & ON_DEVICE else NULL
-    size += 0 if leaf.home == NULL else sizeof(DeviceId)
+    leaf.device_id = cast(pointer[DeviceId], position + size) if array_header.flags & ON_DEVICE else NULL
+    size += 0 if leaf.device_id == NULL else sizeof(DeviceId)
     if (
         size > cast(uint64_t, end - position)
         or array_header.kind >= KINDS
         or array_header.ndim > MAX_AXES
     ):
         return NULL
-    if leaf.home != NULL and not CUDA <= leaf.home.kind <= NEURON:
+    if leaf.device_id != NULL and not CUDA <= leaf.device_id.kind <= NEURON:
         return NULL
     leaf.shape = cast(pointer[int64_t], array_header + 1)
     leaf.text = cast(p_char, leaf.shape + array_header.ndim + 1)

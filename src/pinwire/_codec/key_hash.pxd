@@ -16,27 +16,27 @@ cdef inline uint64_t scramble(uint64_t bits) noexcept nogil:
     return bits ^ bits >> 31
 
 
-cdef inline KeyHash absorb(KeyHash place, uint64_t word) noexcept nogil:
-    place.high ^= scramble(place.low + word + 0x9E3779B97F4A7C15ULL)
-    place.low += word + scramble(place.high)
-    return place
+cdef inline KeyHash absorb(KeyHash key_hash, uint64_t word) noexcept nogil:
+    key_hash.high ^= scramble(key_hash.low + word + 0x9E3779B97F4A7C15ULL)
+    key_hash.low += word + scramble(key_hash.high)
+    return key_hash
 
 
-cdef inline KeyHash under_number(KeyHash place, uint64_t number) noexcept nogil:
-    return absorb(absorb(place, 0), number)
+cdef inline KeyHash under_number(KeyHash key_hash, uint64_t number) noexcept nogil:
+    return absorb(absorb(key_hash, 0), number)
 
 
-cdef inline KeyHash under_text(KeyHash place, int sort, const char* text, size_t size) noexcept nogil:
+cdef inline KeyHash under_text(KeyHash key_hash, int sort, const char* text, size_t size) noexcept nogil:
     # `sort` is 1 for an ASCII str and 2 for any other key, so that equal spellings hash apart.
     cdef uint64_t word
     cdef size_t done = 0
-    place = absorb(place, size << 2 | sort)
+    key_hash = absorb(key_hash, size << 2 | sort)
     while done < size:
         word = 0
         memcpy(&word, text + done, min(size - done, 8))
-        place = absorb(place, word)
+        key_hash = absorb(key_hash, word)
         done += 8
-    return place
+    return key_hash
 
 
 cdef inline bint same_hash(KeyHash one, KeyHash other) noexcept nogil:

@@ -70,26 +70,26 @@ def spell(root: str, keys: Sequence[object]) -> str:
 
 def locate(error: Exception, root: str, keys: Sequence[object]) -> Exception:
     """Returns the error to raise for one that a walk met, with the value's path added."""
-    place = spell(root, keys)
+    where = spell(root, keys)
     if type(error) in (LimitError, UnavailableError):
-        return type(error)(f"{error}, at {place}")
+        return type(error)(f"{error}, at {where}")
     action = "receive into" if root == "target" else "send"
     if type(error) is UnsendableError:
-        return TypeError(f"cannot {action} {place}: it is {error}")
+        return TypeError(f"cannot {action} {where}: it is {error}")
     if type(error) is UnknownClassError:
         kind = type(error.args[0])
         cure = f"Call {classes.line_for(kind)} on both ends"
         if root != "target":
             cure = "Convert it" if kind.__module__ == "builtins" else f"{cure}, or convert it"
             cure += ", or set allow_pickle=True on both ends"
-        return TypeError(f"cannot {action} {place}: it is {error}. {cure}")
+        return TypeError(f"cannot {action} {where}: it is {error}. {cure}")
     if type(error) in (TypeError, ValueError) and root == "target":
-        return type(error)(f"cannot receive into {place}: it is {error}")
+        return type(error)(f"cannot receive into {where}: it is {error}")
     if type(error) is TypeError:
         return TypeError(
-            f"cannot send {place}: it is {error}. Convert it, or set allow_pickle=True on both ends"
+            f"cannot send {where}: it is {error}. Convert it, or set allow_pickle=True on both ends"
         )
     if type(error) is ValueError:
-        return ValueError(f"cannot send {place}: it is {error}")
-    error.add_note(f"at {place}")
+        return ValueError(f"cannot send {where}: it is {error}")
+    error.add_note(f"at {where}")
     return error

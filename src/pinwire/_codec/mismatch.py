@@ -35,7 +35,7 @@ def explain(plan: ScatterPlan, target: object, value: object) -> str:
     differences = []
     for number in range(plan.target.count):
         wanted: pointer[ArrayInfo] = plan.target.leaves + number
-        name = ours.get(wanted.entry.place.low, "an array of the target")
+        name = ours.get(wanted.entry.key_hash.low, "an array of the target")
         if wanted.partner < 0:
             differences.append(f"{name} is {describe(wanted)}, but the message has no array there")
             continue
@@ -51,7 +51,7 @@ def explain(plan: ScatterPlan, target: object, value: object) -> str:
     for number in range(plan.message.count):
         sent = plan.message.leaves + number
         if sent.partner < 0 and sent.entry.role == REQUIRED:
-            name = theirs.get(sent.entry.place.low, "an array of the message")
+            name = theirs.get(sent.entry.key_hash.low, "an array of the message")
             differences.append(f"{name} is {describe(sent)}, but the target has no array there")
     more = len(differences) - MAX_SHOWN
     return "; ".join(differences[:MAX_SHOWN]) + (f"; and {more} more" if more > 0 else "")

@@ -27,19 +27,19 @@ cdef class Walk:
     cdef int step(self, int step) except -1
     cdef int record(self, int step, object value) except -1
     cdef bint visit_plain(self, object value) except -1
-    cdef int visit(self, object value, KeyHash place, int role) except -1
+    cdef int visit(self, object value, KeyHash key_hash, int role) except -1
     cdef int enter(self, object value) except -1
     cdef int visit_class(
-        self, int step, object registration, object value, KeyHash place, int role
+        self, int step, object registration, object value, KeyHash key_hash, int role
     ) except -1
     cdef bint pickle_whole(self, object items, Py_ssize_t count_at) except -1
     cdef bint is_object(self, object value) except -1
-    cdef int visit_object(self, object value, KeyHash place) except -1
+    cdef int visit_object(self, object value, KeyHash key_hash) except -1
     cdef int pickle(self, object value) except -1
     cdef int visit_key(self, object key, KeyHash parent) except -1
     cdef int visit_child(self, object key, object value, KeyHash parent, int role) except -1
-    cdef int visit_container(self, object value, KeyHash place, int role) except -1
-    cdef int visit_leaf(self, object value, KeyHash place, int role) except -1
+    cdef int visit_container(self, object value, KeyHash key_hash, int role) except -1
+    cdef int visit_leaf(self, object value, KeyHash key_hash, int role) except -1
 
 cdef int pack(Packed packed, object value, bint may_pickle, str name) except -1
 cdef int aim(Packed packed, object target, bint may_pickle) except -1

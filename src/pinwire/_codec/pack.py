@@ -248,13 +248,13 @@ class Walk:
         self.record(skeleton.VALUE, value)
         return True
 
-    def visit(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
+    def visit(self, value: object, key_hash: KeyHash, role: cython.int) -> cython.int:
         if not is_container(value):
             if is_registered(value):
                 return self.visit_class(
-                    skeleton.REGISTERED, REGISTERED[type(value)], value, place, role
+                    skeleton.REGISTERED, REGISTERED[type(value)], value, key_hash, role
                 )
-            return self.visit_leaf(value, place, role)
+            return self.visit_leaf(value, key_hash, role)
         self.items += len(value)
         if self.items > MANY_ITEMS and self.root is not None:
             root, self.root = self.root, None
@@ -263,7 +263,7 @@ class Walk:
         if self.items > MAX_ITEMS:
             raise LimitError(f"a structure may hold {cast(cython.int, MAX_ITEMS):,} items")
         self.enter(value)
-        self.visit_container(value, place, role)
+        self.visit_container(value, key_hash, role)
         self.depth -= 1
         return 0
 
@@ -282,7 +282,7 @@ class Walk:
         step: cython.int,
         registration: object,
         value: object,
-        place: KeyHash,
+        key_hash: KeyHash,
         role: cython.int,
     ) -> cython.int:
         self.enter(value)
@@ -297,11 +297,11 @@ class Walk:
             raise key_path.UnsendableError(text) from error
         self.record(step, name)
         if not self.visit_plain(flat):
-            self.visit(flat, place, role)
+            self.visit(flat, key_hash, role)
         self.depth -= 1
         return 0
 
-    def visit_container(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
+    def visit_container(self, value: object, key_hash: KeyHash, role: cython.int) -> cython.int:
         kind = type(value)
         count: cython.Py_ssize_t = 0
         count_at = len(self.values)  # set last, since another thread may change the length
@@ -309,7 +309,7 @@ class Walk:
             self.record(skeleton.LIST if kind is list else skeleton.TUPLE, None)
             for item in value:
                 if not self.visit_plain(item):
-                    self.visit_child(count, item, place, role)
+                    self.visit_child(count, item, key_hash, role)
                     if not count and self.pickle_whole(value, count_at):
                         return 0
                 count += 1
@@ -317,15 +317,15 @@ class Walk:
             self.record(skeleton.DICT if kind is dict else skeleton.ORDERED, None)
             for key, item in value.items():
                 if not self.packed.is_target and not self.visit_plain(key):
-                    self.visit_key(key, place)
+                    self.visit_key(key, key_hash)
                 if not self.visit_plain(item):
-                    self.visit_child(key, item, place, role)
+                    self.visit_child(key, item, key_hash, role)
                 count += 1
             if kind is not dict and not self.packed.is_target:
                 # PyTorch keeps the layer versions of a state dict in `_metadata`.
                 metadata = getattr(value, "_metadata", None)
                 if not self.visit_plain(metadata):
-                    self.visit(metadata, place, UNMATCHED)
+                    self.visit(metadata, key_hash, UNMATCHED)
         self.values[count_at] = count
         return 0
 
@@ -373,11 +373,11 @@ class Walk:
         self, key: object, value: object, parent: KeyHash, role: cython.int
     ) -> cython.int:
         try:
-            place = hash_under(parent, key)
+            key_hash = hash_under(parent, key)
             if self.names is not None:
                 self.trail.append(key)
-                self.names[place.low] = tuple(self.trail)
-            self.visit(value, place, role)
+                self.names[key_hash.low] = tuple(self.trail)
+            self.visit(value, key_hash, role)
             if self.names is not None:
                 self.trail.pop()
         except Exception:
@@ -387,21 +387,21 @@ class Walk:
             raise
         return 0
 
-    def visit_leaf(self, value: object, place: KeyHash, role: cython.int) -> cython.int:
+    def visit_leaf(self, value: object, key_hash: KeyHash, role: cython.int) -> cython.int:
         if self.names is not None:
             return 0
         if self.is_object(value):
             return self.pickle(value)
         header_at = self.packed.header.size + sizeof(ArrayEntry)
         try:
-            entry = self.packed.add_entry(value, place, role, True)
+            entry = self.packed.add_entry(value, key_hash, role, True)
         except TypeError as error:
             reraise_interrupt(error)
             if self.packed.is_target:
                 raise
             if objects.is_strings(value):
                 self.step(skeleton.STRINGS)
-                return self.visit(objects.split_strings(value), place, UNMATCHED)
+                return self.visit(objects.split_strings(value), key_hash, UNMATCHED)
             if not self.may_pickle:
                 raise
             return self.pickle(value)
@@ -411,7 +411,7 @@ class Walk:
             self.packed.has_objects |= entry < 0
             return 0
         if entry < 0:
-            return self.visit_object(value, place)
+            return self.visit_object(value, key_hash)
         if self.may_pickle:
             if self.arrays is None:
                 self.arrays = []
@@ -419,7 +419,7 @@ class Walk:
         weak = is_weak(cast(pointer[ArrayHeader], self.packed.header.data + header_at), value)
         return self.record(skeleton.WEAK if weak else skeleton.ARRAY, entry)
 
-    def visit_object(self, value: object, place: KeyHash) -> cython.int:
+    def visit_object(self, value: object, key_hash: KeyHash) -> cython.int:
         if self.may_pickle:
             if self.objects is None:
                 self.objects = set()
@@ -428,7 +428,7 @@ class Walk:
         registration = standard.find(value)
         if registration is None:
             raise key_path.UnknownClassError(value)
-        return self.visit_class(skeleton.STANDARD, registration, value, place, UNMATCHED)
+        return self.visit_class(skeleton.STANDARD, registration, value, key_hash, UNMATCHED)
 
     def pickle(self, value: object) -> cython.int:
         if self.failure is not None and value is self.failure[0]:

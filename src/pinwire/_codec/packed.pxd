@@ -31,7 +31,7 @@ cdef class Packed:
 
     cdef bint add_bare(self, object value) except -1
     cdef int begin_structure(self) except -1
-    cdef long add_entry(self, object value, KeyHash place, int role, bint may_tie) except -2
+    cdef long add_entry(self, object value, KeyHash key_hash, int role, bint may_tie) except -2
     cdef int end_structure(self, bytes skeleton) except -1
     cdef void clear(self) noexcept
 

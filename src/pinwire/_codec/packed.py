@@ -59,7 +59,7 @@ class Packed:
         return 0
 
     def add_entry(
-        self, value: object, place: KeyHash, role: cython.int, may_tie: bint
+        self, value: object, key_hash: KeyHash, role: cython.int, may_tie: bint
     ) -> cython.long:
         """Adds an array of a structure. Returns its entry number, or -1 if the value is no array.
 
@@ -88,7 +88,7 @@ class Packed:
         source = self.find_source(piece, entry_at + sizeof(ArrayEntry))
         if not may_tie:
             source = self.count
-        cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(place, source, role)
+        cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(key_hash, source, role)
         if self.is_target:
             self.arrays.append(value)
             self.check_target(value, address(view), self.count)

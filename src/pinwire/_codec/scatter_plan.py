@@ -55,7 +55,7 @@ class ScatterPlan:
         slots = cast(pointer[int32_t], extend_or_raise(address(self.index), 4 * size))
         memset(slots, -1, 4 * size)
         for number in range(self.target.count):
-            slot: uint64_t = self.target.leaves[number].entry.place.low % size
+            slot: uint64_t = self.target.leaves[number].entry.key_hash.low % size
             while slots[slot] >= 0:
                 slot = (slot + 1) % size
             slots[slot] = number
@@ -98,9 +98,9 @@ class ScatterPlan:
             return False
         if leaf.array_header.kind >= BYTES or leaf.array_header.kind == NUMPY_SCALAR:
             return False
-        if leaf.home == NULL:
+        if leaf.device_id == NULL:
             return self.device > 0 and leaf.entry.role != UNMATCHED
-        return self.device > 0 or leaf.home.kind != NEURON
+        return self.device > 0 or leaf.device_id.kind != NEURON
 
     def has_its_views(self) -> bint:
         if self.views == NULL or self.views.count != self.message.views or self.views.is_unmapped:
@@ -138,15 +138,15 @@ class ScatterPlan:
         return fits and paired == self.target.count
 
     def find_target(self, number: uint64_t) -> int64_t:
-        wanted = self.message.leaves[number].entry.place
+        wanted = self.message.leaves[number].entry.key_hash
         targets = self.target.leaves
-        if number < self.target.count and same_hash(targets[number].entry.place, wanted):
+        if number < self.target.count and same_hash(targets[number].entry.key_hash, wanted):
             return number
         if self.target.count < 2:
-            return 0 if self.target.count and same_hash(targets[0].entry.place, wanted) else -1
+            return 0 if self.target.count and same_hash(targets[0].entry.key_hash, wanted) else -1
         slots, size = cast(pointer[int32_t], self.index.data), self.index.size // 4
         slot: uint64_t = wanted.low % size
-        while slots[slot] >= 0 and not same_hash(targets[slots[slot]].entry.place, wanted):
+        while slots[slot] >= 0 and not same_hash(targets[slots[slot]].entry.key_hash, wanted):
             slot = (slot + 1) % size
         return slots[slot]
 

@@ -60,12 +60,12 @@ def make_mappable(packed: Packed) -> bint:
         reraise_interrupt(error)
         return False  # the message can still go by another method
     packed.holders.append(holder)
-    place = holder.cell.data
+    addr = holder.cell.data
     staged = cython.declare(Piece)
     for number in range(count):
         piece = pieces + number
         if piece.nbytes and not is_shared(piece, 0):
-            layout.set_flat(address(staged), place, piece.nbytes)
+            layout.set_flat(address(staged), addr, piece.nbytes)
             if piece.nbytes <= 128 << 10:
                 layout.copy_piece(address(staged), piece)
             else:
@@ -73,7 +73,7 @@ def make_mappable(packed: Packed) -> bint:
                     layout.copy_piece(address(staged), piece)
             free(piece.axes)
             piece[0] = staged
-            place += piece.nbytes
+            addr += piece.nbytes
     return True
 
 

@@ -101,27 +101,27 @@ def build_leaf(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
     kind = plan.message.leaves[number].array_header.kind
     if kind == inspection.BYTES or kind == inspection.BYTEARRAY:
         return build_bytes(plan, number, kept)
-    placed = plan.made.get(number) if plan.has_given else None
-    array = build_array(plan, number, kept) if placed is None else placement.wrap(placed, "")
+    on_device = plan.made.get(number) if plan.has_given else None
+    array = build_array(plan, number, kept) if on_device is None else placement.wrap(on_device, "")
     if kind == inspection.NUMPY_SCALAR:
         return array[()]
     if (
         kind == inspection.NUMPY
         or kind == inspection.RAW
-        or (kind == inspection.CUPY and placed is None)
+        or (kind == inspection.CUPY and on_device is None)
     ):
         return array
     module = "torch" if kind == inspection.TORCH else "jax" if kind == inspection.JAX else "cupy"
     try:
-        if placed is not None:
-            return placement.wrap(placed, module)
+        if on_device is not None:
+            return placement.wrap(on_device, module)
         return frameworks.to_torch(array) if kind == inspection.TORCH else frameworks.to_jax(array)
     except Exception as error:
         reraise_interrupt(error)
         missing = UnavailableError(
             f"the message holds arrays of {FRAMEWORKS[module]} ({module}), which cannot be made "
             f"here: {error}. This error's value is the message, with "
-            f"{'NumPy arrays' if placed is None else 'Tensors'} in their places"
+            f"{'NumPy arrays' if on_device is None else 'Tensors'} in their places"
         )
         missing.value = array
         raise missing from error
@@ -156,10 +156,10 @@ def build_view(plan: ScatterPlan, leaf: pointer[ArrayInfo], dtype: object) -> ob
     strides = cython.declare(int64_t[MAX_AXES])
     if not layout.find_strides(piece, leaf.itemsize, leaf.array_header.ndim, leaf.shape, strides):
         raise MalformedError
-    sight = imported.see(plan.views, leaf.view)
+    owner = imported.see(plan.views, leaf.view)
     writable: bint = leaf.array_header.kind == inspection.TORCH  # PyTorch has no read-only tensors
     return array_over(
-        piece.base, sight, dtype, leaf.array_header.ndim, leaf.shape, strides, writable
+        piece.base, owner, dtype, leaf.array_header.ndim, leaf.shape, strides, writable
     )
 
 

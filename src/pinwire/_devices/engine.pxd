@@ -66,7 +66,7 @@ cdef class Event:
     cdef Outcome query(self, bint* complete) noexcept nogil
 
 cdef class Locator:
-    cdef uint64_t generation_at(self, uint64_t place) noexcept nogil
+    cdef uint64_t generation_at(self, uint64_t addr) noexcept nogil
 
 
 cdef inline Outcome outcome_of(const char* call, int code) noexcept nogil:

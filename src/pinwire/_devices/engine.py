@@ -86,7 +86,7 @@ class Event:
 class Locator:
     """Tells quickly whether an allocation that `Backend.find` has described is still there."""
 
-    def generation_at(self, place: uint64_t) -> uint64_t:
+    def generation_at(self, addr: uint64_t) -> uint64_t:
         """Returns the generation of the allocation that holds the address, or 0 if it is unknown.
 
         The address may be on any device of this kind.

@@ -51,9 +51,9 @@ class Host(Backend):
         ctypes.memmove(target, source, nbytes)  # which releases the GIL
 
     def pin(self, address: int, length: int) -> Pin:
-        ledger = mlock.ledger()
-        ledger.lock(address, address + length)
-        return Pin(address, length, address, ledger)
+        counts = mlock.lock_counts()
+        counts.lock(address, address + length)
+        return Pin(address, length, address, counts)
 
     def unpin(self, pin: Pin) -> None:
         cast(mlock.LockCounts, pin.token).unlock(pin.address, pin.address + pin.length)

@@ -90,13 +90,13 @@ class _Refused(Exception):
     """Carries the errno of `mlock`."""
 
 
-_ledgers: dict[int, LockCounts] = {}
+_by_generation: dict[int, LockCounts] = {}
 
 
-def ledger() -> LockCounts:
+def lock_counts() -> LockCounts:
     """Returns this process's lock counts. A forked child starts with new ones."""
     generation = current_generation()
-    return _ledgers.get(generation) or _ledgers.setdefault(generation, LockCounts())
+    return _by_generation.get(generation) or _by_generation.setdefault(generation, LockCounts())
 
 
 def limit() -> int | None:

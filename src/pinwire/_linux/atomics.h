@@ -81,9 +81,9 @@ static inline void pw_lock_releasing_gil(pw_mutex *m) {
         pw_pause();
         spins--;
     }
-    const struct timespec patience = {0, 5000000};
+    const struct timespec timeout = {0, 5000000};
     while (!spins && pw_swap(&m->state, 2)) {
-        if (syscall(SYS_futex, &m->state, FUTEX_WAIT_PRIVATE, 2, &patience, NULL, 0) &&
+        if (syscall(SYS_futex, &m->state, FUTEX_WAIT_PRIVATE, 2, &timeout, NULL, 0) &&
             errno == ETIMEDOUT) {
             /* Retake the GIL before the mutex, so that the mutex is never held while waiting for
              * the GIL. */

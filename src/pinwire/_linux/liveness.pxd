@@ -10,7 +10,7 @@ cdef struct LivenessPage:
     uint32_t offset  # where in `mutex` the kernel sets FUTEX_OWNER_DIED
     uint32_t held
     uint64_t nonce   # a peer reads this by CMA, to check that CMA reaches the right process
-    uint64_t home    # the address of this page in its owner
+    uint64_t owner_address    # the address of this page in its owner
 
 cdef int own_descriptor
 cdef LivenessPage* own

@@ -39,7 +39,7 @@ def prepare() -> cython.int:
     if own == NULL:
         raise OSError(errno.errno, f"cannot map {LIVENESS_PAGE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
-    own.home = cast(uint64_t, own)
+    own.owner_address = cast(uint64_t, own)
     try:
         fcntl.fcntl(own_descriptor, F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
     except OSError as error:

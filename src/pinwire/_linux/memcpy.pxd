@@ -1,4 +1,4 @@
 cdef extern from "pinwire/_linux/memcpy.h" nogil:
     void copy_nontemporal "pw_copy_nontemporal"(char* target, const char* source, size_t size)
     void copy_cached "pw_copy"(char* target, const char* source, size_t size)
-    void prefetch "__builtin_prefetch"(const char* place)
+    void prefetch "__builtin_prefetch"(const char* addr)

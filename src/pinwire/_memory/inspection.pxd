@@ -17,7 +17,7 @@ cdef enum:
 cdef struct View:
     Piece piece
     int kind
-    const char* home   # a device array's packed DeviceId, valid while its device is in use
+    const char* device_id   # a device array's packed DeviceId, valid while its device is in use
     bint writable
     int code           # 0 if the dtype travels as text
     const char* text   # the dtype's text, valid only until Python code next runs

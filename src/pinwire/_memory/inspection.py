@@ -156,16 +156,16 @@ def inspect_cupy(array: object, view: pointer[View]) -> object:
 @cython.cfunc
 def inspect_own(tensor: object, view: pointer[View]) -> object:
     """Inspects a `pinwire.Tensor`, which may be in use on any stream."""
-    placed = tensor._placed
-    device = placed.backend.device
+    array = tensor._array
+    device = array.backend.device
     if device.kind == "cpu":
-        return inspect_numpy(placed.host_view(), view, NUMPY)
-    placed.backend.check()
+        return inspect_numpy(array.host_view(), view, NUMPY)
+    array.backend.check()
     strides = cython.declare(int64_t[MAX_AXES])
     view.kind, view.writable = NUMPY, True
-    read_layout(view, strides, placed.shape, placed.strides, placed.dtype)
-    found = inspect_device(view, device.kind, device.number, placed.address, strides, placed.dtype)
-    found.owner, found.stream = placed.owner, interfaces.EVERY_STREAM
+    read_layout(view, strides, array.shape, array.strides, array.dtype)
+    found = inspect_device(view, device.kind, device.number, array.address, strides, array.dtype)
+    found.owner, found.stream = array.owner, interfaces.EVERY_STREAM
     return found
 
 
@@ -222,7 +222,7 @@ def inspect_device(
         kind, number, start, view.itemsize, view.ndim, view.shape, strides, view.structure
     )
     device: cython.int = array.accelerator.number
-    view.home = PyBytes_AS_STRING(array.accelerator.home)
+    view.device_id = PyBytes_AS_STRING(array.accelerator.device_id)
     set_dtype(view, dtype)
     data = cast(p_char, 0 if array.first is None else start)
     layout.describe(address(view.piece), data, view.itemsize, view.ndim, view.shape, strides)

@@ -37,7 +37,7 @@ cdef struct Spin:
     int64_t limit
     int64_t budget
     int misses
-    int patience
+    int max_misses
 
 cdef struct Settings:
     uint64_t eager_limit
@@ -111,7 +111,7 @@ cdef struct DeviceSide:
     List deferred_receives
     IpcCache* device_cache
     uint64_t unmappable  # a bit for each hidden device of the peer that failed to map
-    bint heard           # the link has been asked whether the peer is this process
+    bint knows_peer           # the link has been asked whether the peer is this process
 
 # Owned by rma.py.
 cdef struct RmaSide:

@@ -139,11 +139,11 @@ def count_fallback(channel: Channel, reason: cython.int, report: bint) -> cython
 
 def send_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     """Queues a control frame. It never waits for room, since two sides that did could deadlock."""
-    place = extend(address(channel.control_queue), sizeof(ControlFrame))
-    if place == NULL:
+    added = extend(address(channel.control_queue), sizeof(ControlFrame))
+    if added == NULL:
         fail(channel, NO_MEMORY, b"a control frame of 32 bytes")
     else:
-        memcpy(place, control, sizeof(ControlFrame))
+        memcpy(added, control, sizeof(ControlFrame))
 
 
 def write_controls(channel: Channel) -> cython.void:

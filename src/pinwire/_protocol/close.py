@@ -44,7 +44,7 @@ def stop_receiving(channel: Channel) -> bint:
     return first
 
 
-def part(channel: Channel, patience: int64_t) -> link.Delivery:
+def part(channel: Channel, timeout_ns: int64_t) -> link.Delivery:
     """Announces a clean close, and sleeps at most once for the peer to get what was sent."""
     lock(address(channel.mutex))
     delivery: link.Delivery = link.DELIVERED
@@ -53,11 +53,11 @@ def part(channel: Channel, patience: int64_t) -> link.Delivery:
             engine.end_channel(channel, CLOSED_HERE)
             channel.link.announce(link.CLOSED)
         delivery = channel.link.delivery()
-    if delivery == link.UNDER_WAY and patience > 0:
+    if delivery == link.UNDER_WAY and timeout_ns > 0:
         ticket = channel.link.prepare_sleep()
         channel.waiters += 1
         unlock_channel(channel)
-        channel.link.sleep(ticket, patience)
+        channel.link.sleep(ticket, timeout_ns)
         lock(address(channel.mutex))
         channel.waiters -= 1
     unlock_channel(channel)

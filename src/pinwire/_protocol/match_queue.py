@@ -35,10 +35,10 @@ def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
     insert_by_age(address(queue.nodes), node, near)
     if node.next != NULL:
         queue.returned = node
-    place = find_place(queue, node.tag)
-    oldest = place[0]
+    link = find_place(queue, node.tag)
+    oldest = link[0]
     if oldest == NULL:
-        node.twin_prev = node.twin_next = place[0] = node
+        node.twin_prev = node.twin_next = link[0] = node
         node.chain = NULL
         queue.tags += 1
         if queue.tags > queue.bucket_mask + 4:
@@ -47,7 +47,7 @@ def enqueue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
     before = oldest.twin_prev
     if node.order < oldest.order:
         node.chain = oldest.chain
-        place[0] = node
+        link[0] = node
     elif node.order < before.order:
         before = twin_before(node, oldest, near)
     node.twin_prev, node.twin_next = before, before.twin_next
@@ -77,9 +77,9 @@ def dequeue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
     if queue.returned == node:
         queue.returned = NULL
     remove(address(queue.nodes), node)
-    place = find_place(queue, node.tag)
+    link = find_place(queue, node.tag)
     if node.twin_next == node:
-        place[0] = node.chain
+        link[0] = node.chain
         queue.tags -= 1
         if queue.tags == 0 and queue.buckets != NULL:
             free(queue.buckets)
@@ -87,9 +87,9 @@ def dequeue(queue: pointer[Queue], node: pointer[Node]) -> cython.void:
         return
     node.twin_prev.twin_next = node.twin_next
     node.twin_next.twin_prev = node.twin_prev
-    if place[0] == node:
+    if link[0] == node:
         node.twin_next.chain = node.chain
-        place[0] = node.twin_next
+        link[0] = node.twin_next
 
 
 def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
@@ -101,16 +101,16 @@ def oldest_with(queue: pointer[Queue], tag: Tag) -> pointer[Node]:
 @cython.exceptval(check=False)
 def find_place(queue: pointer[Queue], tag: Tag) -> pointer[pointer[Node]]:
     """Returns the pointer to the tag's oldest node, or the NULL one at the end of its bucket."""
-    place = address(queue.only_bucket)
+    link = address(queue.only_bucket)
     if queue.buckets != NULL:
         # Consecutive tags stay neighbours in memory; the other bits are mixed.
         odd: uint64_t = 0x9E3779B97F4A7C15
         mixed: uint64_t = ((tag.low >> 6) + tag.high * odd) * odd
         mixed = (mixed ^ mixed >> 32) * odd
-        place = queue.buckets + ((tag.low + (mixed >> 32)) & queue.bucket_mask)
-    while place[0] != NULL and (place[0].tag.low != tag.low or place[0].tag.high != tag.high):
-        place = address(place[0].chain)
-    return place
+        link = queue.buckets + ((tag.low + (mixed >> 32)) & queue.bucket_mask)
+    while link[0] != NULL and (link[0].tag.low != tag.low or link[0].tag.high != tag.high):
+        link = address(link[0].chain)
+    return link
 
 
 @cython.cfunc
@@ -126,8 +126,8 @@ def grow(queue: pointer[Queue]) -> cython.void:
     queue.buckets, queue.bucket_mask, queue.only_bucket = buckets, count - 1, NULL
     node = queue.nodes.first
     while node != NULL:
-        place = find_place(queue, node.tag)
-        if place[0] == NULL:
+        link = find_place(queue, node.tag)
+        if link[0] == NULL:
             node.chain = NULL
-            place[0] = node
+            link[0] = node
         node = node.next

@@ -125,13 +125,13 @@ class SocketZeroCopy(ZeroCopyOps):
     def send(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
         # Whatever the kernel does not take must be copied, so wait until the socket is writable.
         outgoing = address(cast(SocketLink, self.link).outgoing)
-        place: p_char = NULL
+        addr: p_char = NULL
         if tcp.look(cast(SocketLink, self.link).descriptor, POLLOUT):
-            place = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
-        if place == NULL:
+            addr = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
+        if addr == NULL:
             cast(SocketLink, self.link).waker.wants_room = True
             return False
-        memcpy(place, frame, FRAME_ALIGNMENT)
+        memcpy(addr, frame, FRAME_ALIGNMENT)
         send_buffer.commit(outgoing, Prefix(FRAME_ALIGNMENT, BULK, size))
         send_buffer.send_zcopy(outgoing, runs, count)
         cast(SocketLink, self.link).wrote = True

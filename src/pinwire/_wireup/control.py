@@ -36,11 +36,11 @@ class Exchange:
     is_self: bool = False
     is_forced: bool = False  # either side insists on one transport
 
-    def say(self, **message: object) -> None:
+    def send(self, **message: object) -> None:
         text = json.dumps(message).encode()
         self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
 
-    def hear(self) -> Generator[None, None, dict[str, Any]]:
+    def receive(self) -> Generator[None, None, dict[str, Any]]:
         """Receives the peer's next control message. Read its fields with `field`."""
         (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
         if size > MAX_MESSAGE:

@@ -28,8 +28,8 @@ def _set_up_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
 
 # The best transport comes first. Both sides try each in turn, until one gives a link.
 TRANSPORTS: dict[str, Callable[[Exchange], Generator[float | None, None, LinkOrReason]]] = {
-    "shm": over_shm.meet,
-    "fabric": over_fabric.meet,
+    "shm": over_shm.set_up,
+    "fabric": over_fabric.set_up,
     "socket": _set_up_socket,
 }
 
@@ -69,12 +69,12 @@ def connect(
             exchange = Exchange(sock, options, role == "client", terms.secret, cleanup)
             make_link = yield from _choose(exchange)
             if exchange.is_client:
-                exchange.say()
-            yield from exchange.hear()
+                exchange.send()
+            yield from exchange.receive()
             peer = address if exchange.is_client else _peer_of(sock)
             if not exchange.is_client:
                 before_welcome()
-                exchange.say()
+                exchange.send()
             connection = adopt(make_link, terms, peer)
     except BaseException:
         if connection is not None:  # Ctrl-C came during the cleanup
@@ -86,8 +86,8 @@ def connect(
 def _choose(exchange: Exchange) -> Generator[float | None, None, Callable[[], Link]]:
     token = _tokens.setdefault(fork.current_generation(), os.urandom(16).hex())
     ours = exchange.options.transport
-    exchange.say(transport=ours, present=list(TRANSPORTS), process=token)
-    message = yield from exchange.hear()
+    exchange.send(transport=ours, present=list(TRANSPORTS), process=token)
+    message = yield from exchange.receive()
     theirs, exchange.is_self = field(message, "transport", str), message.get("process") == token
     present = [name for name in TRANSPORTS if name in field(message, "present", list)]
     exchange.is_forced = (ours, theirs) != ("auto", "auto")

@@ -26,7 +26,7 @@ def check(options: Options) -> None:
         raise UnavailableError(f"{error}. Other transports present: shm, socket") from None
 
 
-def meet(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
+def set_up(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
     choice = yield from _agree(exchange)
     if isinstance(choice, str):
         return choice
@@ -42,12 +42,12 @@ def meet(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
         card = packets.card
     except UnavailableError as error:
         trouble = f"{choice.name}: {error}"
-    exchange.say(card=card.hex(), trouble=trouble)
-    message = yield from exchange.hear()
+    exchange.send(card=card.hex(), trouble=trouble)
+    message = yield from exchange.receive()
     if trouble or field(message, "trouble", str):
         return trouble or f"at the peer, {message['trouble']:.300}"
     try:
-        packets.meet(bytes.fromhex(field(message, "card", str)))
+        packets.set_peer(bytes.fromhex(field(message, "card", str)))
     except ValueError as error:
         reraise_interrupt(error)
         raise ProtocolError("the peer sent a libfabric address that makes no sense") from None
@@ -60,8 +60,8 @@ def meet(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
 def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
     """Returns the client's first provider that the listener has too, or why there is none."""
     options, trouble = exchange.options, ""
-    exchange.say(named=options.provider is not None)
-    forced = field((yield from exchange.hear()), "named", bool) or exchange.is_forced
+    exchange.send(named=options.provider is not None)
+    forced = field((yield from exchange.receive()), "named", bool) or exchange.is_forced
     host = exchange.sock.getsockname()[0]
     if "." in host:
         host = host.removeprefix("::ffff:")  # an IPv4 peer of a listener at [::]
@@ -70,8 +70,8 @@ def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
     except UnavailableError as error:
         found, trouble = [], str(error)
     ours = {providers.label(choice): choice for choice in found}
-    exchange.say(providers=list(ours))
-    theirs = [str(label)[:40] for label in field((yield from exchange.hear()), "providers", list)]
+    exchange.send(providers=list(ours))
+    theirs = [str(label)[:40] for label in field((yield from exchange.receive()), "providers", list)]
     for label in ours if exchange.is_client else theirs:
         if label in ours and label in theirs:
             return ours[label]
@@ -97,8 +97,8 @@ def _connect(exchange: Exchange, packets: "Packets") -> Generator[float | None, 
             trouble = str(error)
         if time.monotonic() > deadline:
             trouble = "no packet came through; a firewall may be closing the provider's ports"
-        exchange.say(done=done, trouble=trouble)
-        message = yield from exchange.hear()
+        exchange.send(done=done, trouble=trouble)
+        message = yield from exchange.receive()
         trouble = trouble or field(message, "trouble", str)[:300]
         if trouble or (done and field(message, "done", bool)):
             return trouble

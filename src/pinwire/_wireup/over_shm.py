@@ -20,7 +20,7 @@ _ELSEWHERE = "the peer is on another host, or in another network namespace"
 _MAX_CALLERS = 16
 
 
-def meet(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
+def set_up(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
     name = b"\0pinwire-tcp/" + exchange.derive("door")[:16].hex().encode()
     end = yield from (_as_client if exchange.is_client else _as_server)(exchange, name)
     return _ELSEWHERE if end is None else lambda: ShmLink(end, exchange.options.faults)
@@ -32,15 +32,15 @@ def _as_server(exchange: Exchange, name: bytes) -> Generator[None, None, End | N
         door = exchange.hold(Socket(socket.AF_UNIX))
         door.bind(name)
         door.listen(_MAX_CALLERS)
-    exchange.say()
-    if field((yield from exchange.hear()), "knocked", bool) and door is not None:
+    exchange.send()
+    if field((yield from exchange.receive()), "knocked", bool) and door is not None:
         sock = _admit(exchange, door)
     if sock is not None:
         end = create_end(sock)
         exchange.cleanup.callback(end.close)
         sock.sendall(exchange.derive("server"), socket.MSG_NOSIGNAL)
         handshake.send_end(end)
-    exchange.say(admitted=end is not None)
+    exchange.send(admitted=end is not None)
     return end
 
 
@@ -57,15 +57,15 @@ def _admit(exchange: Exchange, door: socket.socket) -> socket.socket | None:
 
 
 def _as_client(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:
-    yield from exchange.hear()
+    yield from exchange.receive()
     knocked = False
     with suppress(ConnectionError, BlockingIOError, PermissionError):
         sock = exchange.hold(Socket(socket.AF_UNIX))
         sock.connect(name)
         sock.sendall(exchange.derive("client"), socket.MSG_NOSIGNAL)
         knocked = True
-    exchange.say(knocked=knocked)
-    if not field((yield from exchange.hear()), "admitted", bool):
+    exchange.send(knocked=knocked)
+    if not field((yield from exchange.receive()), "admitted", bool):
         return None
     if not (knocked and _proves(sock, exchange.derive("server"))):
         raise ConnectionResetError("the listener's Unix socket is not its own")

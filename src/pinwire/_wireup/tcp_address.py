@@ -65,9 +65,9 @@ class HostAddress:
         """Listens at the host's first local address. Returns the socket and its bound address."""
         try:
             *others, last = self._places(0)
-            for place in others:
+            for candidate in others:
                 try:
-                    return self._listen_at(place)
+                    return self._listen_at(candidate)
                 except OSError as error:
                     reraise_interrupt(error)
                     if error.errno not in _MAY_PASS:
@@ -85,16 +85,16 @@ class HostAddress:
     def dial(self, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
         """Connects without blocking. A ConnectionError means that another try may succeed."""
         *others, last = yield from self._look_up(deadline)
-        for place in others:
+        for candidate in others:
             with suppress(ConnectionError):
-                return (yield from _dial(place, Deadline(deadline.at_most(_TIMEOUT_FOR_EACH))))
+                return (yield from _dial(candidate, Deadline(deadline.at_most(_TIMEOUT_FOR_EACH))))
         return (yield from _dial(last, deadline))
 
-    def _listen_at(self, place: SocketAddress) -> tuple[socket.socket, "HostAddress"]:
-        sock = Socket(place.family)
+    def _listen_at(self, candidate: SocketAddress) -> tuple[socket.socket, "HostAddress"]:
+        sock = Socket(candidate.family)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a restart
-            sock.bind(place.where)
+            sock.bind(candidate.where)
             sock.listen(socket.SOMAXCONN)
         except BaseException:
             sock.close()
@@ -147,14 +147,14 @@ def _is_host(host: str) -> bool:
     return all(letter.isalnum() or letter in ".-_:%" for letter in host)
 
 
-def _dial(place: SocketAddress, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
+def _dial(candidate: SocketAddress, deadline: Deadline) -> Generator[Pause, None, socket.socket]:
     sock = None
     try:
-        sock = Socket(place.family)
+        sock = Socket(candidate.family)
         fork.close_on_fork(sock.fileno())
         sock.setblocking(False)
         with suppress(BlockingIOError):
-            sock.connect(place.where)
+            sock.connect(candidate.where)
         poller = select.poll()
         poller.register(sock, select.POLLOUT)
         while not poller.poll(0):
@@ -163,7 +163,7 @@ def _dial(place: SocketAddress, deadline: Deadline) -> Generator[Pause, None, so
             yield sock, deadline.at_most(0.05)  # the listener's first bytes end the wait early
         if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
-        if sock.getsockname() == place.where:  # the socket has connected to itself
+        if sock.getsockname() == candidate.where:  # the socket has connected to itself
             raise ConnectionRefusedError
     except BaseException as error:
         if sock is not None:

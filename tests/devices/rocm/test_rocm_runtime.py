@@ -57,7 +57,7 @@ tensor, region = domain.allocate(3), domain.register(bytearray(9))
 domain.copy(tensor, b"abc")
 print(tensor.numpy().tobytes().decode())
 # A free that comes after the interpreter has gone, and is reported to pinwire.
-tensor._placed.backend.find(tensor.address)
+tensor._array.backend.find(tensor.address)
 free = ctypes.CDLL("libhsa-runtime64.so.1").hsa_amd_memory_pool_free
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
 ctypes.CDLL(None).__cxa_atexit(free, ctypes.c_void_p(tensor.address), None)"""

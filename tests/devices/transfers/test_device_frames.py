@@ -27,9 +27,9 @@ STAGE, CHARTED, PASSING, SIZE = 6, 128, 1, 4096
 
 
 def record(handle=b"", length=2 * MIB, size=None, base=1 << 40, staging=0):
-    home = registry.register_backend(backend_for("cuda:0")).home
+    device_id = registry.register_backend(backend_for("cuda:0")).device_id
     size = len(handle) if size is None else size
-    return struct.pack("24sQQQII64s", home, base, length, 1, size, staging, handle)
+    return struct.pack("24sQQQII64s", device_id, base, length, 1, size, staging, handle)
 
 
 def stretch(reach=MAPPABLE, source=0, address=0, run=SIZE, nbytes=SIZE, axes=(), indexed=0):
@@ -43,7 +43,7 @@ def chart(*stretches, records=None, index=(), counts=None):
     return legend + b"".join(records) + struct.pack(f"{len(index)}q", *index) + b"".join(stretches)
 
 
-def offer(peer, text):
+def send_rts(peer, text):
     peer.poke(r.SLOTS, 1 << 3)
     peer.write(MESSAGES, r.start(form(SIZE) + text, SIZE, flags=r.RTS | CHARTED, address=len(text)))
     peer.call()
@@ -55,8 +55,8 @@ def answers(peer):
     return [tuple(peer.memory[at + 8 : at + 10]) for at in starts if any(peer.memory[at : at + 4])]
 
 
-def await_answer(peer, kind, way=0):
-    assert eventually(lambda: (kind, way) in answers(peer), 5), answers(peer)
+def await_answer(peer, kind, method=0):
+    assert eventually(lambda: (kind, method) in answers(peer), 5), answers(peer)
 
 
 def stranger(listener):
@@ -112,7 +112,7 @@ def test_a_chart_that_makes_no_sense_ends_the_connection_before_any_copy(rogues)
             "an index past the end": chart(stretch(axes=[(1, SIZE)], indexed=1), index=[512]),
         }.items():
             with new() as peer:
-                offer(peer, text)
+                send_rts(peer, text)
                 with pytest.raises(pinwire.ProtocolError, match="source map"):
                     peer.victim.recv_into(target, timeout=5)
                 assert is_exactly(np.full(SIZE, GUARD, np.uint8)), name
@@ -134,7 +134,7 @@ def test_memory_that_cannot_be_mapped_is_asked_for_as_a_stream(rogues):
             before = descriptors().total()
             with new() as peer:
                 request = peer.victim.irecv_into(target)
-                offer(peer, chart(stretch(), records=[record(**fields)]))
+                send_rts(peer, chart(stretch(), records=[record(**fields)]))
                 if descriptor is not None:
                     await_answer(peer, WANT)
                     if descriptor:
@@ -192,11 +192,11 @@ def test_a_receiver_that_asks_for_what_was_not_offered(rogues):
             (plain, note(WANT, offset=2**64 - 1)),
             (pattern(LARGE), note(WANT)),
             (plain, note(OPENED, slot=2)),
-            (plain, note(r.CTS, way=r.PUT, value=8)),
-            (plain, note(r.CTS, way=STAGE, value=8)),  # it has no staging buffer
-            (pattern(LARGE), note(r.CTS, way=STAGE, value=8)),
-            (staged, note(r.CTS, way=STAGE, value=33 * MIB)),
-            (staged, note(r.CTS, way=STAGE, offset=40 * MIB - 1, value=2)),
+            (plain, note(r.CTS, method=r.PUT, value=8)),
+            (plain, note(r.CTS, method=STAGE, value=8)),  # it has no staging buffer
+            (pattern(LARGE), note(r.CTS, method=STAGE, value=8)),
+            (staged, note(r.CTS, method=STAGE, value=33 * MIB)),
+            (staged, note(r.CTS, method=STAGE, offset=40 * MIB - 1, value=2)),
         ]:
             with new() as peer, pytest.raises(pinwire.ProtocolError):
                 request = peer.victim.isend(source)
@@ -234,7 +234,7 @@ def test_a_damaged_chart_of_real_memory_never_reaches_past_it(duet):
                 for _ in range(turn and dice.randint(1, 2)):
                     text[dice.randrange(len(text))] = dice.choice([0, 1, 4, 16, 128, 255])
                 with stranger(listener) as peer:
-                    offer(peer, bytes(text))
+                    send_rts(peer, bytes(text))
                     try:
                         endings.add(
                             peer.victim.recv_into(target, timeout=0.005 if turn else 5).path

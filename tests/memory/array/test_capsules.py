@@ -118,9 +118,9 @@ for dtype in {COMMON + NARROW}:
 @pytest.mark.parametrize("version", VERSIONS)
 def test_memory_lasts_as_long_as_the_capsule_or_its_consumer(version, consume):
     tensor = tensor_like(VALUES)
-    memory, references = weakref.ref(tensor._placed.owner), sys.getrefcount(tensor._placed)
+    memory, references = weakref.ref(tensor._array.owner), sys.getrefcount(tensor._array)
     consume(tensor.__dlpack__(max_version=version))
-    remaining = sys.getrefcount(tensor._placed)
+    remaining = sys.getrefcount(tensor._array)
     assert remaining == references
     holder = consume(tensor.__dlpack__(max_version=version))
     del tensor
@@ -132,7 +132,7 @@ def test_memory_lasts_as_long_as_the_capsule_or_its_consumer(version, consume):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_deleter_runs_on_a_thread_that_python_never_saw(version):
     tensor = tensor_like(VALUES)
-    memory, found = weakref.ref(tensor._placed.owner), read(tensor.__dlpack__(max_version=version))
+    memory, found = weakref.ref(tensor._array.owner), read(tensor.__dlpack__(max_version=version))
     python.PyCapsule_SetName(ctypes.py_object(found.capsule), b"used_dltensor")
     del tensor, found.capsule
     assert memory() is not None
@@ -175,7 +175,7 @@ def test_copy(device):
     other = read(part.__dlpack__(max_version=(1, 0), copy=True))
     assert (other.flags, other.strides, tuple(other.device)) == (2, [3, 1], here)
     values = np.empty((4, 3), np.float32)
-    part._placed.backend.copy(values.ctypes.data, other.data, values.nbytes)
+    part._array.backend.copy(values.ctypes.data, other.data, values.nbytes)
     assert other.data != part.address and (values == VALUES[:, ::2]).all()
 
 

@@ -79,7 +79,7 @@ def test_numpy_copies_and_asarray_views():
 
 def test_memory_lasts_until_the_last_slice_is_gone():
     tensor = tensor_like(VALUES, "cuda")
-    blocks, part = tensor._placed.backend.blocks, tensor[1:]
+    blocks, part = tensor._array.backend.blocks, tensor[1:]
     del tensor
     assert len(blocks) == 1
     del part

@@ -112,6 +112,6 @@ def test_an_owner_stopped_inside_its_share(wire, ending):
 def test_a_share_outside_the_message_is_a_protocol_error(wire, share):
     with Rogue(wire.listen()) as peer:
         request = peer.victim.isend(pattern(MIB))
-        peer.write(CONTROL, note(r.CTS, way=MAPPED_SPLIT, **share))
+        peer.write(CONTROL, note(r.CTS, method=MAPPED_SPLIT, **share))
         with pytest.raises(pinwire.ProtocolError, match="past the end"):
             request.wait(PATIENCE)

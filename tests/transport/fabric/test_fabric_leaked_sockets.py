@@ -21,8 +21,8 @@ def test_a_handshake_may_end_at_any_step(wire, steps):
     (choice,) = providers.candidates("127.0.0.1", True, wire.options["provider"])
     before = leaks.descriptors()
     sides = [Packets(FabricDomain(choice)), Packets(FabricDomain(choice))]
-    sides[0].meet(sides[1].card)
-    sides[1].meet(sides[0].card)
+    sides[0].set_peer(sides[1].card)
+    sides[1].set_peer(sides[0].card)
     for step in range(steps):
         sides[step % 2].greet()
     sides.clear()

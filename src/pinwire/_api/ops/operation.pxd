@@ -52,7 +52,7 @@ cdef class Operation(Held):
     cdef int snapshot(self) except -1
     cdef int watch_storages(self, list holders, object bare) except -1
     cdef int prepare_receive(self, Selector* selector, object device) except -1
-    cdef int aim(self, object target, bint partial, int64_t deadline) except -1
+    cdef int set_target(self, object target, bint partial, int64_t deadline) except -1
     cdef void post(self, bint attended) noexcept
     cdef object run(self, int64_t deadline, object timeout)
     cdef bint withdraw(self) except -1

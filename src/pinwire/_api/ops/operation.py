@@ -187,7 +187,7 @@ class Operation(Held):
         )
         return 0
 
-    def aim(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
+    def set_target(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
         pack.aim(self.packed, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.recv.fills = True, target, True
         if self.packed.count > 1:
@@ -383,8 +383,8 @@ class Operation(Held):
                 PyErr_CheckSignals()
         lost = staging.finish(self.packed, self.plan)
         if lost:
-            place = self.plan.target.leaves[lost - 1].entry.place.low
-            name = pack.paths_by_hash(self.target, "target").get(place, "an array of the target")
+            key = self.plan.target.leaves[lost - 1].entry.key_hash.low
+            name = pack.paths_by_hash(self.target, "target").get(key, "an array of the target")
             self.faulted = True
             raise ValueError(
                 f"{self.endpoint.name}: {name} overlaps itself or another array of the target, and "

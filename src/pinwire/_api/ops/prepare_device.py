@@ -145,8 +145,8 @@ def prepare_downloads(channel: Channel, plan: ScatterPlan) -> cython.int:
     """
     if channel.closing:  # nothing would release the engine
         return 0
-    for home in device_alloc.sender_devices(plan):
-        backend = placement.in_use(home)
+    for device_id in device_alloc.sender_devices(plan):
+        backend = placement.in_use(device_id)
         if backend is not None:
             copier_of(channel, True).prepare(registry.register_backend(backend).number)
     return 0

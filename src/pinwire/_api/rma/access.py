@@ -74,7 +74,7 @@ def ask_if_open(endpoint: Endpoint, terms: object, timeout: object) -> None:
     reading(endpoint, terms, first_rows(0), RmaExchange()).run(read_deadline(timeout), timeout)
 
 
-def peer_is_stopped(endpoint: Endpoint) -> bool:
+def peer_is_halted(endpoint: Endpoint) -> bool:
     """Whether all the peer's threads are stopped, asleep or dead. False if that is unknown."""
     pid: cython.int = visible_pid(endpoint)
     return pid != 0 and process.is_halted(pid)

@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinwire._api.request import Request
-from pinwire._api.rma.access import peer_is_stopped
+from pinwire._api.rma.access import peer_is_halted
 from pinwire._api.wait import Waitable, wait
 from pinwire._linux import fork
 from pinwire._linux.poller import EventFd
@@ -86,7 +86,7 @@ class Reply(NamedTuple):
     def finish(self) -> None:
         """Waits while the caller receives the reply. If the caller stalls, sends a copy instead."""
         request, start, allowed = self.request, time.monotonic(), _STALLED
-        while not request._finish_by(0.002) and not peer_is_stopped(request._endpoint):
+        while not request._finish_by(0.002) and not peer_is_halted(request._endpoint):
             allowed = max(allowed, request._grace())
             if time.monotonic() > start + allowed:
                 break

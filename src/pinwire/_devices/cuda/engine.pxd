@@ -57,4 +57,4 @@ cdef class CudaEngine(Engine):
     cdef Outcome open_descriptor(self, int fd, uint64_t length, uint64_t* base) noexcept nogil
 
 cdef class CudaLocator(Locator):
-    cdef uint64_t generation_at(self, uint64_t place) noexcept nogil
+    cdef uint64_t generation_at(self, uint64_t addr) noexcept nogil

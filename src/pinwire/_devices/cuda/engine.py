@@ -231,11 +231,11 @@ class CudaEngine(Engine):
 
         Mapping a page costs as much as many copies, so a message maps at most one.
         """
-        place = cast(uint64_t, target)
-        start: uint64_t = place - place % PAGE
-        if self.mappings is None or size > MAX_WRITTEN or place + size > start + PAGE:
+        addr = cast(uint64_t, target)
+        start: uint64_t = addr - addr % PAGE
+        if self.mappings is None or size > MAX_WRITTEN or addr + size > start + PAGE:
             return False
-        buffer_id = buffer_id_at(place)
+        buffer_id = buffer_id_at(addr)
         if not buffer_id:
             return False
         page = self.mappings.find(start, buffer_id)
@@ -245,7 +245,7 @@ class CudaEngine(Engine):
             is_suitable: bint = buffer_id_at(start) == buffer_id == buffer_id_at(start + PAGE - 1)
             page, self.has_mapped = self.mappings.add(start, buffer_id, is_suitable), True
             leave(mode)
-        return page != NULL and self.mappings.write(page, place, source, size)
+        return page != NULL and self.mappings.write(page, addr, source, size)
 
     def has_pitches(self, rows: pointer[Rows]) -> bint:
         """Returns whether one 2-D copy of the driver can describe the rows."""
@@ -410,8 +410,8 @@ class CudaEngine(Engine):
 
 @cython.cclass
 class CudaLocator(Locator):
-    def generation_at(self, place: uint64_t) -> uint64_t:
-        return buffer_id_at(place)
+    def generation_at(self, addr: uint64_t) -> uint64_t:
+        return buffer_id_at(addr)
 
 
 @cython.cfunc
@@ -430,14 +430,14 @@ def cut_to_allocation(where: p_char, size: pointer[uint64_t]) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def buffer_id_at(place: uint64_t) -> uint64_t:
+def buffer_id_at(addr: uint64_t) -> uint64_t:
     """Returns the driver's id for the allocation at the address, or 0, as in a forked child."""
     attribute: cython.int = calls.CU_POINTER_ATTRIBUTE_BUFFER_ID
     buffer_id: uint64_t = 0
     slot: p_void = address(buffer_id)
     if calls.generation != fork.generation:
         return 0
-    code = cu.cuPointerGetAttributes(1, address(attribute), address(slot), place)
+    code = cu.cuPointerGetAttributes(1, address(attribute), address(slot), addr)
     return 0 if code else buffer_id
 
 

@@ -30,8 +30,8 @@ def load() -> str:
     try:
         library = ctypes.CDLL(SONAME)
         for index, name in enumerate(CALLS):
-            place: uintptr_t = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
-            slots[cast(cython.int, index)] = cast(p_void, place)
+            addr: uintptr_t = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+            slots[cast(cython.int, index)] = cast(p_void, addr)
         library.gdr_runtime_get_version(ctypes.byref(major), ctypes.byref(minor))
     except (OSError, AttributeError) as error:
         raise UnavailableError(f"cannot load {SONAME}: {error}") from None
@@ -85,8 +85,8 @@ class Mappings:
     def write(self, page: pointer[Page], target: uint64_t, source: p_char, size: uint64_t) -> bint:
         if page.mapped == NULL:
             return False
-        place: p_char = cast(p_char, page.mapped) + (target - page.start)
-        return not gdr.gdr_copy_to_mapping(page.handle, place, source, size)
+        addr: p_char = cast(p_char, page.mapped) + (target - page.start)
+        return not gdr.gdr_copy_to_mapping(page.handle, addr, source, size)
 
     def drop(self, page: pointer[Page]) -> cython.void:
         if page.mapped != NULL:

@@ -34,13 +34,13 @@ CODES = {name: code for code, name in BYTE_TYPES.items()} | {
 }
 
 
-def export(placed: object, device: tuple, max_version: object, copied: bool) -> object:
-    """Returns a capsule for the `Strided` array `placed`, which it or its consumer keeps alive."""
-    dtype, shape = placed.dtype, placed.shape
+def export(array: object, device: tuple, max_version: object, copied: bool) -> object:
+    """Returns a capsule for the `Strided` array `array`, which it or its consumer keeps alive."""
+    dtype, shape = array.dtype, array.shape
     if dtype.name not in CODES or not dtype.isnative:
         raise BufferError(f"DLPack has no type for {dtype}")
-    if any(stride % dtype.itemsize for stride in placed.strides):
-        raise BufferError(f"DLPack cannot express strides of {placed.strides} bytes for {dtype}")
+    if any(stride % dtype.itemsize for stride in array.strides):
+        raise BufferError(f"DLPack cannot express strides of {array.strides} bytes for {dtype}")
     versioned: cython.bint = max_version is not None and max_version[0] >= 1
 
     # One block holds either kind of header, then the shape and the strides.
@@ -48,7 +48,7 @@ def export(placed: object, device: tuple, max_version: object, copied: bool) -> 
     block = cast(p_char, calloc(1, size))
     if block == NULL:
         raise MemoryError(f"cannot allocate {size} bytes to describe a tensor")
-    owner = cast(pointer[PyObject], placed)
+    owner = cast(pointer[PyObject], array)
     tensor = cython.declare(pointer[DLTensor])
     name = cython.declare(cython.p_const_char)
     try:
@@ -62,8 +62,8 @@ def export(placed: object, device: tuple, max_version: object, copied: bool) -> 
             legacy = cast(pointer[Legacy], block)
             legacy.manager, legacy.deleter = owner, cast(p_void, delete_legacy)
             tensor, name = address(legacy.tensor), b"dltensor"
-        if placed.nbytes:
-            tensor.data = cast(p_char, cast(uintptr_t, placed.address))
+        if array.nbytes:
+            tensor.data = cast(p_char, cast(uintptr_t, array.address))
         tensor.device_type, tensor.device_id = device
         tensor.code, tensor.bits, tensor.lanes = CODES[dtype.name], 8 * dtype.itemsize, 1
         tensor.ndim = len(shape)
@@ -71,7 +71,7 @@ def export(placed: object, device: tuple, max_version: object, copied: bool) -> 
         tensor.strides = tensor.shape + tensor.ndim
         for axis in range(tensor.ndim):
             tensor.shape[axis] = shape[axis]
-            tensor.strides[axis] = placed.strides[axis] // dtype.itemsize
+            tensor.strides[axis] = array.strides[axis] // dtype.itemsize
         capsule = PyCapsule_New(block, name, destroy_capsule)
     except BaseException:
         free(block)

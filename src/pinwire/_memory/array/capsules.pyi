@@ -1,5 +1,5 @@
 __all__ = ["export"]
 
 def export(
-    placed: object, device: tuple[int, int], max_version: tuple[int, int] | None, copied: bool
+    array: object, device: tuple[int, int], max_version: tuple[int, int] | None, copied: bool
 ) -> object: ...

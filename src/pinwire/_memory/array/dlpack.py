@@ -110,8 +110,8 @@ def wrap(tensor: pointer[DLTensor], capsule: object, writable: bint) -> object:
     data = cast(p_char, cast(uintptr_t, tensor.data) + tensor.byte_offset)  # NULL if it is empty
     if kind != "cpu":
         steps = [strides[axis] for axis in range(tensor.ndim)]
-        place, stream = cast(cython.size_t, data), DEFAULT_STREAMS.get(kind)
+        addr, stream = cast(cython.size_t, data), DEFAULT_STREAMS.get(kind)
         return Description(
-            kind, tensor.device_id, capsule, place, shape, steps, dtype, writable, stream
+            kind, tensor.device_id, capsule, addr, shape, steps, dtype, writable, stream
         )
     return array_over(data, capsule, dtype, tensor.ndim, tensor.shape, strides, writable)

@@ -26,7 +26,7 @@ cdef struct Piece:
 
 # `count` contiguous runs of `run` bytes each, which start `step` bytes apart.
 cdef struct Stripe:
-    char* place
+    char* addr
     uint64_t run
     uint64_t count
     int64_t step

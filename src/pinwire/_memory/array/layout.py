@@ -104,16 +104,16 @@ def list_runs(
         part: uint64_t = min(size - listed, left_in_piece(address(cursor)))
         stripe = stripe_at(cursor.piece, cursor.offset, part)
         for _ in range(stripe.count):
-            if used and stripe.place == end:
+            if used and stripe.addr == end:
                 runs[used - 1].iov_len += stripe.run
             elif used < count[0]:
-                runs[used] = iovec(stripe.place, stripe.run)
+                runs[used] = iovec(stripe.addr, stripe.run)
                 used += 1
             else:
                 return listed
             listed += stripe.run
-            end = stripe.place + stripe.run
-            stripe.place += stripe.step
+            end = stripe.addr + stripe.run
+            stripe.addr += stripe.step
         cursor.offset += stripe.count * stripe.run
     count[0] = used
     return listed
@@ -140,7 +140,7 @@ def pair_rows(
     size = min(size, left_in_piece(target), left_in_piece(source))
     to = stripe_at(target.piece, target.offset, size)
     origin = stripe_at(source.piece, source.offset, to.run * to.count)
-    rows.target, rows.source, rows.run = to.place, origin.place, min(to.run, origin.run)
+    rows.target, rows.source, rows.run = to.addr, origin.addr, min(to.run, origin.run)
     if to.run > rows.run:
         to.count, to.step = to.run // rows.run, rows.run
     if origin.run > rows.run:
@@ -291,10 +291,10 @@ def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe
     if piece.axes == NULL:
         return Stripe(piece.base + offset, size, 1, 0)
     row_left: uint64_t = 0
-    place = locate(piece, offset, address(row_left))
+    addr = locate(piece, offset, address(row_left))
     run, stride = piece.run, piece.axes[0].stride
     if offset % run or size < run:
-        return Stripe(place, min(size, run - offset % run), 1, 0)
+        return Stripe(addr, min(size, run - offset % run), 1, 0)
     count: uint64_t = min(row_left, size // run)
     if piece.index != NULL and piece.indexed == 0:
         positions = piece.index + (piece.axes[0].length - row_left)
@@ -304,8 +304,8 @@ def stripe_at(piece: pointer[Piece], offset: uint64_t, size: uint64_t) -> Stripe
             neighbours += 1
         count = neighbours
     if stride == cast(int64_t, run):
-        return Stripe(place, count * run, 1, 0)
-    return Stripe(place, run, count, stride)
+        return Stripe(addr, count * run, 1, 0)
+    return Stripe(addr, run, count, stride)
 
 
 @cython.cfunc
@@ -317,7 +317,7 @@ def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t])
     Stores in `row_left` how many runs remain along the innermost axis, counting the current one.
     """
     index: int64_t = offset // piece.run
-    place = piece.base + offset % piece.run
+    addr = piece.base + offset % piece.run
     for number in range(piece.ndim):
         axis = piece.axes[number]
         position = index % axis.length
@@ -325,9 +325,9 @@ def locate(piece: pointer[Piece], offset: uint64_t, row_left: pointer[uint64_t])
             row_left[0] = axis.length - position
         if piece.index != NULL and number == piece.indexed:
             position = piece.index[position]
-        place += position * axis.stride
+        addr += position * axis.stride
         index //= axis.length
-    return place
+    return addr
 
 
 @cython.cfunc
@@ -354,12 +354,12 @@ def copy_strided(
     while size:
         stripe = stripe_at(piece, offset, size)
         if stripe.count == 1:
-            copy_flat(stripe.place, flat, stripe.run, how)
+            copy_flat(stripe.addr, flat, stripe.run, how)
         else:
             if how == GATHER or how == GATHER_NONTEMPORAL:  # noqa: SIM109
-                rows = Rows(flat, stripe.run, stripe.place, stripe.step, stripe.run, stripe.count)
+                rows = Rows(flat, stripe.run, stripe.addr, stripe.step, stripe.run, stripe.count)
             else:
-                rows = Rows(stripe.place, stripe.step, flat, stripe.run, stripe.run, stripe.count)
+                rows = Rows(stripe.addr, stripe.step, flat, stripe.run, stripe.run, stripe.count)
             copy_rows(address(rows))
         part = stripe.run * stripe.count
         offset += part

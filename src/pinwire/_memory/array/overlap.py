@@ -16,7 +16,7 @@ def may_overlap(first: pointer[Piece], second: pointer[Piece], effort: pointer[i
     draw(address(one), first)
     draw(address(other), second)
     gap: int64_t = other.lowest - one.lowest
-    return meet(address(one), one.ndim, address(other), other.ndim, gap, effort)
+    return intersect(address(one), one.ndim, address(other), other.ndim, gap, effort)
 
 
 def may_overlap_itself(piece: pointer[Piece]) -> bint:
@@ -28,7 +28,7 @@ def may_overlap_itself(piece: pointer[Piece]) -> bint:
         stride, rows = own.axes[axis].stride, own.axes[axis].length
         row: int64_t
         for row in range(1, min(rows, (own.extents[axis] - 1) // stride + 1)):
-            if meet(own, axis, own, axis, row * stride, address(effort)):
+            if intersect(own, axis, own, axis, row * stride, address(effort)):
                 return True
     return False
 
@@ -44,11 +44,11 @@ def draw(outline: pointer[Outline], piece: pointer[Piece]) -> cython.void:
         if stride and length > 1:
             outline.lowest += min((length - 1) * stride, 0)
             stride = max(stride, -stride)
-            place: cython.int = outline.ndim
-            while place and outline.axes[place - 1].stride > stride:
-                outline.axes[place] = outline.axes[place - 1]
-                place -= 1
-            outline.axes[place] = Axis(length, stride)
+            position: cython.int = outline.ndim
+            while position and outline.axes[position - 1].stride > stride:
+                outline.axes[position] = outline.axes[position - 1]
+                position -= 1
+            outline.axes[position] = Axis(length, stride)
             outline.ndim += 1
     for index in range(outline.ndim):
         reach: int64_t = (outline.axes[index].length - 1) * outline.axes[index].stride
@@ -58,7 +58,7 @@ def draw(outline: pointer[Outline], piece: pointer[Piece]) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def meet(
+def intersect(
     first: pointer[Outline],
     ndim: cython.int,
     second: pointer[Outline],
@@ -78,7 +78,7 @@ def meet(
     stride: int64_t = first.axes[ndim - 1].stride if ndim else 0
     other_stride: int64_t = second.axes[other_ndim - 1].stride if other_ndim else 0
     if other_stride > stride:
-        return meet(second, other_ndim, first, ndim, -gap, effort)
+        return intersect(second, other_ndim, first, ndim, -gap, effort)
     # With equal strides, only the difference between the two rows' numbers matters.
     least: int64_t = 0
     if other_stride == stride:
@@ -88,6 +88,6 @@ def meet(
     most: int64_t = (gap + second.extents[other_ndim]) // stride + 1
     row: int64_t
     for row in range(least, min(most + 1, first.axes[ndim - 1].length)):
-        if meet(first, ndim - 1, second, other_ndim, gap - row * stride, effort):
+        if intersect(first, ndim - 1, second, other_ndim, gap - row * stride, effort):
             return True
     return False

@@ -49,8 +49,8 @@ cdef class DeviceCopier:
     cdef Piece* pending
     cdef uint64_t pending_offset, pending_size
 
-    cdef bint sees(self, DeviceId* home) noexcept nogil
-    cdef bint is_on(self, DeviceId* home) noexcept nogil
+    cdef bint sees(self, DeviceId* device_id) noexcept nogil
+    cdef bint is_on(self, DeviceId* device_id) noexcept nogil
     cdef uint64_t read(self, char* flat, uint64_t size) noexcept nogil
 
 cdef class Copier:

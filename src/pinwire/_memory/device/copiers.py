@@ -47,17 +47,17 @@ idle = cython.declare(list, [])
 class DeviceCopier:
     """One device's engine, and the state of its bounce buffer."""
 
-    def sees(self, home: pointer[DeviceId]) -> bint:
-        nameless: bint = not memcmp(home.identity, b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0", 16)
-        if home.kind != self.kind or nameless:
+    def sees(self, device_id: pointer[DeviceId]) -> bint:
+        nameless: bint = not memcmp(device_id.identity, b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0", 16)
+        if device_id.kind != self.kind or nameless:
             return False
         for number in range(self.count):
-            if not memcmp(self.names + 16 * number, home.identity, 16):
+            if not memcmp(self.names + 16 * number, device_id.identity, 16):
                 return True
         return False
 
-    def is_on(self, home: pointer[DeviceId]) -> bint:
-        return self.sees(home) and not memcmp(self.names + 16 * self.number, home.identity, 16)
+    def is_on(self, device_id: pointer[DeviceId]) -> bint:
+        return self.sees(device_id) and not memcmp(self.names + 16 * self.number, device_id.identity, 16)
 
     def read(self, flat: p_char, size: uint64_t) -> uint64_t:
         size = min(size, self.filled - self.used)
@@ -105,11 +105,11 @@ class Copier:
         """Returns a staging buffer on the device, which a peer maps when it cannot map an array."""
         device_copier = self.prepare(device)
         if device_copier.staging == NULL:
-            place, owner = device_copier.engine.backend.allocate(STAGING_SIZE)
+            addr, owner = device_copier.engine.backend.allocate(STAGING_SIZE)
             if device_copier.staging == NULL:
                 device_copier.staging_owner, device_copier.staging = (
                     owner,
-                    cast(p_char, cast(uintptr_t, place)),
+                    cast(p_char, cast(uintptr_t, addr)),
                 )
         return device_copier.staging
 
@@ -303,23 +303,23 @@ class Copier:
 
         It reduces `size` if the pin ends sooner.
         """
-        place: p_char = host.piece.base + host.offset
+        addr: p_char = host.piece.base + host.offset
         if not device_copier.engine.pins_host:
-            return place
+            return addr
         first: uint64_t = host.offset // MAX_PIN_SIZE * MAX_PIN_SIZE
         length: uint64_t = min(host.piece.nbytes - first, cast(uint64_t, MAX_PIN_SIZE))
         pin = pinning.acquire(device_copier.engine, host.piece.base + first, length)
         if pin == NULL:
-            return place
+            return addr
         size[0] = min(size[0], first + length - host.offset)
         held: p_char = NULL
         if pin.alias != NULL:
             held = extend(address(self.pins), cython.sizeof(p_void))
         if held == NULL:
             pinning.release(pin)
-            return place
+            return addr
         cast(pointer[pointer[Pin]], held)[0] = pin
-        return pin.alias + (cast(uint64_t, place) - pin.entry.range.start)
+        return pin.alias + (cast(uint64_t, addr) - pin.entry.range.start)
 
     def copy_piece(self, target: pointer[Piece], source: pointer[Piece]) -> cython.void:
         writer, reader = Cursor(target, target, 0), Cursor(source, source, 0)

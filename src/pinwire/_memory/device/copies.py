@@ -42,15 +42,15 @@ def copy(target: object, source: object) -> None:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def describe(piece: pointer[Piece], placed: object) -> cython.int:
+def describe(piece: pointer[Piece], array: object) -> cython.int:
     shape = cython.declare(int64_t[MAX_AXES])
     strides = cython.declare(int64_t[MAX_AXES])
-    ndim: cython.int = len(placed.shape)
+    ndim: cython.int = len(array.shape)
     if ndim > MAX_AXES:
         raise ValueError(f"an array has at most {MAX_AXES} dimensions; got {ndim}")
     for axis in range(ndim):
-        shape[axis], strides[axis] = placed.shape[axis], placed.strides[axis]
-    base = cast(p_char, cast(uintptr_t, placed.address))
-    layout.describe(piece, base, placed.dtype.itemsize, ndim, shape, strides)
-    piece.device = 0 if placed.on_host else registry.register_backend(placed.backend).number
+        shape[axis], strides[axis] = array.shape[axis], array.strides[axis]
+    base = cast(p_char, cast(uintptr_t, array.address))
+    layout.describe(piece, base, array.dtype.itemsize, ndim, shape, strides)
+    piece.device = 0 if array.on_host else registry.register_backend(array.backend).number
     return 0

@@ -24,9 +24,9 @@ cdef class Allocations:
     cdef list recent         # the allocations of the current structure's arrays, by address
     cdef uint64_t structure  # the number of the current structure
 
-    cdef KnownAllocation find(self, uint64_t place, uint64_t structure)
-    cdef KnownAllocation look_up(self, uint64_t place)
-    cdef KnownAllocation ask_driver(self, uint64_t place)
+    cdef KnownAllocation find(self, uint64_t addr, uint64_t structure)
+    cdef KnownAllocation look_up(self, uint64_t addr)
+    cdef KnownAllocation ask_driver(self, uint64_t addr)
 
 cdef class DeviceArray:
     cdef readonly object owner, accelerator

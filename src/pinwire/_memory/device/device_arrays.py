@@ -46,14 +46,14 @@ class Allocations:
         self.kind, self.runtime = kind, backends.runtime_for(kind)
         self.locator, self.by_generation, self.by_extent = self.runtime.locator, {}, {}
 
-    def find(self, place: uint64_t, structure: uint64_t) -> KnownAllocation:
+    def find(self, addr: uint64_t, structure: uint64_t) -> KnownAllocation:
         """Returns the allocation at an address, or None if it is not this kind of device memory.
 
         `structure` numbers the object being sent or received, and is 0 if there is none. Its
         earlier arrays keep their allocations alive, so the driver is not asked about those again.
         """
         if not structure:
-            return self.look_up(place)
+            return self.look_up(addr)
         if structure != self.structure:
             self.recent, self.structure = [], structure
         recent = self.recent
@@ -62,30 +62,30 @@ class Allocations:
         while low < high:
             middle: cython.Py_ssize_t = (low + high) // 2
             found = cast(KnownAllocation, recent[middle])
-            if place < found.base:
+            if addr < found.base:
                 high = middle
-            elif place >= found.end:
+            elif addr >= found.end:
                 low = middle + 1
             else:
                 return found
-        found = self.look_up(place)
+        found = self.look_up(addr)
         if found is not None:
             recent.insert(low, found)
         return found
 
-    def look_up(self, place: uint64_t) -> KnownAllocation:
-        generation: uint64_t = 0 if self.locator is None else self.locator.generation_at(place)
+    def look_up(self, addr: uint64_t) -> KnownAllocation:
+        generation: uint64_t = 0 if self.locator is None else self.locator.generation_at(addr)
         found: KnownAllocation = self.by_generation.get(generation)
-        if found is None or not found.base <= place < found.end:
-            return self.ask_driver(place)
+        if found is None or not found.base <= addr < found.end:
+            return self.ask_driver(addr)
         return found
 
-    def ask_driver(self, place: uint64_t) -> KnownAllocation:
-        number = self.runtime.device_of(place) if place else None
+    def ask_driver(self, addr: uint64_t) -> KnownAllocation:
+        number = self.runtime.device_of(addr) if addr else None
         if number is None:
             return None
         backend = backends.backend_for(Device(self.kind, number))
-        allocation = backend.find(place)
+        allocation = backend.find(addr)
         if allocation is None:
             return None
         if len(self.by_extent) >= MAX_REMEMBERED:
@@ -242,7 +242,7 @@ def record_event(accelerator: object, stream: object, context: uint64_t, others:
 def record_of(accelerator: object, allocation: object, handle: object, is_staging: bint) -> bytes:
     size = cast(cython.int, UNSHARED) if handle is None else len(handle)
     base, length, generation = allocation[:3]
-    return RECORD.pack(accelerator.home, base, length, generation, size, is_staging, handle or b"")
+    return RECORD.pack(accelerator.device_id, base, length, generation, size, is_staging, handle or b"")
 
 
 def records_of(arrays: list) -> bytes:

@@ -15,23 +15,23 @@ from pinwire._memory.device.tensor import tensor_of
 from pinwire.errors import UnavailableError
 
 _CUDA = "pinwire._devices.cuda.driver"
-_homes: dict[bytes, Backend | None] = {}
+_by_device_id: dict[bytes, Backend | None] = {}
 
 
-def default_for(home: bytes) -> Backend | None:
+def default_for(device_id: bytes) -> Backend | None:
     """Returns the sender's device if visible here, else the first of its kind, else None (host)."""
-    kind, _, identity = registry.HOME.unpack(home)
+    kind, _, identity = registry.DEVICE_ID.unpack(device_id)
     key = bytes([kind]) + identity
-    if key not in _homes:
-        if len(_homes) > 1024:
-            _homes.clear()
+    if key not in _by_device_id:
+        if len(_by_device_id) > 1024:
+            _by_device_id.clear()
         try:
             runtime = backends.runtime_for(KINDS[kind])
             same = [n for n in range(runtime.count) if runtime.identity(n) == identity]
-            _homes[key] = backends.backend_for(Device(KINDS[kind], same[0] if same else 0))
+            _by_device_id[key] = backends.backend_for(Device(KINDS[kind], same[0] if same else 0))
         except UnavailableError:
-            _homes[key] = None
-    backend = _homes[key]
+            _by_device_id[key] = None
+    backend = _by_device_id[key]
     try:
         if backend is not None:
             backend.check()
@@ -40,9 +40,9 @@ def default_for(home: bytes) -> Backend | None:
     return backend
 
 
-def in_use(home: bytes) -> Backend | None:
+def in_use(device_id: bytes) -> Backend | None:
     """Returns the sender's device if this process has a context on it. Never starts a driver."""
-    kind, _, identity = registry.HOME.unpack(home)
+    kind, _, identity = registry.DEVICE_ID.unpack(device_id)
     if KINDS[kind] != "cuda" or not importlib.import_module(_CUDA).is_started():
         return None
     with suppress(UnavailableError):
@@ -53,31 +53,31 @@ def in_use(home: bytes) -> Backend | None:
     return None
 
 
-def wrap(placed: Strided, framework: str) -> object:
+def wrap(array: Strided, framework: str) -> object:
     """Wraps memory, without a copy, as a "torch", "jax" or "cupy" array, or for "" as a Tensor."""
-    if not framework or placed.backend.device.kind == "neuron":
-        return tensor_of(placed)
+    if not framework or array.backend.device.kind == "neuron":
+        return tensor_of(array)
     module = importlib.import_module(framework)
-    if framework == "torch" and isinstance(placed.owner, module.Tensor):
+    if framework == "torch" and isinstance(array.owner, module.Tensor):
         # Once the tensor is dropped, the allocator must wait for these streams before reusing it.
-        tensor = placed.owner
+        tensor = array.owner
         current = module.cuda.current_stream(tensor.device)
         tensor.record_stream(current)
         if current.cuda_stream:
             tensor.record_stream(module.cuda.default_stream(tensor.device))
         return tensor
     if framework == "torch":
-        dtype = frameworks.torch_dtype(placed.dtype)
-        if not placed.nbytes:
-            device = module.device("cuda", placed.backend.dlpack_number)
-            return module.empty(placed.shape, dtype=dtype, device=device)
-        if placed.dtype.isbuiltin != 1:  # this PyTorch's DLPack may not know the dtype
-            placed = placed._replace(dtype=np.dtype(f"i{placed.dtype.itemsize}"))
-        return module.from_dlpack(tensor_of(placed)).view(dtype)
+        dtype = frameworks.torch_dtype(array.dtype)
+        if not array.nbytes:
+            device = module.device("cuda", array.backend.dlpack_number)
+            return module.empty(array.shape, dtype=dtype, device=device)
+        if array.dtype.isbuiltin != 1:  # this PyTorch's DLPack may not know the dtype
+            array = array._replace(dtype=np.dtype(f"i{array.dtype.itemsize}"))
+        return module.from_dlpack(tensor_of(array)).view(dtype)
     if framework == "jax":
         with frameworks.wide_jax():
-            return module.dlpack.from_dlpack(tensor_of(placed))
-    if isinstance(placed.owner, CupyLease):
-        current = module.cuda.get_current_stream(placed.backend.dlpack_number)
-        placed.owner.users = [current, module.cuda.Stream.null] if current.ptr else [current]
-    return module.from_dlpack(tensor_of(placed))
+            return module.dlpack.from_dlpack(tensor_of(array))
+    if isinstance(array.owner, CupyLease):
+        current = module.cuda.get_current_stream(array.backend.dlpack_number)
+        array.owner.users = [current, module.cuda.Stream.null] if current.ptr else [current]
+    return module.from_dlpack(tensor_of(array))

@@ -10,14 +10,14 @@ from pinwire._memory.device import backends
 from pinwire.errors import LimitError
 
 MAX_DEVICES = 63  # a `Copier` has 64 slots, and slot 0 stands for the host
-HOME = struct.Struct("II16s")
+DEVICE_ID = struct.Struct("II16s")
 
 
 class Accelerator(NamedTuple):
     backend: Backend
     number: int  # from 1; 0 stands for the host
     kind: int
-    home: bytes
+    device_id: bytes
     identities: bytes  # the identities of all devices of this kind, concatenated
 
 
@@ -36,7 +36,7 @@ def register_backend(backend: Backend) -> Accelerator:
                 index = len(by_index) + 1
                 if index > MAX_DEVICES:
                     raise LimitError(f"one process can use {MAX_DEVICES} devices in its messages")
-                home = HOME.pack(kind, index, identities[backend.device.number])
-                by_index[index] = Accelerator(backend, index, kind, home, b"".join(identities))
+                device_id = DEVICE_ID.pack(kind, index, identities[backend.device.number])
+                by_index[index] = Accelerator(backend, index, kind, device_id, b"".join(identities))
                 _by_backend[backend] = by_index[index]
     return _by_backend[backend]

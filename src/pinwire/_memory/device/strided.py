@@ -101,8 +101,8 @@ def _may_overlap(first: Strided, second: Strided) -> bool:
     return first.backend is second.backend and low < other_high and other_low < high
 
 
-def _bits(placed: Strided) -> np.ndarray[Any, Any]:
+def _bits(array: Strided) -> np.ndarray[Any, Any]:
     """A view that NumPy copies bit for bit, padding included."""
-    size = placed.dtype.itemsize
+    size = array.dtype.itemsize
     dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
-    return placed._replace(dtype=dtype).host_view()
+    return array._replace(dtype=dtype).host_view()

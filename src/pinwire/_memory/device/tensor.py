@@ -17,9 +17,9 @@ _FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}  # other kinds have no strea
 class Tensor:
     """An array on any device. Its slices and DLPack imports share its memory without a copy."""
 
-    __slots__ = ("__weakref__", "_placed")
+    __slots__ = ("__weakref__", "_array")
     __module__ = "pinwire"
-    _placed: Strided
+    _array: Strided
 
     def __init__(self, *args: object, **keywords: object) -> None:
         raise TypeError("a Tensor cannot be made directly; use empty() or a domain's allocate()")
@@ -27,36 +27,36 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return self._placed.shape
+        return self._array.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the items, as a NumPy or ml_dtypes dtype."""
-        return self._placed.dtype
+        return self._array.dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The step along each axis, in bytes as in NumPy."""
-        return self._placed.strides
+        return self._array.strides
 
     @property
     def device(self) -> str:
         """The device that holds the memory, such as "cuda:0"."""
-        return str(self._placed.backend.device)
+        return str(self._array.backend.device)
 
     @property
     def nbytes(self) -> int:
         """The total size of the items, in bytes."""
-        return self._placed.nbytes
+        return self._array.nbytes
 
     @property
     def address(self) -> int:
         """The address of the first element."""
-        return self._placed.address
+        return self._array.address
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy in host memory, in C order."""
-        array = host_copy(self._placed).owner
+        array = host_copy(self._array).owner
         assert isinstance(array, np.ndarray)
         return array
 
@@ -84,8 +84,8 @@ class Tensor:
                 address += part % length * stride
             else:
                 raise IndexError(f"index {part} is out of range for axis {axis} of length {length}")
-        placed = self._placed._replace(address=address, shape=tuple(shape), strides=tuple(strides))
-        return tensor_of(placed)
+        array = self._array._replace(address=address, shape=tuple(shape), strides=tuple(strides))
+        return tensor_of(array)
 
     def __repr__(self) -> str:
         return f"<pinwire.Tensor of {self.dtype}, shape {self.shape}, on {self.device}>"
@@ -94,16 +94,16 @@ class Tensor:
         raise TypeError("a Tensor cannot be pickled or copied so; send it, or use its numpy()")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        if not self._placed.on_host:
+        if not self._array.on_host:
             raise TypeError(f"NumPy cannot view memory on {self.device}; numpy() gives a copy")
-        view = self._placed.host_view()
+        view = self._array.host_view()
         if copy is False and dtype is not None and np.dtype(dtype) != self.dtype:
             raise ValueError(f"a Tensor of {self.dtype} cannot become {dtype} without a copy")
         return view.astype(self.dtype if dtype is None else dtype, copy=bool(copy))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self._placed.backend.device.kind != "cuda":
+        if self._array.backend.device.kind != "cuda":
             raise AttributeError(f"a Tensor on {self.device} has no CUDA array interface")
         if np.dtype(self.dtype.str) != self.dtype:
             raise AttributeError(f"the CUDA array interface has no type for {self.dtype}")
@@ -112,12 +112,12 @@ class Tensor:
             "shape": self.shape,
             "typestr": self.dtype.str,
             "data": (self.address if self.nbytes else 0, False),
-            "strides": None if self._placed.contiguous else self.strides,
+            "strides": None if self._array.contiguous else self.strides,
             "stream": None,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        backend = self._placed.backend
+        backend = self._array.backend
         return _DLPACK_TYPES[backend.device.kind], backend.dlpack_number
 
     def __dlpack__(
@@ -136,16 +136,16 @@ class Tensor:
             raise BufferError(f"a Tensor on {self.device} cannot go to DLPack device {device}")
         if device != here and copy is not None and not copy:
             raise BufferError(f"a Tensor on {self.device} cannot go to the host without a copy")
-        _check_stream(stream, "cpu" if device != here else self._placed.backend.device.kind)
+        _check_stream(stream, "cpu" if device != here else self._array.backend.device.kind)
         if device == here and not copy:
-            return capsules.export(self._placed, device, version, False)
+            return capsules.export(self._array, device, version, False)
         duplicate = host_copy if device == _DLPACK_HOST else _device_copy
-        return capsules.export(duplicate(self._placed), device, version, True)
+        return capsules.export(duplicate(self._array), device, version, True)
 
 
-def tensor_of(placed: Strided) -> Tensor:
+def tensor_of(array: Strided) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor._placed = placed
+    tensor._array = array
     return tensor
 
 

@@ -76,14 +76,14 @@ class Domain:
         target = operands.operand(dst, "dst", in_place=True)
         source = operands.operand(src, "src", in_place=False)
         for side in (target, source):
-            self._check_kind(side.placed.backend, self._kinds.accesses, "access")
+            self._check_kind(side.array.backend, self._kinds.accesses, "access")
         operands.copy(dst, target, source)
 
     def register(self, array: object) -> Region:
         """Makes the array's memory reachable by the device, from its lowest byte to its highest."""
         self._check_open()
         self._backend.check()
-        found = operands.operand(array, "what is registered", in_place=True).placed
+        found = operands.operand(array, "what is registered", in_place=True).array
         self._check_kind(found.backend, self._kinds.registers, "register")
         low, high = found.bounds()
         number = next(_numbers)

@@ -17,12 +17,12 @@ from pinwire.errors import MismatchError
 
 
 class Operand(NamedTuple):
-    placed: Strided
+    array: Strided
     writable: bool
     plain: bool  # untyped bytes, which match any dtype and shape of the same size
 
     def __str__(self) -> str:
-        array = self.placed
+        array = self.array
         if self.plain:
             return f"{array.nbytes} plain bytes"
         return f"{array.dtype} of shape {array.shape} ({array.nbytes} bytes)"
@@ -39,8 +39,8 @@ class Location(NamedTuple):
 def operand(value: object, name: str, *, in_place: bool) -> Operand:
     """Describes an array. With `in_place`, the result is always its own memory, never a copy."""
     if isinstance(value, Tensor):
-        value._placed.backend.check()
-        return Operand(value._placed, True, len(value.shape) == 1 and value.dtype == np.uint8)
+        value._array.backend.check()
+        return Operand(value._array, True, len(value.shape) == 1 and value.dtype == np.uint8)
     try:
         found = addresses.describe(value, in_place)
     except (TypeError, ValueError) as error:
@@ -59,7 +59,7 @@ def operand(value: object, name: str, *, in_place: bool) -> Operand:
 
 def copy(dst: object, target: Operand, source: Operand) -> None:
     """Checks that the operands match, then copies. `dst` is the user's value for `target`."""
-    to, origin = target.placed, source.placed
+    to, origin = target.array, source.array
     if not target.writable:
         raise ValueError(f"dst is a read-only {type(dst).__name__}")
     if to.nbytes and any(n > 1 and not step for n, step in zip(to.shape, to.strides, strict=True)):
@@ -85,7 +85,7 @@ def query(array_or_address: object) -> Location:
             raise ValueError(f"an address is from 0 to 2**64 - 1; got {address}")
         candidates = list(loaded.values())
     else:
-        array = operand(array_or_address, "anything but an address", in_place=True).placed
+        array = operand(array_or_address, "anything but an address", in_place=True).array
         address, backend = array.address, array.backend
         candidates = [backend]
     for candidate in candidates:

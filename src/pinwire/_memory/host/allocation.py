@@ -57,10 +57,10 @@ def trim() -> None:
         recv_pool.trim(INT64_MAX, SIZE_MAX)
 
 
-def find(place: uint64_t) -> tuple | None:
+def find(addr: uint64_t) -> tuple | None:
     """The base and length of the shared allocation that the address lies in."""
     lock(address(arenas.guard))
-    cell = arenas.find(cast(p_char, place))
+    cell = arenas.find(cast(p_char, addr))
     base: uint64_t = 0 if cell == NULL else cast(uint64_t, cell.data)
     size: uint64_t = 0 if cell == NULL else cell.size
     unlock(address(arenas.guard))

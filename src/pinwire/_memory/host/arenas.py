@@ -80,10 +80,10 @@ def enlist(arena: pointer[Arena]) -> bint:
     global count, last_generation
     if extend(address(by_address), sizeof(p_void)) == NULL:
         return False
-    place = rank(cast(p_char, arena.header))
+    position = rank(cast(p_char, arena.header))
     arenas = cast(pointer[pointer[Arena]], by_address.data)
-    memmove(arenas + place + 1, arenas + place, (count - place) * sizeof(p_void))
-    arenas[place] = arena
+    memmove(arenas + position + 1, arenas + position, (count - position) * sizeof(p_void))
+    arenas[position] = arena
     count += 1
     last_generation += 1
     arena.generation = last_generation
@@ -93,9 +93,9 @@ def enlist(arena: pointer[Arena]) -> bint:
 def strike(arena: pointer[Arena]) -> cython.void:
     """Removes the arena from the index, and queues a notice for each peer that has it."""
     global count
-    place = rank(cast(p_char, arena.header))
+    position = rank(cast(p_char, arena.header))
     arenas = cast(pointer[pointer[Arena]], by_address.data)
-    memmove(arenas + place - 1, arenas + place, (count - place) * sizeof(p_void))
+    memmove(arenas + position - 1, arenas + position, (count - position) * sizeof(p_void))
     by_address.size -= sizeof(p_void)
     count -= 1
     for index in range(arena.readers.size // sizeof(p_void)):
@@ -165,31 +165,31 @@ def punch(cell: pointer[Cell]) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def rank(place: p_char) -> uint64_t:
+def rank(addr: p_char) -> uint64_t:
     """How many arenas start at or below the address."""
     arenas = cast(pointer[pointer[Arena]], by_address.data)
     low: uint64_t = 0
     high: uint64_t = count
     while low < high:
         middle: uint64_t = (low + high) // 2
-        if cast(p_char, arenas[middle].header) <= place:
+        if cast(p_char, arenas[middle].header) <= addr:
             low = middle + 1
         else:
             high = middle
     return low
 
 
-def find(place: p_char) -> pointer[Cell]:
+def find(addr: p_char) -> pointer[Cell]:
     """The cell in use that the address lies in, or NULL."""
-    below = rank(place)
+    below = rank(addr)
     if not below:
         return NULL
     arena = cast(pointer[pointer[Arena]], by_address.data)[below - 1]
-    offset: uint64_t = place - cast(p_char, arena.header)
+    offset: uint64_t = addr - cast(p_char, arena.header)
     if not HEADER_SIZE <= offset < arena.length:
         return NULL
     cell = arena.cells + (offset - HEADER_SIZE) // arena.cell_size
-    return cell if cell.state == HELD and place < cell.data + cell.size else NULL
+    return cell if cell.state == HELD and addr < cell.data + cell.size else NULL
 
 
 def cell_of(piece: pointer[Piece]) -> pointer[Cell]:

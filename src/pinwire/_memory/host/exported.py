@@ -58,11 +58,11 @@ def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
             readers[kept] = readers[index]
             kept += 1
     arena.readers.size = kept * sizeof(p_void)
-    place = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
-    if place != NULL:
-        place[0] = ledger
+    added = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
+    if added != NULL:
+        added[0] = ledger
         ledger.references += 1
-    return place != NULL
+    return added != NULL
 
 
 def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:

@@ -146,10 +146,10 @@ def borrow(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) -> bint:
+def read_all(fd: cython.int, addr: p_char, size: uint64_t, offset: uint64_t) -> bint:
     done: uint64_t = 0
     while done < size:
-        part = pread(fd, place + done, size - done, offset + done)
+        part = pread(fd, addr + done, size - done, offset + done)
         if part <= 0:
             return False
         done += part
@@ -165,20 +165,20 @@ def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
     The increment need not be atomic: only this reader writes that counter, and none of its threads
     has the arena mapped.
     """
-    place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
+    offset = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
     count: uint32_t = 0
-    if read_all(fd, cast(p_char, address(count)), 4, place):
+    if read_all(fd, cast(p_char, address(count)), 4, offset):
         count += 1
-        pwrite(fd, address(count), 4, place)
+        pwrite(fd, address(count), 4, offset)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
-    if place[0] == NULL:
-        place[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
-    bundle = place[0]
+def add_to(holder: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
+    if holder[0] == NULL:
+        holder[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    bundle = holder[0]
     if bundle == NULL:
         return False
     bundle.pieces.size = bundle.count * sizeof(Piece)
@@ -258,21 +258,21 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
+def open_arena(source: p_void, key: pointer[Key], addr: pointer[p_char]) -> cython.int:
     # Map it writable: PyTorch has no read-only tensors, so a user's write would be a segfault.
-    place[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
-    if place[0] == NULL:
+    addr[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
+    if addr[0] == NULL:
         return errno.errno
-    pinning.enrol(place[0], key.length, address(cast(pointer[Header], place[0]).epoch))
+    pinning.enrol(addr[0], key.length, address(cast(pointer[Header], addr[0]).epoch))
     return 0
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
-    pinning.forget(place, key.length)
-    mman.munmap(place, key.length)
+def close_arena(source: p_void, key: pointer[Key], addr: p_char) -> cython.void:
+    pinning.forget(addr, key.length)
+    mman.munmap(addr, key.length)
 
 
 @cython.cfunc

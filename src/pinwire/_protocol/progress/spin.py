@@ -13,24 +13,24 @@ from cython.cimports.pinwire._protocol.progress.spin import MAX_MISSES, MIN_MISS
 
 def set_limit(spin: pointer[Spin], limit: int64_t) -> cython.void:
     spin.limit = spin.budget = limit
-    spin.misses, spin.patience = 0, MIN_MISSES
+    spin.misses, spin.max_misses = 0, MIN_MISSES
 
 
 def budget(spin: pointer[Spin]) -> int64_t:
     # Spin in full now and then, or two sides that sleep early would never find that it pays again.
-    return spin.limit if spin.misses >= spin.patience else spin.budget
+    return spin.limit if spin.misses >= spin.max_misses else spin.budget
 
 
 def paid(spin: pointer[Spin]) -> cython.void:
     spin.budget = min(2 * budget(spin), spin.limit)
     spin.misses = 0
-    spin.patience = max(spin.patience - 1, cast(cython.int, MIN_MISSES))
+    spin.max_misses = max(spin.max_misses - 1, cast(cython.int, MIN_MISSES))
 
 
 def wasted(spin: pointer[Spin]) -> cython.void:
-    if spin.misses >= spin.patience:
+    if spin.misses >= spin.max_misses:
         spin.misses = 0
-        spin.patience = min(2 * spin.patience, cast(cython.int, MAX_MISSES))
+        spin.max_misses = min(2 * spin.max_misses, cast(cython.int, MAX_MISSES))
     spin.misses += 1
     spin.budget = min(max(spin.budget // 2, cast(int64_t, MIN_SPIN)), spin.limit)
 

@@ -98,7 +98,7 @@ def write_handle(channel: Channel) -> cython.void:
     if frame == NULL:
         return
     fd: cython.int = -1
-    device_copier = device_copier_of(channel, record.home.index)
+    device_copier = device_copier_of(channel, record.device_id.index)
     outcome = cast(DeviceCopier, device_copier).engine.export_descriptor(
         record.base, record.length, address(fd)
     )

@@ -89,8 +89,8 @@ class DeviceIpc(Method):
         state = state_of(transfer)
         state.descriptor, state.downloads = -1, may_download(channel, transfer)
         transfer.op.on_device = True
-        if not channel.devices.heard:
-            channel.devices.heard = True
+        if not channel.devices.knows_peer:
+            channel.devices.knows_peer = True
             channel.link.read_socket()  # which finds out whether the peer is this process
         return Method.start(self, channel, transfer)
 
@@ -337,7 +337,7 @@ def device_for(
     device: cython.int
     for device in range(1, MAX_DEVICES):
         device_copier = channel.inbound.device_copiers[device]
-        if device_copier != NULL and cast(DeviceCopier, device_copier).is_on(address(record.home)):
+        if device_copier != NULL and cast(DeviceCopier, device_copier).is_on(address(record.device_id)):
             return device if cast(DeviceCopier, device_copier).engine.pins_host else 0
     return 0
 
@@ -359,15 +359,15 @@ def reach_at(
     device_copier = channel.inbound.device_copiers[device]
     if not device or record.handle_size > MAX_HANDLE_BYTES:
         return STREAMED
-    if record.home.kind != cast(DeviceCopier, device_copier).kind:
+    if record.device_id.kind != cast(DeviceCopier, device_copier).kind:
         return STREAMED
-    if channel.link.is_self and cast(cython.int, record.home.index) != device:
+    if channel.link.is_self and cast(cython.int, record.device_id.index) != device:
         return STREAMED  # only a mapping gives one device access to another's memory
     # A launcher may hide all but one device from each process. Hidden ones may still be mappable.
-    failed_before: bint = channel.devices.unmappable >> record.home.index % MAX_DEVICES & 1
+    failed_before: bint = channel.devices.unmappable >> record.device_id.index % MAX_DEVICES & 1
     if cast(DeviceCopier, device_copier).engine.maps_hidden and not failed_before:
         return extent.reach
-    if cast(DeviceCopier, device_copier).sees(address(record.home)):
+    if cast(DeviceCopier, device_copier).sees(address(record.device_id)):
         return extent.reach
     record.handle_size = UNSHARED
     count_fallback(channel, wire.IPC_UNSEEN, True)
@@ -440,7 +440,7 @@ def map_record(
                 channel.devices.device_cache, address(key), address(opener), held
             )
     drop_descriptor(transfer)
-    control = new_control(wire.OPENED, record.home.index, 0, 0)
+    control = new_control(wire.OPENED, record.device_id.index, 0, 0)
     if not error:
         if channel.devices.device_cache.stats.misses != misses and channel.settings.keeps_mappings:
             control.offset, control.value = record.base, record.generation
@@ -456,11 +456,11 @@ def map_record(
     else:
         record.handle_size = UNSHARED
         hidden: bint = not cast(DeviceCopier, channel.inbound.device_copiers[device]).sees(
-            address(record.home)
+            address(record.device_id)
         )
         count_fallback(channel, wire.IPC_UNSEEN if hidden else wire.IPC_FAILED, True)
         if hidden and error == errno.EIO and channel.link.is_rndv_open(envelope.slot, envelope.id):
-            channel.devices.unmappable |= cast(uint64_t, 1) << record.home.index % MAX_DEVICES
+            channel.devices.unmappable |= cast(uint64_t, 1) << record.device_id.index % MAX_DEVICES
     return NULL
 
 
@@ -476,11 +476,11 @@ def drop_descriptor(transfer: pointer[Transfer]) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def open_allocation(engine: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
+def open_allocation(engine: p_void, key: pointer[Key], addr: pointer[p_char]) -> cython.int:
     fd: cython.int = -1 if key.handle_size else cast(p_int, key.handle)[0]
     if fd < 0 and not key.handle_size:
         return errno.EAGAIN
-    outcome = cast(Engine, engine).open(key.handle, key.handle_size, fd, key.length, place)
+    outcome = cast(Engine, engine).open(key.handle, key.handle_size, fd, key.length, addr)
     if outcome.call == NULL:
         return 0
     if outcome.meaning == IS_MAPPED:
@@ -491,8 +491,8 @@ def open_allocation(engine: p_void, key: pointer[Key], place: pointer[p_char]) -
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def close_allocation(engine: p_void, key: pointer[Key], place: p_char) -> cython.void:
-    cast(Engine, engine).close(place, key.length, key.handle_size == 0)
+def close_allocation(engine: p_void, key: pointer[Key], addr: p_char) -> cython.void:
+    cast(Engine, engine).close(addr, key.length, key.handle_size == 0)
 
 
 install(DeviceIpc(), wire.DEVICE_IPC, VIA_IPC)

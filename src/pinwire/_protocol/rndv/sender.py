@@ -290,8 +290,8 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
     op.send.runs = cast(pointer[iovec], malloc(count * sizeof(iovec)))
     if op.send.runs != NULL:
         layout.list_runs(op.cursor, op.nbytes, op.send.runs, address(count))
-        place = cast(cython.p_void, op.send.runs) if count > 1 else op.send.runs.iov_base
-        head.address, head.runs = cast(uint64_t, place), count
+        addr = cast(cython.p_void, op.send.runs) if count > 1 else op.send.runs.iov_base
+        head.address, head.runs = cast(uint64_t, addr), count
 
 
 @cython.cfunc
@@ -299,9 +299,9 @@ def describe_source(channel: Channel, op: pointer[Op], head: pointer[Head]) -> c
 @cython.exceptval(check=False)
 def free_slot(channel: Channel, op: pointer[Op]) -> cython.void:
     hold_slot(address(channel.sending.rndv_sends), op.send.slot, NULL)
-    place = cast(pointer[uint32_t], extend(address(channel.sending.free_slots), sizeof(uint32_t)))
-    if place != NULL:
-        place[0] = op.send.slot
+    added = cast(pointer[uint32_t], extend(address(channel.sending.free_slots), sizeof(uint32_t)))
+    if added != NULL:
+        added[0] = op.send.slot
     channel.sending.rts_bytes -= op.send.header_size
     end_reads(channel, op, op.state != WAITING)
     channel.has_work |= channel.sending.outbox.first != NULL

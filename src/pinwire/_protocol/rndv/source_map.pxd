@@ -28,7 +28,7 @@ cdef struct MapHeader:
 
 # One allocation of device memory.
 cdef struct DeviceAllocation:
-    DeviceId home
+    DeviceId device_id
     uint64_t base
     uint64_t length
     uint64_t generation

@@ -34,13 +34,13 @@ def write(
         sources.record_count * sizeof(DeviceAllocation),
         8 * sources.index_length,
     )
-    place = extend(header, sizeof(MapHeader) + records_size + index_size)
-    if place == NULL:
+    addr = extend(header, sizeof(MapHeader) + records_size + index_size)
+    if addr == NULL:
         return False
     if records_size:
-        memcpy(place + sizeof(MapHeader), sources.records, records_size)
+        memcpy(addr + sizeof(MapHeader), sources.records, records_size)
     if index_size:
-        memcpy(place + sizeof(MapHeader) + records_size, sources.index, index_size)
+        memcpy(addr + sizeof(MapHeader) + records_size, sources.index, index_size)
     sources.highest = highest_of(sources.index, sources.index_length)
     map_header = MapHeader(sources.record_count, 0, sources.index_length)
     for number in range(count):
@@ -106,7 +106,7 @@ def write_unmapped(
 ) -> bint:
     number: int64_t = sources.record_count - 1
     while number >= 0 and sources.records[number].is_staging:
-        if cast(cython.int, sources.records[number].home.index) == piece.device:
+        if cast(cython.int, sources.records[number].device_id.index) == piece.device:
             return write_extent(header, piece, STAGED, number, NULL)
         number -= 1
     return write_extent(header, piece, STREAMED, 0, NULL)
@@ -139,14 +139,14 @@ def write_extent(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def find_record(sources: pointer[Sources], device: cython.int, place: p_char) -> int64_t:
-    wanted = cast(uint64_t, place)
+def find_record(sources: pointer[Sources], device: cython.int, addr: p_char) -> int64_t:
+    wanted = cast(uint64_t, addr)
     low: int64_t = 0
     high: int64_t = sources.record_count
     while low < high:
         middle: int64_t = (low + high) // 2
         record: pointer[DeviceAllocation] = sources.records + middle
-        index: cython.int = record.home.index
+        index: cython.int = record.device_id.index
         if record.is_staging or index > device or (index == device and record.base > wanted):
             high = middle
         elif index < device or wanted - record.base >= record.length:

@@ -54,10 +54,10 @@ def stop(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
         channel.inbound.finish()
     cast(Method, methods[transfer.method]).abort(channel, transfer)
     check(channel.receiving.granted != transfer, "a method gives up its grant")
-    place = cast(pointer[pointer[Transfer]], address(channel.receiving.transfers))
-    while place[0] != transfer:
-        place = address(place[0].next)
-    place[0], transfer.envelope.transfer = transfer.next, NULL
+    link = cast(pointer[pointer[Transfer]], address(channel.receiving.transfers))
+    while link[0] != transfer:
+        link = address(link[0].next)
+    link[0], transfer.envelope.transfer = transfer.next, NULL
     if is_salvage(transfer):
         finish(channel, transfer.op, OK)
     channel.receiving.may_start = channel.receiving.matched.first != NULL

@@ -43,13 +43,13 @@ class FabricLink(StreamLink):
         self.name, self.is_self = "fabric", is_self
         self.registrar = Registrar(domain, options.cache)
         # In the `net` provider `fi_trywait` does nothing, so its descriptors are edge-triggered.
-        sentry = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
+        wait_set = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
         try:
-            self.open(sock, sentry.descriptor, options.peer_timeout, options.faults, HEADROOM)
-            self.byte_stream = FabricStream(packets, sentry, dials, options.faults.get("read_err"))
+            self.open(sock, wait_set.descriptor, options.peer_timeout, options.faults, HEADROOM)
+            self.byte_stream = FabricStream(packets, wait_set, dials, options.faults.get("read_err"))
         except BaseException:
             self.close()
-            sentry.release()
+            wait_set.release()
             raise
         self.byte_stream.incoming = address(self.incoming)
         self.byte_stream.outgoing = address(self.outgoing)
@@ -64,7 +64,7 @@ class FabricLink(StreamLink):
         self.byte_stream.release()
         if ours:
             unlock(self.mutex)
-        self.byte_stream.sentry.release()
+        self.byte_stream.wait_set.release()
         self.close()
         fork.close_tracked(self.incoming.fd)
         try:
@@ -122,7 +122,7 @@ class FabricLink(StreamLink):
         self.retry &= not outgoing.error
         self.is_unfinished = self.byte_stream.is_unfinished()
         owes: bint = self.byte_stream.sends_by_socket and self.is_unfinished
-        self.byte_stream.sentry.await_room(owes)
+        self.byte_stream.wait_set.await_room(owes)
         if self.is_awaited() or self.byte_stream.must_retry():
             self.byte_stream.arm()
         unlock(self.mutex)
@@ -155,14 +155,14 @@ class FabricLink(StreamLink):
         if self.poll_buffered():
             return True
         lock(self.mutex)
-        news = self.byte_stream.poll()
-        if not news:
+        has_event = self.byte_stream.poll()
+        if not has_event:
             self.byte_stream.progress(False)
-            news = self.byte_stream.poll()
-            if news and self.is_awaited():
-                self.byte_stream.sentry.ring_in(1)
+            has_event = self.byte_stream.poll()
+            if has_event and self.is_awaited():
+                self.byte_stream.wait_set.ring_in(1)
         unlock(self.mutex)
-        return news
+        return has_event
 
     def read_socket(self) -> cython.void:
         self.slept = True
@@ -172,7 +172,7 @@ class FabricLink(StreamLink):
         lock(self.mutex)
         self.byte_stream.divert()
         self.byte_stream.leave_fabric()
-        self.byte_stream.sentry.silence()
+        self.byte_stream.wait_set.silence()
         unlock(self.mutex)
         self.wants_room = self.retry = False
 
@@ -185,8 +185,8 @@ class FabricLink(StreamLink):
     def register(self, epoll: cython.int) -> cython.void:
         self.async_armed = True
         self.waker.register(epoll)
-        self.byte_stream.sentry.register(epoll)
-        self.byte_stream.sentry.ring_in(1)  # the handshake may have taken in the first packets
+        self.byte_stream.wait_set.register(epoll)
+        self.byte_stream.wait_set.ring_in(1)  # the handshake may have taken in the first packets
 
     def sleep(self, ticket: uint32_t, ns: int64_t) -> bint:
         lock(self.mutex)
@@ -213,7 +213,7 @@ class FabricLink(StreamLink):
         if on:
             self.byte_stream.arm()
         unlock(self.mutex)
-        self.waker.async_armed = on or self.byte_stream.sentry.wants_room
+        self.waker.async_armed = on or self.byte_stream.wait_set.wants_room
         self.waker.rearm()
         return on and unheard
 

@@ -81,9 +81,9 @@ def register(domain: FabricDomain, for_peer: bint, backend: object, key: object)
         if not code:
             made.entry.key = ofi.fi_mr_key(made.region)
             made.entry.descriptor = ofi.fi_mr_desc(made.region)
-            place = extend(address(domain.for_peer), sizeof(Registered)) if listed else NULL
-            if place != NULL:
-                cast(pointer[Registered], place)[0] = made.entry
+            added = extend(address(domain.for_peer), sizeof(Registered)) if listed else NULL
+            if added != NULL:
+                cast(pointer[Registered], added)[0] = made.entry
         unlock(address(domain.mutex))
     if code:
         if made.undo is not None:

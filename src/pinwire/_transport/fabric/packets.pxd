@@ -65,7 +65,7 @@ cdef class Packets:
     cdef uint32_t in_flight
     cdef size_t most_injected
     cdef bint refused  # the provider returned FI_EAGAIN, and no event will say when to retry
-    cdef bint met
+    cdef bint has_heard
     cdef uint64_t completions
     cdef int error  # an errno, once the provider has lost the peer
     cdef uint64_t epoch, told_epoch, peer_epoch

@@ -94,7 +94,7 @@ class Packets:
         """The token and the address that the peer needs in order to send to this side."""
         return int(self.token).to_bytes(8) + self.port.name[: self.port.name_size]
 
-    def meet(self, card: bytes) -> None:
+    def set_peer(self, card: bytes) -> None:
         self.peer_token, name = int.from_bytes(card[:8]), card[8:]
         if not introduce(address(self.port), name, len(name)):
             raise ProtocolError("the peer sent an address that libfabric does not accept")
@@ -110,7 +110,7 @@ class Packets:
                 self.post(NOTHING, b"", 0)
         if self.error:
             raise library.error_of("first message", self.error)
-        self.port.is_connected = self.met and self.others and not self.in_flight
+        self.port.is_connected = self.has_heard and self.others and not self.in_flight
         return bool(self.port.is_connected)
 
     def write(self, data: p_char, size: uint64_t) -> uint64_t:
@@ -207,7 +207,7 @@ class Packets:
         slot.busy = slot.counted = slot.start = slot.end = 0
         if not sizeof(PacketHeader) <= size <= PACKET or header.token != self.token:
             return
-        self.met, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
+        self.has_heard, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
         freed: uint16_t = header.taken - self.acknowledged
         if freed <= cast(uint16_t, self.sent - self.acknowledged):  # completions may be reordered
             self.acknowledged = header.taken

@@ -38,7 +38,7 @@ cdef class Reads:
     cdef int64_t rest, rests_until
     cdef int64_t refused_since  # when reads began to be refused, or 0 if the last one was accepted
     cdef FaultInjector errors
-    cdef FabricWaitSet sentry
+    cdef FabricWaitSet wait_set
 
     cdef bint open(self) noexcept nogil
     cdef void advance(self, bint thorough) noexcept nogil

@@ -34,9 +34,9 @@ from pinwire._transport.fabric import providers
 @cython.final
 @cython.cclass
 class Reads:
-    def __init__(self, packets: Packets, sentry: FabricWaitSet, dials: bint, fault: object) -> None:
+    def __init__(self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object) -> None:
         """`dials` is true on the one side that sends the first message to each new port."""
-        self.packets, self.domain, self.sentry, self.dials = packets, packets.domain, sentry, dials
+        self.packets, self.domain, self.wait_set, self.dials = packets, packets.domain, wait_set, dials
         self.pushes = self.domain.choice.name in providers.SOFTWARE
         self.asks = self.pushes and providers.version() < (2, 0)
         load_injector(address(self.errors), fault)
@@ -46,7 +46,7 @@ class Reads:
         if port.ep == NULL and self.failures < MAX_FAILURES:
             failed: bint = self.domain.open_port(port) != 0
             if not failed:
-                self.sentry.add(port)
+                self.wait_set.add(port)
             if not (failed or self.dials):
                 spare, descriptor = self.packets.spare, self.packets.descriptor
                 context = address(self.greeting)
@@ -237,13 +237,13 @@ class Reads:
         """Disables reads permanently. No packet is sent: the peer finds out from the socket."""
         if self.told == READY:
             self.close()
-        self.sentry.remove(address(self.port))
+        self.wait_set.remove(address(self.port))
         self.failures, self.readable, self.refused_since = MAX_FAILURES, 0, 0
         self.packets.epoch += 1
         self.packets.told_epoch = self.packets.epoch
 
     def close(self) -> cython.void:
-        self.sentry.remove(address(self.port))
+        self.wait_set.remove(address(self.port))
         self.domain.close_port(address(self.port))
         index: cython.int
         for index in range(MAX_READS):

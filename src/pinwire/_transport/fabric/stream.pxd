@@ -16,7 +16,7 @@ cdef class FabricStream:
     cdef FabricDomain domain
     cdef Packets packets
     cdef Reads reads
-    cdef FabricWaitSet sentry
+    cdef FabricWaitSet wait_set
     cdef RecvBuffer* incoming  # both buffers belong to the link
     cdef SendBuffer* outgoing
     cdef bint sends_by_socket, receives_by_socket, has_ended

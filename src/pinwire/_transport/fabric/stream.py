@@ -29,10 +29,10 @@ from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
 @cython.final
 @cython.cclass
 class FabricStream:
-    def __init__(self, packets: Packets, sentry: FabricWaitSet, dials: bint, fault: object) -> None:
-        self.packets, self.domain, self.sentry = packets, packets.domain, sentry
-        self.reads = Reads(packets, sentry, dials, fault)
-        sentry.add(address(packets.port))
+    def __init__(self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object) -> None:
+        self.packets, self.domain, self.wait_set = packets, packets.domain, wait_set
+        self.reads = Reads(packets, wait_set, dials, fault)
+        wait_set.add(address(packets.port))
 
     def release(self) -> cython.void:
         if self.domain.generation == fork.generation:
@@ -55,7 +55,7 @@ class FabricStream:
         if self.called:
             return True
         if self.sends_by_socket:
-            if self.sentry.wants_room and tcp.look(self.outgoing.fd, tcp.POLLOUT):
+            if self.wait_set.wants_room and tcp.look(self.outgoing.fd, tcp.POLLOUT):
                 return True
         elif self.packets.error or (
             send_buffer.unsent(self.outgoing)
@@ -63,7 +63,7 @@ class FabricStream:
             and not self.packets.refused
         ):
             return True
-        if self.must_retry() and (not self.sentry.due or now() >= self.sentry.due):
+        if self.must_retry() and (not self.wait_set.due or now() >= self.wait_set.due):
             return True
         if self.state_of_reads() != self.noted_reads:
             return True
@@ -71,7 +71,7 @@ class FabricStream:
 
     def take_note(self) -> cython.void:
         self.noted_reads = self.state_of_reads()
-        self.sentry.silence()
+        self.wait_set.silence()
 
     def state_of_reads(self) -> uint64_t:
         """Returns a number that grows whenever the state of the RDMA reads changes."""
@@ -97,7 +97,7 @@ class FabricStream:
         port, reading = address(self.packets.port), address(self.reads.port)
         quiet: bint = False
         for _ in range(4):
-            self.sentry.forget_edges()
+            self.wait_set.forget_edges()
             quiet = self.domain.may_sleep(port) and self.domain.may_sleep(reading)
             before = self.packets.completions
             self.progress(not quiet)
@@ -109,9 +109,9 @@ class FabricStream:
         )
         if blind or not quiet or self.must_retry():
             nap: int64_t = max((now() - self.active_at) // 8, cast(int64_t, MIN_NAP))
-            self.sentry.ring_in(min(nap, cast(int64_t, MAX_NAP)))
+            self.wait_set.ring_in(min(nap, cast(int64_t, MAX_NAP)))
         if self.poll():
-            self.sentry.ring_in(1)
+            self.wait_set.ring_in(1)
 
     # Receiving
 
@@ -206,9 +206,9 @@ class FabricStream:
         self.sends_by_socket = True
         self.reads.give_up()
         first = self.packets.copy_unread(buffer.data + buffer.head)
-        place: uint64_t = self.packets.written - (buffer.data + buffer.head - first)
+        position: uint64_t = self.packets.written - (buffer.data + buffer.head - first)
         first -= sizeof(uint64_t)
-        memcpy(first, address(place), sizeof(uint64_t))
+        memcpy(first, address(position), sizeof(uint64_t))
         # The buffer now starts earlier, by a whole number of words.
         shift: uint32_t = (max(buffer.data - first, 0) + 7) & ~7
         buffer.data -= shift
@@ -219,4 +219,4 @@ class FabricStream:
         if not self.has_ended:
             self.has_ended = True
             self.reads.give_up()
-            self.sentry.remove(address(self.packets.port))
+            self.wait_set.remove(address(self.packets.port))

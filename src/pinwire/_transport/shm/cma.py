@@ -122,7 +122,7 @@ def probe(peer: pointer[Peer]) -> cython.int:
     seen: uint64_t = 0
     offset = cast(p_char, address(peer.life.nonce)) - cast(p_char, peer.life)
     local = iovec(address(seen), sizeof(seen))
-    remote = iovec(cast(p_void, peer.life.home + offset), sizeof(seen))
+    remote = iovec(cast(p_void, peer.life.owner_address + offset), sizeof(seen))
     if process_vm_readv(peer.pid, address(local), 1, address(remote), 1, 0) < 0:
         return errno.errno
     return 0 if seen == peer.life.nonce else errno.ESRCH

@@ -31,10 +31,10 @@ cdef class ShmLink(Link):
     cdef uint64_t called_at  # 1 + the ring's tail at the last `call_for_room` that woke the peer
     cdef Buffer passed       # descriptors from the peer, oldest first
     cdef int shortage        # the errno that kept the next descriptor in the socket, or 0
-    cdef bint met, wrote, made_room
+    cdef bint has_greeting, wrote, made_room
 
     cdef bint keep(self, int fd) noexcept nogil
-    cdef bint meet(self) noexcept nogil
+    cdef bint read_greeting(self) noexcept nogil
 
 cdef class ShmCma(CmaOps):
     cdef void* link  # the owning ShmLink; a counted reference would make a cycle
@@ -42,4 +42,4 @@ cdef class ShmCma(CmaOps):
     cdef Grant* own
     cdef Grant* theirs
 
-    cdef void meet(self) noexcept nogil
+    cdef void read_greeting(self) noexcept nogil

@@ -171,15 +171,15 @@ class ShmLink(Link):
         memmove(self.passed.data, self.passed.data + sizeof(cython.int), self.passed.size)
 
     def keep(self, fd: cython.int) -> bint:
-        place: cython.p_int = NULL
+        added: cython.p_int = NULL
         if self.passed.size >= MAX_PASSED * sizeof(cython.int):
             store(address(self.found_state), GARBLED)
         elif fork.try_close_on_fork(fd):
-            place = cast(cython.p_int, extend(address(self.passed), sizeof(cython.int)))
-        if place == NULL:
+            added = cast(cython.p_int, extend(address(self.passed), sizeof(cython.int)))
+        if added == NULL:
             fork.close_tracked(fd)
             return False
-        place[0] = fd
+        added[0] = fd
         return True
 
     # The peer
@@ -210,7 +210,7 @@ class ShmLink(Link):
 
     def read_socket(self) -> cython.void:
         self.shortage = 0
-        if not self.met and not self.meet():
+        if not self.has_greeting and not self.read_greeting():
             return
         data = cython.declare(cython.char[256])
         extras = cython.declare(syscalls.Extras)
@@ -233,7 +233,7 @@ class ShmLink(Link):
                 replace(address(self.found_state), OPEN, CLOSED if closed else LOST)
                 return
 
-    def meet(self) -> bint:
+    def read_greeting(self) -> bint:
         """Reads the peer's greeting. Returns False if the socket has nothing to read yet."""
         data: cython.char = 0
         extras = cython.declare(syscalls.Extras)
@@ -242,7 +242,7 @@ class ShmLink(Link):
         )
         if size <= 0:
             return size == 0 or errno.errno != errno.EAGAIN
-        self.met, self.peer.pid, self.is_self = True, extras.pid, extras.pid == getpid()
+        self.has_greeting, self.peer.pid, self.is_self = True, extras.pid, extras.pid == getpid()
         if extras.fd < 0:
             # The liveness page was lost at the descriptor limit, so CMA is off and only the socket
             # reveals a death.
@@ -305,8 +305,8 @@ class ShmLink(Link):
         store(address(self.own.busy), on)
 
     def peer_pid(self, is_open: bint) -> cython.int:
-        if is_open and not self.met:
-            self.meet()
+        if is_open and not self.has_greeting:
+            self.read_greeting()
         return self.peer.pid
 
     def peer_is_busy(self) -> bint:
@@ -338,9 +338,9 @@ class ShmCma(CmaOps):
         self.link, self.peer = cast(p_void, link), address(link.peer)
         self.own, self.theirs = address(link.own.grant), address(link.theirs.grant)
 
-    def meet(self) -> cython.void:
+    def read_greeting(self) -> cython.void:
         """The peer's pid comes with its greeting, which may not have been read yet."""
-        if not cast(ShmLink, self.link).met:
+        if not cast(ShmLink, self.link).has_greeting:
             cast(ShmLink, self.link).read_socket()
 
     def pull(
@@ -350,11 +350,11 @@ class ShmCma(CmaOps):
         remote: pointer[iovec],
         remote_count: uint64_t,
     ) -> int64_t:
-        self.meet()
+        self.read_greeting()
         return cma.pull(self.peer, local, local_count, remote, remote_count)
 
     def grant(self, attempt: uint32_t, runs: pointer[iovec], count: uint64_t) -> cython.int:
-        self.meet()
+        self.read_greeting()
         return cma.grant(self.peer, self.own, attempt, runs, count)
 
     def recall(self) -> bint:
@@ -364,7 +364,7 @@ class ShmCma(CmaOps):
         cma.revoke(self.peer, self.own)
 
     def push(self, attempt: uint32_t, local: pointer[iovec], count: uint64_t) -> int64_t:
-        self.meet()
+        self.read_greeting()
         return cma.push(self.peer, self.theirs, attempt, local, count)
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 cdef struct Keepalive:
-    int64_t patience  # the timeout, in ns
+    int64_t timeout_ns  # the timeout, in ns
     int64_t heard_at
     int64_t asked_at  # when something was first seen to be unanswered, or 0
     int64_t looked_at

@@ -30,7 +30,7 @@ def start(silence: pointer[Keepalive], sock: object, peer_timeout: cython.double
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, int(min(timeout / interval + 1, 127)))
     with suppress(OSError):  # before Linux 6.15 window probes back off to two minutes
         sock.setsockopt(socket.IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * interval)
-    silence.patience = int((timeout - SAMPLING) * 1e9)
+    silence.timeout_ns = int((timeout - SAMPLING) * 1e9)
     silence.heard_at = silence.looked_at = now()
     return 0
 
@@ -54,11 +54,11 @@ def has_stopped(silence: pointer[Keepalive], fd: cython.int) -> bint:
         silence.asked_at = time
     # A system call for each of thousands of idle connections would add up, so checks are rare until
     # the silence has lasted a while.
-    is_recent: bint = time - silence.heard_at < silence.patience // 2
-    silence.looked_at, silence.due_at = time, time + silence.patience // (4 if is_recent else 32)
+    is_recent: bint = time - silence.heard_at < silence.timeout_ns // 2
+    silence.looked_at, silence.due_at = time, time + silence.timeout_ns // (4 if is_recent else 32)
     if not silence.asked_at:
         return False
     return (
-        time - silence.heard_at >= silence.patience
-        and time - silence.asked_at >= silence.patience // 16
+        time - silence.heard_at >= silence.timeout_ns
+        and time - silence.asked_at >= silence.timeout_ns // 16
     )

@@ -30,14 +30,14 @@ def find(suspects: pointer[Buffer], name: p_const_char, size: cython.size_t) -> 
     if folder == NULL:
         return
     local = cython.declare(cython.char[128])
-    place = cast(pointer[sockaddr], address(local[0]))
+    addr = cast(pointer[sockaddr], address(local[0]))
     entry = readdir(folder)
     while entry != NULL:
         fd = -1 if entry.d_name[0] == b"." else atoi(entry.d_name)
         length: socklen_t = sizeof(local)
         # Read the inode first, because another thread may close and reuse the descriptor.
         inode = inode_of(fd)
-        is_socket: cython.bint = inode and not getsockname(fd, place, address(length))
+        is_socket: cython.bint = inode and not getsockname(fd, addr, address(length))
         if is_socket and length == size and not memcmp(local, name, size):
             suspect = cast(pointer[Suspect], extend(suspects, sizeof(Suspect)))
             if suspect != NULL:
