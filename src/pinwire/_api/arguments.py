@@ -9,9 +9,10 @@ from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
 
-from pinwire._util.deadline import check_timeout
+from pinwire._util import deadline
 
 TAG_BITS = 96
+FOREVER = cython.declare(cython.double, deadline.FOREVER)
 
 
 def read_tag(tag: pointer[Tag], value: object, name: str) -> cython.int:
@@ -53,7 +54,7 @@ def tag_to_int(tag: Tag) -> object:
 def read_timeout(timeout: object) -> int64_t:
     seconds: cython.double = timeout if type(timeout) is float or type(timeout) is int else -1
     if not seconds >= 0:
-        seconds = check_timeout(timeout)
+        seconds = deadline.check_timeout(timeout)
     if seconds == 0:
         return 0
-    return INT64_MAX if seconds > 1e9 else now() + cython.cast(int64_t, seconds * 1e9)
+    return INT64_MAX if seconds > FOREVER else now() + cython.cast(int64_t, seconds * 1e9)

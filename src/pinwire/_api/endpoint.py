@@ -208,21 +208,17 @@ class Endpoint(Channel):
             **self.link.stats(),
         }
 
-    def watch(self) -> int:
-        """Returns a descriptor that is signalled at the next event, or -1 if none can come."""
-        if self.shut or self.generation != fork.generation:
-            return -1
-        self.link.watch()
-        return self.link.event_fd
+    def watch(self, for_calls: bint = False) -> int:
+        """Returns a descriptor that is signalled at the next event, or -1 if none can come.
 
-    def watch_calls(self) -> int:
-        """Like `watch`, but for incoming calls.
-
-        Ordinary messages need not signal the descriptor.
+        With `for_calls`, ordinary messages need not signal it.
         """
         if self.shut or self.generation != fork.generation:
             return -1
-        self.link.watch_calls()
+        if for_calls:
+            self.link.watch_calls()
+        else:
+            self.link.watch()
         return self.link.event_fd
 
     @property
@@ -338,12 +334,6 @@ def adopt(unused: object, end: object, options: Options, label: str) -> None:
         link = ShmLink(end, options.faults)
         limit, pickles = options.max_queued_bytes, options.allow_pickle
         unused.endpoint = Endpoint(link, options, label, None, limit, pickles)
-
-
-def call_locked(lock: object, function: object, *arguments: object) -> object:
-    """Calls `function` under `lock`. In uncompiled Python, an interrupt could skip the release."""
-    with lock:
-        return function(*arguments)
 
 
 @cython.cfunc

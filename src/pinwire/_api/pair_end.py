@@ -6,12 +6,13 @@ from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from pinwire._api.endpoint import Endpoint, adopt, call_locked
+from pinwire._api.endpoint import Endpoint, adopt
 from pinwire._options import Options
 from pinwire._protocol.progress import reaper
 from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.shm.segment import End, create_pair
 from pinwire._util.interrupts import reraise_interrupt
+from pinwire._util.locks import call_locked
 from pinwire._util.unpatched import RLock, Socket
 from pinwire.errors import ClosedError
 

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from pinwire._api.endpoint cimport Endpoint
 from pinwire._api.ops.operation cimport Operation, Status
 from pinwire._api.wait cimport Waitable
@@ -7,6 +7,7 @@ cdef class Request(Waitable):
     cdef Operation operation
     cdef bint has_result, filled
     cdef unsigned long result_maker  # the thread that is making the result, or 0
+    cdef uint32_t contended          # a futex word, set while other threads wait for that one
     cdef object value, error
     cdef Status outcome
     cdef object __weakref__

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Generator, Iterable
 
 import cython
 from cython import address, bint, cast, pointer
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.ops.operation import Operation, Status
 from cython.cimports.pinwire._api.wait import Waitable
-from cython.cimports.pinwire._linux.syscalls import now
+from cython.cimports.pinwire._linux.syscalls import futex_wait, futex_wake, now
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
@@ -28,6 +28,7 @@ from cython.cimports.pinwire._protocol.op import (
     is_pending_receive,
 )
 from cython.cimports.pinwire._protocol.progress import reaper, wait
+from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 from cython.cimports.pinwire._protocol.wire import space_has
 
 from pinwire._util.deadline import seconds_in
@@ -157,13 +158,16 @@ class Request(Waitable):
             return poller.watch(self.endpoint)
         if not space_has(self.operation.op.space, wire.HANDLED):
             return poller.watch(self.endpoint)
-        return poller.add(self.endpoint, self.endpoint.watch_calls())
+        return poller.add(self.endpoint, self.endpoint.watch(True))
 
     def make_result(self) -> cython.int:
         """Makes the result, once. After an interrupt the next call makes it again."""
         thread: cython.ulong = PyThread_get_thread_ident()
         while self.result_maker and self.result_maker != thread:
-            time.sleep(0.0002)
+            self.contended = 1
+            with cython.nogil:
+                futex_wait(address(self.contended), 1, MAX_SLEEP)
+            PyErr_CheckSignals()
         # If set, a signal handler has interrupted its maker.
         if self.has_result or self.result_maker:
             return 0
@@ -184,6 +188,9 @@ class Request(Waitable):
             operation.abandon()
         finally:
             self.result_maker = 0
+            if self.contended:
+                self.contended = 0
+                futex_wake(address(self.contended))
         self.has_result = True
         operation.clear()
         return 0

@@ -122,7 +122,9 @@ def read_array_header(leaf: pointer[ArrayInfo], position: p_char, end: p_char) -
     size: uint64_t = sizeof(ArrayHeader) + 8 * array_header.ndim
     if not array_header.code:
         size += 8 + (cast(uint64_t, array_header.text_size) + 7) // 8 * 8
-    leaf.device_id = cast(pointer[DeviceId], position + size) if array_header.flags & ON_DEVICE else NULL
+    leaf.device_id = (
+        cast(pointer[DeviceId], position + size) if array_header.flags & ON_DEVICE else NULL
+    )
     size += 0 if leaf.device_id == NULL else sizeof(DeviceId)
     if (
         size > cast(uint64_t, end - position)

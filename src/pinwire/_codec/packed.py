@@ -88,7 +88,9 @@ class Packed:
         source = self.find_source(piece, entry_at + sizeof(ArrayEntry))
         if not may_tie:
             source = self.count
-        cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(key_hash, source, role)
+        cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(
+            key_hash, source, role
+        )
         if self.is_target:
             self.arrays.append(value)
             self.check_target(value, address(view), self.count)

@@ -49,7 +49,10 @@ def prepare() -> cython.int:
 
 
 def hold() -> cython.void:
-    """Locks the page's robust mutex. The calling thread must run until the process ends."""
+    """Locks the page's robust mutex. The calling thread must run until the process ends.
+
+    Without robust mutexes the page is never marked, and peers see a death by the socket alone.
+    """
     own.offset = max(hold_until_death(own.mutex), 0)
     store(address(own.held), 1)
 

@@ -6,6 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def too_many_files(purpose: str, needed: int) -> str:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return (
+        f"too many open files: {purpose} needs up to {needed} more descriptors and the limit "
+        f"is {limit}; close unused connections or raise it with ulimit -n"
+    )
+
+
 @contextmanager
 def explain_descriptors(purpose: str, needed: int) -> Iterator[None]:
     try:
@@ -13,12 +21,7 @@ def explain_descriptors(purpose: str, needed: int) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
             raise
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        raise OSError(
-            error.errno,
-            f"too many open files: {purpose} needs up to {needed} more descriptors and the limit "
-            f"is {limit}; close unused connections or raise it with ulimit -n",
-        ) from None
+        raise OSError(error.errno, too_many_files(purpose, needed)) from None
 
 
 @contextmanager

@@ -71,7 +71,9 @@ def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
         found, trouble = [], str(error)
     ours = {providers.label(choice): choice for choice in found}
     exchange.send(providers=list(ours))
-    theirs = [str(label)[:40] for label in field((yield from exchange.receive()), "providers", list)]
+    theirs = [
+        str(label)[:40] for label in field((yield from exchange.receive()), "providers", list)
+    ]
     for label in ours if exchange.is_client else theirs:
         if label in ours and label in theirs:
             return ours[label]

@@ -25,7 +25,7 @@ from cython.cimports.pinwire._protocol.op import (
 
 from pinwire import errors
 from pinwire._api import reports
-from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.fd_limit import too_many_files
 
 
 def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
@@ -58,8 +58,7 @@ def explain(endpoint: Endpoint, op: pointer[Op]) -> object:
     if error == NO_MAPPING:
         return MemoryError(f"{name}: cannot map the shared memory of the next message")
     if error == NO_FILES:
-        with explain_descriptors(f"{name}: the next message's shared memory", 1):
-            raise OSError(errno.EMFILE, "")
+        return OSError(errno.EMFILE, too_many_files(f"{name}: the next message's shared memory", 1))
     if error == DEVICE_FAILED and copiers.has_failed(op.failure):
         return copiers.error_of(op.failure)
     if error == NO_LOAN:

@@ -11,23 +11,16 @@ from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, ScatterPlan
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Event
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import lock
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.device import copiers, device_arrays
 from cython.cimports.pinwire._memory.device.copiers import Copier
 from cython.cimports.pinwire._memory.host import pinning
-from cython.cimports.pinwire._protocol import cancel, match, post
-from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
-from cython.cimports.pinwire._protocol.op import (
-    DEVICE_FAILED,
-    Op,
-    arrays_size,
-    await_events,
-    header_of,
-)
-from cython.cimports.pinwire._protocol.progress import allocator, engine
+from cython.cimports.pinwire._protocol import post
+from cython.cimports.pinwire._protocol.channel import Channel
+from cython.cimports.pinwire._protocol.op import Op, arrays_size, await_events, header_of
+from cython.cimports.pinwire._protocol.progress import allocator
 from cython.cimports.pinwire._protocol.rndv import source_map
 from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation, Sources
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
@@ -157,11 +150,7 @@ def allocate_device(channel: Channel) -> cython.int:
         while allocate_for_one(channel):
             pass
     finally:
-        lock(address(channel.mutex))
-        channel.devices.allocating = False
-        engine.flush(channel)
-        engine.leave_to_async(channel)
-        unlock_channel(channel)
+        allocator.end_allocating(channel)
     return 0
 
 
@@ -172,11 +161,10 @@ def allocate_for_one(channel: Channel) -> bint:
 
     Nothing that could run a finaliser is done under the lock.
     """
-    lock(address(channel.mutex))
-    op = cast(pointer[Op], channel.devices.needs_memory.first)
+    op: pointer[Op] = allocator.look(channel)
+    if op == NULL:
+        return False
     try:
-        if op == NULL:
-            return False
         owner, plan = cast(object, op.owner), cast(ScatterPlan, op.recv.context)
         order, device, count = op.recv.envelope.node.order, plan.device, plan.message.count
         posted_as = op.node.order  # the operation may be cancelled, and used again, meanwhile
@@ -184,7 +172,7 @@ def allocate_for_one(channel: Channel) -> bint:
         wanted = device_alloc.wanted_entries(plan)
         direct: bint = plan.direct
     finally:
-        unlock_channel(channel)
+        allocator.leave(channel)
     given = Buffer(NULL, 0, 0)
     made: dict = None
     events: Event = None
@@ -199,21 +187,16 @@ def allocate_for_one(channel: Channel) -> bint:
             free_buffer(address(given))
             raise
         failure = error
-    lock(address(channel.mutex))
-    same: bint = (
-        channel.devices.needs_memory.first == address(op.node) and op.node.order == posted_as
-    )
-    if same and op.recv.envelope.node.order == order:
+    if allocator.look_again(channel, posted_as, order):
         if failure is None:
             plan.made, made = made, plan.made
             plan.given, given, plan.given_for = given, plan.given, order
             plan.events, events = events, plan.events
             await_events(op, plan.events)
-            match.resume(channel, op)
+            allocator.resume(channel, op, True)
         else:
             plan.error, failure = failure, plan.error
-            cancel.end_receive(channel, op, DEVICE_FAILED)
-    unlock_channel(channel)
+            allocator.resume(channel, op, False)
     free_buffer(address(given))
     return owner is not None
 

@@ -57,7 +57,9 @@ class DeviceCopier:
         return False
 
     def is_on(self, device_id: pointer[DeviceId]) -> bint:
-        return self.sees(device_id) and not memcmp(self.names + 16 * self.number, device_id.identity, 16)
+        return self.sees(device_id) and not memcmp(
+            self.names + 16 * self.number, device_id.identity, 16
+        )
 
     def read(self, flat: p_char, size: uint64_t) -> uint64_t:
         size = min(size, self.filled - self.used)

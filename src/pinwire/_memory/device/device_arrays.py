@@ -242,7 +242,9 @@ def record_event(accelerator: object, stream: object, context: uint64_t, others:
 def record_of(accelerator: object, allocation: object, handle: object, is_staging: bint) -> bytes:
     size = cast(cython.int, UNSHARED) if handle is None else len(handle)
     base, length, generation = allocation[:3]
-    return RECORD.pack(accelerator.device_id, base, length, generation, size, is_staging, handle or b"")
+    return RECORD.pack(
+        accelerator.device_id, base, length, generation, size, is_staging, handle or b""
+    )
 
 
 def records_of(arrays: list) -> bytes:

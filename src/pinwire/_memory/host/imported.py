@@ -163,7 +163,7 @@ def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
     """Returns a loan through the descriptor, for an arena that could not be mapped.
 
     The increment need not be atomic: only this reader writes that counter, and none of its threads
-    has the arena mapped.
+    has the arena mapped. A futex needs a mapping, so a waiting pool sees this at its next check.
     """
     offset = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
     count: uint32_t = 0

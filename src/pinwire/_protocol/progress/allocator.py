@@ -5,11 +5,14 @@ thread that takes the GIL and allocates.
 """
 
 import cython
-from cython import NULL, cast, p_void
+from cython import NULL, address, bint, cast, p_void, pointer
+from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._linux import syscalls
-from cython.cimports.pinwire._protocol import cancel
-from cython.cimports.pinwire._protocol.channel import Channel
-from cython.cimports.pinwire._protocol.op import NO_MEMORY, Op
+from cython.cimports.pinwire._linux.atomics import lock
+from cython.cimports.pinwire._protocol import cancel, match
+from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
+from cython.cimports.pinwire._protocol.op import DEVICE_FAILED, NO_MEMORY, Op
+from cython.cimports.pinwire._protocol.progress import engine
 from cython.cimports.pinwire._protocol.progress.allocator import Py_IsInitialized
 
 # Channels are looked up by address, since one may be gone by the time the thread has the GIL.
@@ -36,8 +39,51 @@ def start_for(channel: Channel) -> cython.void:
     )
     while not channel.devices.allocating and channel.devices.needs_memory.first != NULL:
         cancel.end_receive(
-            channel, cast(cython.pointer[Op], channel.devices.needs_memory.first), NO_MEMORY
+            channel, cast(pointer[Op], channel.devices.needs_memory.first), NO_MEMORY
         )
+
+
+def look(channel: Channel) -> pointer[Op]:
+    """Returns the oldest receive that needs device memory, or NULL.
+
+    With a receive the lock is still held, and the caller must call `leave` or `resume`.
+    """
+    lock(address(channel.mutex))
+    op = cast(pointer[Op], channel.devices.needs_memory.first)
+    if op == NULL:
+        unlock_channel(channel)
+    return op
+
+
+def look_again(channel: Channel, posted_as: uint64_t, message_order: uint64_t) -> bint:
+    """Like `look`, for the receive and the message with these orders. Either may have gone."""
+    op = look(channel)
+    if op != NULL and op.node.order == posted_as and op.recv.envelope.node.order == message_order:
+        return True
+    if op != NULL:
+        unlock_channel(channel)
+    return False
+
+
+def leave(channel: Channel) -> cython.void:
+    unlock_channel(channel)
+
+
+def resume(channel: Channel, op: pointer[Op], has_memory: bint) -> cython.void:
+    if has_memory:
+        match.resume(channel, op)
+    else:
+        cancel.end_receive(channel, op, DEVICE_FAILED)
+    unlock_channel(channel)
+
+
+def end_allocating(channel: Channel) -> cython.void:
+    """Lets another thread allocate for the channel. Takes the lock itself."""
+    lock(address(channel.mutex))
+    channel.devices.allocating = False
+    engine.flush(channel)
+    engine.leave_to_async(channel)
+    unlock_channel(channel)
 
 
 @cython.cfunc

@@ -337,7 +337,9 @@ def device_for(
     device: cython.int
     for device in range(1, MAX_DEVICES):
         device_copier = channel.inbound.device_copiers[device]
-        if device_copier != NULL and cast(DeviceCopier, device_copier).is_on(address(record.device_id)):
+        if device_copier != NULL and cast(DeviceCopier, device_copier).is_on(
+            address(record.device_id)
+        ):
             return device if cast(DeviceCopier, device_copier).engine.pins_host else 0
     return 0
 

@@ -46,7 +46,9 @@ class FabricLink(StreamLink):
         wait_set = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
         try:
             self.open(sock, wait_set.descriptor, options.peer_timeout, options.faults, HEADROOM)
-            self.byte_stream = FabricStream(packets, wait_set, dials, options.faults.get("read_err"))
+            self.byte_stream = FabricStream(
+                packets, wait_set, dials, options.faults.get("read_err")
+            )
         except BaseException:
             self.close()
             wait_set.release()

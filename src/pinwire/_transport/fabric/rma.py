@@ -34,9 +34,16 @@ from pinwire._transport.fabric import providers
 @cython.final
 @cython.cclass
 class Reads:
-    def __init__(self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object) -> None:
+    def __init__(
+        self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object
+    ) -> None:
         """`dials` is true on the one side that sends the first message to each new port."""
-        self.packets, self.domain, self.wait_set, self.dials = packets, packets.domain, wait_set, dials
+        self.packets, self.domain, self.wait_set, self.dials = (
+            packets,
+            packets.domain,
+            wait_set,
+            dials,
+        )
         self.pushes = self.domain.choice.name in providers.SOFTWARE
         self.asks = self.pushes and providers.version() < (2, 0)
         load_injector(address(self.errors), fault)

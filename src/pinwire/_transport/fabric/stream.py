@@ -29,7 +29,9 @@ from cython.cimports.pinwire._transport.stream.recv_buffer import IN_CAPACITY
 @cython.final
 @cython.cclass
 class FabricStream:
-    def __init__(self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object) -> None:
+    def __init__(
+        self, packets: Packets, wait_set: FabricWaitSet, dials: bint, fault: object
+    ) -> None:
         self.packets, self.domain, self.wait_set = packets, packets.domain, wait_set
         self.reads = Reads(packets, wait_set, dials, fault)
         wait_set.add(address(packets.port))

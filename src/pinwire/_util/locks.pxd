@@ -1,0 +1,1 @@
+# This file only has the module compiled.
