@@ -1,11 +1,10 @@
 """Four 1080p RGB cameras send 30 frames a second to three readers, one of them slow.
 
-A frame is written once, and every reader gets a view of it. A camera never waits: a reader whose
-queue is full misses that frame, and the others do not notice.
+A frame is written once, and every reader gets a view of it. A camera never waits: each frame
+replaces the last if that is still unread, so a slow reader gets the newest and holds nobody up.
 """
 
 import argparse
-import math
 import multiprocessing
 import time
 
@@ -13,12 +12,6 @@ import pinwire
 
 CAMERAS, RATE = 4, 30
 PAUSES = (0, 0, 0.05)  # seconds that each reader spends on a frame
-QUEUE = 4  # frames that may wait for one reader
-
-
-def cable(shape):
-    """Views count in full against the limit, so this one holds QUEUE frames and their labels."""
-    return pinwire.pair(max_queued_bytes=QUEUE * (math.prod(shape) + 4096))
 
 
 def shade(camera, number):
@@ -28,8 +21,8 @@ def shade(camera, number):
 class Camera:
     def __init__(self, camera, conns, shape):
         self.camera, self.conns = camera, conns
-        # Enough for every reader's queue, the frame in its hands and the last, and one to fill.
-        self.pool = pinwire.Pool(shape, "uint8", count=len(conns) * (QUEUE + 2) + 1)
+        # A reader holds its frame and the last. Three more may be on their way to it.
+        self.pool = pinwire.Pool(shape, "uint8", count=len(conns) * 5 + 1)
 
     def publish(self, number):
         image = self.pool.get()
@@ -37,9 +30,7 @@ class Camera:
         frame = {"camera": self.camera, "number": number, "image": image}
         for conn in list(self.conns):
             try:
-                conn.send(frame, copy=False, timeout=0)
-            except TimeoutError:
-                pass  # its queue is full
+                conn.send(frame, copy=False, replace=True)
             except BrokenPipeError:  # it has closed, or died
                 self.conns.remove(conn)
 
@@ -72,6 +63,7 @@ def watch(conns, pause, results):
         assert image.min() == image.max() == shade(camera, number)
         assert number > latest[camera]
         latest[camera], seen = number, seen + 1
+    assert len(set(latest)) == 1, "the last frame of each camera always arrives"
     with results:
         results.send(seen)
 
@@ -83,7 +75,7 @@ def start(target, *arguments):
 
 
 def main(shape, count):
-    cables = [[cable(shape) for _ in PAUSES] for _ in range(CAMERAS)]
+    cables = [[pinwire.pair() for _ in PAUSES] for _ in range(CAMERAS)]
     reports = [pinwire.pair() for _ in PAUSES]
     processes = [
         start(watch, [row[reader][1] for row in cables], pause, reports[reader][1])

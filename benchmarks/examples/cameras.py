@@ -17,7 +17,8 @@ import numpy as np
 
 from benchmarks.harness.checks import expect
 
-CAMERAS, RATE, PAUSES, QUEUE = 4, 30, (0, 0, 0.05), 4
+CAMERAS, RATE, PAUSES = 4, 30, (0, 0, 0.05)
+QUEUE = 4  # frames that may wait for one of a rival's readers: one for each camera
 WARM_UP = 45  # frames: enough to fill the slow reader's queues
 LABEL = struct.Struct("qq")
 PATIENCE = 30
@@ -29,11 +30,12 @@ def _shade(camera, number):
 
 class Pinwire:
     def __init__(self, link, shape):
+        import pinwire
         from examples import cameras
 
-        expect((CAMERAS, QUEUE) == (cameras.CAMERAS, cameras.QUEUE))
+        expect(cameras.CAMERAS == CAMERAS)
         self.example, self.shape = cameras, shape
-        self.cables = [[cameras.cable(shape) for _ in PAUSES] for _ in range(CAMERAS)]
+        self.cables = [[pinwire.pair() for _ in PAUSES] for _ in range(CAMERAS)]
 
     def camera(self, index):
         conns = [near for near, _ in self.cables[index]]

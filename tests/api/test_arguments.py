@@ -66,16 +66,16 @@ def test_any_kind_of_integer_is_a_tag(wire):
 )
 def test_bad_timeouts(wire, conn, bad, error):
     request, listener = conn.irecv(5), wire.listen()
+    polls = [conn.poll, lambda timeout: pinwire.wait([conn], timeout)]
     for call in (
+        *([] if bad == -1 else polls),  # these take a negative timeout as 0
         conn.recv,
         conn.probe,
-        conn.poll,
         conn.close,
         request.wait,
         listener.accept,
         lambda timeout: conn.send(b"x", timeout=timeout),
         lambda timeout: conn.recv_into(bytearray(6), timeout=timeout),
-        lambda timeout: pinwire.wait([conn], timeout),
         lambda timeout: pinwire.wait_all([request], timeout),
         lambda timeout: pinwire.connect(listener.address, timeout=timeout),
     ):
@@ -138,7 +138,7 @@ def test_a_bad_device(conn):
 
 
 def test_bad_items_to_wait_for(conn):
-    for items in (conn, [conn, 3], None):
+    for items in (conn, [conn, 3.0], None):
         for call in (pinwire.wait, pinwire.wait_all):
             with pytest.raises(TypeError):
                 call(items, 0)

@@ -8,6 +8,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from support.peers import PATIENCE, Wire, eventually
+from support.rogue import Rogue
 from support.stage import linger
 
 import pinwire
@@ -75,3 +76,8 @@ def test_a_remote_error_has_the_name_of_its_type(wire):
     with pytest.raises(pinwire.RemoteError) as caught:
         near.call("divide", 0)
     assert caught.value.type_name == "ZeroDivisionError"
+
+
+def test_the_pid_is_known_before_the_peer_has_made_its_link(wire):
+    with Rogue(wire.listen()) as peer:
+        assert peer.victim.peer.pid == os.getpid()

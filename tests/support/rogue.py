@@ -11,6 +11,7 @@ from pinwire._wireup.unix_address import Address
 from support.peers import PATIENCE
 
 WHOLE, START, MORE, ABORT, CTS, STOP, FIN, CANCEL, PUSHED, CREDIT, DATA = range(1, 12)
+DESCRIPTOR = 20
 STREAM, GET, PUT = 0, 3, 5
 RTS = 4
 MESSAGES, CONTROL, BULK = range(3)

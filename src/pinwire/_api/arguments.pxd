@@ -5,6 +5,7 @@ cdef int read_tag(Tag* tag, object value, str name) except -1
 cdef int read_masked(Selector* selector, object tag, object mask) except -1
 cdef object tag_to_int(Tag tag)
 cdef int64_t read_timeout(object timeout) except -1
+cdef int64_t read_poll_deadline(object timeout) except -1
 
 
 # These are inline so that the default arguments cost no function call.

@@ -58,3 +58,12 @@ def read_timeout(timeout: object) -> int64_t:
     if seconds == 0:
         return 0
     return INT64_MAX if seconds > FOREVER else now() + cython.cast(int64_t, seconds * 1e9)
+
+
+def read_poll_deadline(timeout: object) -> int64_t:
+    """Like `read_deadline`, but a negative timeout is 0, as it is in `multiprocessing`."""
+    if timeout is None:
+        return INT64_MAX
+    if type(timeout) is not float and type(timeout) is not int:
+        timeout = deadline.to_seconds(timeout)
+    return 0 if timeout < 0 else read_timeout(timeout)

@@ -9,7 +9,10 @@ cdef class Connection(Waitable):
     cdef object __weakref__
 
     cdef Endpoint use(self)
-    cdef Operation sending(self, object obj, object tag, bint copy, bint sync, int64_t deadline)
+    cdef Operation sending(
+        self, object obj, object tag, bint copy, bint sync, bint replace, bint writable,
+        int64_t deadline
+    )
     cdef object receive(self, object tag, object mask, object device, object timeout)
     cdef Operation receiving(self, Selector* selector, object device)
     cdef Operation filling(self, object target, Selector* selector, bint partial, int64_t deadline)

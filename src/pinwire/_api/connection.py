@@ -9,7 +9,7 @@ import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api import message, request
-from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.arguments import read_deadline, read_poll_deadline, read_selector
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
 from cython.cimports.pinwire._api.ops import describe, fast_path
@@ -23,10 +23,11 @@ from cython.cimports.pinwire._protocol.fast_path import Whole
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import CLOSED_HERE, Envelope
 
-from pinwire._api import shutdown
+from pinwire._api import pair_end, shutdown
 from pinwire._api.reports import Peer
 from pinwire._api.rma import windows
 from pinwire._api.rpc import client, server
+from pinwire._codec.values import attachments
 from pinwire.errors import PeerClosedError
 
 
@@ -64,18 +65,29 @@ class Connection(Waitable):
         *,
         copy: bint = True,
         sync: bint = False,
+        replace: bint = False,
+        writable: bint = False,
         timeout: object = None,
     ) -> None:
         """Sends `obj`, and returns when it may be changed again.
 
         A message above `eager_limit`, or with `sync`, waits for a matching receive. A send that
         times out is never delivered. With `copy=False` the peer gets views of the shared arrays
-        in `obj`, which must not be written to afterwards.
+        in `obj`, which must not be written to afterwards unless the views are `writable`.
+
+        With `replace` it never waits for the peer, and drops any earlier `replace` message of this
+        tag that the peer has not begun to receive.
         """
         whole = cython.declare(Whole)
         deadline = read_deadline(timeout)
-        if sync or not copy or fast_path.send(self.use(), obj, tag, address(whole)) < 0:
-            self.sending(obj, tag, copy, sync, deadline).run(deadline, timeout)
+        is_plain: bint = copy and not (sync | replace | writable)
+        if is_plain and fast_path.send(self.use(), obj, tag, address(whole)) >= 0:
+            return
+        operation = self.sending(obj, tag, copy, sync, replace, writable, deadline)
+        if replace:
+            request.start_detached(operation).wait_until(0, timeout)
+        else:
+            operation.run(deadline, timeout)
 
     def recv(
         self,
@@ -107,13 +119,22 @@ class Connection(Waitable):
         return self.filling(target, address(selector), partial, deadline).run(deadline, timeout)
 
     def isend(
-        self, obj: object, tag: object = 0, *, copy: bint = True, sync: bint = False
+        self,
+        obj: object,
+        tag: object = 0,
+        *,
+        copy: bint = True,
+        sync: bint = False,
+        replace: bint = False,
+        writable: bint = False,
     ) -> Request:
         """Starts a `send`. Leave the arrays of `obj` unchanged until the request has finished."""
         whole = cython.declare(Whole)
-        path = -1 if sync or not copy else fast_path.send(self.use(), obj, tag, address(whole))
+        is_plain: bint = copy and not (sync | replace | writable)
+        path = fast_path.send(self.use(), obj, tag, address(whole)) if is_plain else -1
         if path < 0:
-            return request.start(self.sending(obj, tag, copy, sync, DEFER))
+            operation = self.sending(obj, tag, copy, sync, replace, writable, DEFER)
+            return request.start_detached(operation) if replace else request.start(operation)
         status = fast_path.new_status(None, whole.nbytes)
         status.raw_tag, status.raw_path = whole.tag, path
         return request.finished_with(self.endpoint, status, False)
@@ -160,7 +181,11 @@ class Connection(Waitable):
         """Whether `recv` would not have to wait, because a message is here or the peer is gone."""
         selector = cython.declare(Selector)
         read_selector(address(selector), None, None)
-        return bool(wait_for([self], address(selector), read_deadline(timeout)))
+        return bool(wait_for([self], address(selector), read_poll_deadline(timeout)))
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while `poll` would be true. Use it only for waiting."""
+        return self.use().fileno()
 
     def __iter__(self) -> Connection:
         return self
@@ -172,10 +197,22 @@ class Connection(Waitable):
             raise StopIteration from None
 
     def sending(
-        self, obj: object, tag: object, copy: bint, sync: bint, deadline: int64_t
+        self,
+        obj: object,
+        tag: object,
+        copy: bint,
+        sync: bint,
+        replace: bint,
+        writable: bint,
+        deadline: int64_t,
     ) -> Operation:
+        if replace and sync:
+            raise ValueError("replace=True never waits for a receive, so it cannot have sync=True")
+        if writable and copy:
+            raise ValueError("writable=True gives the peer views, so it needs copy=False")
         operation = new_operation(self.use(), wire.USER)
         operation.prepare_send(obj, tag, sync, None)
+        operation.op.send.replaces, operation.op.send.writable = replace, writable
         operation.share(copy, deadline)
         return operation
 
@@ -228,12 +265,13 @@ class Connection(Waitable):
 
     # Active messages
 
-    def on(self, name: object, handler: Callable) -> None:
+    def on(self, name: object, handler: Callable, *, concurrency: object = 1) -> None:
         """Registers `handler(obj)` for the peer's calls of `name`.
 
-        Handlers run in order, on a library thread.
+        Handlers run in order, on a library thread. With a `concurrency` above 1, that many calls
+        of this one may run at once, in no order.
         """
-        server.register(self, name, handler, None)
+        server.register(self, name, handler, None, concurrency)
 
     def call(self, name: object, obj: object = None, *, timeout: object = None) -> object:
         """Returns the result of the peer's handler, or raises RemoteError."""
@@ -256,7 +294,7 @@ class Connection(Waitable):
         operation = new_operation(self.use(), space)
         operation.prepare_send(obj, tag, False, name)
         if snapshot:
-            operation.snapshot()
+            operation.snapshot(INT64_MAX)
         operation.share(True, DEFER if defer and not block else INT64_MAX)
         return operation.run(INT64_MAX, None) if block else request.start(operation)
 
@@ -353,3 +391,14 @@ class Connection(Waitable):
     def __repr__(self) -> str:
         name = "an unused end of a pair" if self.endpoint is None else self.endpoint.name
         return f"<pinwire.Connection: {name}{', closed' if self.closed else ''}>"
+
+
+def _to_attachment(connection: Connection, may_pickle: bool) -> object:
+    return pair_end.export(connection.unused, may_pickle)
+
+
+def _from_attachment(state: object, descriptors: list, may_pickle: bool) -> Connection:
+    return from_pair_end(pair_end.rebuild(state, descriptors, may_pickle))
+
+
+attachments.install(Connection, _to_attachment, _from_attachment)

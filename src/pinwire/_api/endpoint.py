@@ -1,5 +1,7 @@
 """A channel in use, with its name, its errors, its counters and its closing."""
 
+import os
+
 import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.ref import Py_DECREF
@@ -14,6 +16,7 @@ from cython.cimports.pinwire._protocol import close, post, wire
 from cython.cimports.pinwire._protocol.channel import Channel, Tally
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
+    CLOSED_HERE,
     DEVICE_FAILED,
     MALFORMED,
     NO_MEMORY,
@@ -32,6 +35,7 @@ from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.progress.reaper import on_call
 from pinwire._transport.shm.link import ShmLink
+from pinwire._util.fd_limit import explain_descriptors
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
 
@@ -221,6 +225,22 @@ class Endpoint(Channel):
             self.link.watch()
         return self.link.event_fd
 
+    def fileno(self) -> int:
+        """Returns the eventfd that follows `poll`, which is made at the first call."""
+        self.check()
+        self.is_awaited = True
+        if not (self.ready.is_open or self.closing):
+            with explain_descriptors(f"{self.name}: fileno", 1):
+                fd: cython.int = fork.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+                error = post.open_ready_fd(self, fd)
+                if not self.ready.is_open or self.ready.fd != fd:
+                    fork.close_tracked(fd)
+            if error:
+                raise OSError(error, f"cannot watch {self.name}: {os.strerror(error)}")
+        if self.closing:
+            raise self.failure(CLOSED_HERE)
+        return self.ready.fd
+
     @property
     def fast_path_count(self) -> int:
         """How many messages have been sent or received by the fast path."""
@@ -285,6 +305,8 @@ class Endpoint(Channel):
         if not self.released:
             self.released = True
             self.link.release()
+            if self.ready.is_open:
+                fork.close_tracked(self.ready.fd)
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -19,7 +18,8 @@ from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.interrupts import suppress
-from pinwire._util.unpatched import Socket
+from pinwire._util.locks import call_locked
+from pinwire._util.unpatched import RLock, Socket
 from pinwire._wireup import handshake, negotiation
 from pinwire._wireup.acceptor import Steps, shared_acceptor
 from pinwire._wireup.tcp_address import HostAddress
@@ -36,7 +36,11 @@ class Backlog:
         self.address, self._options = address, options
         self.hooks: list[Callable[[], object]] = []
         self._connections: deque[Connection] = deque()
-        self._is_welcoming = False
+        # Held from the last step of a handshake until its connection is listed. The client's
+        # `connect` may return in between, and then `accept(0)` must find it.
+        self._welcoming = RLock()
+        self._ready_fd: EventFd | None = None  # what `fileno` gives
+        self._ready_guard = RLock()
         self._generation = fork.current_generation()
         self._file: os.stat_result | None = None
         self._acceptor = shared_acceptor()
@@ -66,8 +70,7 @@ class Backlog:
         with explain_descriptors("a connection", 4), ExitStack() as last_step:
 
             def begin_welcome() -> None:
-                self._is_welcoming = True
-                last_step.callback(setattr, self, "_is_welcoming", False)
+                last_step.enter_context(self._welcoming)
 
             if isinstance(self.address, HostAddress):
                 new = yield from negotiation.connect(
@@ -80,6 +83,7 @@ class Backlog:
                     new = handshake.welcome(end, options, name, terms, adopt)
             self._connections.append(new)
         self._event_fd.ring()
+        self._update_ready_fd()
         if self not in _open_backlogs:  # a garbage collection on this thread has closed it
             self._turn_away()
 
@@ -93,21 +97,41 @@ class Backlog:
             raise ClosedError(f"the listener at {self.address} belongs to this process's parent")
         if self not in _open_backlogs:
             raise ClosedError(f"the listener at {self.address} is closed")
-        while self._is_welcoming:  # that client's `connect` may already have returned
-            time.sleep(0.0001)
-        return bool(self._connections)
+        return call_locked(self._welcoming, bool, self._connections)
+
+    def fileno(self) -> int:
+        self.is_ready()
+        with explain_descriptors("a listener's fileno", 1):
+            return call_locked(self._ready_guard, self._open_ready_fd)
+
+    def _open_ready_fd(self) -> int:
+        self._ready_fd = self._ready_fd or EventFd()
+        self._update_ready_fd()
+        return self._ready_fd.watch()
+
+    def _update_ready_fd(self) -> None:
+        if self._ready_fd is not None:
+            call_locked(self._ready_guard, self._set_ready_fd, self._ready_fd)
+
+    def _set_ready_fd(self, ready_fd: EventFd) -> None:
+        if self._connections or self not in _open_backlogs:
+            ready_fd.ring()
+        else:
+            ready_fd.clear()
 
     def take(self, taken: list[Connection]) -> bool:
         """Moves the oldest connection to `taken`, in one step that no signal handler can split."""
         if self.is_ready():
             with suppress(IndexError):
                 taken += map(deque.popleft, [self._connections])
+            self._update_ready_fd()
         return bool(taken)
 
     def put_back(self, taken: list[Connection]) -> None:
         self._connections.extendleft(taken)
         if taken:
             self._event_fd.ring()
+            self._update_ready_fd()
 
     def timed_out(self, timeout: Timeout) -> TimeoutError:
         label = f"{self._options.name!r} at " if self._options.name else ""
@@ -132,6 +156,9 @@ class Backlog:
             if self._sock is not None:
                 self._acceptor.close(self._sock)
             self._event_fd.ring()
+            self._update_ready_fd()
+        if self._ready_fd is not None:
+            self._ready_fd.close()
         if self._sock is not None:
             fork.forget(self._sock.fileno())
             self._sock.close()
@@ -164,6 +191,10 @@ class Listener(Waitable):
         except BaseException:
             self._backlog.put_back(taken)
             raise
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while `accept` would not wait. Use it only for waiting."""
+        return self._backlog.fileno()
 
     def close(self) -> None:
         """Frees the address. Accepted connections carry on, and the others are lost."""

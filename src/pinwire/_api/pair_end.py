@@ -1,22 +1,30 @@
 """An end of a pair before its first use, when it can still go to another process."""
 
+import errno
 import os
+import socket
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from pinwire._api.endpoint import Endpoint, adopt
-from pinwire._options import Options
+from pinwire._codec.key_path import UnsendableError
+from pinwire._codec.values.attachments import DescriptorLimitError
+from pinwire._linux import fork
+from pinwire._options import FIELDS, Options, resolve
 from pinwire._protocol.progress import reaper
 from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.shm.segment import End, create_pair
+from pinwire._util.fd_limit import explain_descriptors, too_many_files
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.locks import call_locked
 from pinwire._util.unpatched import RLock, Socket
-from pinwire.errors import ClosedError
+from pinwire.errors import ClosedError, ProtocolError
 
 unused_ends: set["PairEnd"] = set()
+_SENT_OPTIONS = [name for name in FIELDS if name not in ("authkey", "faults")]
 _guard = RLock()
 _forker = _parent = -1  # the process that is forking, and the one that this was forked from
 # Maps each inherited copy of a parent's end to the endpoint of the other end, which is in use here.
@@ -88,9 +96,81 @@ class PairEnd:
         with _guard:
             if self.closed:
                 raise ClosedError("this end of the pair is closed")
-            copies = [DupFd(fd) for fd in (self._end.socket.fileno(), *self._end.descriptors())]
+            copies = [DupFd(fd) for fd in _descriptors_of(self._end)]
             self.note_copy()
         return _rebuild, (copies, self._end.side, self._options)
+
+
+class SentEnd:
+    """A copy of an unused end, which a message holds until its descriptors have been passed."""
+
+    is_sent, _owner = False, -1
+
+    def __init__(self, end: End, options: Options) -> None:
+        with explain_descriptors("sending an end of a pair", 4):
+            self._end = _duplicate(_descriptors_of(end), end.side)
+        self.descriptors = [fork.close_on_fork(fd) for fd in _descriptors_of(self._end)]
+        settings = {name: getattr(options, name) for name in _SENT_OPTIONS}
+        self.state: list[Any] = [end.side, settings, options.name]
+        self._end.count_copies(1)
+        self._owner = fork.current_generation()
+
+    def __del__(self) -> None:
+        if not self.is_sent and self._owner == fork.current_generation():
+            self._end.count_copies(-1)
+
+
+def export(unused: PairEnd | None, may_pickle: bool) -> SentEnd:
+    return call_locked(_guard, _export, unused, may_pickle)
+
+
+def _export(unused: PairEnd | None, may_pickle: bool) -> SentEnd:
+    if unused is None or unused.endpoint is not None:
+        raise UnsendableError("a connection in use; only an unused end of pair() can be sent")
+    if unused.closed:
+        raise UnsendableError("a closed end of a pair")
+    if unused._options.allow_pickle and not may_pickle:
+        raise UnsendableError("an end that allows pickle, which this connection does not")
+    return SentEnd(unused._end, unused._options)
+
+
+def rebuild(state: Any, descriptors: list[int], may_pickle: bool) -> PairEnd:
+    """Makes an end from a peer's `SentEnd`. Raises ValueError or TypeError if that is malformed."""
+    side, settings, name = state
+    if len(descriptors) != 4 or side not in (0, 1) or set(settings) != set(_SENT_OPTIONS):
+        raise ValueError
+    options = resolve(dict(settings), name)
+    if options.allow_pickle and not may_pickle:
+        raise ValueError  # or the peer could have this process unpickle after all
+    try:
+        end = _duplicate(descriptors, side)
+        if end.socket.family != socket.AF_UNIX:
+            raise ValueError
+        for fd in end.event_fd, end.peer_event_fd:
+            os.set_blocking(fd, False)
+        end.count_copies(0)  # this maps the segment, and so checks its size and seals
+    except (OSError, ProtocolError) as error:
+        reraise_interrupt(error)
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            text = too_many_files("the end of a pair in this message", 4)
+            raise DescriptorLimitError(error.errno, text) from None
+        raise ValueError from None
+    return PairEnd(end, options)
+
+
+def _descriptors_of(end: End) -> list[int]:
+    return [end.socket.fileno(), *end.descriptors()]
+
+
+def _duplicate(descriptors: list[int], side: int) -> End:
+    with ExitStack() as undo:
+        fds = []
+        for fd in descriptors:
+            fds.append(os.dup(fd))
+            undo.callback(os.close, fds[-1])
+        sock = Socket(fileno=fds[0])
+        undo.pop_all()
+    return End(sock, fds[1], fds[2], fds[3], side)
 
 
 def new_pair(options: Options) -> tuple[PairEnd, PairEnd]:

@@ -18,4 +18,5 @@ cdef class Request(Waitable):
     cdef object wait_until(self, int64_t deadline, object timeout)
 
 cdef Request start(Operation operation)
+cdef Request start_detached(Operation operation)
 cdef Request finished_with(Endpoint endpoint, Status status, bint filled)

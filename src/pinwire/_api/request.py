@@ -15,6 +15,7 @@ from cython.cimports.pinwire._api.ops.operation import Operation, Status
 from cython.cimports.pinwire._api.wait import Waitable
 from cython.cimports.pinwire._linux.syscalls import futex_wait, futex_wake, now
 from cython.cimports.pinwire._protocol import post, wire
+from cython.cimports.pinwire._protocol.channel import path_of_eager
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
     CANCELLED,
@@ -24,6 +25,8 @@ from cython.cimports.pinwire._protocol.op import (
     NO_ROOM,
     PEER_CLOSED,
     PEER_LOST,
+    VIA_STREAM,
+    VIA_VIEW,
     is_finished,
     is_pending_receive,
 )
@@ -46,6 +49,21 @@ def start(operation: Operation) -> Request:
         request.make_result()  # so that the source is free at once
     request.endpoint.reap()
     return request
+
+
+def start_detached(operation: Operation) -> Request:
+    """Starts a send that needs nothing more of its caller, and returns a finished request."""
+    request = start(operation)
+    if request.has_result:
+        return request
+    endpoint, status = request.endpoint, operation.status(None)
+    if endpoint.remote or status.nbytes <= endpoint.settings.eager_limit:
+        status.raw_path = path_of_eager(endpoint, status.nbytes)
+    else:
+        status.raw_path = VIA_STREAM
+    if operation.op.viewed > operation.op.nbytes:
+        status.raw_path = VIA_VIEW
+    return finished_with(endpoint, status, False)
 
 
 def finished_with(endpoint: Endpoint, status: Status, filled: bint) -> Request:

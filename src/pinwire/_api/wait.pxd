@@ -15,6 +15,10 @@ cdef class Waitable:
     cdef int watch_with(self, object poller) except -2
     cdef bint may_park(self) noexcept
 
+cdef class Descriptors(Waitable):
+    cdef object descriptor_set
+    cdef object readable
+
 cdef class WaitSet:
     cdef object watcher
     cdef int epoll

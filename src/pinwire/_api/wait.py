@@ -1,4 +1,4 @@
-"""Waits for any of several connections, listeners and requests."""
+"""Waits for any of several connections, listeners, requests and descriptors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.pinwire._api.arguments import read_deadline, read_selector
+from cython.cimports.pinwire._api.arguments import read_poll_deadline, read_selector
 from cython.cimports.pinwire._api.wait import LONG_LIST, MISSES_TO_PARK
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import pause
@@ -19,7 +19,7 @@ from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.progress import spin
 from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 
-from pinwire._linux.poller import Poller, as_pollable
+from pinwire._linux.poller import DescriptorSet, Poller, as_pollable
 
 idle = []
 last_token = cython.declare(uint64_t, 0)
@@ -52,6 +52,22 @@ class Waitable:
         return self.endpoint
 
 
+@cython.final
+@cython.cclass
+class Descriptors(Waitable):
+    """Stands last in a list of items, for all those that are not pinwire's own.
+
+    They stay out of the wait set. It outlives the call, and epoll refuses regular files.
+    """
+
+    def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
+        self.readable = self.descriptor_set.readable()
+        return len(self.readable) != 0
+
+    def watch_with(self, poller: object) -> cython.int:
+        return -1
+
+
 def wait(
     items: Iterable,
     timeout: object = None,
@@ -62,21 +78,42 @@ def wait(
     """Returns the items that are ready, as soon as any is, or [] at the timeout.
 
     A connection is ready if it has a message that matches `tag` and `mask`, or its peer is gone.
-    A listener is ready if it has a connection to accept, and a request if it has finished.
+    A listener is ready if it has a connection to accept, and a request if it has finished. A
+    descriptor, or any other object with `fileno()`, is ready if reading it would not block.
     """
     selector = cython.declare(Selector)
     read_selector(address(selector), tag, mask)
-    deadline = read_deadline(timeout)
+    deadline = read_poll_deadline(timeout)
     if isinstance(items, Waitable):
         raise TypeError("wait takes a list of items, and not a single one")
     waited = list(items)
-    for item in waited:
-        if not isinstance(item, Waitable):
-            kind = type(item).__name__
-            raise TypeError(f"wait takes connections, listeners and requests; got {kind}")
     if not waited and timeout is None:
         raise ValueError("wait with no items and no timeout would never return")
+    for item in waited:
+        if not isinstance(item, Waitable):
+            return wait_with_descriptors(waited, address(selector), deadline)
     return wait_for(waited, address(selector), deadline)
+
+
+@cython.cfunc
+def wait_with_descriptors(items: list, selector: pointer[Selector], deadline: int64_t) -> list:
+    own = [item for item in items if isinstance(item, Waitable)]
+    descriptors: Descriptors = Descriptors()
+    others = [item for item in items if not isinstance(item, Waitable)]
+    descriptors.descriptor_set = DescriptorSet(others)
+    ready = wait_for([*own, descriptors], selector, deadline)
+    found = {id(item) for item in ready + descriptors.readable}
+    return [item for item in items if id(item) in found]
+
+
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def sleep(wait_set: WaitSet, items: list, ms: cython.int) -> cython.int:
+    last = items[len(items) - 1] if items else None
+    if type(last) is not Descriptors:
+        return wait_set.poll(ms)
+    cast(Descriptors, last).descriptor_set.sleep(wait_set.epoll, ms)
+    return wait_set.poll(0)
 
 
 def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> list:
@@ -90,7 +127,7 @@ def wait_for(items: list, selector: pointer[Selector], deadline: int64_t) -> lis
             ready = wait_set.scan(items, selector, True)
             if ready is None:
                 left: int64_t = min(deadline - now(), cast(int64_t, MAX_SLEEP))
-                wait_set.poll((max(left, 0) + 999_999) // 1_000_000)
+                sleep(wait_set, items, (max(left, 0) + 999_999) // 1_000_000)
                 PyErr_CheckSignals()
                 ready = wait_set.scan(items, selector, False)
         return ready or []

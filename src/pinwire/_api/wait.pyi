@@ -6,7 +6,7 @@ from typing_extensions import disjoint_base
 from pinwire._linux.poller import HasFileno, Pollable
 from pinwire._util.deadline import Timeout
 
-_Item = TypeVar("_Item", bound=Waitable)
+_Item = TypeVar("_Item", bound=Waitable | HasFileno | int)
 
 @disjoint_base
 class Waitable:

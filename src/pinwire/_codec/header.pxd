@@ -27,6 +27,7 @@ cdef enum:
 cdef enum:
     LENT = 1  # the array is the message's next zero-copy view, and is not in the payload
     ON_DEVICE = 2
+    WRITABLE = 4  # with LENT: the receiver may write to the view
 
 cdef struct ArrayHeader:
     uint8_t kind

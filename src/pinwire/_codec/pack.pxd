@@ -34,6 +34,7 @@ cdef class Walk:
     ) except -1
     cdef bint pickle_whole(self, object items, Py_ssize_t count_at) except -1
     cdef bint is_object(self, object value) except -1
+    cdef int visit_attachment(self, object attachment, KeyHash key_hash) except -1
     cdef int visit_object(self, object value, KeyHash key_hash) except -1
     cdef int pickle(self, object value) except -1
     cdef int visit_key(self, object key, KeyHash parent) except -1

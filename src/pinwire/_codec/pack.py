@@ -26,7 +26,7 @@ from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._codec import key_path
-from pinwire._codec.values import classes, objects, pickling, standard
+from pinwire._codec.values import attachments, classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
@@ -419,7 +419,22 @@ class Walk:
         weak = is_weak(cast(pointer[ArrayHeader], self.packed.header.data + header_at), value)
         return self.record(skeleton.WEAK if weak else skeleton.ARRAY, entry)
 
+    def visit_attachment(self, attachment: object, key_hash: KeyHash) -> cython.int:
+        packed = self.packed
+        if packed.attachments is None:
+            packed.attachments = []
+        packed.attachments.append(attachment)
+        fd: cython.int
+        for fd in attachment.descriptors:
+            added = extend_or_raise(address(packed.descriptors), sizeof(cython.int))
+            cast(cython.p_int, added)[0] = fd
+        self.record(skeleton.ATTACHED, len(attachment.descriptors))
+        return self.visit(attachment.state, key_hash, UNMATCHED)
+
     def visit_object(self, value: object, key_hash: KeyHash) -> cython.int:
+        if type(value) is attachments.kind and (self.packed.may_attach or not self.may_pickle):
+            attachment = attachments.export(value, self.packed.may_attach, self.may_pickle)
+            return self.visit_attachment(attachment, key_hash)
         if self.may_pickle:
             if self.objects is None:
                 self.objects = set()

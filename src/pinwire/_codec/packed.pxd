@@ -26,6 +26,9 @@ cdef class Packed:
     cdef object first      # keeps a bare array's memory, or a structure's skeleton, alive
     cdef object root       # the target itself, if it is a bare array
     cdef list holders, arrays, tensors
+    cdef bint may_attach   # descriptors can travel with the message
+    cdef list attachments  # see values/attachments.py; None if there are none
+    cdef Buffer descriptors
     cdef dict seen
     cdef Buffer offsets
 

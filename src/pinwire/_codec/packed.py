@@ -190,6 +190,9 @@ class Packed:
                 free(cast(pointer[Staged], self.staged.data)[index].array.axes)
             free_buffer(address(self.staged))
             self.to_stage = self.gapped = self.stand_ins = None
+        if self.attachments is not None:
+            self.attachments = None
+            free_buffer(address(self.descriptors))
         empty_buffer(address(self.header))
         empty_buffer(address(self.pieces))
         empty_buffer(address(self.offsets))

@@ -20,6 +20,7 @@ cdef class ScatterPlan:
     cdef ArrayTable message, target
     cdef Piece* target_pieces  # indexed by entry; NULL if the receive has no target
     cdef Bundle* views
+    cdef Bundle* bundle        # whatever came ahead of the message, or NULL
     cdef bint partial, fits
     cdef bint touched          # some message has begun to be written to the target
     cdef uint64_t max_allocated

@@ -27,6 +27,7 @@ from cython.cimports.pinwire._protocol.op import (
     arrays_size,
     header_of,
 )
+from cython.cimports.pinwire._protocol.wire import LENT
 from cython.cimports.pinwire._util.buffer import (
     empty_buffer,
     extend,
@@ -65,6 +66,8 @@ class ScatterPlan:
         self.release_blocks()
         nbytes = envelope.nbytes
         self.views, self.direct = envelope.bundle if envelope.viewed else NULL, envelope.at_sender
+        # The bundle of a mapped payload is freed before the message is unpacked.
+        self.bundle = NULL if envelope.flags & LENT else envelope.bundle
         self.has_given = self.given_for and self.given_for == envelope.node.order
         op.on_device = False
         error = read_table(address(self.message), header_of(envelope), arrays_size(envelope))
@@ -244,7 +247,7 @@ class ScatterPlan:
 
     def clear(self) -> cython.void:
         self.release_blocks()
-        self.target_pieces, self.fits, self.touched = NULL, False, False
+        self.target_pieces, self.bundle, self.fits, self.touched = NULL, NULL, False, False
         self.target_on_device = self.has_given = self.given_for = 0
         empty_buffer(address(self.given))
         empty_buffer(address(self.message.memory))

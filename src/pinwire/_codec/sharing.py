@@ -4,7 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
-from cython.cimports.pinwire._codec.header import LENT, ArrayHeader, can_be_view
+from cython.cimports.pinwire._codec.header import LENT, WRITABLE, ArrayHeader, can_be_view
 from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.sharing import ALWAYS_STAGED, MAX_STAGED
 from cython.cimports.pinwire._linux.atomics import lock, unlock
@@ -16,7 +16,7 @@ from cython.cimports.pinwire._util.buffer import extend_or_raise
 from pinwire._util.interrupts import reraise_interrupt
 
 
-def take_views(packed: Packed) -> cython.int:
+def take_views(packed: Packed, writable: bint = False) -> cython.int:
     """Takes the shared arrays out of the payload, and marks them as views in the header."""
     is_structure: bint = packed.holders is not None
     pieces = cast(pointer[Piece], packed.pieces.data) + is_structure
@@ -28,13 +28,25 @@ def take_views(packed: Packed) -> cython.int:
             can_be_view(array_header.kind)
             and piece.nbytes
             and not piece.device
-            and is_shared(piece, packed.count)
+            and is_shared(piece, 0 if writable else packed.count)
         ):
             cast(pointer[Piece], extend_or_raise(address(packed.lent), sizeof(Piece)))[0] = piece[0]
-            array_header.flags |= LENT
+            array_header.flags |= LENT | WRITABLE if writable else LENT
             packed.nbytes -= piece.nbytes
             packed.viewed += piece.nbytes
             layout.set_flat(piece, NULL, 0)
+    return 0
+
+
+def release_copied(packed: Packed) -> cython.int:
+    """Lets go of the caller's arrays that are not views, once they have all been copied."""
+    if packed.holders is None:
+        packed.first = packed.first if packed.viewed else None
+        return 0
+    for number in range(packed.count):
+        offset: size_t = cast(pointer[size_t], packed.offsets.data)[number]
+        if not cast(pointer[ArrayHeader], packed.header.data + offset).flags & LENT:
+            packed.holders[number] = None
     return 0
 
 

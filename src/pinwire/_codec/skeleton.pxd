@@ -19,6 +19,7 @@ cdef enum:
     STANDARD   # as REGISTERED, for a class of values/standard.py
     WEAK       # 1: as ARRAY, for a weakly typed JAX array
     STREAM     # 1: the pickle stream (see values/pickling.py); if present, it is the last step
+    ATTACHED   # 1: how many of the message's descriptors it takes; its state follows
 
 
 cdef inline bint has_exactly(object value, frozenset keys) except -1:

@@ -5,14 +5,14 @@ from collections import OrderedDict
 import cython
 import msgspec
 import numpy as np
-from cython import NULL, address, bint, cast, p_char, pointer
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._codec import device_alloc, skeleton
-from cython.cimports.pinwire._codec.header import MAX_DEPTH, ArrayInfo, dtype_of, shape_of
+from cython.cimports.pinwire._codec.header import MAX_DEPTH, WRITABLE, ArrayInfo, dtype_of, shape_of
 from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._memory import inspection
@@ -22,7 +22,7 @@ from cython.cimports.pinwire._memory.array.ndarray import array_over, new_array
 from cython.cimports.pinwire._memory.host import imported, recv_pool
 from cython.cimports.pinwire._memory.host.recv_pool import Owner
 
-from pinwire._codec.values import classes, objects, pickling, standard
+from pinwire._codec.values import attachments, classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
 from pinwire._memory.device import placement
 from pinwire._util.interrupts import reraise_interrupt
@@ -72,6 +72,8 @@ def unpack(plan: ScatterPlan, target: Packed, may_pickle: bint, kept: list) -> o
     if message.is_structure:
         rebuild: Rebuild = Rebuild.__new__(Rebuild)
         rebuild.arrays, rebuild.missing = arrays, missing
+        rebuild.may_pickle = may_pickle
+        rebuild.bundle = plan.bundle
         try:
             rebuild.values = decode(plan.pieces.base[: message.skeleton_size])
             rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
@@ -158,6 +160,7 @@ def build_view(plan: ScatterPlan, leaf: pointer[ArrayInfo], dtype: object) -> ob
         raise MalformedError
     owner = imported.see(plan.views, leaf.view)
     writable: bint = leaf.array_header.kind == inspection.TORCH  # PyTorch has no read-only tensors
+    writable |= leaf.array_header.flags & WRITABLE != 0
     return array_over(
         piece.base, owner, dtype, leaf.array_header.ndim, leaf.shape, strides, writable
     )
@@ -248,7 +251,8 @@ class Rebuild:
         self.has_instances = True
         registration = known.get(name)
         if registration is None:
-            self.fail(name, "is not registered here: call pinwire.register on both ends", None)
+            cure = "call pinwire.register" if known is REGISTERED else "import its module"
+            self.fail(name, f"is not registered here: {cure} on both ends", None)
             return flat
         try:
             _, _, unflatten, plain = cast(tuple, registration)
@@ -272,6 +276,16 @@ class Rebuild:
             )
             self.missing.__cause__ = cause
         return 0
+
+    def attached(self, depth: cython.int) -> object:
+        count, state = self.take(int), self.node(depth)
+        total = 0 if self.bundle == NULL else self.bundle.descriptors.size // sizeof(cython.int)
+        if not 0 < count <= total - self.next_descriptor:
+            raise MalformedError
+        first = cast(cython.p_int, self.bundle.descriptors.data) + self.next_descriptor
+        descriptors = [first[index] for index in range(cast(cython.size_t, count))]
+        self.next_descriptor += len(descriptors)
+        return attachments.rebuild(state, descriptors, self.may_pickle)
 
     def node(self, depth: cython.int) -> object:
         if self.next_step == self.step_count or depth > MAX_DEPTH + 2:
@@ -331,6 +345,8 @@ class Rebuild:
                 return int.from_bytes(self.take(bytes), "little", signed=True)
             if step == skeleton.RAW_STR:
                 return self.take(bytes).decode("utf-8", "surrogatepass")
+            if step == skeleton.ATTACHED:
+                return self.attached(depth)
             if step == skeleton.STRINGS:
                 return objects.join_strings(*self.node(depth))
         except MALFORMED as error:

@@ -1,11 +1,13 @@
 """Waits on many event sources at once, with epoll."""
 
 import errno
+import operator
 import os
 import weakref
 from typing import Any, Protocol
 
 from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.interrupts import suppress
 from pinwire._util.unpatched import select
 
 
@@ -50,6 +52,10 @@ class EventFd:
         if self._fd >= 0:
             os.eventfd_write(self._fd, 1)
 
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._fd)
+
     def close(self) -> None:
         fd, self._fd = self._fd, -1
         if fd >= 0:
@@ -92,3 +98,38 @@ class Poller:
                     raise OSError(error.errno, text) from None
             self._known[fd] = weakref.ref(source)
         return fd
+
+
+class DescriptorSet:
+    """The descriptors, and objects with `fileno`, that one call of `wait` was given."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items = [(item, _descriptor_of(item)) for item in items]
+        self._poll = select.poll()
+        for _, fd in self._items:
+            self._poll.register(fd, select.POLLIN)
+
+    def readable(self) -> list[Any]:
+        events = dict(self._poll.poll(0))
+        for fd, event in events.items():
+            if event & select.POLLNVAL:
+                raise OSError(errno.EBADF, f"cannot wait for descriptor {fd}: it is not open")
+        return [item for item, fd in self._items if fd in events]
+
+    def sleep(self, epoll: int, ms: int) -> None:
+        """Sleeps until one of them or the epoll set is readable, or for `ms`."""
+        self._poll.register(epoll, select.POLLIN)
+        self._poll.poll(ms)
+        self._poll.unregister(epoll)
+
+
+def _descriptor_of(item: Any) -> int:
+    fd = item.fileno() if hasattr(item, "fileno") else item
+    if isinstance(fd, bool) or not hasattr(type(fd), "__index__"):
+        raise TypeError(
+            "wait takes connections, listeners and requests, descriptors and objects with "
+            f"fileno(); got {type(item).__name__}"
+        )
+    if not 0 <= (number := operator.index(fd)) < 2**31:
+        raise ValueError(f"cannot wait for {item!r}: it is closed, or is no descriptor")
+    return number

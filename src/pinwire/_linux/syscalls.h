@@ -31,9 +31,14 @@ static inline void pw_futex_wake(uint32_t *word) {
 }
 
 /* Adds `fd` as edge-triggered, so that nobody has to drain it. */
-static inline int pw_epoll_add(int epoll, int fd) {
-    struct epoll_event event = {.events = EPOLLIN | EPOLLRDHUP | EPOLLET, .data.fd = fd};
+/* `pw_epoll_wait` reports the events of `fd` under the number `key`. */
+static inline int pw_epoll_add_as(int epoll, int fd, int key) {
+    struct epoll_event event = {.events = EPOLLIN | EPOLLRDHUP | EPOLLET, .data.fd = key};
     return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event);
+}
+
+static inline int pw_epoll_add(int epoll, int fd) {
+    return pw_epoll_add_as(epoll, fd, fd);
 }
 
 static inline void pw_epoll_remove(int epoll, int fd) {

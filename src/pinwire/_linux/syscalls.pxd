@@ -22,6 +22,7 @@ cdef extern from "pinwire/_linux/syscalls.h" nogil:
     void futex_wake "pw_futex_wake"(uint32_t* word)
     int epoll_create1(int flags)
     int epoll_add "pw_epoll_add"(int epoll, int fd)
+    int epoll_add_as "pw_epoll_add_as"(int epoll, int fd, int key)
     void epoll_remove "pw_epoll_remove"(int epoll, int fd)
     int epoll_wait "pw_epoll_wait"(int epoll, int* fds, int ms)
     void await_readable "pw_await_readable"(int fd, int64_t ns)

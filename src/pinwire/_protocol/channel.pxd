@@ -63,6 +63,8 @@ cdef struct SendSide:
     int eager_method    # how the current eager message is being copied
     int64_t eager_ns    # the time spent on it so far, excluding waits for room
     Tuner eager_tuner
+    Queue replaceable   # the unfinished sends that a later one would replace
+    bint awaits_ack     # a message with WANTS_ACK may still be unread
 
 # Owned by receive.py, match.py, credit.py and rndv/receiver.py.
 cdef struct ReceiveSide:
@@ -95,6 +97,9 @@ cdef struct ReceiveSide:
     Piece fetch_piece
     Imports imports
     Tuner tuner
+    bint has_replacements      # a message with REPLACES has come at some time
+    bint fetches_replacements  # their sender is closing, so their payloads are fetched at once
+    bint is_posting            # `post_receive` is making this pass
 
 # Owned by progress/deferred.py, progress/allocator.py and the device IPC method.
 cdef struct DeviceSide:
@@ -112,6 +117,13 @@ cdef struct DeviceSide:
     IpcCache* device_cache
     uint64_t unmappable  # a bit for each hidden device of the peer that failed to map
     bint knows_peer           # the link has been asked whether the peer is this process
+
+# The eventfd that `Connection.fileno` gives. Owned by progress/ready_fd.py.
+cdef struct ReadyFd:
+    bint is_open
+    int fd
+    bint is_readable
+    bint is_watched  # on a local link, the peer's next frame wakes the progress thread
 
 # Owned by rma.py.
 cdef struct RmaSide:
@@ -164,6 +176,7 @@ cdef class Channel:
     cdef Op* retired        # finished operations whose owners are to be released
     cdef List completed     # finished operations whose hooks are to run
     cdef bint runs_hooks
+    cdef ReadyFd ready
     cdef Spin spin
     cdef uint64_t order     # counts operations and messages, to tell which is older
     cdef Buffer control_queue

@@ -23,7 +23,7 @@ from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.host.imported import free_bundle
 from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import Tally, deferred_list
-from cython.cimports.pinwire._protocol.match_queue import Node, append, remove
+from cython.cimports.pinwire._protocol.match_queue import Node, append, dequeue, remove
 from cython.cimports.pinwire._protocol.op import (
     FINISHED,
     MOVED,
@@ -70,6 +70,8 @@ def finish(channel: Channel, op: pointer[Op], error: cython.int) -> cython.void:
     channel.pending -= 1
     if space_has(op.space, wire.HANDLED):
         channel.wake_handlers, channel.receiving.user_streak = True, 0
+    if op.send.replaces:
+        dequeue(address(channel.sending.replaceable), address(op.send.replaceable.node))
     if op.on_done != NULL:
         append(address(channel.completed), address(op.node))
     channel.wake_local = True
@@ -154,7 +156,7 @@ def write_controls(channel: Channel) -> cython.void:
         control = cast(pointer[ControlFrame], channel.control_queue.data + channel.controls_sent)
         memcpy(frame, control, sizeof(ControlFrame))
         channel.link.commit(CONTROL, sizeof(ControlFrame))
-        channel.urgent |= control.kind != CREDIT
+        channel.urgent |= control.kind != CREDIT and control.kind != wire.ACK
         channel.controls_sent += sizeof(ControlFrame)
     channel.controls_sent = 0
     empty_buffer(address(channel.control_queue))

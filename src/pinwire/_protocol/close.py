@@ -39,6 +39,8 @@ def stop_receiving(channel: Channel) -> bint:
         if channel.pending and not channel.error:
             # Otherwise two sides that close with pending sends would wait for each other.
             channel.link.announce(link.CLOSING)
+            if channel.sending.replaceable.nodes.first != NULL:
+                channel.link.wake_peer_thread()  # it fetches those payloads
         engine.flush(channel)
     unlock_channel(channel)
     return first

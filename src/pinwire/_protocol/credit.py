@@ -29,6 +29,9 @@ def return_credit(channel: Channel, cost: uint64_t) -> cython.void:
 
 
 def hold(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+    """Lists an RTS to be fetched into the queue, if its payload can be."""
+    if envelope.flags & (wire.LENT | wire.HAS_SOURCE_MAP):
+        return
     cost = wire.cost(
         envelope.header_size + envelope.nbytes, envelope.viewed, channel.settings.max_queued
     )

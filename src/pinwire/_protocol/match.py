@@ -11,6 +11,7 @@ from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._linux.syscalls import coarse_now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
+from cython.cimports.pinwire._memory.host import imported
 from cython.cimports.pinwire._protocol import credit, match_index, match_queue, wire
 from cython.cimports.pinwire._protocol.channel import (
     Channel,
@@ -244,7 +245,9 @@ def discard(
 ) -> cython.void:
     """Ends a message that is in no queue without moving its payload. The caller frees it."""
     if envelope.at_sender:
-        channel.link.resolve(False, envelope.slot, envelope.id, outcome)
+        decided = channel.link.resolve(False, envelope.slot, envelope.id, outcome)
+        if decided == link.TAKEN and envelope.viewed:
+            imported.confirm(address(channel.receiving.imports), envelope.bundle)
         control = new_control(wire.FIN, envelope.slot, envelope.id, 0)
         control.outcome = outcome
         send_control(channel, address(control))

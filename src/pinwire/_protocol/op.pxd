@@ -1,6 +1,6 @@
 # Defines an operation (a send or a receive) and the envelope of an incoming message.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from pinwire._devices.engine cimport Event
 from pinwire._linux.atomics cimport load
 from pinwire._memory.array.layout cimport Cursor, Piece
@@ -91,8 +91,8 @@ cdef struct Envelope:
     uint64_t runs
     uint32_t slot
     uint32_t id
+    uint16_t flags
     uint8_t space
-    uint8_t flags
     uint8_t path
     uint8_t at_sender    # the payload is still with the sender
     uint8_t queued
@@ -110,9 +110,16 @@ ctypedef int (*PlaceFunction)(Op* op, Envelope* envelope, uint64_t max_kept) noe
 # whichever thread finished it. It may post operations, this one included, but must not wait.
 ctypedef void (*CompletionHook)(Op* op) noexcept nogil
 
+# Lists an unfinished send by its tag, for a later one to replace.
+cdef struct Replaceable:
+    Node node
+    Op* op
+
 cdef struct SendPart:
     bint sync
     bint is_rndv
+    bint replaces      # see replace.py
+    bint writable      # the peer may write to its views
     char* header
     uint64_t header_size
     uint64_t map_size  # the size of the source map that ends the header
@@ -121,6 +128,9 @@ cdef struct SendPart:
     Piece* lent        # the shared arrays: the views or, if there are none, the payload
     uint64_t lent_count
     uint64_t lent_written
+    int* descriptors   # to be passed ahead of the message
+    uint32_t descriptor_count
+    uint32_t descriptors_written
     # The remaining fields are used only by a rendezvous. See rndv/sender.py.
     uint32_t slot
     uint32_t id
@@ -130,6 +140,7 @@ cdef struct SendPart:
     bint is_streaming   # it is in the channel's `streams`
     ControlFrame cts    # the latest CTS, with its offset advanced past what has been sent
     uint64_t cts_end    # the offset at which that CTS has been served
+    Replaceable replaceable
 
 cdef struct ReceivePart:
     Selector selector
@@ -173,7 +184,8 @@ cdef inline void reset(Op* op, int space) noexcept nogil:
     op.space, op.error, op.fallback, op.viewed = space, OK, 0, 0
     op.orphaned = op.on_device = op.bounced = False
     op.on_done, op.event, op.failure.outcome.call = NULL, NULL, NULL
-    op.send.sync = op.send.is_rndv = False
+    op.send.sync = op.send.is_rndv = op.send.replaces = op.send.writable = False
+    op.send.descriptor_count = op.send.descriptors_written = 0
     op.send.map_size = op.send.written = op.send.lent_count = op.send.lent_written = 0
     op.send.staging, op.recv.mr_table, op.recv.refusal, op.recv.fills = NULL, NULL, OK, False
 

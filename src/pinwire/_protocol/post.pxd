@@ -23,6 +23,7 @@ cdef int probe(
     Channel channel, int space, Selector* selector, Envelope* seen, Envelope** claimed
 ) noexcept nogil
 cdef void unclaim(Channel channel, Envelope* envelope, bint discard) noexcept nogil
+cdef int open_ready_fd(Channel channel, int fd) noexcept nogil
 cdef int expose(Channel channel, uint32_t slot, Exposed* window) noexcept nogil
 cdef void revoke(Channel channel, uint32_t slot) noexcept nogil
 cdef void reject(Channel channel, const char* detail) noexcept nogil

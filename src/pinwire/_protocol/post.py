@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import lock_releasing_gil
 from cython.cimports.pinwire._memory.cache import mappings
 from cython.cimports.pinwire._memory.cache.lru import Stats
-from cython.cimports.pinwire._protocol import cancel, match, match_queue, rma, send, wire
+from cython.cimports.pinwire._protocol import cancel, match, match_queue, replace, rma, send, wire
 from cython.cimports.pinwire._protocol.channel import (
     Channel,
     begin,
@@ -33,7 +33,7 @@ from cython.cimports.pinwire._protocol.op import (
     is_pending_receive,
 )
 from cython.cimports.pinwire._protocol.post import Seen
-from cython.cimports.pinwire._protocol.progress import engine
+from cython.cimports.pinwire._protocol.progress import channel_set, engine
 from cython.cimports.pinwire._protocol.rma import Exposed
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._util.buffer import Buffer, extend
@@ -42,10 +42,12 @@ from cython.cimports.pinwire._util.buffer import Buffer, extend
 def post_send(channel: Channel, op: pointer[Op], will_wait: bint) -> cython.void:
     """Posts a send. With `will_wait` the caller drives it, so no other thread is woken for it."""
     lock_releasing_gil(address(channel.mutex))
-    if channel.sending.credit < send.cost_of(channel, op):
-        # Collect returned credit, which on a remote link may be queued behind messages.
+    if channel.sending.credit < send.cost_of(channel, op) or op.send.replaces:
+        # Collect credit and answers, which on a remote link may be queued behind messages.
         engine.progress(channel, NULL, engine.LIGHT if channel.remote else engine.POSTED_ONLY)
     begin(channel, op, WAITING)
+    if op.send.replaces:
+        replace.withdraw_earlier(channel, op)
     peer_state: link.PeerState = link.OPEN if channel.error else channel.link.peer_state()
     if channel.closing or channel.error:
         finish(channel, op, CLOSED_HERE if channel.closing else channel.error)
@@ -88,6 +90,9 @@ def post_receive(
     channel: Channel, op: pointer[Op], claimed: pointer[Envelope], will_wait: bint
 ) -> cython.void:
     lock_releasing_gil(address(channel.mutex))
+    reads_ahead: bint = channel.receiving.has_replacements
+    if reads_ahead:
+        read_ahead(channel)
     begin(channel, op, POSTED)
     channel.receiving.user_streak += op.space == wire.USER
     channel.is_unread = False
@@ -100,8 +105,25 @@ def post_receive(
     if op.state != FINISHED:
         channel.link.set_busy(True)
         if channel.has_work or channel.link.poll():
+            channel.receiving.is_posting = True
             engine.progress(channel, op, engine.LIGHT)
+            channel.receiving.is_posting = False
+        if channel.receiving.has_replacements and not reads_ahead and op.state == POSTED:
+            match.unpost(channel, op)
+            read_ahead(channel)
+            match.seek_message(channel, op)
     leave(channel, op, will_wait)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def read_ahead(channel: Channel) -> cython.void:
+    """Reads what has arrived, so that a new receive takes no message that a later one replaces."""
+    for _ in range(16):
+        if channel.closing or channel.error or not channel.link.poll():
+            return
+        engine.progress(channel, NULL, engine.LIGHT)
 
 
 @cython.cfunc
@@ -166,7 +188,8 @@ def probe(
         unlock_channel(channel)
         return CLOSED_HERE
     envelope = match.find_message(channel, space, selector)
-    if (envelope == NULL or envelope.at_sender) and channel.link.poll():
+    may_change: bint = envelope == NULL or envelope.at_sender or envelope.flags & wire.REPLACES
+    if may_change and channel.link.poll():
         engine.progress(channel, NULL, engine.LIGHT)
         engine.leave_to_async(channel)
         envelope = match.find_message(channel, space, selector)
@@ -176,6 +199,8 @@ def probe(
         if claimed != NULL:
             match.unqueue(channel, envelope)
             envelope.claimed, claimed[0] = True, envelope
+    if channel.ready.is_open:
+        engine.flush(channel)
     unlock_channel(channel)
     return outcome
 
@@ -192,6 +217,19 @@ def unclaim(channel: Channel, envelope: pointer[Envelope], discard: bint) -> cyt
     engine.flush(channel)
     engine.leave_to_async(channel)
     unlock_channel(channel)
+
+
+def open_ready_fd(channel: Channel, fd: cython.int) -> cython.int:
+    """Gives the channel an eventfd to keep readable, unless it has one. Returns 0 or an errno."""
+    lock_releasing_gil(address(channel.mutex))
+    error: cython.int = 0
+    if not (channel.ready.is_open or channel.closing):
+        error = 0 if channel.remote else channel_set.add_event_fd(channel)
+        channel.ready.is_open, channel.ready.fd = not error, fd
+        engine.progress(channel, NULL, engine.LIGHT)
+        engine.leave_to_async(channel)
+    unlock_channel(channel)
+    return error
 
 
 def expose(channel: Channel, slot: uint32_t, window: pointer[Exposed]) -> cython.int:

@@ -8,15 +8,17 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.host import imported
-from cython.cimports.pinwire._protocol import cancel, credit, match, shared_arrays, wire
+from cython.cimports.pinwire._protocol import cancel, credit, match, replace, wire
 from cython.cimports.pinwire._protocol.channel import (
     Channel,
     fail,
     free_envelope,
     hold_slot,
     path_of_eager,
+    send_control,
     slot_holder,
 )
+from cython.cimports.pinwire._protocol.local import descriptors, shared_arrays
 from cython.cimports.pinwire._protocol.match_queue import Tag
 from cython.cimports.pinwire._protocol.op import (
     FINISHED,
@@ -35,7 +37,7 @@ from cython.cimports.pinwire._protocol.op import (
 )
 from cython.cimports.pinwire._protocol.receive import MAX_READ_PER_PASS
 from cython.cimports.pinwire._protocol.rndv import device_ipc
-from cython.cimports.pinwire._protocol.wire import Head, Label, space_has
+from cython.cimports.pinwire._protocol.wire import Head, Label, new_control, space_has
 from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES, SLOTS
 
 
@@ -80,6 +82,8 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
         kind = 0
     if kind >= wire.ARENA and kind <= wire.LEND:
         return shared_arrays.on_frame(channel, kind, frame, size)
+    if kind == wire.DESCRIPTOR:
+        return descriptors.on_frame(channel)
     if kind == wire.HANDLE:
         if device_ipc.on_handle(channel, frame, size):
             return True
@@ -115,6 +119,11 @@ def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t
     if fault != NULL:
         fail(channel, MALFORMED, fault)
         return False
+    if head.label.flags & wire.REPLACES and not channel.receiving.has_replacements:
+        channel.receiving.has_replacements = True
+        if channel.receiving.is_posting:  # the receive must first see what follows in the lane
+            channel.has_work = True
+            return False
     is_rndv: bint = head.label.flags & wire.RTS
     if not is_rndv and size >= head.header_size and receive_directly(channel, head, body):
         body += head.header_size
@@ -134,6 +143,9 @@ def on_start(channel: Channel, head: pointer[Head], body: p_char, size: uint64_t
     channel.order += 1
     channel.receiving.arriving.node.order = channel.order
     channel.receiving.charged += channel.receiving.arriving.cost
+    if head.label.flags & wire.WANTS_ACK:
+        control = new_control(wire.ACK, 0, 0, 0)
+        send_control(channel, address(control))
     on_body(channel, body, size)
     return True
 
@@ -260,11 +272,12 @@ def on_body(channel: Channel, body: p_char, size: uint64_t) -> cython.void:
     if op != NULL:
         match.complete(channel, op, OK)
         return
+    if is_rndv and not on_rts(channel, envelope):
+        return
+    if envelope.flags & wire.REPLACES:
+        replace.drop_earlier(channel, envelope)
     queued, space = channel.receiving.queued, envelope.space
-    if is_rndv:
-        on_rts(channel, envelope)
-    else:
-        match.deliver(channel, envelope)
+    match.deliver(channel, envelope)
     channel.counters.unexpected += channel.receiving.queued > queued and space_has(
         space, wire.COUNTED
     )
@@ -273,19 +286,22 @@ def on_body(channel: Channel, body: p_char, size: uint64_t) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def on_rts(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
+def on_rts(channel: Channel, envelope: pointer[Envelope]) -> bint:
+    """Gives the envelope its slot. Otherwise frees it, and returns False."""
     # A CANCEL travels in another lane, so a withdrawn RTS may still hold the slot.
     old = cast(pointer[Envelope], slot_holder(address(channel.receiving.envelopes), envelope.slot))
     if old != NULL:
         match.drop_message(channel, old, SENDER_WITHDREW)
     if not channel.link.is_rndv_open(envelope.slot, envelope.id):
         free_envelope(envelope)
-    elif not hold_slot(address(channel.receiving.envelopes), envelope.slot, envelope):
+        return False
+    if not hold_slot(address(channel.receiving.envelopes), envelope.slot, envelope):
         free_envelope(envelope)
         fail(channel, NO_MEMORY, b"a table of at most 256 KiB")
-    else:
-        envelope.at_sender = True
-        channel.receiving.rts_bytes_received += envelope.header_size
-        if envelope.flags & wire.HELD and not envelope.flags & (wire.LENT | wire.HAS_SOURCE_MAP):
-            credit.hold(channel, envelope)
-        match.deliver(channel, envelope)
+        return False
+    envelope.at_sender = True
+    channel.receiving.rts_bytes_received += envelope.header_size
+    is_last: bint = envelope.flags & wire.REPLACES and channel.receiving.fetches_replacements
+    if envelope.flags & wire.HELD or is_last:
+        credit.hold(channel, envelope)
+    return True

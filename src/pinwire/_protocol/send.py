@@ -7,7 +7,7 @@ from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._protocol import shared_arrays, wire
+from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import (
     Channel,
     path_of_eager,
@@ -15,6 +15,7 @@ from cython.cimports.pinwire._protocol.channel import (
     undefer,
     write_controls,
 )
+from cython.cimports.pinwire._protocol.local import descriptors, shared_arrays
 from cython.cimports.pinwire._protocol.match_queue import remove
 from cython.cimports.pinwire._protocol.op import (
     DEFERRED,
@@ -47,8 +48,7 @@ def write_messages(channel: Channel) -> cython.void:
         label.kind = wire.ABORT
         channel.link.commit(MESSAGES, sizeof(Label))
         channel.sending.owes_abort = False
-        if channel.sending.ledger != NULL:
-            channel.link.wake_peer_thread()  # an idle peer would keep the message's loans
+        channel.link.wake_peer_thread()  # an idle peer would keep the loans and descriptors
     for _ in range(64):
         op = cast(pointer[Op], channel.sending.outbox.first)
         if op != NULL and storages.have_moved(op.storages):
@@ -61,16 +61,17 @@ def write_messages(channel: Channel) -> cython.void:
         if op.send.written < body_size(op) and not write_rest(channel, op):
             return
         remove(address(channel.sending.outbox), address(op.node))
-        if space_has(op.space, wire.SERVED_BY_THREAD):
-            channel.link.wake_peer_thread()
+        wakes: bint = op.send.replaces or space_has(op.space, wire.SERVED_BY_THREAD)
         if op.send.is_rndv:
             op.state = RTS_SENT
             channel.urgent = True
-            if op.nbytes <= channel.settings.eager_limit and not op.send.sync:
-                channel.link.wake_peer_thread()  # the peer's queue may have room by now
+            # The peer's queue may have room for a small message by now.
+            wakes |= op.nbytes <= channel.settings.eager_limit and not op.send.sync
         else:
             op.path = path_of_eager(channel, op.nbytes)
             succeed(channel, op, channel.counters.sent)
+        if wakes:
+            channel.link.wake_peer_thread()
     channel.has_work = True
 
 
@@ -82,6 +83,7 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     must_wait: bint = (
         op.send.sync or not small or op.on_device or cost_of(channel, op) > channel.sending.credit
     )
+    must_wait |= channel.sending.awaits_ack and wants_ack(channel, op)
     if must_wait and not op.send.is_rndv and not sender.take_slot(channel, op):
         return False
     op.error = OK
@@ -89,7 +91,9 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
         if op.error:
             end_send(channel, op, op.error)
         return False
-    if not op.send.is_rndv and body_size(op) <= wire.MAX_WHOLE:
+    if op.send.descriptor_count and not descriptors.write(channel, op):
+        return False
+    if not (op.send.is_rndv or op.send.replaces) and body_size(op) <= wire.MAX_WHOLE:
         return write_whole(channel, op)
     # The header is sent ahead of a long payload, so the receiver finds its target meanwhile.
     first: uint64_t = op.send.header_size if op.nbytes >= MIN_TIMED else body_size(op)
@@ -98,11 +102,14 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     if head == NULL:
         return False
     head.header_size, head.nbytes = op.send.header_size, op.nbytes
-    flags: cython.int = 0
+    flags: cython.int = wire.REPLACES if op.send.replaces else 0
     if op.send.is_rndv:
-        flags = sender.describe_rts(channel, op, head)
+        flags |= sender.describe_rts(channel, op, head)
     else:
         channel.sending.credit -= cost_of(channel, op)
+        if wants_ack(channel, op):
+            flags |= wire.WANTS_ACK
+            channel.sending.awaits_ack = True
         if is_timed(channel, op):
             candidates: cython.int = 1 << wire.STREAM | 1 << wire.STREAM_NONTEMPORAL
             channel.sending.eager_method = tuner.choose(
@@ -113,6 +120,19 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
     fill_body(op, cast(p_char, head + 1), size, layout.GATHER)
     channel.link.commit(MESSAGES, sizeof(Head) + size)
     return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def wants_ack(channel: Channel, op: pointer[Op]) -> bint:
+    """Whether this is a replaceable message of which only one at a time goes eagerly.
+
+    An eager message cannot be withdrawn. If the peer stopped, a series of them would fill the lane,
+    or hold all the arrays of a pool. So those that follow an unread one go as an RTS.
+    """
+    is_costly: bint = op.viewed or op.nbytes > wire.MAX_INLINE
+    return op.send.replaces and is_costly and not channel.remote
 
 
 @cython.cfunc
@@ -213,7 +233,8 @@ def end_send(channel: Channel, op: pointer[Op], error: cython.int) -> cython.voi
         channel.has_work = True  # those behind it may be due
     elif op.state == WAITING:
         remove(address(channel.sending.outbox), address(op.node))
-        channel.sending.owes_abort |= op.send.written != 0 or op.send.lent_written != 0
+        channel.sending.owes_abort |= (op.send.written | op.send.lent_written) != 0
+        channel.sending.owes_abort |= op.send.descriptors_written != 0
         channel.has_work |= channel.sending.owes_abort or channel.sending.outbox.first != NULL
     sender.withdraw(channel, op, error)
 

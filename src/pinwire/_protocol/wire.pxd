@@ -28,6 +28,9 @@ cdef enum:
     WANT = 16      # receiver: it needs the descriptor of the source map's allocation `offset`
     OPENED = 17    # receiver: it has mapped the allocation at `offset`, of generation `value`
     RELEASED = 18  # sender: that allocation has been freed
+    # Also for a local link alone
+    ACK = 19         # control lane, from the receiver: it has read the message with WANTS_ACK
+    DESCRIPTOR = 20  # message lane, a Label: the descriptor passed with it is the next message's
 
 # Each message space has its own tags and queues. `space_has` says how each is treated.
 cdef enum:
@@ -78,6 +81,13 @@ cdef enum:
     LENT = 32     # the preceding LEND frames are its payload; without this flag they are views
     HELD = 64     # it is an RTS only for lack of credit
     HAS_SOURCE_MAP = 128  # the header ends with a source map of `address` bytes
+    REPLACES = 256        # it takes the place of a queued message with this flag and its tag
+    WANTS_ACK = 512
+
+# LendFrame.flags
+cdef enum:
+    PROVISIONAL = 1  # the loan counts only if the rendezvous ends as TAKEN
+    MUST_MAP = 2     # the view is writable, so a copy cannot stand in for it
 
 # Why a transfer fell back to a slower method: from cross-memory attach (CMA) or a mapping to
 # streaming, or from device IPC to the bounce buffer.
@@ -148,7 +158,7 @@ cdef struct ArenaFrame:
 cdef struct LendFrame:
     uint8_t kind
     uint8_t ndim
-    uint16_t unused
+    uint16_t flags
     uint32_t word  # the counter in the arena's header that the receiver increments when done
     uint64_t generation
     uint64_t offset

@@ -15,17 +15,21 @@ def seconds_in(timeout: Timeout) -> float | None:
     return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
-def check_timeout(timeout: Any) -> float:
-    """Validates a timeout that is not None, and returns it in seconds."""
+def to_seconds(timeout: Any) -> float:
     try:
         # `ldexp` converts to a float but, unlike `float()`, refuses a str.
-        seconds = math.ldexp(seconds_in(timeout), 0)  # type: ignore[arg-type]
+        return math.ldexp(seconds_in(timeout), 0)  # type: ignore[arg-type]
     except TypeError as error:
         reraise_interrupt(error)
         kind = type(timeout).__name__
         raise TypeError(
             f"timeout must be a number of seconds, a timedelta or None; got {kind}"
         ) from None
+
+
+def check_timeout(timeout: Any) -> float:
+    """Validates a timeout that is not None, and returns it in seconds."""
+    seconds = to_seconds(timeout)
     if not seconds >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None; got {seconds_in(timeout)}")
     return seconds

@@ -64,7 +64,7 @@ def as_client(
         end.claim()
         sock.sendall(_YES, socket.MSG_NOSIGNAL)
         yield from read(sock, 1)  # the connection now waits in the listener's backlog
-        return adopt(functools.partial(ShmLink, end, options.faults), terms, address)
+        return adopt(link_maker(end, options), terms, address)
     finally:
         end.close()
 
@@ -87,6 +87,10 @@ def as_server(sock: socket.socket, options: Options) -> Generator[None, None, tu
     return end, terms
 
 
+def link_maker(end: End, options: Options) -> Callable[[], ShmLink]:
+    return functools.partial(ShmLink, end, options.faults, credentials.peer_ids(end.socket)[0])
+
+
 def send_end(end: End) -> None:
     """Claims a new `End`, and sends the peer the descriptors for the other end."""
     end.claim()
@@ -103,7 +107,7 @@ def welcome(
     end: End, options: Options, address: str, terms: Terms, adopt: Adopt[AnyOwner]
 ) -> AnyOwner:
     end.socket.sendall(_YES, socket.MSG_NOSIGNAL)
-    return adopt(functools.partial(ShmLink, end, options.faults), terms, address)
+    return adopt(link_maker(end, options), terms, address)
 
 
 def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, None, Terms]:

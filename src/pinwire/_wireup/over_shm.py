@@ -10,7 +10,6 @@ import socket
 from collections.abc import Generator
 from contextlib import suppress
 
-from pinwire._transport.shm.link import ShmLink
 from pinwire._transport.shm.segment import End, create_end
 from pinwire._util.unpatched import Socket
 from pinwire._wireup import handshake
@@ -23,7 +22,7 @@ _MAX_CALLERS = 16
 def set_up(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
     name = b"\0pinwire-tcp/" + exchange.derive("door")[:16].hex().encode()
     end = yield from (_as_client if exchange.is_client else _as_server)(exchange, name)
-    return _ELSEWHERE if end is None else lambda: ShmLink(end, exchange.options.faults)
+    return _ELSEWHERE if end is None else handshake.link_maker(end, exchange.options)
 
 
 def _as_server(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:

@@ -353,3 +353,19 @@ async def test_a_timeout_of_zero_lets_other_tasks_run_while_it_waits_for_the_pee
     child.resume()
     with suppress(TimeoutError):
         await receiving
+
+
+@on_both_loops
+async def test_fileno_replace_and_writable(ends):
+    (a, b), readable, shared = ends, asyncio.Event(), pinwire.empty(4)
+    asyncio.get_running_loop().add_reader(b.fileno(), readable.set)
+    await a.send(LARGE, replace=True)
+    await a.isend(shared, copy=False, replace=True, writable=True)
+    await readable.wait()
+    asyncio.get_running_loop().remove_reader(b.fileno())
+    (await b.recv())[:] = 3
+    assert shared.tolist() == [3] * 4 and not b.poll()
+    with aio.listen(unique_address()) as listener:
+        assert pinwire.wait([listener, b], 0) == []
+        async with await aio.connect(listener.address):
+            assert pinwire.wait([listener, b], PATIENCE) == [listener]

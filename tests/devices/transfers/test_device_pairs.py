@@ -243,3 +243,20 @@ def test_a_target_is_filled_from_a_tied_array_that_has_no_place_in_it(duet):
         assert holds(value[0]._metadata, pattern(LARGE))
 
     duet(sender, receiver)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_replacing_send_copies_a_device_array_at_once(duet, device):
+    need(device)
+
+    def sender(conn):
+        for seed in range(3):
+            conn.send(put(pattern(LARGE, seed), device), replace=True)
+        conn.send(None, 1)
+
+    def receiver(conn):
+        conn.recv(1)
+        made = conn.recv(device=device)
+        assert where(made) == device and holds(made, pattern(LARGE, 2))
+
+    duet(sender, receiver)

@@ -20,6 +20,8 @@ from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma import windows
 from pinwire._api.rpc import client, server
+from pinwire._codec.values import standard
+from pinwire._codec.values.classes import Registration
 from pinwire._options import Keywords, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.interrupts import suppress
@@ -51,6 +53,21 @@ async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
         for request in started:
             request._abandon()
         raise
+
+
+async def _let_finish(service: server.Service, timeout: float) -> None:
+    """Like `Service.let_finish`, but leaves the loop free to run the handlers."""
+    changed = asyncio.Event()
+    wake = functools.partial(reactor.call_soon, asyncio.get_running_loop(), changed.set)
+    service.on_change.append(wake)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while service.is_busy_elsewhere():
+                    await changed.wait()
+                    changed.clear()
+    finally:
+        service.on_change.remove(wake)
 
 
 def _documented_as(original: type) -> Callable[[_Class], _Class]:
@@ -162,10 +179,21 @@ class Connection:
         *,
         copy: bool = True,
         sync: bool = False,
+        replace: bool = False,
+        writable: bool = False,
         timeout: Timeout = None,
     ) -> None:
         await _complete(
-            functools.partial(self._inner.isend, obj, tag, copy=copy, sync=sync), timeout
+            functools.partial(
+                self._inner.isend,
+                obj,
+                tag,
+                copy=copy,
+                sync=sync,
+                replace=replace,
+                writable=writable,
+            ),
+            timeout,
         )
 
     async def recv(
@@ -194,8 +222,17 @@ class Connection:
         )
         return status
 
-    def isend(self, obj: object, tag: int = 0, *, copy: bool = True, sync: bool = False) -> Request:
-        return self._inner.isend(obj, tag, copy=copy, sync=sync)
+    def isend(
+        self,
+        obj: object,
+        tag: int = 0,
+        *,
+        copy: bool = True,
+        sync: bool = False,
+        replace: bool = False,
+        writable: bool = False,
+    ) -> Request:
+        return self._inner.isend(obj, tag, copy=copy, sync=sync, replace=replace, writable=writable)
 
     def irecv(
         self, tag: int | None = None, *, mask: int | None = None, device: object = None
@@ -237,6 +274,9 @@ class Connection:
         """This is not a coroutine, so a timeout blocks the loop. To wait, await `probe`."""
         return self._inner.poll(timeout)
 
+    def fileno(self) -> int:
+        return self._inner.fileno()
+
     def expose(self, arrays: object, *, axis: int = 0, writable: bool = False) -> windows.Window:
         return self._inner.expose(arrays, axis=axis, writable=writable)
 
@@ -247,12 +287,12 @@ class Connection:
         """
         return RemoteWindow(self._inner.open_window(key))
 
-    def on(self, name: str, handler: Callable[[Any], object]) -> None:
+    def on(self, name: str, handler: Callable[[Any], object], *, concurrency: int = 1) -> None:
         """Registers a handler. A coroutine handler runs on the loop that is running now."""
         loop = None
         with suppress(RuntimeError):
             loop = asyncio.get_running_loop()
-        server.register(self._inner, name, handler, loop)
+        server.register(self._inner, name, handler, loop, concurrency)
 
     async def call(self, name: str, obj: object = None, *, timeout: Timeout = None) -> Any:
         deadline = Deadline(timeout)
@@ -302,19 +342,17 @@ class Connection:
             self._inner.close()
             return
         try:
-            patience = Deadline(deadline.at_most(server.TIMEOUT))
-            service = None if endpoint.closed else endpoint.service
-            while service and service.is_busy_elsewhere() and patience.left():
-                await asyncio.sleep(0.001)
+            if endpoint.service is not None and not endpoint.closed:
+                await _let_finish(endpoint.service, deadline.at_most(server.TIMEOUT))
         except BaseException:
             endpoint.abort()
             raise
         with Closer(endpoint) as closer:
             while not closer.is_over() and not endpoint.idle and deadline.left() != 0:
                 await reactor.until(endpoint, "idle", lambda: endpoint.idle, deadline.left())
-            patience, pause = Deadline(0.1), 0.0002  # the same minimum as a blocking close
+            linger, pause = Deadline(0.1), 0.0002  # the same minimum as a blocking close
             while endpoint.idle and not closer.is_over():
-                if deadline.left() == patience.left() == 0:
+                if deadline.left() == linger.left() == 0:
                     break
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, 0.01)
@@ -346,6 +384,17 @@ class Connection:
         return repr(self._inner).replace("pinwire", "pinwire.aio", 1)
 
 
+def _wrap_end(inner: object) -> Connection:
+    if not isinstance(inner, connection.Connection):
+        raise TypeError(f"it needs an end of a pair; got {type(inner).__name__}")
+    return Connection(inner)
+
+
+standard.add(
+    Connection, Registration("pinwire.aio.Connection", operator.attrgetter("_inner"), _wrap_end)
+)
+
+
 @_documented_as(listener.Listener)
 class Listener:
     """A `pinwire.Listener` whose `accept` is awaited."""
@@ -369,6 +418,9 @@ class Listener:
         except BaseException:
             backlog.put_back(taken)
             raise
+
+    def fileno(self) -> int:
+        return self._inner.fileno()
 
     def close(self) -> None:
         self._inner.close()

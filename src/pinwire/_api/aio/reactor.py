@@ -125,8 +125,7 @@ class _Driver:
         return waiters
 
     def soon(self, callback: Callable[..., object], *args: object) -> None:
-        with suppress(RuntimeError):  # the loop is closed
-            self.loop.call_soon_threadsafe(callback, *args)
+        call_soon(self.loop, callback, *args)
 
     def _on_readable(self) -> None:
         for fd, _ in self.watcher.epoll.poll(0, 256):
@@ -137,6 +136,13 @@ class _Driver:
 _drivers: weakref.WeakValueDictionary[int, _Driver] = weakref.WeakValueDictionary()
 # By the id of what each wraps, since a driver has one set of waiters for each descriptor.
 _plain_sources: weakref.WeakValueDictionary[int, _PlainSource] = weakref.WeakValueDictionary()
+
+
+def call_soon(
+    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object
+) -> None:
+    with suppress(RuntimeError):  # the loop is closed
+        loop.call_soon_threadsafe(callback, *args)
 
 
 def _wake(future: asyncio.Future[None]) -> None:

@@ -45,11 +45,12 @@ cdef class Operation(Held):
     cdef Buffer storages
     cdef bint is_send, has_target
     cdef bint spoiled  # the message caused an error, and must not return to the queue
-    cdef bint faulted  # filling the target failed after the message had arrived on the host
+    cdef bint faulted  # the message arrived on the host, but could not be given to the caller
 
     cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
     cdef int share(self, bint copy, int64_t deadline) except -1
-    cdef int snapshot(self) except -1
+    cdef int check_writable(self) except -1
+    cdef int snapshot(self, int64_t deadline) except -1
     cdef int watch_storages(self, list holders, object bare) except -1
     cdef int prepare_receive(self, Selector* selector, object device) except -1
     cdef int set_target(self, object target, bint partial, int64_t deadline) except -1

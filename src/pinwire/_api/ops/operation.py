@@ -11,6 +11,7 @@ from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
 from cython.cimports.pinwire._api.ops import describe, error_map, prepare_device, prepare_rdma
 from cython.cimports.pinwire._api.ops.operation import MAX_SPARE, TIMEOUT
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._codec import (
     device_alloc,
     in_flight,
@@ -58,6 +59,7 @@ from pinwire import errors
 from pinwire._api import reports
 from pinwire._codec.unpack import MalformedError
 from pinwire._codec.values import objects
+from pinwire._codec.values.attachments import DescriptorLimitError
 from pinwire._log import log
 from pinwire._util.deadline import seconds_in
 from pinwire._util.interrupts import is_interrupt, reraise_interrupt
@@ -130,10 +132,13 @@ class Operation(Held):
         op = address(self.op)
         self.is_send = True
         read_tag(address(op.node.tag), tag, "tag")
+        self.packed.may_attach = not self.endpoint.remote
         pack.pack(self.packed, obj, self.endpoint.may_pickle, name)
         op.send.sync = sync
         op.send.header, op.send.header_size = self.packed.header.data, self.packed.header.size
         op.nbytes = self.packed.nbytes
+        op.send.descriptors = cast(cython.p_int, self.packed.descriptors.data)
+        op.send.descriptor_count = self.packed.descriptors.size // sizeof(cython.int)
         layout.start(address(op.cursor), cast(pointer[Piece], self.packed.pieces.data))
         return 0
 
@@ -142,31 +147,51 @@ class Operation(Held):
         op, packed = address(self.op), self.packed
         may_map: bint = arenas.count and self.endpoint.link.is_local
         if may_map and not copy:
-            sharing.take_views(packed)
+            sharing.take_views(packed, op.send.writable)
             op.nbytes, op.viewed = packed.nbytes, packed.viewed
+        if op.send.writable:
+            self.check_writable()
+        if op.send.replaces:
+            self.snapshot(INT64_MAX if deadline == DEFER else deadline)
         if in_flight.receives.entries.first != NULL:  # a pending receive may overwrite the source
             in_flight.mark_overlaps(packed, address(in_flight.receives))
         if packed.to_stage is not None:
             staging.snapshot(packed)
+        if op.send.replaces:
+            sharing.release_copied(packed)
         if op.viewed:
             op.send.lent = cast(pointer[Piece], packed.lent.data)
             op.send.lent_count = packed.lent.size // sizeof(Piece)
         if packed.on_device:
             self.kept.append(prepare_device.prepare_send(self.endpoint, op, packed, deadline))
         elif may_map and not op.viewed and op.nbytes > self.endpoint.settings.eager_limit:  # noqa: SIM102
-            if sharing.make_mappable(packed):
+            if not (op.send.replaces or op.send.descriptor_count) and sharing.make_mappable(packed):
                 op.send.lent, op.send.lent_count = (
                     op.cursor.first,
                     packed.pieces.size // sizeof(Piece),
                 )
-        if self.endpoint.link.rdma is not None:
+        if self.endpoint.link.rdma is not None and not op.send.replaces:
             self.mrs = prepare_rdma.for_send(self.endpoint, op, packed)
         return 0
 
-    def snapshot(self) -> cython.int:
+    def check_writable(self) -> cython.int:
+        """Refuses a send whose receiver would only write to a copy, which nobody would notice."""
+        if self.endpoint.remote:
+            raise errors.UnavailableError(
+                f"{self.endpoint.name}: writable=True needs shared memory, and this connection "
+                f"uses the {self.endpoint.transport} transport; use expose(writable=True) instead"
+            )
+        if not self.op.viewed:
+            raise ValueError(
+                "writable=True needs a host array from this process's pinwire.empty or Pool, and "
+                "obj holds none"
+            )
+        return 0
+
+    def snapshot(self, deadline: int64_t) -> cython.int:
         """Makes a prepared send use copies of its arrays, so that the originals may change."""
         if self.packed.on_device:
-            prepare_device.follow_streams(prepare_device.holders_of(self.packed), INT64_MAX)
+            prepare_device.follow_streams(prepare_device.holders_of(self.packed), deadline)
         for number in range(self.packed.count):
             self.packed.mark_staged(number)
         self.packed.on_device = False
@@ -325,6 +350,9 @@ class Operation(Held):
             self.spoiled = True
             post.reject(endpoint, b"a structure that makes no sense")
             raise endpoint.failure(MALFORMED) from None
+        except DescriptorLimitError:
+            self.faulted = True
+            raise
         except Exception as error:
             reraise_interrupt(error)
             # Another try would fail in the same way, and block the messages behind this one.
@@ -452,6 +480,10 @@ class Operation(Held):
         if self.entry.side != NULL or self.entry.spans != NULL:
             in_flight.remove(address(self.entry))
         self.op.storages, self.storages.size, self.mrs = NULL, 0, None
+        if self.packed.attachments is not None:
+            is_written: bint = self.op.send.descriptors_written != 0
+            for attachment in self.packed.attachments:
+                attachment.is_sent = is_written and not self.op.error
         self.packed.clear()
         if self.kept:
             self.kept = []

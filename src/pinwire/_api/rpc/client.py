@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pinwire._api.request import Request
 from pinwire._api.rpc.server import CALLS, REPLIES, check_may_call, check_name, split_name
+from pinwire._codec.values.attachments import DescriptorLimitError
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError, RemoteError
@@ -41,7 +42,7 @@ def no_reply(name: str, reply: Request, timeout: Timeout) -> TimeoutError:
 def read_reply(name: str, reply: Request) -> Any:
     try:
         failure, result = split_name(reply.wait())
-    except (LimitError, MemoryError) as error:
+    except (LimitError, MemoryError, DescriptorLimitError) as error:
         reraise_interrupt(error)
         reply._endpoint.discard(REPLIES, reply._tag)
         raise

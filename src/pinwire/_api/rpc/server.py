@@ -1,4 +1,4 @@
-"""The serving side of active messages, and the one thread that runs handlers.
+"""The serving side of active messages, and the one thread that takes all calls.
 
 A call is a named message in the CALLS space, tagged with a number that its reply carries back in
 the REPLIES space. A notification has the tag 0. A reply's name is empty, or else the name of
@@ -8,20 +8,26 @@ the error's type, a line end and the error's text.
 from __future__ import annotations
 
 import inspect
+import operator
 import threading
 import time
 import traceback
+from _queue import Empty, SimpleQueue
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinwire._api.request import Request
 from pinwire._api.rma.access import peer_is_halted
+from pinwire._api.rpc.threads import ThreadPool
 from pinwire._api.wait import Waitable, wait
+from pinwire._codec.values.attachments import DescriptorLimitError
 from pinwire._linux import fork
 from pinwire._linux.poller import EventFd
 from pinwire._log import log
+from pinwire._util import interrupts
 from pinwire._util.deadline import Deadline
 from pinwire._util.unpatched import RLock, start_thread
 from pinwire.errors import (
@@ -101,115 +107,68 @@ class Reply(NamedTuple):
             _fail(self.connection, self.number, self.name, error)
 
 
-class Service:
-    """The handlers of one connection. It takes the next call only when the last is answered."""
+class Handler(NamedTuple):
+    function: Callable[[Any], Any]
+    loop: asyncio.AbstractEventLoop | None
+    concurrency: int
 
-    def __init__(self, connection: Connection, runner: Runner) -> None:
-        self.connection, self._runner = connection, runner
-        self.handlers: dict[str, tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]] = {}
-        self.settled_at = 0.0
-        self.turn: object = None  # a token for the call being served, or None
-        self.request: Request | None = None
-        self._is_held_up = False
 
-    def is_serving_here(self) -> bool:
-        return self.turn is not None and _serving.get() == (self, self.turn)
+class Call(NamedTuple):
+    connection: Connection
+    number: int  # 0 for a notification
+    name: str
+    obj: object
 
-    def is_busy_elsewhere(self) -> bool:
-        """Whether a call is running or has arrived, and can finish without this thread."""
-        serving = _serving.get()
-        if serving is not None and serving[0].is_serving_here():
-            return self.turn is not None and serving[0] is not self
-        request = self.request
-        return self.connection is not None and (request is None or request._finished())
+    def fail(self, error: BaseException) -> None:
+        _fail(self.connection, self.number, self.name, error)
 
-    def let_finish(self, deadline: Deadline) -> None:
-        """Lets handlers finish before a close, which often closely follows the peer's last call."""
-        patience = Deadline(deadline.at_most(TIMEOUT))
-        while self.is_busy_elsewhere() and patience.left():
-            time.sleep(0.0005)
+    def run(
+        self, handler: Handler, on_reply: Callable[[Reply], None], on_end: Callable[[], None]
+    ) -> None:
+        """Runs the handler and answers. `on_reply` gets a reply that is still being sent.
 
-    def listen(self) -> None:
-        self.turn = None
+        `on_end` is called once, perhaps later and from the thread of the handler's loop.
+        """
         try:
-            self.request = self.connection._irecv_named(CALLS, None)
-        except ClosedError:
-            self._runner.remove(self)
-
-    def serve(self, request: Request) -> None:
-        self.request, self.turn = None, object()
-        name = "a message"
-        token = _serving.set((self, self.turn))
-        try:
-            try:
-                name, obj = split_name(request.wait())
-            except Exception as error:
-                if request._is_last or request._endpoint.closed:
-                    self.turn = None
-                    self._runner.remove(self)
-                    return
-                if request._has_no_message:
-                    self._hold_up(error)
-                    return
-                if isinstance(error, LimitError | MemoryError):
-                    request._endpoint.discard(CALLS, request._tag)
-                raise
-            self._is_held_up = False
-            handler, loop = self._find(name)
-            result = handler(obj)
+            result = handler.function(self.obj)
             if inspect.isawaitable(result):
-                self._continue_on(loop, result, request._tag, name)
+                self._continue_on(handler.loop, result, on_end)
                 return
-            if request._tag:
-                self._reply(request._tag, name, result)
+            if self.number:
+                self._reply(result, on_reply)
         except BaseException as error:  # even SystemExit harms only its own call
-            _fail(self.connection, request._tag, name, error)
-        finally:
-            _serving.reset(token)
-        self.listen()
+            self.fail(error)
+        on_end()
 
-    def _hold_up(self, error: Exception) -> None:
-        if not self._is_held_up:
-            log.warning("handlers are held up: %s", error)
-        self._is_held_up, self.turn = True, None
-        self._runner.retry(self)
-
-    def _find(self, name: str) -> tuple[Callable[[Any], Any], asyncio.AbstractEventLoop | None]:
-        while name not in self.handlers:
-            if time.monotonic() > self.settled_at:
-                raise LookupError(
-                    f"no handler is named {name!r}; there are {sorted(self.handlers)}"
-                )
-            time.sleep(0.001)
-        return self.handlers[name]
-
-    def _reply(self, number: int, name: str, result: object) -> None:
+    def _reply(self, result: object, on_reply: Callable[[Reply], None]) -> None:
         with suppress(*_ENDED):
-            sent = self.connection._isend_named(REPLIES, number, "", result, defer=False)
+            sent = self.connection._isend_named(REPLIES, self.number, "", result, defer=False)
             if sent.done():
                 sent.wait()
             else:
-                self._runner.reply = Reply(self.connection, sent, number, name, result)
+                on_reply(Reply(self.connection, sent, self.number, self.name, result))
 
     def _continue_on(
-        self, loop: asyncio.AbstractEventLoop | None, result: Awaitable[Any], number: int, name: str
+        self,
+        loop: asyncio.AbstractEventLoop | None,
+        result: Awaitable[Any],
+        on_end: Callable[[], None],
     ) -> None:
         import asyncio  # imported late because it is slow; any loop has loaded it already
 
         async def finish() -> None:
             try:
                 value = await result
-                if number:
+                if self.number:
                     with suppress(*_ENDED):
-                        await self.connection._isend_named(REPLIES, number, "", value)
+                        await self.connection._isend_named(REPLIES, self.number, "", value)
             except BaseException as error:
-                _fail(self.connection, number, name, error)
+                self.fail(error)
 
         def resume(future: Future[None]) -> None:
             if future.cancelled():
-                _fail(self.connection, number, name, asyncio.CancelledError())
-            self.listen()
-            self._runner.changed()
+                self.fail(asyncio.CancelledError())
+            on_end()
 
         if loop is None or loop.is_closed():
             if inspect.iscoroutine(result):
@@ -218,13 +177,151 @@ class Service:
         asyncio.run_coroutine_threadsafe(finish(), loop).add_done_callback(resume)
 
 
+class Service:
+    """The handlers of one connection.
+
+    It takes the next call when the last has been answered or, if that may overlap, has started.
+    """
+
+    def __init__(self, connection: Connection, runner: Runner) -> None:
+        self.connection, self._runner = connection, runner
+        self.handlers: dict[str, Handler] = {}
+        self.settled_at = 0.0
+        self.turn: object = None  # a token for the call that is being served in order, or None
+        self.request: Request | None = None
+        self.on_change: list[Callable[[], object]] = []  # called when it may have become idle
+        self._overlapping: dict[str, set[object]] = {}  # a token for each such call, by name
+        self._is_held_up = False
+
+    def is_serving_here(self) -> bool:
+        return self.turn is not None and _serving.get() == (self, self.turn)
+
+    def is_busy_elsewhere(self) -> bool:
+        """Whether a call is running or has arrived, and can finish without this thread."""
+        serving = _serving.get()
+        own = {serving and serving[1]}
+        if any(tokens - own for tokens in list(self._overlapping.values())):
+            return True
+        if serving is not None and serving[0].is_serving_here():
+            return self.turn is not None and serving[0] is not self
+        request = self.request
+        return self.connection is not None and (request is None or request._finished())
+
+    def let_finish(self, deadline: Deadline) -> None:
+        """Lets handlers finish before a close, which often closely follows the peer's last call."""
+        deadline = Deadline(deadline.at_most(TIMEOUT))
+        changes: SimpleQueue[None] = SimpleQueue()
+        self.on_change.append(wake := partial(changes.put, None))
+        try:
+            while self.is_busy_elsewhere() and (left := deadline.left()):
+                with interrupts.suppress(Empty):
+                    changes.get(timeout=left)
+        finally:
+            self.on_change.remove(wake)
+
+    def listen(self) -> None:
+        self.turn = None
+        try:
+            self.request = self.connection._irecv_named(CALLS, None)
+        except ClosedError:
+            self._runner.remove(self)
+        self._announce_change()
+
+    def serve(self, request: Request) -> None:
+        self.request = None
+        try:
+            name, obj = split_name(request.wait())
+        except BaseException as error:  # unpickling can raise anything
+            self._handle_error(request, error)
+        else:
+            self._is_held_up = False
+            self.start(Call(self.connection, request._tag, name, obj))
+
+    def start(self, call: Call) -> None:
+        """Starts the call, or leaves it with the runner until its handler can take it."""
+        handler = self.handlers.get(call.name)
+        if handler is None and time.monotonic() < self.settled_at:
+            self._runner.waiting[self] = call
+        elif handler is None:
+            names = sorted(self.handlers)
+            call.fail(LookupError(f"no handler is named {call.name!r}; there are {names}"))
+            self.listen()
+        elif handler.concurrency == 1:
+            self.turn = object()
+            self._run(call, handler, self.turn, self._runner.keep_reply, self._end_turn)
+        elif len(self._overlapping.get(call.name, ())) >= handler.concurrency:
+            self._runner.waiting[self] = call
+        else:
+            self._start_overlapping(call, handler)
+            self.listen()
+
+    def _start_overlapping(self, call: Call, handler: Handler) -> None:
+        tokens, token = self._overlapping.setdefault(call.name, set()), object()
+
+        def end() -> None:
+            tokens.remove(token)
+            self._runner.changed()
+            self._announce_change()
+
+        tokens.add(token)
+        run = partial(self._run, call, handler, token, Reply.finish, end)
+        if inspect.iscoroutinefunction(handler.function):
+            run()
+            return
+        try:
+            self._runner.threads.submit(run)
+        except RuntimeError as error:  # no thread could be started
+            call.fail(error)
+            end()
+
+    def _run(
+        self,
+        call: Call,
+        handler: Handler,
+        token: object,
+        on_reply: Callable[[Reply], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        before = _serving.set((self, token))
+        try:
+            call.run(handler, on_reply, on_end)
+        finally:
+            _serving.reset(before)
+
+    def _end_turn(self) -> None:
+        self.listen()
+        if not _is_runner():
+            self._runner.changed()
+
+    def _handle_error(self, request: Request, error: BaseException) -> None:
+        if request._is_last or request._endpoint.closed:
+            self._runner.remove(self)
+            self._announce_change()
+        elif request._has_no_message or isinstance(error, DescriptorLimitError):
+            if not self._is_held_up:
+                log.warning("handlers are held up: %s", error)
+            self._is_held_up = True
+            self._runner.retry(self)
+        else:
+            if isinstance(error, LimitError | MemoryError):
+                request._endpoint.discard(CALLS, request._tag)
+            _fail(self.connection, request._tag, "a message", error)
+            self.listen()
+
+    def _announce_change(self) -> None:
+        for callback in self.on_change[:]:
+            callback()
+
+
 class Runner(Waitable):
     """The handler thread. As a Waitable, it is ready when its set of requests has changed."""
 
     def __init__(self) -> None:
         self._event_fd, self._changed = EventFd(), False
         self._services: dict[Service, None] = {}
-        self.reply: Reply | None = None
+        self._reply: Reply | None = None
+        self.waiting: dict[Service, Call] = {}  # calls whose handler is missing, or has no room
+        self.threads = ThreadPool()
         self._held_up: list[Service] = []
         self._retry_at = Deadline(0)
         self.thread_id = 0
@@ -233,7 +330,6 @@ class Runner(Waitable):
     def add(self, service: Service) -> None:
         self._services[service] = None
         service.listen()
-        self.changed()
 
     def remove(self, service: Service) -> None:
         self._services.pop(service, None)
@@ -243,6 +339,9 @@ class Runner(Waitable):
         if not self._held_up:
             self._retry_at = Deadline(RETRY)
         self._held_up.append(service)
+
+    def keep_reply(self, reply: Reply) -> None:
+        self._reply = reply
 
     def changed(self) -> None:
         self._changed = True
@@ -263,23 +362,42 @@ class Runner(Waitable):
         self._changed = False
         while self._held_up and not self._retry_at.left():
             self._held_up.pop().listen()
-        waiting = {request: each for each in list(self._services) if (request := each.request)}
-        replies = [self.reply.request] if self.reply else []
+        self._start_waiting_calls()
+        services = {request: each for each in list(self._services) if (request := each.request)}
+        replies = [self._reply.request] if self._reply else []
         try:
-            ready = wait(
-                [*replies, *waiting, self], self._retry_at.left() if self._held_up else None
-            )
+            ready = wait([*replies, *services, self], self._timeout())
         except OSError as error:
             log.warning("handlers are held up: %s", error)
             time.sleep(TIMEOUT)
             return
         for item in ready:
-            if item is not self and self.reply is not None:
-                reply, self.reply = self.reply, None
-                reply.finish()
-                del reply
-            if isinstance(item, Request) and item in waiting:
-                waiting[item].serve(item)
+            if item is not self:
+                self._finish_reply()
+            if isinstance(item, Request) and item in services:
+                services[item].serve(item)
+
+    def _start_waiting_calls(self) -> None:
+        for service in list(self.waiting):
+            call = self.waiting.pop(service)
+            self._finish_reply()
+            if call.connection.closed:
+                service.listen()
+            else:
+                service.start(call)
+
+    def _finish_reply(self) -> None:
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            reply.finish()
+
+    def _timeout(self) -> float | None:
+        """The seconds until a held-up service is to be retried, or a missing handler given up."""
+        delays = [self._retry_at.at_most(RETRY)] if self._held_up else []
+        for service, call in self.waiting.items():
+            if call.name not in service.handlers:
+                delays.append(service.settled_at - time.monotonic())
+        return min(delays) if delays else None
 
 
 _runners: dict[int, Runner] = {}  # by fork generation
@@ -306,8 +424,13 @@ def register(
     name: str,
     handler: Callable[[Any], Any],
     loop: asyncio.AbstractEventLoop | None,
+    concurrency: int,
 ) -> None:
     name = check_name(name)
+    if isinstance(concurrency, bool) or not hasattr(type(concurrency), "__index__"):
+        raise TypeError(f"concurrency must be an integer; got {type(concurrency).__name__}")
+    if concurrency < 1:
+        raise ValueError(f"concurrency must be 1 or more; got {concurrency}")
     if not callable(handler):
         raise TypeError(f"a handler must be callable; got {type(handler).__name__}")
     if loop is None and inspect.iscoroutinefunction(handler):
@@ -320,7 +443,8 @@ def register(
             _runners[generation] = Runner()
         first = endpoint.service is None
         service = endpoint.service = endpoint.service or Service(connection, _runners[generation])
-        service.handlers[name] = handler, loop
+        service.handlers[name] = Handler(handler, loop, operator.index(concurrency))
         service.settled_at = time.monotonic() + SETTLING_TIME
         if first:
             _runners[generation].add(service)
+        _runners[generation].changed()  # a call may be waiting for this name

@@ -108,3 +108,8 @@ def find(value: object) -> Registration | None:
     if found is None or getattr(sys.modules.get(module), kind.__name__, None) is not kind:
         return None
     return _by_class.setdefault(kind, found)
+
+
+def add(cls: type, registration: Registration) -> None:
+    """Adds one of pinwire's own classes."""
+    by_name[registration.name] = _by_class[cls] = registration

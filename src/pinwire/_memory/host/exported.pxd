@@ -7,6 +7,7 @@ cdef bint has_arena(Ledger* ledger, Arena* arena) noexcept nogil
 cdef bint add_reader(Ledger* ledger, Arena* arena) noexcept nogil
 cdef int marked_descriptor(Ledger* ledger, Arena* arena) noexcept nogil
 cdef Loan* lend(Ledger* ledger, Cell* cell) noexcept nogil
+cdef void revoke(Ledger* ledger, Cell* cell) noexcept nogil
 cdef bint collect(Cell* cell) noexcept nogil
 cdef void write_off(Cell* cell) noexcept nogil
 cdef uint64_t take_freed(Ledger* ledger) noexcept nogil

@@ -116,6 +116,15 @@ def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
     return loan
 
 
+def revoke(ledger: pointer[Ledger], cell: pointer[Cell]) -> cython.void:
+    """Undoes one `lend`, whose loan the reader will neither use nor return."""
+    loan = cell.loans
+    while loan != NULL and loan.ledger != ledger:
+        loan = loan.next
+    if loan != NULL:
+        loan.lent -= 1
+
+
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)

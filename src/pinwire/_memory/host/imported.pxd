@@ -16,22 +16,29 @@ cdef struct Imports:
     IpcCache* cache
     Buffer sources
 
+cdef struct LoanTerms:
+    uint32_t word
+    bint is_provisional  # it is not to be returned unless it has been confirmed
+    bint must_map
+
 # One array in a peer's arena. Its axes follow the struct.
 cdef struct Borrowed:
     Borrowed* prev  # links the arrays that Python has a view of
     Borrowed* next
     Mapping* mapping
     Piece piece
-    uint32_t word
+    LoanTerms terms
+    uint64_t arena  # its arena's generation
     uint32_t references
     uint32_t generation
     bint seen
 
-# The arrays that one message has borrowed.
+# The arrays that one message has borrowed, and the descriptors that came with it.
 cdef struct Bundle:
     bint is_unmapped  # part of the payload could not be mapped, so `pieces` must not be used
     Buffer pieces
     Buffer items
+    Buffer descriptors
     uint64_t count
     uint64_t nbytes
 
@@ -39,8 +46,10 @@ cdef int add_source(Imports* imports, Key* key, int fd) noexcept nogil
 cdef void remove_source(Imports* imports, uint64_t generation) noexcept nogil
 cdef void close_imports(Imports* imports) noexcept nogil
 cdef int borrow(
-    Imports* imports, uint64_t generation, uint32_t word, Piece* piece, Bundle** bundle
+    Imports* imports, uint64_t generation, LoanTerms terms, Piece* piece, Bundle** bundle
 ) noexcept nogil
+cdef void confirm(Imports* imports, Bundle* bundle) noexcept nogil
+cdef bint add_descriptor(Bundle** bundle, int fd) noexcept nogil
 cdef void free_bundle(Bundle* bundle) noexcept nogil
 
 cdef class ViewOwner:

@@ -30,6 +30,7 @@ from cython.cimports.pinwire._memory.host.imported import (
     Borrowed,
     Bundle,
     Imports,
+    LoanTerms,
     PeerArena,
 )
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
@@ -95,12 +96,12 @@ def close_imports(imports: pointer[Imports]) -> cython.void:
 def borrow(
     imports: pointer[Imports],
     generation: uint64_t,
-    word: uint32_t,
+    terms: LoanTerms,
     piece: pointer[Piece],
     bundle: pointer[pointer[Bundle]],
 ) -> cython.int:
     """Adds a piece to the bundle. Its base is an arena offset. Returns 0, ENOMEM or EPROTO."""
-    source = find_source(imports, generation)
+    source, word = find_source(imports, generation), terms.word
     if source == NULL or (word >= WORDS and word != NO_WORD):
         return errno.EPROTO
     first = cast(p_char, cast(uint64_t, HEADER_SIZE))
@@ -113,6 +114,8 @@ def borrow(
     error = mappings.acquire(imports.cache, address(source.key), address(opener), address(mapping))
     if error and error != errno.ENOMEM:
         return errno.EPROTO
+    if error and terms.must_map:
+        return error
     # If there is no address space to map the arena, an array meant as a view is copied out with
     # pread, and any other payload has to be streamed.
     low: int64_t = 0
@@ -122,7 +125,8 @@ def borrow(
     axes_size = piece.ndim * sizeof(Axis)
     borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + axes_size + 64 + copied))
     if borrowed != NULL:
-        borrowed.mapping, borrowed.word = (NULL if error else mapping), word
+        borrowed.mapping = NULL if error else mapping
+        borrowed.terms, borrowed.arena = terms, generation
         borrowed.references, borrowed.generation, borrowed.seen = 1, fork.generation, False
         borrowed.piece = piece[0]
         borrowed.piece.axes = cast(pointer[Axis], borrowed + 1) if piece.ndim else NULL
@@ -134,13 +138,36 @@ def borrow(
         if read_all(source.fd, copy, copied, offset + low) and add_to(bundle, borrowed):
             if error and word == NO_WORD:
                 bundle[0].is_unmapped = True
-            if copied:
+            if copied and not terms.is_provisional:
                 return_unmapped(source.fd, word)
             return 0
     free(borrowed)
     if not error:
         mappings.release(mapping)
     return errno.ENOMEM
+
+
+def confirm(imports: pointer[Imports], bundle: pointer[Bundle]) -> cython.void:
+    """Makes the bundle's provisional loans count, now that its message has been taken."""
+    for index in range(bundle.count):
+        borrowed: pointer[Borrowed] = cast(pointer[pointer[Borrowed]], bundle.items.data)[index]
+        if borrowed.terms.is_provisional and borrowed.mapping == NULL:
+            source = find_source(imports, borrowed.arena)
+            if source != NULL and borrowed.terms.word != NO_WORD:
+                return_unmapped(source.fd, borrowed.terms.word)
+        borrowed.terms.is_provisional = False
+
+
+def add_descriptor(bundle: pointer[pointer[Bundle]], fd: cython.int) -> bint:
+    """Gives the bundle a descriptor to own. Returns False if out of memory."""
+    if bundle[0] == NULL:
+        bundle[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    added: p_char = NULL
+    if bundle[0] != NULL:
+        added = extend(address(bundle[0].descriptors), sizeof(cython.int))
+    if added != NULL:
+        cast(cython.p_int, added)[0] = fd
+    return added != NULL
 
 
 @cython.cfunc
@@ -197,6 +224,9 @@ def free_bundle(bundle: pointer[Bundle]) -> cython.void:
     if bundle != NULL:
         for index in range(bundle.count):
             let_go(cast(pointer[pointer[Borrowed]], bundle.items.data)[index])
+        for index in range(bundle.descriptors.size // sizeof(cython.int)):
+            fork.close_tracked(cast(cython.p_int, bundle.descriptors.data)[index])
+        free_buffer(address(bundle.descriptors))
         free_buffer(address(bundle.pieces))
         free_buffer(address(bundle.items))
         free(bundle)
@@ -221,9 +251,9 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
     if borrowed.mapping == NULL:
         free(borrowed)
         return
-    if borrowed.word != NO_WORD:
+    if borrowed.terms.word != NO_WORD and not borrowed.terms.is_provisional:
         header = cast(pointer[Header], borrowed.mapping.address)
-        add(header.returned + borrowed.word, 1)
+        add(header.returned + borrowed.terms.word, 1)
         wake_pool(header)
     mappings.release(borrowed.mapping)
     free(borrowed)

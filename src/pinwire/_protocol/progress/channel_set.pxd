@@ -13,6 +13,7 @@ cdef uint64_t poll_at  # when some channel's events are to be polled, or 0
 
 cdef int reset() except -1
 cdef int register(Channel channel) except -1
+cdef int add_event_fd(Channel channel) noexcept nogil
 cdef void unregister(Channel channel) noexcept nogil
 cdef void kick(Channel channel) noexcept nogil
 cdef void kick_after(Channel channel, int64_t ns) noexcept nogil

@@ -64,12 +64,20 @@ def register(channel: Channel) -> cython.int:
     return 0
 
 
+def add_event_fd(channel: Channel) -> cython.int:
+    """Serves the channel whenever its link signals `event_fd`, too. Returns 0 or an errno."""
+    failed = syscalls.epoll_add_as(epoll, channel.link.event_fd, channel.link.descriptor)
+    return errno.errno if failed else 0
+
+
 def unregister(channel: Channel) -> cython.void:
     """Removes a channel, and waits until the thread has left it. Call it without the lock."""
     global count
     lock(address(guard))
     hold_slot(address(channels), channel.link.descriptor, NULL)
     syscalls.epoll_remove(epoll, channel.link.descriptor)
+    if channel.ready.is_open and not channel.remote:
+        syscalls.epoll_remove(epoll, channel.link.event_fd)
     count -= 1
     if count == 0:
         recv_pool.set_recycling(False)

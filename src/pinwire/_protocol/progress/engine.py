@@ -10,12 +10,13 @@ from cython.cimports.pinwire._protocol import (
     credit,
     match,
     receive,
+    replace,
     rma,
     send,
-    shared_arrays,
     wire,
 )
 from cython.cimports.pinwire._protocol.channel import Channel, fail, slot_holder, write_controls
+from cython.cimports.pinwire._protocol.local import shared_arrays
 from cython.cimports.pinwire._protocol.op import (
     CLOSED_HERE,
     MALFORMED,
@@ -25,7 +26,7 @@ from cython.cimports.pinwire._protocol.op import (
     Envelope,
     Op,
 )
-from cython.cimports.pinwire._protocol.progress import channel_set, deferred
+from cython.cimports.pinwire._protocol.progress import channel_set, deferred, ready_fd
 from cython.cimports.pinwire._protocol.progress.engine import (
     CALL_POLL_INTERVAL,
     HEAVY,
@@ -91,6 +92,8 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
         channel.link.announce(link.CLOSED)
     elif drained and peer_state == link.CLOSING:
         rma.fail_reads(channel)
+        if channel.receiving.has_replacements and not channel.receiving.fetches_replacements:
+            replace.fetch_all(channel)
     flush(channel)
 
 
@@ -153,6 +156,8 @@ def on_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
         device_export.on_opened(channel, control)
     elif control.kind == wire.RELEASED:
         device_ipc.on_released(channel, control)
+    elif control.kind == wire.ACK:
+        channel.sending.awaits_ack = False
     elif control.kind == wire.CREDIT and control.value > 0:
         channel.sending.credit += control.value
     else:
@@ -200,6 +205,8 @@ def flush(channel: Channel) -> cython.void:
         write_controls(channel)
     channel.woke_peer |= channel.link.flush(channel.urgent)
     channel.urgent = False
+    if channel.ready.is_open:
+        ready_fd.update(channel)
     if channel.wake_local:
         channel.wake_local = False
         channel.link.wake_waiters()
@@ -222,6 +229,8 @@ def leave_to_async(channel: Channel) -> cython.void:
         if channel.has_work:
             channel.link.wake_waiters()
     else:
+        if channel.ready.is_open:
+            ready_fd.watch(channel)
         polls = is_polled_for_calls(channel)
         for turn in range(4):
             needed: bint = (
@@ -232,6 +241,7 @@ def leave_to_async(channel: Channel) -> cython.void:
             # A remote peer cannot wake the progress thread unless that is armed.
             if channel.remote and not channel.receiving.stalled:
                 needed |= channel.is_unread or channel.rma.windows.size != 0
+                needed |= channel.ready.is_open or channel.receiving.has_replacements
             needed |= channel.link.is_unfinished
             needed &= not channel.error
             if not needed and not channel.async_armed:

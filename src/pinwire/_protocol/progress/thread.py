@@ -109,8 +109,12 @@ def serve(channel: Channel, called: bint) -> cython.void:
     if called and not channel.shut:
         channel.link.read_socket()
         channel.peer_called = True
+    if called or channel.waiters:
+        channel.ready.is_watched = False  # whoever leaves the channel last watches it again
     if channel.waiters:
-        if not channel.shut:
+        # The socket of a peer that has gone stays readable, and calls again at each `watch`.
+        is_stale: bint = called and channel.error and not (channel.closing or channel.has_work)
+        if not (channel.shut or is_stale):
             channel.link.wake_waiters()  # a waiter does the work
     else:
         wait.add_waiter(channel)

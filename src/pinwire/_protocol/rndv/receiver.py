@@ -12,6 +12,7 @@ from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.device.copiers import has_failed
+from cython.cimports.pinwire._memory.host import imported
 from cython.cimports.pinwire._protocol import cancel, match, wire
 from cython.cimports.pinwire._protocol.channel import (
     Channel,
@@ -349,6 +350,8 @@ def conclude(channel: Channel, transfer: pointer[Transfer], error: cython.int) -
         if channel.link.resolve(False, envelope.slot, envelope.id, outcome) != outcome:
             match.drop_message(channel, envelope, SENDER_WITHDREW)
             return
+        if outcome == link.TAKEN and envelope.viewed:
+            imported.confirm(address(channel.receiving.imports), envelope.bundle)
         if envelope.flags & wire.LENT:
             free_data(envelope)  # so the sender can reuse its shared memory after the FIN
         fin = new_control(wire.FIN, envelope.slot, envelope.id, 0)

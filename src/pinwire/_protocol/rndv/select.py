@@ -121,7 +121,9 @@ def find_cma(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
     transfer.cma, transfer.cma_obstacle, transfer.is_tuned = wire.CMA_OFF, wire.NO_FALLBACK, False
     if transfer.source not in (SOURCE_PRIVATE, SOURCE_DEVICE):
         return
-    if envelope.flags & wire.SMALL or op.bounced or op.on_device:
+    # A fetch has no caller to whom `strict` could report a refusal, so it always streams.
+    is_fetch: bint = op == address(channel.receiving.fetch)
+    if is_fetch or envelope.flags & wire.SMALL or op.bounced or op.on_device:
         return
     transfer.cma, transfer.cma_obstacle = (
         cma.wanted(channel, envelope.flags),

@@ -21,6 +21,7 @@ from cython.cimports.pinwire._protocol.channel import (
     succeed,
     write_controls,
 )
+from cython.cimports.pinwire._protocol.local import shared_arrays
 from cython.cimports.pinwire._protocol.op import (
     CTS_RECEIVED,
     DEVICE_FAILED,
@@ -321,6 +322,8 @@ def decide(
         free_slot(channel, op)
         if op.on_device:
             device_export.wait_for_own_reads()
+        if outcome != link.TAKEN and shared_arrays.is_provisional(op):
+            shared_arrays.revoke_loans(channel, op)
     if outcome == link.TAKEN:
         succeed(channel, op, channel.counters.sent)
     elif outcome == link.REFUSED_MISMATCH:
@@ -337,7 +340,8 @@ def decide(
         elif op.send.is_rndv and op.state != WAITING:
             control = new_control(wire.CANCEL, op.send.slot, op.send.id, 0)
             send_control(channel, address(control))
-            if op.viewed and not channel.error:  # an idle peer would keep the loans
+            # An idle peer would keep the loans and descriptors.
+            if (op.viewed or op.send.descriptor_count) and not channel.error:
                 write_controls(channel)
                 channel.link.wake_peer_thread()
         if error == PEER_LOST and channel.closing and space_has(op.space, wire.REPORTS_LOSS):

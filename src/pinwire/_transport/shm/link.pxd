@@ -25,6 +25,7 @@ cdef class ShmLink(Link):
     cdef Peer peer
     cdef FaultInjector full_ring
     cdef int peer_event_fd
+    cdef int expected_pid
     cdef uint32_t generation
     cdef uint32_t found_state  # the peer state that the socket or a bad frame revealed
     cdef uint32_t noted_state

@@ -53,8 +53,12 @@ from pinwire._faults import Fault
 @cython.final
 @cython.cclass
 class ShmLink(Link):
-    def __init__(self, end: End, faults: Mapping[str, Fault]) -> None:
-        """Takes over a claimed end. This process's liveness page must be held."""
+    def __init__(self, end: End, faults: Mapping[str, Fault], pid: cython.int = 0) -> None:
+        """Takes over a claimed end. This process's liveness page must be held.
+
+        `pid` is the peer's, if a handshake has shown it. It stands in until the greeting comes.
+        """
+        self.expected_pid = pid
         self.name, self.is_local = "shm", True
         absent = FaultInjector(0, 0, 0)
         load_injector(address(absent), faults.get("cma_notavail"))
@@ -307,7 +311,7 @@ class ShmLink(Link):
     def peer_pid(self, is_open: bint) -> cython.int:
         if is_open and not self.has_greeting:
             self.read_greeting()
-        return self.peer.pid
+        return self.peer.pid if self.has_greeting else self.expected_pid
 
     def peer_is_busy(self) -> bint:
         return load(address(self.theirs.busy))

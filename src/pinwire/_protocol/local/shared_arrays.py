@@ -15,8 +15,10 @@ from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece
 from cython.cimports.pinwire._memory.cache.mappings import Key
 from cython.cimports.pinwire._memory.host import arenas, exported, imported
 from cython.cimports.pinwire._memory.host.arenas import Arena
+from cython.cimports.pinwire._memory.host.imported import LoanTerms
 from cython.cimports.pinwire._protocol import cancel, wire
 from cython.cimports.pinwire._protocol.channel import Channel, fail
+from cython.cimports.pinwire._protocol.local.shared_arrays import is_provisional
 from cython.cimports.pinwire._protocol.op import (
     MALFORMED,
     NO_FILES,
@@ -71,6 +73,8 @@ def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint
     if piece.ndim:
         memcpy(frame + 1, piece.axes, piece.ndim * sizeof(Axis))
     frame.kind, frame.ndim, frame.word = wire.LEND, piece.ndim, word
+    frame.flags = wire.PROVISIONAL if is_provisional(op) else 0
+    frame.flags |= wire.MUST_MAP if op.send.writable else 0
     frame.generation, frame.offset = cell.arena.generation, offset
     frame.run, frame.nbytes = piece.run, piece.nbytes
     channel.link.commit(MESSAGES, size)
@@ -96,6 +100,16 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     if not exported.add_reader(channel.sending.ledger, arena):
         fail(channel, NO_MEMORY, b"the list of an arena's readers")
     return not channel.pending_error
+
+
+def revoke_loans(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Takes back the provisional loans of a rendezvous that the peer has not taken."""
+    lock(address(arenas.guard))
+    for index in range(op.send.lent_written):
+        cell = arenas.find(op.send.lent[index].base)
+        if cell != NULL:
+            exported.revoke(channel.sending.ledger, cell)
+    unlock(address(arenas.guard))
 
 
 def write_freed(channel: Channel) -> cython.void:
@@ -168,7 +182,8 @@ def on_loan(channel: Channel, frame: p_char, size: uint32_t) -> cython.int:
         cast(p_char, lend.offset), lend.nbytes, lend.run, address(axes[0]), lend.ndim, 0, NULL, 0
     )
     imports, bundle = address(channel.receiving.imports), address(channel.receiving.bundle)
-    return imported.borrow(imports, lend.generation, lend.word, address(piece), bundle)
+    terms = LoanTerms(lend.word, lend.flags & wire.PROVISIONAL, lend.flags & wire.MUST_MAP)
+    return imported.borrow(imports, lend.generation, terms, address(piece), bundle)
 
 
 def end(channel: Channel) -> cython.void:

@@ -1,0 +1,1 @@
+"""What only a local link carries ahead of a message: shared arrays and descriptors."""
