@@ -20,6 +20,7 @@ from cython.cimports.pinwire._protocol.op import (
     DEVICE_FAILED,
     MALFORMED,
     NO_MEMORY,
+    PATHS,
     PEER_CLOSED,
     PEER_LOST,
     Envelope,
@@ -38,6 +39,10 @@ from pinwire._transport.shm.link import ShmLink
 from pinwire._util.fd_limit import explain_descriptors
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
+CALLS, REPLIES = wire.CALLS, wire.REPLIES  # for plain Python
+
+if (len(reports.PATHS), len(reports.FALLBACKS)) != (PATHS, wire.FALLBACKS):
+    raise ImportError("reports.PATHS and reports.FALLBACKS must name each of the protocol's codes")
 
 # Every endpoint that has not been closed. The progress thread relies on these references.
 open_endpoints = set()

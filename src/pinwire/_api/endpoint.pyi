@@ -7,6 +7,8 @@ from pinwire._options import Options
 from pinwire._protocol.channel import Channel
 from pinwire._transport.link import Link
 
+CALLS: int
+REPLIES: int
 CMA_SETTINGS: tuple[str, ...]
 open_endpoints: set[Endpoint]
 

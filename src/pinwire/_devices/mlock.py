@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from pinwire._linux import credentials, maps
-from pinwire._linux.fork import current_generation
+from pinwire._linux.fork import PerProcess, current_generation
 from pinwire._linux.free_memory import headroom
 
 _CAP_IPC_LOCK = 1 << 14
@@ -90,13 +90,12 @@ class _Refused(Exception):
     """Carries the errno of `mlock`."""
 
 
-_by_generation: dict[int, LockCounts] = {}
+_counts = PerProcess(LockCounts)
 
 
 def lock_counts() -> LockCounts:
     """Returns this process's lock counts. A forked child starts with new ones."""
-    generation = current_generation()
-    return _by_generation.get(generation) or _by_generation.setdefault(generation, LockCounts())
+    return _counts.get()
 
 
 def limit() -> int | None:

@@ -14,6 +14,8 @@ from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC, dup3, pthread_atfork
 from cython.cimports.posix.unistd import close
 
+from pinwire._util.unpatched import RLock
+
 generation = 0
 guard = cython.declare(Mutex)
 kept = cython.declare(p_char, NULL)  # one flag for each descriptor number
@@ -23,6 +25,25 @@ dummy = cython.declare(cython.int, -1)
 
 def current_generation() -> cython.int:
     return generation
+
+
+class PerProcess:
+    """A value that `make` gives at its first use, and gives again in a forked child."""
+
+    def __init__(self, make: object) -> None:
+        # Both are by generation. A child may inherit its parent's lock while that is held.
+        self._make, self._values, self._guards = make, {}, {}
+
+    def get(self) -> object:
+        if generation not in self._values:
+            with self._guards.setdefault(generation, RLock()):
+                if generation not in self._values:
+                    self._values.setdefault(generation, self._make())
+        return self._values[generation]
+
+    def peek(self) -> object:
+        """Returns the value, or None if this process has not made it."""
+        return self._values.get(generation)
 
 
 def close_on_fork(fd: cython.int) -> cython.int:

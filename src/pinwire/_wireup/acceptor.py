@@ -133,13 +133,8 @@ class Acceptor:
             self._epoll.unregister(fd)
 
 
-_acceptors: dict[int, Acceptor] = {}  # by fork generation
-_guards: dict[int, RLock] = {}
+_acceptor = fork.PerProcess(Acceptor)
 
 
 def shared_acceptor() -> Acceptor:
-    generation = fork.current_generation()
-    with _guards.setdefault(generation, RLock()):
-        if generation not in _acceptors:
-            _acceptors[generation] = Acceptor()
-        return _acceptors[generation]
+    return _acceptor.get()

@@ -17,7 +17,7 @@ from pinwire._wireup.control import Exchange, LinkOrReason, field
 from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
 
-_tokens: dict[int, str] = {}  # a random token that identifies this process, by fork generation
+_token = fork.PerProcess(lambda: os.urandom(16).hex())  # identifies this process
 
 
 def _set_up_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
@@ -84,7 +84,7 @@ def connect(
 
 
 def _choose(exchange: Exchange) -> Generator[float | None, None, Callable[[], Link]]:
-    token = _tokens.setdefault(fork.current_generation(), os.urandom(16).hex())
+    token = _token.get()
     ours = exchange.options.transport
     exchange.send(transport=ours, present=list(TRANSPORTS), process=token)
     message = yield from exchange.receive()

@@ -15,6 +15,7 @@ from pinwire._api.aio import reactor
 from pinwire._api.closing import Closer
 from pinwire._api.connect import attempts
 from pinwire._api.connect import pair as blocking_pair
+from pinwire._api.endpoint import CALLS
 from pinwire._api.ops.operation import Status
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
@@ -310,9 +311,7 @@ class Connection:
 
     async def notify(self, name: str, obj: object = None) -> None:
         name = server.check_name(name)
-        await _complete(
-            functools.partial(self._inner._isend_named, server.CALLS, 0, name, obj), None
-        )
+        await _complete(functools.partial(self._inner._isend_named, CALLS, 0, name, obj), None)
 
     @property
     def closed(self) -> bool:

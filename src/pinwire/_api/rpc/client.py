@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from pinwire._api.endpoint import CALLS, REPLIES
 from pinwire._api.request import Request
-from pinwire._api.rpc.server import CALLS, REPLIES, check_may_call, check_name, split_name
+from pinwire._api.rpc.server import check_may_call, check_name, split_name
 from pinwire._codec.values.attachments import DescriptorLimitError
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
 from pinwire._util.interrupts import reraise_interrupt

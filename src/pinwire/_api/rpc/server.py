@@ -19,6 +19,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pinwire._api.endpoint import CALLS, REPLIES
 from pinwire._api.request import Request
 from pinwire._api.rma.access import peer_is_halted
 from pinwire._api.rpc.threads import ThreadPool
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from pinwire._api.connection import Connection
     from pinwire._api.endpoint import Endpoint
 
-CALLS, REPLIES = 1, 2  # as in _protocol/wire.pxd
 SETTLING_TIME = 0.1  # seconds after an `on` in which an unknown name may still be registered
 TIMEOUT = 1.0  # seconds that a close waits for a running handler
 RETRY = 0.1  # seconds between tries when a call cannot arrive for lack of memory or descriptors
@@ -400,8 +400,8 @@ class Runner(Waitable):
         return min(delays) if delays else None
 
 
-_runners: dict[int, Runner] = {}  # by fork generation
-_guards: dict[int, RLock] = {}
+_runner = fork.PerProcess(Runner)
+_guard = fork.PerProcess(RLock)
 
 
 def check_may_call(endpoint: Endpoint) -> None:
@@ -415,7 +415,7 @@ def check_may_call(endpoint: Endpoint) -> None:
 
 
 def _is_runner() -> bool:
-    runner = _runners.get(fork.current_generation())
+    runner = _runner.peek()
     return runner is not None and runner.thread_id == threading.get_native_id()
 
 
@@ -435,16 +435,15 @@ def register(
         raise TypeError(f"a handler must be callable; got {type(handler).__name__}")
     if loop is None and inspect.iscoroutinefunction(handler):
         raise TypeError("a coroutine handler needs a pinwire.aio connection and a running loop")
-    endpoint, generation = connection._source(), fork.current_generation()
+    endpoint = connection._source()
     if endpoint.closed:
         raise ClosedError(f"{endpoint.name} is closed")
-    with _guards.setdefault(generation, RLock()):
-        if generation not in _runners:
-            _runners[generation] = Runner()
+    runner = _runner.get()
+    with _guard.get():
         first = endpoint.service is None
-        service = endpoint.service = endpoint.service or Service(connection, _runners[generation])
+        service = endpoint.service = endpoint.service or Service(connection, runner)
         service.handlers[name] = Handler(handler, loop, operator.index(concurrency))
         service.settled_at = time.monotonic() + SETTLING_TIME
         if first:
-            _runners[generation].add(service)
-        _runners[generation].changed()  # a call may be waiting for this name
+            runner.add(service)
+        runner.changed()  # a call may be waiting for this name

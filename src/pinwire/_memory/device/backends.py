@@ -5,18 +5,18 @@ import threading
 
 from pinwire._devices.backend import Backend, Runtime
 from pinwire._devices.names import HOST, Device, parse_device
-from pinwire._linux.fork import current_generation
+from pinwire._linux.fork import PerProcess
 from pinwire._log import log
 from pinwire._memory.host import allocation
 from pinwire.errors import UnavailableError
 
 runtimes: dict[str, Runtime] = {}
 loaded: dict[Device, Backend] = {}
-_guards: dict[int, threading.RLock] = {}  # by fork generation
+_guard = PerProcess(threading.RLock)
 
 
 def runtime_for(kind: str) -> Runtime:
-    with _guards.setdefault(current_generation(), threading.RLock()):
+    with _guard.get():
         if kind not in runtimes:
             runtimes[kind] = importlib.import_module(f"pinwire._devices.{kind}.runtime").load()
             log.debug("loaded the %s runtime, version %s", kind, runtimes[kind].version)
@@ -26,7 +26,7 @@ def runtime_for(kind: str) -> Runtime:
 def backend_for(name: object) -> Backend:
     device = parse_device(name)
     if device not in loaded:
-        with _guards.setdefault(current_generation(), threading.RLock()):
+        with _guard.get():
             if device not in loaded:
                 loaded[device] = _open(device)
                 log.debug("loaded the back end for %s", device)

@@ -20,17 +20,18 @@ from cython.cimports.pinwire._protocol.progress.thread import (
 )
 from cython.cimports.posix.unistd import usleep
 
+from pinwire._linux.fork import PerProcess
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import RLock
 
-starting = cython.declare(dict, {})  # a lock for each fork generation
+starting = cython.declare(object, PerProcess(RLock))
 started_in = cython.declare(int64_t, -1)  # the fork generation
 
 
 def prepare_process() -> None:
     """Starts the progress thread, which also holds the liveness page that peers watch."""
     with (
-        starting.setdefault(fork.generation, RLock()),
+        starting.get(),
         explain_descriptors("the first connection of a process", 4),
     ):
         ensure_started()
