@@ -86,12 +86,13 @@ def test_a_death_makes_it_readable_and_a_close_ends_it(wire):
 def test_that_of_a_listener_follows_its_backlog(wire):
     listener = wire.listen()
     assert not readable(listener)
-    for _ in range(2):
-        wire.own(pinwire.connect(listener.address, **wire.options))
-    for _ in range(2):
-        assert readable(listener, PATIENCE)
-        wire.own(listener.accept(0))
-    assert not readable(listener)
+    for count in 1, 2:
+        for _ in range(count):
+            wire.own(pinwire.connect(listener.address, **wire.options))
+        for _ in range(count):
+            assert readable(listener, PATIENCE)
+            wire.own(listener.accept(0))
+        assert not readable(listener)
     listener.close()
     with pytest.raises(pinwire.ClosedError):
         listener.fileno()

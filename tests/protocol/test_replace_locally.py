@@ -1,4 +1,4 @@
-"""What `replace=True` does over shared memory alone, and `writable=True`."""
+"""What `replace=True` promises within one host, and `writable=True`."""
 
 import os
 import resource
@@ -28,6 +28,15 @@ def test_the_first_receive_looks_past_what_the_lane_still_holds(wire, size, firs
         conn.send(noise(size, number), replace=True)
     child.resume()
     child.finish()
+
+
+def test_a_receive_looks_past_what_the_socket_still_holds(cleanup):
+    a, b = Wire(cleanup, "socket").pair()
+    with pytest.raises(TimeoutError):
+        b.recv(timeout=0.001)  # the progress thread now leaves the socket alone for a while
+    for number in range(5):
+        a.send(number, replace=True)
+    assert b.recv() == 4
 
 
 def test_a_small_message_outlives_its_killed_sender(wire):
