@@ -33,6 +33,8 @@ def test_everything_works_in_a_process_that_gevent_has_patched(first):
                 near, far = pinwire.connect(listener.address, **options), listener.accept(20)
             far.on("echo", lambda value: value)
             assert near.call("echo", large, timeout=20).sum() == large.sum()
+            far.on("overlap", str, concurrency=2)
+            assert [near.call("overlap", n, timeout=20) for n in range(3)] == ["0", "1", "2"]
             assert pinwire.wait([near, far], 0.05) == []
             gevent.spawn(near.isend, large).get()
             assert far.recv(timeout=20).sum() == large.sum()

@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
@@ -43,7 +44,26 @@ else:
             self.close()
 
 
-__all__ = ["RLock", "Socket", "select", "socket_pair", "start_thread"]
+__all__ = ["RLock", "Socket", "Wakeup", "select", "socket_pair", "start_thread"]
+
+
+class Wakeup:
+    """Ends one thread's wait, or else its next. Any thread or signal handler may call `set`.
+
+    `SimpleQueue.get` would not do: it can wait for ever if its timeout runs out as it starts.
+    """
+
+    def __init__(self) -> None:
+        is_patched = not inspect.isbuiltin(_thread.allocate_lock)
+        self._lock = (_pristine("_thread") if is_patched else _thread).allocate_lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            self._lock.release()
+
+    def wait(self, seconds: float) -> bool:
+        return bool(self._lock.acquire(timeout=seconds))
 
 
 def socket_pair() -> list[Socket]:

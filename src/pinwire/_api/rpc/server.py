@@ -12,7 +12,6 @@ import operator
 import threading
 import time
 import traceback
-from _queue import Empty, SimpleQueue
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -28,9 +27,8 @@ from pinwire._codec.values.attachments import DescriptorLimitError
 from pinwire._linux import fork
 from pinwire._linux.poller import EventFd
 from pinwire._log import log
-from pinwire._util import interrupts
 from pinwire._util.deadline import Deadline
-from pinwire._util.unpatched import RLock, start_thread
+from pinwire._util.unpatched import RLock, Wakeup, start_thread
 from pinwire.errors import (
     ClosedError,
     LimitError,
@@ -210,14 +208,13 @@ class Service:
     def let_finish(self, deadline: Deadline) -> None:
         """Lets handlers finish before a close, which often closely follows the peer's last call."""
         deadline = Deadline(deadline.at_most(TIMEOUT))
-        changes: SimpleQueue[None] = SimpleQueue()
-        self.on_change.append(wake := partial(changes.put, None))
+        changed = Wakeup()
+        self.on_change.append(changed.set)
         try:
             while self.is_busy_elsewhere() and (left := deadline.left()):
-                with interrupts.suppress(Empty):
-                    changes.get(timeout=left)
+                changed.wait(left)
         finally:
-            self.on_change.remove(wake)
+            self.on_change.remove(changed.set)
 
     def listen(self) -> None:
         self.turn = None

@@ -1,40 +1,37 @@
 """The threads that run overlapping calls. They start on demand, and end when they fall idle."""
 
-from _queue import Empty, SimpleQueue  # gevent patches `queue`, but not this
 from collections.abc import Callable
 
-from pinwire._util.unpatched import RLock, start_thread
+from pinwire._util.unpatched import RLock, Wakeup, start_thread
 
 IDLE_TIMEOUT = 0.5  # seconds
+
+Task = Callable[[], None]
 
 
 class ThreadPool:
     """Runs every task at once. The handlers' `concurrency` is what limits the threads."""
 
     def __init__(self) -> None:
-        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._guard = RLock()
-        self._idle = 0  # the waiting threads, less the tasks that are queued for them
+        self._idle: dict[Wakeup, list[Task]] = {}  # each waiting thread, and its empty inbox
 
-    def submit(self, task: Callable[[], None]) -> None:
+    def submit(self, task: Task) -> None:
         with self._guard:
             if self._idle:
-                self._idle -= 1
-            else:
-                start_thread(self._work, "pinwire-call")
-            self._tasks.put(task)
+                wakeup, inbox = self._idle.popitem()  # the latest, so that spare threads end
+                inbox.append(task)
+                wakeup.set()
+                return
+        inbox = [task]
+        start_thread(lambda: self._work(inbox), "pinwire-call")
 
-    def _work(self) -> None:
-        while True:
-            try:
-                task = self._tasks.get(timeout=IDLE_TIMEOUT)
-            except Empty:
-                with self._guard:
-                    if self._idle:
-                        self._idle -= 1
-                        return
-                continue
-            task()
-            del task  # it holds the call's arrays
+    def _work(self, inbox: list[Task]) -> None:
+        while inbox:
+            inbox.pop()()
+            wakeup = Wakeup()
             with self._guard:
-                self._idle += 1
+                self._idle[wakeup] = inbox
+            wakeup.wait(IDLE_TIMEOUT)
+            with self._guard:
+                self._idle.pop(wakeup, None)
