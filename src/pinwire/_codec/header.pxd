@@ -27,6 +27,7 @@ cdef enum:
 cdef enum:
     LENT = 1  # the array is the message's next zero-copy view, and is not in the payload
     ON_DEVICE = 2
+    WRITABLE = 4  # with LENT: the receiver may write to the view
 
 cdef struct ArrayHeader:
     uint8_t kind
@@ -42,7 +43,7 @@ cdef struct Contents:
     uint64_t skeleton_size
 
 cdef struct ArrayEntry:
-    KeyHash place
+    KeyHash key_hash
     uint32_t source  # the entry that carries the bytes: itself, or an earlier one
     uint32_t role
 
@@ -52,7 +53,7 @@ cdef struct ArrayInfo:
     ArrayHeader* array_header
     int64_t* shape
     char* text
-    DeviceId* home  # NULL for a host array
+    DeviceId* device_id  # NULL for a host array
     int64_t itemsize
     uint64_t nbytes
     int64_t partner  # the entry that it is paired with in the target or the message, or -1

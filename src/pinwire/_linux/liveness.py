@@ -39,7 +39,7 @@ def prepare() -> cython.int:
     if own == NULL:
         raise OSError(errno.errno, f"cannot map {LIVENESS_PAGE_SIZE} bytes of shared memory")
     own.nonce = int.from_bytes(os.urandom(8))
-    own.home = cast(uint64_t, own)
+    own.owner_address = cast(uint64_t, own)
     try:
         fcntl.fcntl(own_descriptor, F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
     except OSError as error:
@@ -49,7 +49,10 @@ def prepare() -> cython.int:
 
 
 def hold() -> cython.void:
-    """Locks the page's robust mutex. The calling thread must run until the process ends."""
+    """Locks the page's robust mutex. The calling thread must run until the process ends.
+
+    Without robust mutexes the page is never marked, and peers see a death by the socket alone.
+    """
     own.offset = max(hold_until_death(own.mutex), 0)
     store(address(own.held), 1)
 

@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.host import arenas
-from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Ledger, Loan
+from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Loan, Ledger
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.unistd import close
@@ -58,11 +58,11 @@ def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
             readers[kept] = readers[index]
             kept += 1
     arena.readers.size = kept * sizeof(p_void)
-    place = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
-    if place != NULL:
-        place[0] = ledger
+    added = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
+    if added != NULL:
+        added[0] = ledger
         ledger.references += 1
-    return place != NULL
+    return added != NULL
 
 
 def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:
@@ -114,6 +114,15 @@ def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
         cell.arena.loans += 1
     loan.lent += 1
     return loan
+
+
+def revoke(ledger: pointer[Ledger], cell: pointer[Cell]) -> cython.void:
+    """Undoes one `lend`, whose loan the reader will neither use nor return."""
+    loan = cell.loans
+    while loan != NULL and loan.ledger != ledger:
+        loan = loan.next
+    if loan != NULL:
+        loan.lent -= 1
 
 
 @cython.cfunc

@@ -30,6 +30,7 @@ from cython.cimports.pinwire._memory.host.imported import (
     Borrowed,
     Bundle,
     Imports,
+    LoanTerms,
     PeerArena,
 )
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
@@ -95,12 +96,12 @@ def close_imports(imports: pointer[Imports]) -> cython.void:
 def borrow(
     imports: pointer[Imports],
     generation: uint64_t,
-    word: uint32_t,
+    terms: LoanTerms,
     piece: pointer[Piece],
     bundle: pointer[pointer[Bundle]],
 ) -> cython.int:
     """Adds a piece to the bundle. Its base is an arena offset. Returns 0, ENOMEM or EPROTO."""
-    source = find_source(imports, generation)
+    source, word = find_source(imports, generation), terms.word
     if source == NULL or (word >= WORDS and word != NO_WORD):
         return errno.EPROTO
     first = cast(p_char, cast(uint64_t, HEADER_SIZE))
@@ -113,6 +114,8 @@ def borrow(
     error = mappings.acquire(imports.cache, address(source.key), address(opener), address(mapping))
     if error and error != errno.ENOMEM:
         return errno.EPROTO
+    if error and terms.must_map:
+        return error
     # If there is no address space to map the arena, an array meant as a view is copied out with
     # pread, and any other payload has to be streamed.
     low: int64_t = 0
@@ -122,7 +125,8 @@ def borrow(
     axes_size = piece.ndim * sizeof(Axis)
     borrowed = cast(pointer[Borrowed], malloc(sizeof(Borrowed) + axes_size + 64 + copied))
     if borrowed != NULL:
-        borrowed.mapping, borrowed.word = (NULL if error else mapping), word
+        borrowed.mapping = NULL if error else mapping
+        borrowed.terms, borrowed.arena = terms, generation
         borrowed.references, borrowed.generation, borrowed.seen = 1, fork.generation, False
         borrowed.piece = piece[0]
         borrowed.piece.axes = cast(pointer[Axis], borrowed + 1) if piece.ndim else NULL
@@ -134,7 +138,7 @@ def borrow(
         if read_all(source.fd, copy, copied, offset + low) and add_to(bundle, borrowed):
             if error and word == NO_WORD:
                 bundle[0].is_unmapped = True
-            if copied:
+            if copied and not terms.is_provisional:
                 return_unmapped(source.fd, word)
             return 0
     free(borrowed)
@@ -143,13 +147,36 @@ def borrow(
     return errno.ENOMEM
 
 
+def confirm(imports: pointer[Imports], bundle: pointer[Bundle]) -> cython.void:
+    """Makes the bundle's provisional loans count, now that its message has been taken."""
+    for index in range(bundle.count):
+        borrowed: pointer[Borrowed] = cast(pointer[pointer[Borrowed]], bundle.items.data)[index]
+        if borrowed.terms.is_provisional and borrowed.mapping == NULL:
+            source = find_source(imports, borrowed.arena)
+            if source != NULL and borrowed.terms.word != NO_WORD:
+                return_unmapped(source.fd, borrowed.terms.word)
+        borrowed.terms.is_provisional = False
+
+
+def add_descriptor(bundle: pointer[pointer[Bundle]], fd: cython.int) -> bint:
+    """Gives the bundle a descriptor to own. Returns False if out of memory."""
+    if bundle[0] == NULL:
+        bundle[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    added: p_char = NULL
+    if bundle[0] != NULL:
+        added = extend(address(bundle[0].descriptors), sizeof(cython.int))
+    if added != NULL:
+        cast(cython.p_int, added)[0] = fd
+    return added != NULL
+
+
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def read_all(fd: cython.int, place: p_char, size: uint64_t, offset: uint64_t) -> bint:
+def read_all(fd: cython.int, addr: p_char, size: uint64_t, offset: uint64_t) -> bint:
     done: uint64_t = 0
     while done < size:
-        part = pread(fd, place + done, size - done, offset + done)
+        part = pread(fd, addr + done, size - done, offset + done)
         if part <= 0:
             return False
         done += part
@@ -163,22 +190,22 @@ def return_unmapped(fd: cython.int, word: uint32_t) -> cython.void:
     """Returns a loan through the descriptor, for an arena that could not be mapped.
 
     The increment need not be atomic: only this reader writes that counter, and none of its threads
-    has the arena mapped.
+    has the arena mapped. A futex needs a mapping, so a waiting pool sees this at its next check.
     """
-    place = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
+    offset = cast(uint64_t, cast(pointer[Header], NULL).returned + word)
     count: uint32_t = 0
-    if read_all(fd, cast(p_char, address(count)), 4, place):
+    if read_all(fd, cast(p_char, address(count)), 4, offset):
         count += 1
-        pwrite(fd, address(count), 4, place)
+        pwrite(fd, address(count), 4, offset)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def add_to(place: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
-    if place[0] == NULL:
-        place[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
-    bundle = place[0]
+def add_to(holder: pointer[pointer[Bundle]], borrowed: pointer[Borrowed]) -> bint:
+    if holder[0] == NULL:
+        holder[0] = cast(pointer[Bundle], calloc(1, sizeof(Bundle)))
+    bundle = holder[0]
     if bundle == NULL:
         return False
     bundle.pieces.size = bundle.count * sizeof(Piece)
@@ -197,6 +224,9 @@ def free_bundle(bundle: pointer[Bundle]) -> cython.void:
     if bundle != NULL:
         for index in range(bundle.count):
             let_go(cast(pointer[pointer[Borrowed]], bundle.items.data)[index])
+        for index in range(bundle.descriptors.size // sizeof(cython.int)):
+            fork.close_tracked(cast(cython.p_int, bundle.descriptors.data)[index])
+        free_buffer(address(bundle.descriptors))
         free_buffer(address(bundle.pieces))
         free_buffer(address(bundle.items))
         free(bundle)
@@ -221,9 +251,9 @@ def let_go(borrowed: pointer[Borrowed]) -> cython.void:
     if borrowed.mapping == NULL:
         free(borrowed)
         return
-    if borrowed.word != NO_WORD:
+    if borrowed.terms.word != NO_WORD and not borrowed.terms.is_provisional:
         header = cast(pointer[Header], borrowed.mapping.address)
-        add(header.returned + borrowed.word, 1)
+        add(header.returned + borrowed.terms.word, 1)
         wake_pool(header)
     mappings.release(borrowed.mapping)
     free(borrowed)
@@ -258,21 +288,21 @@ def see(bundle: pointer[Bundle], number: uint64_t) -> ViewOwner:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def open_arena(source: p_void, key: pointer[Key], place: pointer[p_char]) -> cython.int:
+def open_arena(source: p_void, key: pointer[Key], addr: pointer[p_char]) -> cython.int:
     # Map it writable: PyTorch has no read-only tensors, so a user's write would be a segfault.
-    place[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
-    if place[0] == NULL:
+    addr[0] = map_sealed(cast(pointer[PeerArena], source).fd, key.length, True)
+    if addr[0] == NULL:
         return errno.errno
-    pinning.enrol(place[0], key.length, address(cast(pointer[Header], place[0]).epoch))
+    pinning.enrol(addr[0], key.length, address(cast(pointer[Header], addr[0]).epoch))
     return 0
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def close_arena(source: p_void, key: pointer[Key], place: p_char) -> cython.void:
-    pinning.forget(place, key.length)
-    mman.munmap(place, key.length)
+def close_arena(source: p_void, key: pointer[Key], addr: p_char) -> cython.void:
+    pinning.forget(addr, key.length)
+    mman.munmap(addr, key.length)
 
 
 @cython.cfunc

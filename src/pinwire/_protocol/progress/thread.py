@@ -20,17 +20,18 @@ from cython.cimports.pinwire._protocol.progress.thread import (
 )
 from cython.cimports.posix.unistd import usleep
 
+from pinwire._linux.fork import PerProcess
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import RLock
 
-starting = cython.declare(dict, {})  # a lock for each fork generation
+starting = cython.declare(object, PerProcess(RLock))
 started_in = cython.declare(int64_t, -1)  # the fork generation
 
 
 def prepare_process() -> None:
     """Starts the progress thread, which also holds the liveness page that peers watch."""
     with (
-        starting.setdefault(fork.generation, RLock()),
+        starting.get(),
         explain_descriptors("the first connection of a process", 4),
     ):
         ensure_started()
@@ -109,8 +110,12 @@ def serve(channel: Channel, called: bint) -> cython.void:
     if called and not channel.shut:
         channel.link.read_socket()
         channel.peer_called = True
+    if called or channel.waiters:
+        channel.ready.is_watched = False  # whoever leaves the channel last watches it again
     if channel.waiters:
-        if not channel.shut:
+        # The socket of a peer that has gone stays readable, and calls again at each `watch`.
+        is_stale: bint = called and channel.error and not (channel.closing or channel.has_work)
+        if not (channel.shut or is_stale):
             channel.link.wake_waiters()  # a waiter does the work
     else:
         wait.add_waiter(channel)
