@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.host import arenas
-from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Loan, Ledger
+from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Ledger, Loan
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.unistd import close
