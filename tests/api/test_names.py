@@ -29,7 +29,7 @@ MODULES = {
     errors: ERRORS,
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
-    notify close closed transport stats name peer pending"""
+    notify close closed transport stats name peer pending fileno"""
 DOMAIN = "caps allocate copy register unpack_key stats close"
 COLLECTIVES = """barrier allreduce reduce reduce_scatter broadcast broadcast_into allgather
     allgather_into gather scatter alltoall alltoall_into"""
@@ -38,8 +38,8 @@ CLASSES = {
         {" ".join("i" + name for name in COLLECTIVES.split())}""",
     pinwire.Connection: CONNECTION,
     aio.Connection: CONNECTION,
-    pinwire.Listener: "address accept close",
-    aio.Listener: "address accept close",
+    pinwire.Listener: "address accept close fileno",
+    aio.Listener: "address accept close fileno",
     pinwire.Message: "tag nbytes recv recv_into discard",
     aio.Message: "tag nbytes recv recv_into discard",
     pinwire.Request: "wait done cancel status",
@@ -132,7 +132,8 @@ def test_asyncio_takes_the_same_arguments(name):
 
 def test_help_shows_each_method_of_a_connection_with_its_arguments_and_text():
     page = pydoc.render_doc(pinwire.Connection, renderer=pydoc.plaintext)
-    assert "send(self, /, obj, tag=0, *, copy=True, sync=False, timeout=None)\n" in page
+    flags = "copy=True, sync=False, replace=False, writable=False"
+    assert f"send(self, /, obj, tag=0, *, {flags}, timeout=None)\n" in page
     for name in public(pinwire.Connection):
         assert inspect.getdoc(getattr(pinwire.Connection, name)).splitlines()[0] in page
 
