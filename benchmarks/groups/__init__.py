@@ -3,6 +3,7 @@
 from benchmarks.groups import (
     arrays,
     calls,
+    collectives,
     crowds,
     doubles,
     examples,
@@ -12,6 +13,7 @@ from benchmarks.groups import (
     overheads,
     queues,
     registration,
+    replacements,
     shared,
     structures,
     values,
@@ -33,7 +35,9 @@ GROUPS = [
         windows,
         network,
         fabric,
+        collectives,
         registration,
+        replacements,
         examples,
         doubles,
     )

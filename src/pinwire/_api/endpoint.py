@@ -1,5 +1,7 @@
 """A channel in use, with its name, its errors, its counters and its closing."""
 
+import os
+
 import cython
 from cython import NULL, address, bint, cast, pointer
 from cython.cimports.cpython.ref import Py_DECREF
@@ -14,9 +16,11 @@ from cython.cimports.pinwire._protocol import close, post, wire
 from cython.cimports.pinwire._protocol.channel import Channel, Tally
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
+    CLOSED_HERE,
     DEVICE_FAILED,
     MALFORMED,
     NO_MEMORY,
+    PATHS,
     PEER_CLOSED,
     PEER_LOST,
     Envelope,
@@ -32,8 +36,13 @@ from pinwire._log import log
 from pinwire._options import Options
 from pinwire._protocol.progress.reaper import on_call
 from pinwire._transport.shm.link import ShmLink
+from pinwire._util.fd_limit import explain_descriptors
 
 CMA_SETTINGS = ("auto", "get", "put", "off")
+CALLS, REPLIES = wire.CALLS, wire.REPLIES  # for plain Python
+
+if (len(reports.PATHS), len(reports.FALLBACKS)) != (PATHS, wire.FALLBACKS):
+    raise ImportError("reports.PATHS and reports.FALLBACKS must name each of the protocol's codes")
 
 # Every endpoint that has not been closed. The progress thread relies on these references.
 open_endpoints = set()
@@ -208,22 +217,34 @@ class Endpoint(Channel):
             **self.link.stats(),
         }
 
-    def watch(self) -> int:
-        """Returns a descriptor that is signalled at the next event, or -1 if none can come."""
-        if self.shut or self.generation != fork.generation:
-            return -1
-        self.link.watch()
-        return self.link.event_fd
+    def watch(self, for_calls: bint = False) -> int:
+        """Returns a descriptor that is signalled at the next event, or -1 if none can come.
 
-    def watch_calls(self) -> int:
-        """Like `watch`, but for incoming calls.
-
-        Ordinary messages need not signal the descriptor.
+        With `for_calls`, ordinary messages need not signal it.
         """
         if self.shut or self.generation != fork.generation:
             return -1
-        self.link.watch_calls()
+        if for_calls:
+            self.link.watch_calls()
+        else:
+            self.link.watch()
         return self.link.event_fd
+
+    def fileno(self) -> int:
+        """Returns the eventfd that follows `poll`, which is made at the first call."""
+        self.check()
+        self.is_awaited = True
+        if not (self.ready.is_open or self.closing):
+            with explain_descriptors(f"{self.name}: fileno", 1):
+                fd: cython.int = fork.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+                error = post.open_ready_fd(self, fd)
+                if not self.ready.is_open or self.ready.fd != fd:
+                    fork.close_tracked(fd)
+            if error:
+                raise OSError(error, f"cannot watch {self.name}: {os.strerror(error)}")
+        if self.closing:
+            raise self.failure(CLOSED_HERE)
+        return self.ready.fd
 
     @property
     def fast_path_count(self) -> int:
@@ -253,13 +274,13 @@ class Endpoint(Channel):
             first = close.stop_receiving(self)
         return first
 
-    def part(self, patience: int64_t) -> bint:
+    def part(self, timeout_ns: int64_t) -> bint:
         """Ends the stream of an idle endpoint. Returns False while delivery is still under way."""
         delivery: Delivery = DELIVERED
         self.parted_at = self.parted_at or now()
         if self.remote and not self.shutting:
             with cython.nogil:
-                delivery = close.part(self, patience)
+                delivery = close.part(self, timeout_ns)
         if not self.shutting:
             self.delivered = delivery == DELIVERED
         return delivery != UNDER_WAY
@@ -289,6 +310,8 @@ class Endpoint(Channel):
         if not self.released:
             self.released = True
             self.link.release()
+            if self.ready.is_open:
+                fork.close_tracked(self.ready.fd)
             self.service = None
             open_endpoints.discard(self)
             abandoned.discard(self)
@@ -338,12 +361,6 @@ def adopt(unused: object, end: object, options: Options, label: str) -> None:
         link = ShmLink(end, options.faults)
         limit, pickles = options.max_queued_bytes, options.allow_pickle
         unused.endpoint = Endpoint(link, options, label, None, limit, pickles)
-
-
-def call_locked(lock: object, function: object, *arguments: object) -> object:
-    """Calls `function` under `lock`. In uncompiled Python, an interrupt could skip the release."""
-    with lock:
-        return function(*arguments)
 
 
 @cython.cfunc

@@ -15,6 +15,10 @@ cdef class Waitable:
     cdef int watch_with(self, object poller) except -2
     cdef bint may_park(self) noexcept
 
+cdef class Descriptors(Waitable):
+    cdef object descriptor_set
+    cdef object readable
+
 cdef class WaitSet:
     cdef object watcher
     cdef int epoll
@@ -23,6 +27,6 @@ cdef class WaitSet:
     cdef dict parked  # weak references, by descriptor
 
     cdef list scan(self, list items, Selector* selector, bint to_sleep)
-    cdef int hear(self, int ms) except -1
+    cdef int poll(self, int ms) except -1
 
 cdef list wait_for(list items, Selector* selector, int64_t deadline)

@@ -26,12 +26,15 @@ cdef class Packed:
     cdef object first      # keeps a bare array's memory, or a structure's skeleton, alive
     cdef object root       # the target itself, if it is a bare array
     cdef list holders, arrays, tensors
+    cdef bint may_attach   # descriptors can travel with the message
+    cdef list attachments  # see values/attachments.py; None if there are none
+    cdef Buffer descriptors
     cdef dict seen
     cdef Buffer offsets
 
     cdef bint add_bare(self, object value) except -1
     cdef int begin_structure(self) except -1
-    cdef long add_entry(self, object value, KeyHash place, int role, bint may_tie) except -2
+    cdef long add_entry(self, object value, KeyHash key_hash, int role, bint may_tie) except -2
     cdef int end_structure(self, bytes skeleton) except -1
     cdef void clear(self) noexcept
 
