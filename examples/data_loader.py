@@ -1,99 +1,58 @@
-"""A data loader: 8 workers collate 36 MiB batches into shared memory, and one of them is killed.
+"""PyTorch's data loader with its import changed: the same batches of 36 MiB, sooner.
 
-A batch is written once, into an array from the worker's Pool. The trainer gets a view of it, and
-dropping that view gives the array back. A dead worker's batches go to the others.
+A worker stacks each batch straight into shared memory. The trainer gets a view of it, which stays
+valid for as long as it is kept. Dropping the view gives the memory back to the worker.
 """
 
 import argparse
-import multiprocessing
 import time
-from collections import deque
-from contextlib import suppress
 
-import numpy as np
+import torch
 
-import pinwire
-
-AHEAD = 2  # batches that each worker has on order
+from pinwire.torch import DataLoader
 
 
-def work(conn, dataset, batch_size):
-    pool = pinwire.Pool((batch_size, *dataset[0].shape), dataset[0].dtype, count=AHEAD)
-    with conn:
-        for indices in conn:
-            images = pool.get()  # waits while the trainer holds them all
-            np.stack([dataset[index] for index in indices], out=images)
-            conn.send({"images": images, "indices": indices}, copy=False)
+class Images(torch.utils.data.Dataset):
+    def __init__(self, shape, stored, length):
+        self.images, self.length = torch.rand(stored, *shape), length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {"image": self.images[index % len(self.images)], "index": index}
 
 
-class Loader:
-    def __init__(self, dataset, batch_size, workers):
-        self.workers = {}  # processes, by connection
-        context = multiprocessing.get_context("fork")  # so that they share the dataset
-        for _ in range(workers):
-            near, far = pinwire.pair()
-            process = context.Process(target=work, args=[far, dataset, batch_size], daemon=True)
-            process.start()
-            far.close()
-            self.workers[near] = process
-
-    def load(self, batches):
-        """Yields a batch for each list of indices, in the order in which they are ready."""
-        waiting = deque(batches)
-        ordered = {conn: deque() for conn in self.workers}
-        while waiting or any(ordered.values()):
-            if not ordered:
-                raise RuntimeError("every worker has died")
-            for conn, orders in ordered.items():
-                while waiting and len(orders) < AHEAD:
-                    orders.append(waiting.popleft())
-                    with suppress(pinwire.PeerLostError):  # recv reports it too
-                        conn.send(orders[-1])
-            for conn in pinwire.wait(list(ordered)):
-                try:
-                    batch = conn.recv()
-                except pinwire.PeerLostError:  # comes after the batches that it finished
-                    waiting.extend(ordered.pop(conn))
-                    self._retire(conn)
-                else:
-                    ordered[conn].popleft()
-                    yield batch
-
-    def close(self):
-        for conn in list(self.workers):
-            self._retire(conn)
-
-    def _retire(self, conn):
-        conn.close()  # which ends the worker's loop
-        self.workers.pop(conn).join()
+def epoch(kind, dataset, batch_size):
+    """Returns the order of the samples, every 16th batch, and the batches in a second."""
+    generator = torch.Generator().manual_seed(0)
+    loader = kind(dataset, batch_size, shuffle=True, num_workers=2, generator=generator)
+    order, kept, start = [], [], time.perf_counter()
+    for step, batch in enumerate(loader):
+        order += batch["index"].tolist()
+        corners = dataset.images[:, -1, -1, -1][batch["index"] % len(dataset.images)]
+        assert torch.equal(batch["image"][:, -1, -1, -1], corners)
+        if step % 16 == 0:
+            kept.append(batch["image"])
+    return order, kept, len(loader) / (time.perf_counter() - start)
 
 
-def main(image_shape, batch_size, count, workers=8):
-    random = np.random.default_rng(0)
-    dataset = random.random((2 * batch_size, *image_shape), np.float32)
-    batches = [random.permutation(len(dataset))[:batch_size].tolist() for _ in range(count)]
+def main(image_shape, batch_size, count):
+    torch.set_num_threads(1)
+    dataset = Images(image_shape, 2 * batch_size, count * batch_size)
+    order, kept, ours = epoch(DataLoader, dataset, batch_size)
+    wanted_order, wanted, theirs = epoch(torch.utils.data.DataLoader, dataset, batch_size)
 
-    loader, seen = Loader(dataset, batch_size, workers), []
-    start = time.perf_counter()
-    for batch in loader.load(batches):
-        for image, index in zip(batch["images"], batch["indices"], strict=True):
-            assert np.array_equal(image, dataset[index])
-        seen.append(batch["indices"])
-        if len(seen) == count // 4:
-            next(iter(loader.workers.values())).kill()
-    rate = count / (time.perf_counter() - start)
-
-    assert sorted(seen) == sorted(batches), "each batch must come exactly once"
-    assert len(loader.workers) == workers - 1
-    loader.close()
-    size = batch["images"].nbytes / 2**20
-    print(f"{count} batches of {size:g} MiB checked, {rate:.0f} a second, with one worker killed")
+    assert order == wanted_order, "the same seed must give the same order"
+    assert all(map(torch.equal, kept, wanted)), "a batch must outlive its worker"
+    size = kept[0].nbytes / 2**20
+    print(f"{count} batches of {size:g} MiB checked: {ours:.0f} a second, and PyTorch {theirs:.0f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="use small images")
     if parser.parse_args().small:
-        main(image_shape=(3, 32, 32), batch_size=16, count=200)
+        main(image_shape=(3, 64, 64), batch_size=16, count=50)
     else:
         main(image_shape=(3, 256, 256), batch_size=48, count=200)

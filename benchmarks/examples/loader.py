@@ -1,6 +1,7 @@
-"""The data loader, and PyTorch's."""
+"""pinwire's data loader, and PyTorch's."""
 
 import functools
+import importlib
 import itertools
 import time
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from benchmarks.harness.checks import expect
 
-WORKERS, BATCH = 8, 48
-WARM_UP = 4 * WORKERS  # batches: each worker's memory has been used and given back
+BATCH = 48
+WARM_UP = 32  # batches: each worker's memory has been used and given back
 PAGE = 1024  # float32 values
 
 
@@ -24,7 +25,7 @@ def _orders(count):
     return [random.permutation(2 * BATCH)[:BATCH].tolist() for _ in range(count + 2 * WARM_UP)]
 
 
-def _consume(batches, dataset, count, disturb):
+def _consume(batches, dataset, count):
     """Checks a value in every page on the clock, and one whole batch after it."""
     samples = dataset.reshape(len(dataset), -1)[:, ::PAGE].copy()
 
@@ -34,43 +35,31 @@ def _consume(batches, dataset, count, disturb):
 
     take(WARM_UP)
     start = time.monotonic()
-    take(count // 2)
-    disturb()
-    take(count - count // 2)
+    take(count)
     elapsed = time.monotonic() - start
     images, indices = next(batches)
     expect(np.array_equal(images, dataset[indices]))
     return {"seconds": elapsed / count, "elapsed": elapsed}
 
 
-def load_pinwire(link, count, side):
-    from examples.data_loader import Loader
-
-    loader = Loader(_dataset(side), BATCH, WORKERS)
-    batches = ((batch["images"], batch["indices"]) for batch in loader.load(_orders(count)))
-    figures = _consume(batches, _dataset(side), count, next(iter(loader.workers.values())).kill)
-    for _ in batches:
-        pass
-    expect(len(loader.workers) == WORKERS - 1)
-    loader.close()
-    return figures
-
-
-def load_torch(link, count, side, prefetch):
-    """No worker is killed, since a DataLoader would raise."""
+def load(link, count, module, side, workers, prefetch=2):
+    """`module` is the one to import `DataLoader` from."""
     import torch
-    from torch.utils.data import DataLoader
 
     # The default collation stacks tensors straight into shared memory. It leaves strings alone,
-    # where numbers would take a second shared tensor.
+    # where numbers would cost PyTorch a second shared tensor.
     samples = [(image, str(index)) for index, image in enumerate(torch.from_numpy(_dataset(side)))]
-    loader = DataLoader(
+    loader = importlib.import_module(module).DataLoader(
         samples,
         batch_sampler=_orders(count),
-        num_workers=WORKERS,
+        num_workers=workers,
         prefetch_factor=prefetch,
         in_order=False,
         multiprocessing_context="fork",
     )
     batches = ((images.numpy(), list(map(int, names))) for images, names in loader)
-    return _consume(batches, _dataset(side), count, lambda: None)
+    return _consume(batches, _dataset(side), count)
+
+
+load_pinwire = functools.partial(load, module="pinwire.torch", workers=8)
+load_torch = functools.partial(load, module="torch.utils.data", workers=8)
