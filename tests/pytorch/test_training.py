@@ -103,7 +103,8 @@ def pipeline(rank, size):
 
 
 def death(rank, size):
-    loss = nn.parallel.DistributedDataParallel(make_model())(batch_of(0)).sum()
+    model = nn.parallel.DistributedDataParallel(make_model())
+    loss = model(batch_of(0)).sum()
     dist.barrier()
     if rank == 1:
         time.sleep(0.1)
