@@ -3,6 +3,7 @@
 import functools
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support import torch_jobs
 from support.peers import eventually
 from torch.distributed import ReduceOp
 
-import pinwire
+import pinwire.torch
 
 FOLDS = {
     ReduceOp.SUM: torch.add,
@@ -134,6 +135,10 @@ def methods_of_the_group(rank, size):
     same(world.allreduce(of(rank, 3)).get_future().wait(), [total(size, 3)])
     same(world.allreduce([torch.tensor(rank)], op=ReduceOp.MAX).result(), [torch.tensor(size - 1)])
     same(world.broadcast(of(rank, 3), 1).result(), [of(1, 3)])
+    world.gather_single(out := torch.empty(3 * size), of(rank, 3)).wait()
+    if rank == 0:
+        same(out, torch.cat([of(r, 3) for r in range(size)]))
+    assert not world._get_backend(torch.device("cpu")).supports_coalescing  # PyTorch 2.14 asks
     assert (world.name(), world.group_desc, dist.get_backend()) == (
         "pinwire",
         "default_pg",
@@ -223,6 +228,19 @@ def posted_calls_go_on_alone(rank, size):
     assert eventually(lambda: out.item() == 1)
 
 
+def a_finished_call_holds_no_tensor(rank, size):
+    dist.all_reduce(tensor := torch.ones(3), async_op=True).wait()
+    storage = weakref.ref(tensor.untyped_storage())
+    del tensor
+    assert storage() is None
+
+
+def a_rank_can_fork_a_loader(rank, size):
+    for batch in pinwire.torch.DataLoader(torch.ones(2, 100_000), num_workers=1):
+        dist.all_reduce(batch)
+        assert (batch == size).all()
+
+
 def threads_take_turns(rank, size):
     tensors = [torch.ones(1000) for _ in range(4)]
     threads = [threading.Thread(target=dist.all_reduce, args=[tensor]) for tensor in tensors]
@@ -263,6 +281,8 @@ def test_every_call_gives_the_right_values(cleanup, layout):
         subgroups,
         autograd_is_left_alone,
         posted_calls_go_on_alone,
+        a_finished_call_holds_no_tensor,
+        a_rank_can_fork_a_loader,
         threads_take_turns,
         refusals_by_all_break_nothing,
     )

@@ -1,5 +1,6 @@
 """How a process group forms, fails and ends."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -61,6 +62,25 @@ def test_a_rank_that_never_comes_is_named_and_spoils_no_later_attempt(cleanup):
     cleanup.callback(os.close, reader)
     cleanup.callback(os.close, writer)
     torch_jobs.fork_ranks(cleanup, 2, function)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_every_rank_names_the_one_that_is_absent(cleanup, absent):
+    def function(rank, join):
+        if rank != absent:
+            with pytest.raises(pinwire.GroupTimeoutError) as info:
+                join(1.5)
+            assert info.value.ranks == (absent,)
+
+    torch_jobs.fork_ranks(cleanup, 3, function)
+
+
+def test_the_entry_point_registers_the_back_end(monkeypatch):
+    (entry,) = importlib.metadata.entry_points(group="torch.distributed.backends", name="pinwire")
+    monkeypatch.delitem(dist.Backend._plugins, "PINWIRE")
+    entry.load()()
+    assert "PINWIRE" in dist.Backend._plugins
+    assert dist.Backend.default_device_backend_map["cpu"] == "gloo"
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,14 @@ def install() -> None:
 def _stack(batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
     if not _is_dense(first):
-        return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)  # type: ignore[no-untyped-call]
+        return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     shape, nbytes = (len(batch), *first.shape), len(batch) * first.nbytes
     if nbytes < _MIN_SHARED:
         out = first.new_empty(shape)
     else:
         # The heap uses this memory again once the trainer has dropped the batch.
         memory = torch.from_numpy(pinwire.empty(nbytes, "uint8"))
-        out = first.new_empty(0).set_(memory.untyped_storage(), 0, shape)
+        out = first.new_empty(0).set_(memory.untyped_storage()).resize_(shape)
     return torch.stack(list(batch), out=out)
 
 

@@ -25,7 +25,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         if self.num_workers == 0:
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        return _MultiProcessingDataLoaderIter(_WithContext(self))  # type: ignore[no-untyped-call]
+        return _MultiProcessingDataLoaderIter(_WithContext(self))
 
 
 class _WithContext:
@@ -44,7 +44,9 @@ class _Context:
 
     def __init__(self, given: Any) -> None:
         is_standard = given is None or type(given).__module__ == multiprocessing.context.__name__
-        self._starter = get_context(given and given.get_start_method()) if is_standard else given
+        self._starter: Any = given
+        if is_standard:  # pinwire's processes keep a dataset of `pinwire.empty` shared under spawn
+            self._starter = get_context(given and given.get_start_method())
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
         return self._starter.Process(target=_work, args=(target, *args))
@@ -71,7 +73,8 @@ class _BatchQueue(Queue):
             if worker is None:
                 raise
             where = f"in DataLoader worker process {worker.id}, while sending a batch"
-            super().put((obj[0], ExceptionWrapper(where=where)))
+            error = ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
+            super().put((obj[0], error))
 
 
 class _Event:

@@ -104,7 +104,7 @@ def reduce_scatter(
         return Plan("reduce_scatter", [call], [output])
 
     def finish(_: object) -> None:
-        _fill(output, whole.split(sizes)[group.rank], group.rank)
+        _fill(output, whole.split_with_sizes(sizes)[group.rank], group.rank)
 
     return Plan("allreduce", [(whole, op)], [output], finish=finish)
 
@@ -128,6 +128,14 @@ def gather(group: Group, opts: Any, lists: list[list[Tensor]], inputs: list[Tens
             _fill(output, gathered[rank], rank)
 
     return Plan("gather", [(plain(only(inputs)),)], outputs, opts.rootRank, finish)
+
+
+def gather_single(group: Group, opts: Any, output: Tensor, source: Tensor) -> Plan:
+    shares = []
+    if group.rank == opts.rootRank:
+        _check_shares(group, output, source)
+        shares = list(plain(output).view(group.size, *source.shape))
+    return gather(group, opts, [shares], [source])._replace(outputs=[output])
 
 
 def scatter(group: Group, opts: Any, outputs: list[Tensor], lists: list[list[Tensor]]) -> Plan:
@@ -179,7 +187,7 @@ def _operand(tensor: Tensor, op: ReduceOp, may_write: bool) -> tuple[Tensor, str
     """Returns the tensor to reduce, and the group's name for the operation."""
     name = _OPS.get(hash(op))  # the quickest way to an operation's number
     if name is None:
-        if op != ReduceOp.PREMUL_SUM:
+        if hash(op) != ReduceOp.PREMUL_SUM.value:
             raise ValueError(f"pinwire has no reduction for {op}")
         factor = op.__getstate__()[1]  # type: ignore[index]
         return tensor.mul_(factor) if may_write else tensor * factor, "sum"

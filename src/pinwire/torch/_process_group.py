@@ -52,7 +52,7 @@ def _options(given: Any, op: Any = dist.ReduceOp.SUM, root: int = 0, timeout: An
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
-    def __init__(self, group: pinwire.Group, store: dist.Store, timeout: timedelta) -> None:
+    def __init__(self, group: pinwire.Group, store: Any, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)
         # Checkpoints, among others, ask which devices a group has back ends for.
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, None)
@@ -61,7 +61,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._seconds = timeout.total_seconds()
         self._name = self._description = ""
         self._lock = threading.RLock()  # callbacks and checkpoints call from threads of their own
-        self._last_request: pinwire.Request | None = None
+        self._last_requests: list[pinwire.Request] = []  # their Work empties this when they end
         self._coalesced: list[Work] | None = None
 
     def barrier(self, opts: Any = None, **short: Any) -> Work:
@@ -102,6 +102,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> Work:
         return self._run(_plans.gather, opts, short, outputs, inputs)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._run(_plans.gather_single, opts, {}, output, input)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **short: Any) -> Work:
         return self._run(_plans.scatter, opts, short, outputs, inputs)
@@ -148,22 +151,28 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         """Finishes the posted collectives, on which the other ranks rely, and leaves the group."""
         try:
             with suppress(pinwire.PinwireError):
-                if self._last_request is not None:
-                    self._last_request.wait()
+                pinwire.wait_all(self._last_requests)
         finally:
             self.abort()
 
     def abort(self) -> None:
         self._group.close()
         self._completer.stop()
-        self._last_request = None
+        self._last_requests = []
 
     # The base class would ask its back end for the rest, and has none.
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        if device.type != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {device.type}")
+        return self
+
+    supports_coalescing = supports_splitting = supports_shrinking = False
 
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Any:
         return self._store
 
     def getGroupName(self) -> str:
@@ -219,7 +228,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 for arguments in calls:
                     results.append(call(*arguments, **keywords))
                 if is_posted and results:
-                    self._last_request = results[-1]
+                    self._last_requests = results
         except pinwire.PinwireError as error:
             raise translate(error) from None
         if is_posted:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 import pinwire
 from pinwire.torch._errors import timed_out
@@ -24,12 +24,12 @@ _INVITATION = "pinwire/invitation"
 _SAME_HOST = "same host"
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> pinwire.Group:
+def join(store: Store, rank: int, size: int, timeout: timedelta, name: str) -> pinwire.Group:
     with ExitStack() as held:
         if rank == 0:
             address, key = _invite(store, size, timeout, name, held)
         else:
-            address, key = _answer(store, rank, timeout, name)
+            address, key = _answer(store, rank, size, timeout, name)
         authkey = os.environ.get("PINWIRE_AUTHKEY") or key
         if authkey is None:
             raise ValueError(f"{name}: rank 0 has PINWIRE_AUTHKEY set, and rank {rank} has not")
@@ -37,21 +37,19 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str)
 
 
 def _invite(
-    store: dist.Store, size: int, timeout: timedelta, name: str, held: ExitStack
+    store: Store, size: int, timeout: timedelta, name: str, held: ExitStack
 ) -> tuple[str, str | None]:
     token = secrets.token_hex(12)
     with suppress(PermissionError):  # a sandbox may forbid Unix sockets, which leaves TCP
         held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind(_beacon(token))
     store.set(_INVITATION, token)
-    keys = {rank: f"pinwire/{token}/answer/{rank}" for rank in range(1, size)}
+    keys = [_answer_key(token, rank) for rank in range(1, size)]
     for _ in _polls(timeout):
-        if not keys or store.check(list(keys.values())):
+        if not keys or store.check(keys):
             break
     else:
-        absent = [rank for rank, key in keys.items() if not store.check([key])]
-        text = f"{name}: ranks {absent} did not join within {timeout.total_seconds():g} s"
-        raise timed_out(text, absent)
-    answers = [store.get(key).decode() for key in keys.values()]
+        raise _missing(store, token, size, timeout, name)
+    answers = [store.get(key).decode() for key in keys]
     remote = [answer for answer in answers if answer != _SAME_HOST]
     address = f"shm://torch-{token}"
     if remote:
@@ -61,21 +59,30 @@ def _invite(
     return address, key
 
 
-def _answer(store: dist.Store, rank: int, timeout: timedelta, name: str) -> tuple[str, str | None]:
-    token, is_new = None, False
+def _answer(store: Store, rank: int, size: int, timeout: timedelta, name: str) -> tuple[str, str | None]:
+    token, is_new = "", False
     for _ in _polls(timeout):
         if store.check([_INVITATION]) and (latest := store.get(_INVITATION).decode()) != token:
             token = latest
             is_new = store.add(f"pinwire/{token}/seen/{rank}", 1) == 1
             if is_new:
                 answer = _SAME_HOST if _sees_beacon(token) else _own_address(store, [])
-                store.set(f"pinwire/{token}/answer/{rank}", answer)
+                store.set(_answer_key(token, rank), answer)
         if is_new and store.check([f"pinwire/{token}/address"]):
             address, key = json.loads(store.get(f"pinwire/{token}/address"))
             return address, key
-    reason = "rank 0 still waits for another rank, or has gone" if is_new else "rank 0 did not come"
-    text = f"{name}: the group did not form within {timeout.total_seconds():g} s: {reason}"
-    raise timed_out(text, [0])
+    raise _missing(store, token if is_new else None, size, timeout, name)
+
+
+def _answer_key(token: str, rank: int) -> str:
+    return f"pinwire/{token}/answer/{rank}"
+
+
+def _missing(store: Store, token: str | None, size: int, timeout: timedelta, name: str) -> Exception:
+    """Names the ranks that have not answered the invitation, or else rank 0."""
+    absent = [rank for rank in range(1, size) if token and not store.check([_answer_key(token, rank)])]
+    absent = absent or [0]
+    return timed_out(f"{name}: ranks {absent} did not join within {timeout.total_seconds():g} s", absent)
 
 
 def _polls(timeout: timedelta) -> Iterator[None]:
@@ -100,14 +107,14 @@ def _sees_beacon(token: str) -> bool:
     return False
 
 
-def _own_address(store: dist.Store, peers: list[str]) -> str:
+def _own_address(store: Store, peers: list[str]) -> str:
     """This host's address on the route to the store, to a peer, or to its own name.
 
     A host often knows its own name as a loopback address, so such a route is the last choice.
     """
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    hosts = [store.host] if isinstance(store, dist.TCPStore) else []
+    hosts = [store.host] if isinstance(store, TCPStore) else []
     for host in [*hosts, os.environ.get("MASTER_ADDR"), *peers, socket.gethostname()]:
         for address in _sources(host) if host else ():
             if not ipaddress.ip_address(address).is_loopback:

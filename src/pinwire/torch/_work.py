@@ -77,10 +77,11 @@ class CollectiveWork(Work):
             if self._finish is not None:
                 self._finish(results[-1])
                 self._finish = None
+            self._requests.clear()  # they hold the tensors, and the process group holds this list
         return True
 
     def is_completed(self) -> bool:
-        if not all(request.done() for request in self._requests):
+        if not all(request.done() for request in self._requests.copy()):
             return False
         if self._finish is not None:
             try:
