@@ -2,6 +2,7 @@
 
 import os
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -36,7 +37,8 @@ def test_idle_waits_and_pending_requests_take_under_one_percent_of_a_core(wire):
             time.sleep(0.3)
             return (time.process_time() - start) / 0.3
 
-        assert any(load() < 0.01 for _ in range(6))
+        load()  # the threads above are still starting
+        assert statistics.median(load() for _ in range(3)) < 0.01
         os._exit(0)
 
     wire.fork(idle).finish()

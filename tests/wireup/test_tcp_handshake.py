@@ -141,7 +141,7 @@ def test_a_holder_of_the_key_that_talks_nonsense_is_dropped(visit, caplog, words
 def test_a_claim_to_be_on_this_host_gets_no_shared_memory(listener, visit):
     sock = visit()
     t.authenticate(sock)
-    claims = {"transport": "auto", "present": ["shm", "socket"]}, {"knocked": True}, {}
+    claims = {"transport": "auto", "present": ["shm", "socket"]}, {"has_called": True}, {}
     sock.sendall(b"".join(map(t.remark, claims)))
     with listener.accept(PATIENCE) as conn:
         assert conn.transport == "socket"

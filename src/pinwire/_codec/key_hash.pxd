@@ -4,20 +4,15 @@
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
+from pinwire._util.splitmix cimport advance, scramble
 
 cdef struct KeyHash:
     uint64_t low
     uint64_t high
 
 
-cdef inline uint64_t scramble(uint64_t bits) noexcept nogil:
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
-    return bits ^ bits >> 31
-
-
 cdef inline KeyHash absorb(KeyHash key_hash, uint64_t word) noexcept nogil:
-    key_hash.high ^= scramble(key_hash.low + word + 0x9E3779B97F4A7C15ULL)
+    key_hash.high ^= scramble(advance(key_hash.low + word))
     key_hash.low += word + scramble(key_hash.high)
     return key_hash
 

@@ -43,5 +43,5 @@ cdef class Walk:
     cdef int visit_leaf(self, object value, KeyHash key_hash, int role) except -1
 
 cdef int pack(Packed packed, object value, bint may_pickle, str name) except -1
-cdef int aim(Packed packed, object target, bint may_pickle) except -1
+cdef int pack_target(Packed packed, object target, bint may_pickle) except -1
 cdef dict paths_by_hash(object value, str root)

@@ -72,7 +72,7 @@ def add_stream(walk: Walk, root: object) -> cython.int:
     return walk.record(skeleton.STREAM, stream)
 
 
-def aim(packed: Packed, target: object, may_pickle: bint) -> cython.int:
+def pack_target(packed: Packed, target: object, may_pickle: bint) -> cython.int:
     packed.is_target = True
     if is_container(target) or is_registered(target):
         walk_over(packed, target, may_pickle, None, None)

@@ -29,7 +29,7 @@ from cython.cimports.pinwire._coll.call import (
     Section,
 )
 from cython.cimports.pinwire._coll.communicator import Communicator
-from cython.cimports.pinwire._coll.network import MAX_CARRIED, Check
+from cython.cimports.pinwire._coll.network import MAX_CARRIED, Comparison
 from cython.cimports.pinwire._coll.shm import copy, reduce, rounds
 from cython.cimports.pinwire._coll.shm.copy import ALL_TO_ALL, EACH_TO_EACH, ONE_TO_ALL
 from cython.cimports.pinwire._coll.shm.reduce import Reduction, flat_at
@@ -107,7 +107,7 @@ def move(comm: Communicator, call: pointer[Call]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def run_across_hosts(comm: Communicator, call: pointer[Call]) -> cython.int:
-    check = cython.declare(Check)
+    check = cython.declare(Comparison)
     comm.release_gil()
     if call.section_count == 1 and call.sections.source.nbytes <= MAX_CARRIED:
         section, size = call.sections, call.sections.source.nbytes
@@ -132,13 +132,17 @@ def run_across_hosts(comm: Communicator, call: pointer[Call]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def compare_calls(
-    comm: Communicator, check: pointer[Check], ending: cython.int, type: cython.int, size: uint64_t
+    comm: Communicator,
+    check: pointer[Comparison],
+    ending: cython.int,
+    type: cython.int,
+    size: uint64_t,
 ) -> cython.int:
     """Follows this host's first round, which gave `ending`. All ranks get the same verdict."""
     if ending and ending != DIFFERENT:
         return ending
     comm.is_checking = False
-    length: uint64_t = sizeof(Check) - MAX_CARRIED + size
+    length: uint64_t = sizeof(Comparison) - MAX_CARRIED + size
     if comm.index == 0:
         check.hash, check.differs, check.balance = comm.call.hash, ending, comm.balance
         ending = network.compare(comm, check, type, size)

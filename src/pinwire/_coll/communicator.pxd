@@ -3,7 +3,7 @@ from pinwire._coll.call cimport Call, Summary
 from pinwire._linux.atomics cimport Mutex
 from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.channel cimport Spin
-from pinwire._transport.shm.group_segment cimport Fault, Header, Process, Segment, Slot
+from pinwire._transport.shm.group_segment cimport GroupFault, SegmentHeader, RankProcess, GroupSegment, RankSlot
 from pinwire._util.buffer cimport Buffer
 
 cdef enum:
@@ -25,12 +25,12 @@ cdef struct Schedule:
     Step* steps
     int count
 
-cdef struct Mapping:
+cdef struct MappedArena:
     char* base
     uint64_t length, inode
 
 # The rest of a stream of bytes.
-cdef struct Stream:
+cdef struct PartCursor:
     Cursor cursor
     uint64_t left
     uint64_t step    # the most bytes for one round
@@ -39,14 +39,14 @@ cdef struct Stream:
 # What this rank keeps about one rank of its host, itself included.
 cdef struct Local:
     int rank
-    Process* process
+    RankProcess* process
     uint32_t fault_version  # of the fault that was last read from its slot
-    Stream outgoing, incoming
+    PartCursor outgoing, incoming
     char* mapped            # its input to the reduction, if that is read in place
-    Mapping mappings[<int>MAPPINGS]
+    MappedArena mappings[<int>MAPPINGS]
     uint32_t next_mapping
 
-cdef struct Counters:
+cdef struct GroupCounters:
     uint64_t rounds, sleeps, messages, bytes_sent, bytes_buffered, bytes_mapped, bytes_by_cma
 
 cdef class Communicator:
@@ -64,9 +64,9 @@ cdef class Communicator:
     cdef object cube
     cdef list kept               # the memory of the tables above, and the endpoints of `channels`
     cdef void** channels         # by rank; NULL until there is a connection
-    cdef Segment segment
-    cdef Header* header
-    cdef Slot* slot
+    cdef GroupSegment segment
+    cdef SegmentHeader* header
+    cdef RankSlot* slot
     cdef int ways                # BY_MAPPING and BY_CMA, while no rank has refused them
     cdef uint32_t generation
     cdef uint64_t salt           # tells this group's calls from any other's
@@ -84,11 +84,11 @@ cdef class Communicator:
     cdef Spin spin
     cdef char** sources
     cdef Buffer scratch, arrivals, pieces
-    cdef Counters counters
+    cdef GroupCounters counters
 
     # Failure, which any thread may report. `guard` protects `fault` and `is_broken`.
     cdef Mutex guard
-    cdef Fault fault
+    cdef GroupFault fault
     cdef uint32_t fault_version
     cdef readonly bint is_broken, is_closed, has_left
     cdef readonly uint64_t finished  # how many collectives have succeeded
@@ -109,7 +109,7 @@ cdef class Communicator:
     cdef int plan_broadcast(self, int root) except -1
     cdef void release_idle(self) noexcept
 
-    cdef void adopt(self, Fault* fault) noexcept nogil
+    cdef void adopt(self, GroupFault* fault) noexcept nogil
     cdef int time_out(self) noexcept nogil
     cdef Schedule schedule(self, list steps) except *
     cdef void* table(self, size_t size) except NULL

@@ -58,9 +58,9 @@ from cython.cimports.pinwire._protocol.channel import Channel
 from cython.cimports.pinwire._protocol.progress import spin
 from cython.cimports.pinwire._transport.shm.group_segment import (
     RANK_WORDS,
-    Fault,
+    GroupFault,
+    GroupSegment,
     HostFile,
-    Segment,
     has_died,
     process_of,
     slot_of,
@@ -117,7 +117,7 @@ class Communicator:
         self.halving = self.schedule(self.cube.recursive_halving())
         self.gathering = self.schedule(self.cube.allgather())
         self.broadcasts = cast(pointer[Schedule], self.table(sizeof(Schedule) * self.hosts))
-        self.segment = Segment(file, offset, self.index, self.local_count)
+        self.segment = GroupSegment(file, offset, self.index, self.local_count)
         self.header = self.segment.header
         self.slot = slot_of(self.header, self.index)
 
@@ -176,7 +176,7 @@ class Communicator:
             self.overdue, self.deadline = self.number, now() + INQUIRY_TIME
             eventfd_write(self.wake_fd, 1)
             return DONE
-        fault = cython.declare(Fault)
+        fault = cython.declare(GroupFault)
         clear(address(fault), RANK_LATE, self.number)
         for index in range(self.local_count):
             stamp = address(slot_of(self.header, index).stamps[self.round & 1])
@@ -191,7 +191,7 @@ class Communicator:
 
     def look(self) -> cython.void:
         """Adopts the faults that the host's other ranks have published, and notices deaths."""
-        fault = cython.declare(Fault)
+        fault = cython.declare(GroupFault)
         for index in range(self.local_count if load(address(self.header.alert)) else 0):
             slot = slot_of(self.header, index)
             version = load(address(slot.fault_version))
@@ -216,25 +216,27 @@ class Communicator:
             self.adopt(address(fault))
 
     def blame(self, kind: cython.int, rank: cython.int, first_call: uint64_t) -> cython.void:
-        fault = cython.declare(Fault)
+        fault = cython.declare(GroupFault)
         clear(address(fault), kind, first_call)
         include(address(fault), rank)
         self.adopt(address(fault))
 
-    def adopt(self, fault: pointer[Fault]) -> cython.void:
+    def adopt(self, fault: pointer[GroupFault]) -> cython.void:
         """Keeps the fault that strikes first, with all the ranks that it is known to concern."""
         if not NO_FAULT < fault.kind <= CALLS_DIFFERED:
             return
         own = address(self.fault)
         lock(address(self.guard))
-        merged: Fault = fault[0]
+        merged: GroupFault = fault[0]
         if own.kind == fault.kind and (own.kind == RANK_LOST or own.first_call == fault.first_call):
             merged.first_call = min(own.first_call, fault.first_call)
             for word in range(RANK_WORDS):
                 merged.ranks[word] |= own.ranks[word]
         elif own.kind and own.first_call <= fault.first_call:
             merged = own[0]
-        if not (self.is_broken or self.has_left) and memcmp(address(merged), own, sizeof(Fault)):
+        if not (self.is_broken or self.has_left) and memcmp(
+            address(merged), own, sizeof(GroupFault)
+        ):
             own.first_call = merged.first_call
             memcpy(own.ranks, merged.ranks, sizeof(own.ranks))
             store64(address(own.kind), merged.kind)
@@ -278,7 +280,7 @@ class Communicator:
 
     def revoke(self, kind: cython.int, ranks: object, first_call: uint64_t) -> None:
         """Makes the collectives fail from `first_call` on."""
-        fault = cython.declare(Fault)
+        fault = cython.declare(GroupFault)
         clear(address(fault), kind, first_call)
         for rank in ranks:
             if 0 <= rank < self.size:
@@ -290,7 +292,7 @@ class Communicator:
         if not self.has_left:
             self.look()
         lock(address(self.guard))
-        fault: Fault = self.fault
+        fault: GroupFault = self.fault
         unlock(address(self.guard))
         if not fault.kind:
             return None
@@ -384,13 +386,13 @@ class Communicator:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def clear(fault: pointer[Fault], kind: cython.int, first_call: uint64_t) -> cython.void:
-    memset(fault, 0, sizeof(Fault))
+def clear(fault: pointer[GroupFault], kind: cython.int, first_call: uint64_t) -> cython.void:
+    memset(fault, 0, sizeof(GroupFault))
     fault.kind, fault.first_call = kind, first_call
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def include(fault: pointer[Fault], rank: cython.int) -> cython.void:
+def include(fault: pointer[GroupFault], rank: cython.int) -> cython.void:
     fault.ranks[rank // 64] |= cast(uint64_t, 1) << rank % 64

@@ -11,7 +11,7 @@ cdef enum:
     MAX_CARRIED = 4096      # a reduction of up to this size travels with the check
 
 # The first message of every collective, which compares the hosts' calls.
-cdef struct Check:
+cdef struct Comparison:
     uint64_t hash
     uint64_t differs
     uint64_t balance
@@ -19,7 +19,7 @@ cdef struct Check:
     char carried[<int>MAX_CARRIED]
 
 # A send or a receive on a connection between hosts.
-cdef struct Message:
+cdef struct HostMessage:
     Op op
     Piece piece
     Piece* pieces
@@ -28,7 +28,7 @@ cdef struct Message:
     bint may_be_shorter
 
 cdef int exchange(Communicator comm, int rank, Part* sent, Part* received) noexcept nogil
-cdef int compare(Communicator comm, Check* check, int type, uint64_t size) noexcept nogil
+cdef int compare(Communicator comm, Comparison* check, int type, uint64_t size) noexcept nogil
 cdef int allreduce(Communicator comm, int type, char* data, uint64_t size) noexcept nogil
 cdef int broadcast(Communicator comm, int root, Part* part) noexcept nogil
 cdef int allgather(Communicator comm, Part* parts) noexcept nogil

@@ -21,8 +21,8 @@ from cython.cimports.pinwire._coll.network import (
     MAX_CARRIED,
     MESSAGES,
     SEGMENT_SIZE,
-    Check,
-    Message,
+    Comparison,
+    HostMessage,
 )
 from cython.cimports.pinwire._linux.atomics import load
 from cython.cimports.pinwire._linux.syscalls import futex_wait, now
@@ -40,7 +40,7 @@ def exchange(
     comm: Communicator, rank: cython.int, sent: pointer[Part], received: pointer[Part]
 ) -> cython.int:
     """Sends one part to a rank while receiving another. Either may be NULL or empty."""
-    messages = cython.declare(Message[2])
+    messages = cython.declare(HostMessage[2])
     clear(messages, 2)
     if received != NULL:
         messages[0].pieces, messages[0].nbytes = received.pieces, received.nbytes
@@ -50,18 +50,20 @@ def exchange(
 
 
 def compare(
-    comm: Communicator, check: pointer[Check], type: cython.int, size: uint64_t
+    comm: Communicator, check: pointer[Comparison], type: cython.int, size: uint64_t
 ) -> cython.int:
     """Merges the checks of all hosts by recursive doubling, and reduces `size` carried bytes."""
-    other = cython.declare(Check)
-    messages = cython.declare(Message[2])
+    other = cython.declare(Comparison)
+    messages = cython.declare(HostMessage[2])
     for step in comm.doubling.steps[: comm.doubling.count]:
         clear(messages, 2)
         if step.receive_to:
-            set_flat(address(messages[0]), cast(p_char, address(other)), sizeof(Check))
+            set_flat(address(messages[0]), cast(p_char, address(other)), sizeof(Comparison))
             messages[0].may_be_shorter = True
         if step.send_to:
-            set_flat(address(messages[1]), cast(p_char, check), sizeof(Check) - MAX_CARRIED + size)
+            set_flat(
+                address(messages[1]), cast(p_char, check), sizeof(Comparison) - MAX_CARRIED + size
+            )
         ending = run_pair(comm, leader_of(comm, step.host), messages)
         if ending:
             return ending
@@ -71,7 +73,7 @@ def compare(
         check.balance = other.balance + (check.balance if step.reduces else 0)
         if check.differs or not size:
             continue
-        if messages[0].nbytes != sizeof(Check) - MAX_CARRIED + size:
+        if messages[0].nbytes != sizeof(Comparison) - MAX_CARRIED + size:
             return MALFORMED
         if step.reduces:
             combine(comm, type, step.host, check.carried, other.carried, size)
@@ -166,11 +168,11 @@ def run_step(
     ending = connect(comm, rank) if count else DONE
     if ending or not count:
         return ending
-    messages = cython.declare(Message[MESSAGES])
+    messages = cython.declare(HostMessage[MESSAGES])
     clear(messages, MESSAGES)
     wait.begin_driving(cast(Channel, comm.channels[rank]))
     for turn in range(count + IN_FLIGHT):
-        pair: pointer[Message] = messages + 2 * (turn % IN_FLIGHT)
+        pair: pointer[HostMessage] = messages + 2 * (turn % IN_FLIGHT)
         if turn >= IN_FLIGHT:
             ending = finish_pair(comm, rank, pair)
             if ending:
@@ -210,7 +212,7 @@ def combine(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def run_pair(comm: Communicator, rank: cython.int, pair: pointer[Message]) -> cython.int:
+def run_pair(comm: Communicator, rank: cython.int, pair: pointer[HostMessage]) -> cython.int:
     if not (pair[0].nbytes or pair[1].nbytes):
         return DONE
     ending = connect(comm, rank)
@@ -240,10 +242,10 @@ def connect(comm: Communicator, rank: cython.int) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def post_pair(comm: Communicator, rank: cython.int, pair: pointer[Message]) -> cython.void:
+def post_pair(comm: Communicator, rank: cython.int, pair: pointer[HostMessage]) -> cython.void:
     """Posts a receive and then a send, leaving out an empty one."""
     for side in range(2):
-        message: pointer[Message] = pair + side
+        message: pointer[HostMessage] = pair + side
         op = address(message.op)
         if not message.nbytes:
             continue
@@ -267,10 +269,13 @@ def post_pair(comm: Communicator, rank: cython.int, pair: pointer[Message]) -> c
 @cython.nogil
 @cython.exceptval(check=False)
 def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> cython.int:
-    message = cast(pointer[Message], op.recv.context)
+    message = cast(pointer[HostMessage], op.recv.context)
     if protocol.arrays_size(envelope) != 8 or envelope.viewed:
         return protocol.MALFORMED
-    if message.may_be_shorter and sizeof(Check) - MAX_CARRIED <= envelope.nbytes < message.nbytes:
+    if (
+        message.may_be_shorter
+        and sizeof(Comparison) - MAX_CARRIED <= envelope.nbytes < message.nbytes
+    ):
         message.nbytes = envelope.nbytes
     if envelope.nbytes != message.nbytes or memcmp(header_of(envelope), address(message.header), 8):
         return protocol.MALFORMED
@@ -281,7 +286,7 @@ def place(op: pointer[Op], envelope: pointer[Envelope], max_kept: uint64_t) -> c
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def finish_pair(comm: Communicator, rank: cython.int, pair: pointer[Message]) -> cython.int:
+def finish_pair(comm: Communicator, rank: cython.int, pair: pointer[HostMessage]) -> cython.int:
     for side in range(2):
         op = address(pair[side].op)
         while not is_finished(op):
@@ -323,7 +328,7 @@ def explain(comm: Communicator, rank: cython.int, error: cython.int) -> cython.i
 def end_driving(
     comm: Communicator,
     rank: cython.int,
-    messages: pointer[Message],
+    messages: pointer[HostMessage],
     count: cython.int,
     ending: cython.int,
 ) -> cython.int:
@@ -344,15 +349,15 @@ def end_driving(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def clear(messages: pointer[Message], count: cython.int) -> cython.void:
-    memset(messages, 0, count * sizeof(Message))
+def clear(messages: pointer[HostMessage], count: cython.int) -> cython.void:
+    memset(messages, 0, count * sizeof(HostMessage))
 
 
 @cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def set_flat(message: pointer[Message], data: p_char, size: uint64_t) -> cython.void:
+def set_flat(message: pointer[HostMessage], data: p_char, size: uint64_t) -> cython.void:
     layout.set_flat(address(message.piece), data, size)
     message.pieces, message.nbytes = address(message.piece), size
 

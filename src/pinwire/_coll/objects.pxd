@@ -6,7 +6,7 @@ from pinwire._memory.array.layout cimport Piece
 from pinwire._protocol.op cimport Envelope
 
 # One message of a call. The steps in which it moves take turns with `piece`.
-cdef struct Entry:
+cdef struct ObjectMessage:
     void* owner  # a Packed to send or a ScatterPlan to receive by, or NULL if there is no message
     uint64_t sizes[2]  # of its header and of its payload
     Envelope* envelope
@@ -14,7 +14,7 @@ cdef struct Entry:
 
 cdef class Objects:
     cdef int count       # of sends, and of receives
-    cdef Entry* entries  # the sends, and then the receives
+    cdef ObjectMessage* entries  # the sends, and then the receives
     cdef Part* parts
     cdef list packed, plans, kept
     cdef bint may_pickle, uses_gdrcopy

@@ -25,7 +25,7 @@ from cython.cimports.pinwire._coll.call import (
     Part,
 )
 from cython.cimports.pinwire._coll.communicator import Communicator
-from cython.cimports.pinwire._coll.objects import Entry
+from cython.cimports.pinwire._coll.objects import ObjectMessage
 from cython.cimports.pinwire._coll.shm.copy import ALL_TO_ALL, EACH_TO_EACH, ONE_TO_ALL
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
@@ -46,7 +46,7 @@ class Objects:
         self.count, self.packed, self.plans, self.kept = count, [], [], []
         self.may_pickle, self.max_bytes = options.allow_pickle, options.max_message_bytes
         self.uses_gdrcopy = options.gdrcopy
-        self.entries = cast(pointer[Entry], calloc(2 * count, sizeof(Entry)))
+        self.entries = cast(pointer[ObjectMessage], calloc(2 * count, sizeof(ObjectMessage)))
         self.parts = cast(pointer[Part], calloc(2 * count, sizeof(Part)))
         if self.entries == NULL or self.parts == NULL:
             raise MemoryError(f"cannot allocate a table for {count} messages")
@@ -62,7 +62,7 @@ class Objects:
             if packed.to_stage is not None:
                 staging.snapshot(packed)
         self.packed.append(packed)
-        entry: pointer[Entry] = self.entries + position
+        entry: pointer[ObjectMessage] = self.entries + position
         entry.owner = cast(p_void, packed)
         entry.sizes[0], entry.sizes[1] = packed.header.size, packed.nbytes
         return 0
@@ -76,7 +76,7 @@ class Objects:
 
     def take(self, position: cython.int) -> object:
         """Builds the object that has arrived from that position."""
-        entry: pointer[Entry] = self.entries + self.count + position
+        entry: pointer[ObjectMessage] = self.entries + self.count + position
         plan = cast(ScatterPlan, entry.owner)
         if plan.message.has_device_arrays and not plan.has_given:
             plan.device = AS_SENT
@@ -118,7 +118,7 @@ def move(comm: Communicator, call: pointer[Call]) -> cython.int:
         pattern = ALL_TO_ALL
     for step in range(3):
         for position in range(2 * count):
-            entry: pointer[Entry] = entries + position
+            entry: pointer[ObjectMessage] = entries + position
             if entry.owner == NULL:
                 continue
             ending: cython.int = DONE
@@ -140,7 +140,7 @@ def move(comm: Communicator, call: pointer[Call]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def describe_send(
-    part: pointer[Part], entry: pointer[Entry], is_header: cython.bint
+    part: pointer[Part], entry: pointer[ObjectMessage], is_header: cython.bint
 ) -> cython.void:
     if is_header:
         set_flat(part, entry, cast(Packed, entry.owner).header.data, entry.sizes[0])
@@ -154,7 +154,9 @@ def describe_send(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def make_room(part: pointer[Part], entry: pointer[Entry], is_header: cython.bint) -> cython.int:
+def make_room(
+    part: pointer[Part], entry: pointer[ObjectMessage], is_header: cython.bint
+) -> cython.int:
     if is_header:
         if entry.sizes[0] > MAX_HEADER:
             return MALFORMED
@@ -180,7 +182,7 @@ def make_room(part: pointer[Part], entry: pointer[Entry], is_header: cython.bint
 @cython.nogil
 @cython.exceptval(check=False)
 def set_flat(
-    part: pointer[Part], entry: pointer[Entry], data: p_char, size: uint64_t
+    part: pointer[Part], entry: pointer[ObjectMessage], data: p_char, size: uint64_t
 ) -> cython.void:
     layout.set_flat(address(entry.piece), data, size)
     part[0] = Part(address(entry.piece), 1, size)

@@ -3,6 +3,7 @@ from pinwire._coll.call cimport Signature
 from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.inspection cimport View
 from pinwire._util.buffer cimport Buffer
+from pinwire._util.splitmix cimport advance, scramble
 
 # What a call does with an array.
 cdef enum:
@@ -50,9 +51,7 @@ cdef void set_shape(Signature* signature, int ndim, int64_t* shape) noexcept
 
 
 cdef inline uint64_t mix(uint64_t hash, uint64_t word) noexcept nogil:
-    hash = (hash ^ word) * 0x9E3779B97F4A7C15ULL
-    hash = (hash ^ hash >> 32) * 0xBF58476D1CE4E5B9ULL
-    return hash ^ hash >> 29
+    return scramble(advance(hash ^ word))
 
 
 cdef inline Piece* piece_at(Operands operands, int number) noexcept:

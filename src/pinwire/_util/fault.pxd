@@ -1,6 +1,7 @@
 # Decides when an injected fault fires. The same seed gives the same sequence.
 
 from libc.stdint cimport uint32_t, uint64_t
+from pinwire._util.splitmix cimport advance, scramble
 
 cdef struct FaultInjector:
     uint32_t numerator
@@ -17,7 +18,5 @@ cdef inline int load_injector(FaultInjector* injector, object fault) except -1:
 cdef inline bint fires(FaultInjector* injector) noexcept nogil:
     if injector.numerator == 0:
         return False
-    injector.state += 0x9E3779B97F4A7C15ULL  # SplitMix64
-    cdef uint64_t bits = (injector.state ^ injector.state >> 30) * 0xBF58476D1CE4E5B9ULL
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
-    return (bits ^ bits >> 31) % injector.denominator < injector.numerator
+    injector.state = advance(injector.state)
+    return scramble(injector.state) % injector.denominator < injector.numerator

@@ -27,7 +27,7 @@ class _Listening(NamedTuple):
 
 class _Client(NamedTuple):
     sock: socket.socket
-    door: _Listening
+    listening: _Listening
     steps: Steps
     deadline: float
 
@@ -72,22 +72,22 @@ class Acceptor:
                 self._dismiss_orphans()
                 self._dismiss_stale()
 
-    def _admit(self, door_fd: int, may_warn: bool) -> None:
-        while door := self._listening.get(door_fd):
+    def _admit(self, listening_fd: int, may_warn: bool) -> None:
+        while listening := self._listening.get(listening_fd):
             try:
                 with explain_descriptors("a connection", 5):
-                    sock, _ = door.sock.accept()
+                    sock, _ = listening.sock.accept()
             except BlockingIOError:
                 return
             except OSError as error:
                 if may_warn:
-                    log.warning("%s cannot take a connection yet: %s", door.name, error)
-                self._stuck.add(door_fd)
+                    log.warning("%s cannot take a connection yet: %s", listening.name, error)
+                self._stuck.add(listening_fd)
                 return
             fd = fork.close_on_fork(sock.fileno())
             sock.setblocking(False)
             deadline = time.monotonic() + HANDSHAKE_TIMEOUT
-            self._clients[fd] = _Client(sock, door, door.greet(sock), deadline)
+            self._clients[fd] = _Client(sock, listening, listening.greet(sock), deadline)
             self._step(fd)
             self._dismiss_stale()
 
@@ -103,12 +103,12 @@ class Acceptor:
             pass
         except Exception as error:
             report = log.debug if isinstance(error, ConnectionError) else log.warning
-            report("%s refused a connection: %s", client.door.name, error)
+            report("%s refused a connection: %s", client.listening.name, error)
         self._dismiss(fd)
 
     def _dismiss_orphans(self) -> None:
         for fd, client in list(self._clients.items()):
-            if self._listening.get(client.door.sock.fileno()) is not client.door:
+            if self._listening.get(client.listening.sock.fileno()) is not client.listening:
                 self._dismiss(fd)
 
     def _dismiss_stale(self) -> None:

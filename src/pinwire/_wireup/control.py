@@ -1,13 +1,14 @@
 """The exchange of control messages over TCP, once both ends have proved that they hold the key."""
 
 import hmac
-import json
 import socket
 import struct
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
+
+import msgspec
 
 from pinwire._linux import fork
 from pinwire._options import Options
@@ -19,7 +20,12 @@ from pinwire.errors import ProtocolError
 MAX_MESSAGE = 8192
 _LENGTH = struct.Struct("<I")
 
-T = TypeVar("T")
+
+class Step(msgspec.Struct):
+    """One control message, as a JSON object. Without fields, it only says to go on."""
+
+
+_Step = TypeVar("_Step", bound=Step)
 
 # The result of a transport's set-up: a function that makes the link, or the reason why there is
 # none. Both sides get the same kind of result.
@@ -36,24 +42,22 @@ class Exchange:
     is_self: bool = False
     is_forced: bool = False  # either side insists on one transport
 
-    def send(self, **message: object) -> None:
-        text = json.dumps(message).encode()
+    def send(self, message: Step) -> None:
+        text = msgspec.json.encode(message)
         self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
 
-    def receive(self) -> Generator[None, None, dict[str, Any]]:
-        """Receives the peer's next control message. Read its fields with `field`."""
+    def receive(self, kind: type[_Step]) -> Generator[None, None, _Step]:
         (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
         if size > MAX_MESSAGE:
             raise ProtocolError(f"the peer sent {size} bytes for one step of the handshake")
         text = yield from handshake.read(self.sock, size)
         try:
-            message = json.loads(text)
+            return msgspec.json.decode(text, type=kind)
         except (ValueError, RecursionError) as error:
             reraise_interrupt(error)
-            message = None
-        if not isinstance(message, dict):
-            raise ProtocolError("the peer sent a step of the handshake that makes no sense")
-        return message
+            raise ProtocolError(
+                f"the peer sent a step of the handshake that makes no sense: {error!s:.200}"
+            ) from None
 
     def derive(self, purpose: str) -> bytes:
         """Derives 32 bytes that only the two ends of this connection can know."""
@@ -66,10 +70,3 @@ class Exchange:
         fork.close_on_fork(sock.fileno())
         sock.setblocking(False)
         return sock
-
-
-def field(message: dict[str, Any], name: str, kind: type[T]) -> T:
-    value = message.get(name)
-    if type(value) is not kind:
-        raise ProtocolError(f"the peer's handshake has no {kind.__name__} for {name!r}")
-    return value

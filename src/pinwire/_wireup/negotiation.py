@@ -13,11 +13,17 @@ from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress
 from pinwire._wireup import handshake, over_fabric, over_shm, tcp_address
-from pinwire._wireup.control import Exchange, LinkOrReason, field
+from pinwire._wireup.control import Exchange, LinkOrReason, Step
 from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
 
 _token = fork.PerProcess(lambda: os.urandom(16).hex())  # identifies this process
+
+
+class _Transports(Step):
+    transport: str  # the one that the sender forces, or "auto"
+    present: list[str]
+    process: str = ""
 
 
 def _set_up_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
@@ -69,12 +75,12 @@ def connect(
             exchange = Exchange(sock, options, role == "client", terms.secret, cleanup)
             make_link = yield from _choose(exchange)
             if exchange.is_client:
-                exchange.send()
-            yield from exchange.receive()
+                exchange.send(Step())
+            yield from exchange.receive(Step)
             peer = address if exchange.is_client else _peer_of(sock)
             if not exchange.is_client:
                 before_welcome()
-                exchange.send()
+                exchange.send(Step())
             connection = adopt(make_link, terms, peer)
     except BaseException:
         if connection is not None:  # Ctrl-C came during the cleanup
@@ -86,10 +92,10 @@ def connect(
 def _choose(exchange: Exchange) -> Generator[float | None, None, Callable[[], Link]]:
     token = _token.get()
     ours = exchange.options.transport
-    exchange.send(transport=ours, present=list(TRANSPORTS), process=token)
-    message = yield from exchange.receive()
-    theirs, exchange.is_self = field(message, "transport", str), message.get("process") == token
-    present = [name for name in TRANSPORTS if name in field(message, "present", list)]
+    exchange.send(_Transports(ours, list(TRANSPORTS), token))
+    message = yield from exchange.receive(_Transports)
+    theirs, exchange.is_self = message.transport, message.process == token
+    present = [name for name in TRANSPORTS if name in message.present]
     exchange.is_forced = (ours, theirs) != ("auto", "auto")
     reason = "the peer does not have it"
     if "auto" not in (ours, theirs) and ours != theirs:

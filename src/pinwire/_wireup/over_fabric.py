@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
 from pinwire._util.interrupts import reraise_interrupt
-from pinwire._wireup.control import Exchange, LinkOrReason, field
+from pinwire._wireup.control import Exchange, LinkOrReason, Step
 from pinwire.errors import ProtocolError, UnavailableError
 
 if TYPE_CHECKING:
@@ -16,6 +16,24 @@ if TYPE_CHECKING:
 
 CONNECT_TIMEOUT = 5.0
 _QUICK_ROUNDS = 20
+
+
+class _Choice(Step):
+    named: bool  # the sender's options name a provider
+
+
+class _Providers(Step):
+    providers: list[str]
+
+
+class _Address(Step):
+    card: str  # the provider's address of the sender, in hex
+    trouble: str
+
+
+class _Progress(Step):
+    done: bool
+    trouble: str
 
 
 def check(options: Options) -> None:
@@ -42,12 +60,12 @@ def set_up(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
         card = packets.card
     except UnavailableError as error:
         trouble = f"{choice.name}: {error}"
-    exchange.send(card=card.hex(), trouble=trouble)
-    message = yield from exchange.receive()
-    if trouble or field(message, "trouble", str):
-        return trouble or f"at the peer, {message['trouble']:.300}"
+    exchange.send(_Address(card.hex(), trouble))
+    message = yield from exchange.receive(_Address)
+    if trouble or message.trouble:
+        return trouble or f"at the peer, {message.trouble:.300}"
     try:
-        packets.set_peer(bytes.fromhex(field(message, "card", str)))
+        packets.set_peer(bytes.fromhex(message.card))
     except ValueError as error:
         reraise_interrupt(error)
         raise ProtocolError("the peer sent a libfabric address that makes no sense") from None
@@ -60,8 +78,8 @@ def set_up(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
 def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
     """Returns the client's first provider that the listener has too, or why there is none."""
     options, trouble = exchange.options, ""
-    exchange.send(named=options.provider is not None)
-    forced = field((yield from exchange.receive()), "named", bool) or exchange.is_forced
+    exchange.send(_Choice(options.provider is not None))
+    forced = (yield from exchange.receive(_Choice)).named or exchange.is_forced
     host = exchange.sock.getsockname()[0]
     if "." in host:
         host = host.removeprefix("::ffff:")  # an IPv4 peer of a listener at [::]
@@ -70,10 +88,8 @@ def _agree(exchange: Exchange) -> Generator[None, None, "Provider | str"]:
     except UnavailableError as error:
         found, trouble = [], str(error)
     ours = {providers.label(choice): choice for choice in found}
-    exchange.send(providers=list(ours))
-    theirs = [
-        str(label)[:40] for label in field((yield from exchange.receive()), "providers", list)
-    ]
+    exchange.send(_Providers(list(ours)))
+    theirs = [label[:40] for label in (yield from exchange.receive(_Providers)).providers]
     for label in ours if exchange.is_client else theirs:
         if label in ours and label in theirs:
             return ours[label]
@@ -99,10 +115,10 @@ def _connect(exchange: Exchange, packets: "Packets") -> Generator[float | None, 
             trouble = str(error)
         if time.monotonic() > deadline:
             trouble = "no packet came through; a firewall may be closing the provider's ports"
-        exchange.send(done=done, trouble=trouble)
-        message = yield from exchange.receive()
-        trouble = trouble or field(message, "trouble", str)[:300]
-        if trouble or (done and field(message, "done", bool)):
+        exchange.send(_Progress(done, trouble))
+        message = yield from exchange.receive(_Progress)
+        trouble = trouble or message.trouble[:300]
+        if trouble or (done and message.done):
             return trouble
         rounds += 1
         if rounds > _QUICK_ROUNDS and exchange.is_client:

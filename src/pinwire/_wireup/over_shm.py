@@ -13,10 +13,18 @@ from contextlib import suppress
 from pinwire._transport.shm.segment import End, create_end
 from pinwire._util.unpatched import Socket
 from pinwire._wireup import handshake
-from pinwire._wireup.control import Exchange, LinkOrReason, field
+from pinwire._wireup.control import Exchange, LinkOrReason, Step
 
 _ELSEWHERE = "the peer is on another host, or in another network namespace"
 _MAX_CALLERS = 16
+
+
+class _Called(Step):
+    has_called: bool
+
+
+class _Admitted(Step):
+    admitted: bool
 
 
 def set_up(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
@@ -26,28 +34,28 @@ def set_up(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
 
 
 def _as_server(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:
-    door = sock = end = None
+    server = sock = end = None
     with suppress(PermissionError):  # a sandbox may forbid Unix sockets
-        door = exchange.hold(Socket(socket.AF_UNIX))
-        door.bind(name)
-        door.listen(_MAX_CALLERS)
-    exchange.send()
-    if field((yield from exchange.receive()), "knocked", bool) and door is not None:
-        sock = _admit(exchange, door)
+        server = exchange.hold(Socket(socket.AF_UNIX))
+        server.bind(name)
+        server.listen(_MAX_CALLERS)
+    exchange.send(Step())
+    if (yield from exchange.receive(_Called)).has_called and server is not None:
+        sock = _admit(exchange, server)
     if sock is not None:
         end = create_end(sock)
         exchange.cleanup.callback(end.close)
         sock.sendall(exchange.derive("server"), socket.MSG_NOSIGNAL)
         handshake.send_end(end)
-    exchange.send(admitted=end is not None)
+    exchange.send(_Admitted(end is not None))
     return end
 
 
-def _admit(exchange: Exchange, door: socket.socket) -> socket.socket | None:
+def _admit(exchange: Exchange, server: socket.socket) -> socket.socket | None:
     """Accepts the caller that sends the client's proof, as anyone on this host can see the name."""
     for _ in range(_MAX_CALLERS + 1):
         try:
-            sock = exchange.hold(door.accept()[0])
+            sock = exchange.hold(server.accept()[0])
         except BlockingIOError:
             break
         if _proves(sock, exchange.derive("client")):
@@ -56,17 +64,17 @@ def _admit(exchange: Exchange, door: socket.socket) -> socket.socket | None:
 
 
 def _as_client(exchange: Exchange, name: bytes) -> Generator[None, None, End | None]:
-    yield from exchange.receive()
-    knocked = False
+    yield from exchange.receive(Step)
+    has_called = False
     with suppress(ConnectionError, BlockingIOError, PermissionError):
         sock = exchange.hold(Socket(socket.AF_UNIX))
         sock.connect(name)
         sock.sendall(exchange.derive("client"), socket.MSG_NOSIGNAL)
-        knocked = True
-    exchange.send(knocked=knocked)
-    if not field((yield from exchange.receive()), "admitted", bool):
+        has_called = True
+    exchange.send(_Called(has_called))
+    if not (yield from exchange.receive(_Admitted)).admitted:
         return None
-    if not (knocked and _proves(sock, exchange.derive("server"))):
+    if not (has_called and _proves(sock, exchange.derive("server"))):
         raise ConnectionResetError("the listener's Unix socket is not its own")
     end = yield from handshake.receive_end(sock)
     exchange.cleanup.callback(end.close)

@@ -133,7 +133,7 @@ class Bootstrap:
 
     def _collect(self) -> Formed:
         token = os.urandom(32)
-        door = self._listen_as_root()
+        listener = self._listen_as_root()
         formed, own = self._prepare(token)
         entries, refusals = {0: own}, list[str]()
         ranks: dict[Connection, int | None] = {}
@@ -144,7 +144,7 @@ class Bootstrap:
             return Missing(sorted(absent - seen or absent), False, refusals[:3])
 
         def end(message: Table | Missing) -> None:
-            door.close()  # or a rank that is quick to form another group could find this one
+            listener.close()  # or a rank that is quick to form another group could find this one
             data = encode(message)
             for conn, rank in ranks.items():
                 with suppress(PinwireError):
@@ -155,7 +155,7 @@ class Bootstrap:
                     conn.close(deadline.left())
 
         while len(entries) < self._size:
-            waited: list[Listener | Connection] = [door, *ranks]
+            waited: list[Listener | Connection] = [listener, *ranks]
             ready = wait(waited, self._deadline.left())
             for item in ready:
                 if isinstance(item, Listener):

@@ -16,7 +16,7 @@ _ATTEMPT_TIMEOUT = 5.0
 _RETRY = 0.05
 
 
-class Outcome(Enum):
+class DialFailure(Enum):
     GONE = "nobody listens at its address, so it has died or has closed its groups"
     SILENT = "its host has been silent for peer_timeout"
     DECLINED = "it has another connection for the purpose, or has closed the group"
@@ -24,7 +24,7 @@ class Outcome(Enum):
 
 def dial(
     address: str, options: Options, hello: bytes, wants_answer: bool
-) -> Generator[None, None, Connection | Outcome]:
+) -> Generator[None, None, Connection | DialFailure]:
     """Never waits. A stopped rank is not silent, since its kernel accepts the connection."""
     where, silence = parse(address), Deadline(options.peer_timeout or None)
     while True:
@@ -42,16 +42,16 @@ def dial(
             while wants_answer and not conn.poll():
                 yield
             if wants_answer and conn.recv(timeout=_ATTEMPT_TIMEOUT) is not True:
-                return Outcome.DECLINED
+                return DialFailure.DECLINED
             made, conn = conn, None
             return made
         except (FileNotFoundError, ConnectionRefusedError, AuthError, ProtocolError):
-            return Outcome.GONE
+            return DialFailure.GONE
         except (StalledError, BlockingIOError, PeerClosedError, PeerLostError):
             silence = Deadline(options.peer_timeout or None)
         except ConnectionError:
             if silence.left() == 0:
-                return Outcome.SILENT
+                return DialFailure.SILENT
         finally:
             if conn is not None:
                 conn._abort()

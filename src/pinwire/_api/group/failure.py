@@ -53,7 +53,7 @@ class _Summary(NamedTuple):
     sent: bytes
 
 
-class Failure:
+class FailureReport:
     """What broke a group. It is kept, so that a request can raise it after the group has closed."""
 
     def __init__(self, name: str, comm: Communicator) -> None:

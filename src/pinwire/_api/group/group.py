@@ -10,7 +10,7 @@ from pinwire._api import shutdown
 from pinwire._api.connection import Connection
 from pinwire._api.group.bootstrap import Bootstrap
 from pinwire._api.group.collectives import Collectives
-from pinwire._api.group.failure import Failure
+from pinwire._api.group.failure import FailureReport
 from pinwire._api.group.member import Member
 from pinwire._api.group.mesh import Mesh
 from pinwire._api.group.request import CollectiveRequest
@@ -87,7 +87,7 @@ class Group(Collectives):
         "_size",
     )
     _member: Member | None
-    _failure: Failure
+    _failure: FailureReport
     _shrunk: "Group | None"
     _rank: int
     _size: int

@@ -14,8 +14,8 @@ from functools import partial
 from pinwire._api import shutdown
 from pinwire._api.connection import Connection
 from pinwire._api.group.agreement import SILENCE, Agreement
-from pinwire._api.group.failure import Failure, spell_ranks, with_ranks
-from pinwire._api.group.mesh import TICK, Key, Mesh, Purpose
+from pinwire._api.group.failure import FailureReport, spell_ranks, with_ranks
+from pinwire._api.group.mesh import TICK, Mesh, Purpose, Route
 from pinwire._api.group.messages import (
     Agreeing,
     Closed,
@@ -87,8 +87,8 @@ class Member:
         )
         connect = partial(_connect_for_data, mesh, context, world, self.rank, set(self.local))
         self.executor = Executor(self.comm, mesh.options, self.name, timeout, connect, done_fd)
-        self.failure = Failure(self.name, self.comm)
-        self.connections: dict[Key, Connection] = {}
+        self.failure = FailureReport(self.name, self.comm)
+        self.connections: dict[Route, Connection] = {}
         self._unattached: dict[int, Connection] = {}
         self._errors: dict[int, Exception] = {}  # why there is no connection for the user
         self._told: object = None
@@ -103,7 +103,7 @@ class Member:
             connect(self._neighbours)
             for rank in self._neighbours:
                 if rank > self.rank:
-                    mesh.connect(Key(Purpose.CONTROL, 0, world[rank]))
+                    mesh.connect(Route(Purpose.CONTROL, 0, world[rank]))
 
     def derive_context(self, *words: object) -> int:
         digest = hashlib.sha256(repr((self.context, *words)).encode()).digest()
@@ -116,21 +116,21 @@ class Member:
             raise ClosedError(f"{self.name} is closed")
 
     def connection(self, rank: int, timeout: Timeout) -> Connection:
-        key = Key(Purpose.USER, self.context, self.world[rank])
+        route = Route(Purpose.USER, self.context, self.world[rank])
 
         def is_settled() -> bool:
-            return key in self.connections or rank in self._errors or self.comm.is_closed
+            return route in self.connections or rank in self._errors or self.comm.is_closed
 
-        if key not in self.connections:
+        if route not in self.connections:
             self._errors.pop(rank, None)
-            self.mesh.connect(key)
+            self.mesh.connect(route)
             if not wait([_Condition(self.event, is_settled)], timeout):
                 text = f"{self.name}: rank {rank} did not answer within {seconds_in(timeout)} s"
                 raise with_ranks(GroupTimeoutError(text), [rank])
             self.check()
-        if key not in self.connections:
+        if route not in self.connections:
             raise self._errors.pop(rank)
-        return self.connections[key]
+        return self.connections[route]
 
     def agree(self, timeout: Timeout) -> Membership:
         """Takes part in `shrink`, and returns the new group."""
@@ -249,16 +249,16 @@ class Member:
                 self._agreeing().receive(rank, message, time.monotonic())
                 self._on_agreement()
 
-    def on_connection(self, key: Key, outcome: Connection | Exception) -> None:
-        rank = self._ranks.get(key.rank)
+    def on_connection(self, route: Route, outcome: Connection | Exception) -> None:
+        rank = self._ranks.get(route.rank)
         if rank is None:
             return
         if isinstance(outcome, Connection):
-            self.connections[key] = outcome
-            if key.purpose == Purpose.DATA:
+            self.connections[route] = outcome
+            if route.purpose == Purpose.DATA:
                 self._unattached[rank] = outcome
                 self._attach()
-        elif key.purpose == Purpose.USER:
+        elif route.purpose == Purpose.USER:
             self._errors[rank] = outcome
         else:
             self.comm.revoke(FaultKind.GAVE_UP, [self.rank], self.comm.finished + 1)
@@ -356,5 +356,5 @@ def _connect_for_data(
     """Both ranks of a pair know that they need a connection, so only the higher one dials."""
     for rank in set(ranks) - settled:
         if rank < own:
-            mesh.connect(Key(Purpose.DATA, context, world[rank]))
+            mesh.connect(Route(Purpose.DATA, context, world[rank]))
         settled.add(rank)

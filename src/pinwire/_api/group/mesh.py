@@ -17,7 +17,7 @@ from pinwire._api.closing import Closer
 from pinwire._api.connection import Connection
 from pinwire._api.group import messages
 from pinwire._api.group.bootstrap import Formed
-from pinwire._api.group.dial import Outcome, dial
+from pinwire._api.group.dial import DialFailure, dial
 from pinwire._api.group.messages import Control, Hello
 from pinwire._api.wait import Waitable, wait
 from pinwire._linux.poller import EventFd
@@ -40,7 +40,7 @@ class Purpose(IntEnum):
     USER = 2
 
 
-class Key(NamedTuple):
+class Route(NamedTuple):
     purpose: int
     context: int
     rank: int
@@ -50,13 +50,13 @@ class Client(Protocol):
     """A group, as the mesh sees it. The mesh's lock is held during each call."""
 
     def on_message(self, rank: int, message: Control) -> None: ...
-    def on_connection(self, key: Key, outcome: Connection | Exception) -> None: ...
+    def on_connection(self, route: Route, outcome: Connection | Exception) -> None: ...
     def on_loss(self, rank: int, is_clean: bool) -> None: ...
     def tick(self) -> float:
         """Does what is due, and returns the seconds until it wants the next tick."""
 
 
-class Wakeup(Waitable):
+class ReadyEvent(Waitable):
     """An eventfd that is ready until it has been cleared."""
 
     def __init__(self) -> None:
@@ -80,15 +80,15 @@ class Mesh:
         self.rank, self.entries, self.file = rank, formed.entries, formed.file
         may_pickle = all(entry.may_pickle for entry in formed.entries)
         self.options = dataclasses.replace(options, authkey=formed.authkey, allow_pickle=may_pickle)
-        self.lock, self.wakeup = RLock(), Wakeup()
+        self.lock, self.wakeup = RLock(), ReadyEvent()
         self._token, self._listener = formed.token, formed.listener
         self._clients: dict[int, Client] = {}
         self._answers: dict[int, Control] = {}  # for the groups that this process has closed
         self._early: dict[int, deque[tuple[int, Control]]] = {}  # for those that it has yet to make
-        self._dials: dict[Key, Generator[None, None, Connection | Outcome]] = {}
+        self._dials: dict[Route, Generator[None, None, Connection | DialFailure]] = {}
         self._dialled_at = 0.0
         self._greeting: list[Connection] = []
-        self._links: dict[Key, Connection] = {}
+        self._links: dict[Route, Connection] = {}
         self._control: dict[Connection, int] = {}
         self._unsent: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=_MAX_UNSENT))
         self._closers: dict[Closer, Deadline] = {}
@@ -98,9 +98,9 @@ class Mesh:
     def add(self, context: int, client: Client) -> None:
         with self.lock:
             self._clients[context] = client
-            for key, conn in list(self._links.items()):
-                if key.context == context and key.purpose != Purpose.CONTROL:
-                    client.on_connection(key, conn)
+            for route, conn in list(self._links.items()):
+                if route.context == context and route.purpose != Purpose.CONTROL:
+                    client.on_connection(route, conn)
             for rank, message in self._early.pop(context, ()):
                 client.on_message(rank, message)
             if not self._has_thread:
@@ -117,13 +117,17 @@ class Mesh:
             del self._clients[context]
             self._is_closed = not self._clients
             closing = []
-            for key in [key for key in self._dials if self._is_closed or key.context == context]:
-                self._dials.pop(key).close()
-            for key in [key for key in self._links if self._is_closed or key.context == context]:
-                conn = self._links.pop(key)
-                if has_crashed and key.purpose == Purpose.USER:
+            for route in [
+                route for route in self._dials if self._is_closed or route.context == context
+            ]:
+                self._dials.pop(route).close()
+            for route in [
+                route for route in self._links if self._is_closed or route.context == context
+            ]:
+                conn = self._links.pop(route)
+                if has_crashed and route.purpose == Purpose.USER:
                     conn._abort()
-                elif key.purpose != Purpose.CONTROL:
+                elif route.purpose != Purpose.CONTROL:
                     closing.append(conn)
             if self._is_closed:
                 self._listener.close()
@@ -147,19 +151,19 @@ class Mesh:
         return rank in self._gone or (is_local and self.file.is_dead(rank))
 
     def is_connected(self, rank: int) -> bool:
-        return Key(Purpose.CONTROL, 0, rank) in self._links
+        return Route(Purpose.CONTROL, 0, rank) in self._links
 
-    def connect(self, key: Key) -> None:
+    def connect(self, route: Route) -> None:
         """Begins to make the connection, unless it exists or is being made."""
         with self.lock:
-            if key in self._links or key in self._dials or self._is_closed:
+            if route in self._links or route in self._dials or self._is_closed:
                 return
-            address, options = self.entries[key.rank].address, self.options
-            if key.purpose == Purpose.CONTROL and address.startswith("tcp:"):
+            address, options = self.entries[route.rank].address, self.options
+            if route.purpose == Purpose.CONTROL and address.startswith("tcp:"):
                 transport = "socket" if options.transport == "auto" else options.transport
                 options = dataclasses.replace(options, transport=transport)
-            hello = messages.encode(Hello(self._token, key.purpose, key.context, self.rank))
-            self._dials[key] = dial(address, options, hello, key.purpose == Purpose.USER)
+            hello = messages.encode(Hello(self._token, route.purpose, route.context, self.rank))
+            self._dials[route] = dial(address, options, hello, route.purpose == Purpose.USER)
             self._dialled_at = time.monotonic()
             self.wakeup.event.ring()
 
@@ -174,10 +178,10 @@ class Mesh:
             elif self.is_connected(rank):
                 self._flush(rank)
             else:
-                self.connect(Key(Purpose.CONTROL, 0, rank))
+                self.connect(Route(Purpose.CONTROL, 0, rank))
 
     def _flush(self, rank: int) -> None:
-        conn = self._links[Key(Purpose.CONTROL, 0, rank)]
+        conn = self._links[Route(Purpose.CONTROL, 0, rank)]
         for data in self._unsent.pop(rank, ()):
             with suppress(PinwireError):  # the thread finds the end of the connection
                 conn.isend(data)
@@ -212,8 +216,8 @@ class Mesh:
                 self._greet(item)
         for data in self._unsent.pop(self.rank, ()):
             self._deliver(self.rank, *messages.decode_control(data))
-        for key in list(self._dials):
-            self._advance(key)
+        for route in list(self._dials):
+            self._advance(route)
         self._finish_closing()
         pause = min([TICK, *(client.tick() for client in list(self._clients.values()))])
         if self._dials or self._closers:  # these are polled, ever more slowly
@@ -224,57 +228,57 @@ class Mesh:
         self._greeting.remove(conn)
         try:
             hello = messages.decode_hello(conn.recv(timeout=0))
-            key = Key(Purpose(hello.purpose), hello.context, hello.rank)
-            if not hmac.compare_digest(hello.token, self._token) or key.rank >= len(self.entries):
+            route = Route(Purpose(hello.purpose), hello.context, hello.rank)
+            if not hmac.compare_digest(hello.token, self._token) or route.rank >= len(self.entries):
                 raise ValueError("it is not a rank of this job")
-            if key.purpose == Purpose.USER:
+            if route.purpose == Purpose.USER:
                 # If both ranks dial at once, the higher one's connection is kept.
-                yields = key in self._dials and self.rank > key.rank
-                is_kept = not (yields or key in self._links or key.context in self._answers)
+                yields = route in self._dials and self.rank > route.rank
+                is_kept = not (yields or route in self._links or route.context in self._answers)
                 conn.send(is_kept, timeout=0)
                 if not is_kept:
                     return
-                if key in self._dials:
-                    self._dials.pop(key).close()
+                if route in self._dials:
+                    self._dials.pop(route).close()
         except Exception as error:
             log.debug("%s refused a connection: %s", self.options.name, error)
             conn._abort()
         else:
-            self._adopt(key, conn)
+            self._adopt(route, conn)
 
-    def _advance(self, key: Key) -> None:
-        outcome: Connection | Outcome | Exception
+    def _advance(self, route: Route) -> None:
+        outcome: Connection | DialFailure | Exception
         try:
-            next(self._dials[key])
+            next(self._dials[route])
             return
         except StopIteration as done:
             outcome = done.value
         except Exception as error:
             outcome = error.with_traceback(None)
-        self._dials.pop(key, None)
+        self._dials.pop(route, None)
         if isinstance(outcome, Connection):
-            self._adopt(key, outcome)
+            self._adopt(route, outcome)
         elif isinstance(outcome, Exception):
-            log.warning("%s cannot connect to rank %d: %s", self.options.name, key.rank, outcome)
-            if client := self._clients.get(key.context):
-                client.on_connection(key, outcome)
-        elif outcome is not Outcome.DECLINED:
-            if outcome is Outcome.GONE:
-                self._gone.add(key.rank)
-            self._unsent.pop(key.rank, None)
-            self._report_loss(key.rank, False)
-        elif key not in self._links:
+            log.warning("%s cannot connect to rank %d: %s", self.options.name, route.rank, outcome)
+            if client := self._clients.get(route.context):
+                client.on_connection(route, outcome)
+        elif outcome is not DialFailure.DECLINED:
+            if outcome is DialFailure.GONE:
+                self._gone.add(route.rank)
+            self._unsent.pop(route.rank, None)
+            self._report_loss(route.rank, False)
+        elif route not in self._links:
             # Either its own connection is on its way, or it has closed the group and says so.
-            self.send(key.rank, key.context, messages.Ping(False))
+            self.send(route.rank, route.context, messages.Ping(False))
 
-    def _adopt(self, key: Key, conn: Connection) -> None:
-        if key.purpose == Purpose.CONTROL:
-            self._control[conn] = key.rank
-            self._links.setdefault(key, conn)
-            self._flush(key.rank)
-        elif key.context not in self._answers and self._links.setdefault(key, conn) is conn:  # noqa: SIM102
-            if client := self._clients.get(key.context):
-                client.on_connection(key, conn)
+    def _adopt(self, route: Route, conn: Connection) -> None:
+        if route.purpose == Purpose.CONTROL:
+            self._control[conn] = route.rank
+            self._links.setdefault(route, conn)
+            self._flush(route.rank)
+        elif route.context not in self._answers and self._links.setdefault(route, conn) is conn:  # noqa: SIM102
+            if client := self._clients.get(route.context):
+                client.on_connection(route, conn)
 
     def _read(self, conn: Connection) -> None:
         rank = self._control[conn]
@@ -285,12 +289,12 @@ class Mesh:
         except Exception as error:
             del self._control[conn]
             conn._abort()
-            key = Key(Purpose.CONTROL, 0, rank)
-            if self._links.get(key) is conn:
-                del self._links[key]
+            route = Route(Purpose.CONTROL, 0, rank)
+            if self._links.get(route) is conn:
+                del self._links[route]
             # Both ranks may have dialled, and the other connection may hold a last message.
             for other in [other for other, peer in self._control.items() if peer == rank]:
-                self._links.setdefault(key, other)
+                self._links.setdefault(route, other)
                 return
             self._report_loss(rank, isinstance(error, PeerClosedError))
         else:

@@ -213,7 +213,7 @@ class Operation(Held):
         return 0
 
     def set_target(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
-        pack.aim(self.packed, target, self.endpoint.may_pickle)
+        pack.pack_target(self.packed, target, self.endpoint.may_pickle)
         self.has_target, self.target, self.op.recv.fills = True, target, True
         if self.packed.count > 1:
             staging.mark_overlaps(self.packed)

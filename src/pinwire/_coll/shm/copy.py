@@ -13,7 +13,7 @@ from cython.cimports.pinwire._coll.communicator import (
     BY_MAPPING,
     Communicator,
     Local,
-    Stream,
+    PartCursor,
 )
 from cython.cimports.pinwire._coll.shm import offers
 from cython.cimports.pinwire._coll.shm.copy import EACH_TO_EACH, ONE_TO_ALL
@@ -89,7 +89,7 @@ def attempt(
     ending = synchronize(comm, flags)
     has_offers: bint = comm.flags & OFFERS
     flags = 0
-    own = cython.declare(Stream)  # this rank's part for itself
+    own = cython.declare(PartCursor)  # this rank's part for itself
     begin(address(own), NULL, 0)
     if pattern != ONE_TO_ALL:
         begin(address(own), sends + (comm.rank if pattern == EACH_TO_EACH else 0), 0)
@@ -158,7 +158,7 @@ def is_written(comm: Communicator, cell: uint64_t, index: cython.int) -> bint:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def begin(stream: pointer[Stream], part: pointer[Part], cell: uint64_t) -> cython.void:
+def begin(stream: pointer[PartCursor], part: pointer[Part], cell: uint64_t) -> cython.void:
     stream.left, stream.is_offered = 0, False
     if part != NULL:
         layout.start(address(stream.cursor), part.pieces)
@@ -194,7 +194,7 @@ def read(comm: Communicator, cell: uint64_t, index: cython.int) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def copy_own(comm: Communicator, source: pointer[Stream], most: uint64_t) -> cython.void:
+def copy_own(comm: Communicator, source: pointer[PartCursor], most: uint64_t) -> cython.void:
     """Copies some of this rank's part for itself, while its source is still in the cache."""
     target = address(comm.locals[comm.index].incoming)
     size: uint64_t = min(source.left, target.left, most)

@@ -15,7 +15,7 @@ from cython.cimports.pinwire._coll.communicator import (
     MAPPINGS,
     Communicator,
     Local,
-    Mapping,
+    MappedArena,
 )
 from cython.cimports.pinwire._coll.shm.offers import MIN_CMA, READ_STEP, Offer
 from cython.cimports.pinwire._coll.shm.rounds import DECLINED
@@ -57,7 +57,7 @@ def find_mapped(
 ) -> p_char:
     """Returns the offered bytes, or NULL if they cannot be mapped. `offer` is a private copy."""
     owner: pointer[Local] = comm.locals + index
-    mapping: pointer[Mapping] = NULL
+    mapping: pointer[MappedArena] = NULL
     for number in range(MAPPINGS):
         if owner.mappings[number].base != NULL and owner.mappings[number].inode == offer.inode:
             mapping = address(owner.mappings[number])
@@ -76,7 +76,7 @@ def find_mapped(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def map_arena(mapping: pointer[Mapping], pid: cython.int, offer: pointer[Offer]) -> cython.void:
+def map_arena(mapping: pointer[MappedArena], pid: cython.int, offer: pointer[Offer]) -> cython.void:
     path = cython.declare(cython.char[64])
     status = cython.declare(struct_stat)
     mapping.base = NULL
@@ -88,7 +88,7 @@ def map_arena(mapping: pointer[Mapping], pid: cython.int, offer: pointer[Offer])
     if fd < 0:
         return
     if not fstat(fd, address(status)) and status.st_ino == offer.inode:
-        mapping[0] = Mapping(map_sealed(fd, status.st_size, False), status.st_size, offer.inode)
+        mapping[0] = MappedArena(map_sealed(fd, status.st_size, False), status.st_size, offer.inode)
     close(fd)
 
 

@@ -10,7 +10,7 @@ from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.pinwire._coll import kernels
 from cython.cimports.pinwire._coll.call import DONE, NO_MEMORY, Part
-from cython.cimports.pinwire._coll.communicator import BY_MAPPING, Communicator, Local, Stream
+from cython.cimports.pinwire._coll.communicator import BY_MAPPING, Communicator, Local, PartCursor
 from cython.cimports.pinwire._coll.shm import offers
 from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, Offer
 from cython.cimports.pinwire._coll.shm.reduce import MAX_DIRECT, Reduction, flat_at
@@ -164,7 +164,7 @@ def reduce_step(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def move(stream: pointer[Stream], flat: p_char, most: uint64_t, how: layout.Copy) -> uint64_t:
+def move(stream: pointer[PartCursor], flat: p_char, most: uint64_t, how: layout.Copy) -> uint64_t:
     size: uint64_t = min(stream.left, most)
     layout.copy(address(stream.cursor), flat, size, how)
     stream.left -= size

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._coll.communicator cimport Communicator
-from pinwire._transport.shm.group_segment cimport BUFFER_SIZE, INLINE_SIZE, PAGE, Slot, slot_of
+from pinwire._transport.shm.group_segment cimport BUFFER_SIZE, INLINE_SIZE, PAGE, RankSlot, slot_of
 
 # The flags of a round. The lowest two are BY_MAPPING and BY_CMA, for a way that has failed.
 cdef enum:
@@ -11,7 +11,7 @@ cdef enum:
 cdef int synchronize(Communicator comm, uint32_t flags) noexcept nogil
 
 
-cdef inline char* buffer_of(Slot* slot, uint32_t round, uint64_t size) noexcept nogil:
+cdef inline char* buffer_of(RankSlot* slot, uint32_t round, uint64_t size) noexcept nogil:
     if size <= INLINE_SIZE:
         return slot.stamps[round & 1].data
     return <char*>slot + PAGE + (round & 1) * BUFFER_SIZE

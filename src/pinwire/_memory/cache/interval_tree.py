@@ -10,6 +10,7 @@ from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.memcpy import prefetch
 from cython.cimports.pinwire._memory.cache.interval_tree import Index, Range
+from cython.cimports.pinwire._util.splitmix import scramble
 
 
 def add(index: pointer[Index], item: pointer[Range]) -> cython.void:
@@ -186,16 +187,6 @@ def prime_above(number: uint64_t) -> uint64_t:
         else:
             number, divisor = number + 1, 2
     return number
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def scramble(value: uint64_t) -> uint64_t:
-    """The finaliser of SplitMix64."""
-    value = (value ^ (value >> 30)) * cast(uint64_t, 0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> 27)) * cast(uint64_t, 0x94D049BB133111EB)
-    return value ^ (value >> 31)
 
 
 @cython.cfunc

@@ -14,7 +14,7 @@ cdef enum:
     UNIT = 2 << 20    # the file is reserved in these units, each of which holds a slot
 
 # One process of the host, at the start of the file.
-cdef struct Process:
+cdef struct RankProcess:
     char mutex[128]    # a robust mutex, which the kernel marks when the process dies
     uint64_t word      # where in `mutex` it does so
     int64_t pid
@@ -33,13 +33,13 @@ cdef struct Stamp:
     char padding[64]  # processors fetch cache lines in pairs
 
 # Why a group's collectives fail, from the one numbered `first_call` on.
-cdef struct Fault:
+cdef struct GroupFault:
     uint64_t kind
     uint64_t first_call
     uint64_t ranks[<int>RANK_WORDS]
 
 # A rank's part of a segment. Two buffers follow its page, and the rounds use them in turn.
-cdef struct Slot:
+cdef struct RankSlot:
     Stamp stamps[2]
     uint64_t entered        # the number of the latest collective that the rank has begun
     uint64_t finished       # and of the latest that it has finished
@@ -48,10 +48,10 @@ cdef struct Slot:
     uint32_t is_broken
     uint32_t is_closed
     uint32_t is_dropped     # set by the other ranks, when they shrink the group without this one
-    Fault fault
+    GroupFault fault
 
 # The first page of a segment.
-cdef struct Header:
+cdef struct SegmentHeader:
     uint32_t sleepers  # a futex word: odd while a rank sleeps, and raised by each wake-up
     uint32_t alert     # set once any rank has published a fault
     uint32_t inquiry   # the collective for which a rank has asked the other hosts who is late
@@ -62,25 +62,25 @@ cdef class HostFile:
     cdef char* table
     cdef size_t table_size
     cdef int size
-    cdef Process* own
+    cdef RankProcess* own
     cdef uint32_t stop
     cdef pthread_t thread
     cdef bint has_thread
 
-cdef class Segment:
+cdef class GroupSegment:
     cdef HostFile file
-    cdef Header* header
+    cdef SegmentHeader* header
     cdef size_t length
     cdef int64_t offset
 
 
-cdef inline Process* process_of(HostFile file, int rank) noexcept nogil:
-    return <Process*>(file.table + PAGE) + rank
+cdef inline RankProcess* process_of(HostFile file, int rank) noexcept nogil:
+    return <RankProcess*>(file.table + PAGE) + rank
 
 
-cdef inline bint has_died(Process* process) noexcept nogil:
+cdef inline bint has_died(RankProcess* process) noexcept nogil:
     return load(<uint32_t*>(process.mutex + (process.word & 124))) & FUTEX_OWNER_DIED != 0
 
 
-cdef inline Slot* slot_of(Header* header, int index) noexcept nogil:
-    return <Slot*>(<char*>header + PAGE + <size_t>index * SLOT_SIZE)
+cdef inline RankSlot* slot_of(SegmentHeader* header, int index) noexcept nogil:
+    return <RankSlot*>(<char*>header + PAGE + <size_t>index * SLOT_SIZE)

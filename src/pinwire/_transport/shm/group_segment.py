@@ -20,8 +20,8 @@ from cython.cimports.pinwire._transport.shm.group_segment import (
     PAGE,
     SLOT_SIZE,
     UNIT,
-    Header,
-    Process,
+    RankProcess,
+    SegmentHeader,
     has_died,
     process_of,
 )
@@ -38,7 +38,7 @@ def create_file(size: int) -> int:
     if fd < 0:
         raise shortage(errno.errno, PAGE)
     try:
-        os.ftruncate(fd, PAGE + size * sizeof(Process))
+        os.ftruncate(fd, PAGE + size * sizeof(RankProcess))
         fcntl.fcntl(fd, syscalls.F_ADD_SEALS, syscalls.F_SEAL_SHRINK)
     except BaseException:
         os.close(fd)
@@ -57,7 +57,7 @@ class HostFile:
     def __init__(self, fd: cython.int, rank: cython.int, size: cython.int) -> None:
         self.fd = os.dup(fd)
         fork.close_on_fork(self.fd)
-        self.size, self.table_size = size, PAGE + size * sizeof(Process)
+        self.size, self.table_size = size, PAGE + size * sizeof(RankProcess)
         self.table = map_sealed(self.fd, self.table_size, True)
         if self.table == NULL:
             raise shortage(errno.errno, self.table_size)
@@ -100,7 +100,7 @@ def hold(argument: p_void) -> p_void:
 
     Unlocking would follow pointers that lie in the mutex, where a peer may have changed them.
     """
-    own: pointer[Process] = cast(HostFile, argument).own
+    own: pointer[RankProcess] = cast(HostFile, argument).own
     stop: pointer[uint32_t] = address(cast(HostFile, argument).stop)
     own.word = max(syscalls.hold_until_death(own.mutex), 0)
     store(stop, 1)
@@ -113,7 +113,7 @@ def hold(argument: p_void) -> p_void:
 @cython.final
 @cython.no_gc_clear
 @cython.cclass
-class Segment:
+class GroupSegment:
     """The mapping of one group's range: a header, and a slot for each of its ranks on this host."""
 
     def __init__(
@@ -131,7 +131,7 @@ class Segment:
         if memory == mman.MAP_FAILED:
             raise shortage(errno.errno, self.length)
         mman.madvise(memory, self.length, mman.MADV_DONTFORK)
-        self.header = cast(pointer[Header], memory)
+        self.header = cast(pointer[SegmentHeader], memory)
 
     def free_pages(self) -> None:
         """Gives the memory back. Only the last rank to close the group may call it."""
