@@ -47,10 +47,10 @@ def take_part(address, rank, name, victim, offset, options):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("options", [{"cma": "off"}, {}], ids=["buffers", "cma"])
+@pytest.mark.parametrize("options", [{}, {"transport": "socket"}], ids=["shm", "socket"])
 def test_the_others_get_the_right_values_or_an_error(wire, name, options):
     assert pinwire.group
-    for turn, offset in enumerate(range(0, 16 * COUNT, (3 if options else 6) * STEP)):
+    for turn, offset in enumerate(range(0, 16 * COUNT, (9 if options else 3) * STEP)):
         address, victim = unique_address(), turn % RANKS
         ranks = [
             wire.fork(take_part, address, rank, name, victim, offset, options)

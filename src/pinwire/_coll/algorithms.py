@@ -79,6 +79,7 @@ def run_on_one_host(comm: Communicator, call: pointer[Call]) -> cython.int:
     for number in range(call.section_count):
         section: pointer[Section] = call.sections + number
         work.type, work.op, work.nbytes = section.type, call.op, section.source.nbytes
+        work.root = call.root
         work.divisor = comm.size if call.op == kernels.AVG else 1
         work.has_target, work.scatters = section.target.nbytes != 0, call.kind == REDUCE_SCATTER
         layout.start(address(work.source), section.source.pieces)
@@ -204,7 +205,7 @@ def reduce_to_leader(
     piece = cython.declare(Piece)
     layout.set_flat(address(piece), data, size)
     target = Cursor(address(piece), address(piece), 0)
-    work = Reduction(type, comm.call.op, 1, size, source, target, comm.index == 0, False)
+    work = Reduction(type, comm.call.op, 1, size, source, target, 0, comm.index == 0, False)
     return reduce.reduce(comm, address(work))
 
 

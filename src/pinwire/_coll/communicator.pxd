@@ -35,6 +35,7 @@ cdef struct PartCursor:
     uint64_t left
     uint64_t step    # the most bytes for one round
     bint is_offered  # the reader copies it straight from the writer's memory
+    bint is_one_way, bypasses_cache
 
 # What this rank keeps about one rank of its host, itself included.
 cdef struct Local:

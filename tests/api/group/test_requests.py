@@ -150,6 +150,18 @@ def test_shared_arrays_are_read_in_place(cleanup):
     jobs.run(cleanup, 2, check)
 
 
+@pytest.mark.parametrize("cma", ["auto", "off"])
+def test_large_private_arrays_are_read_by_cma_where_they_can_be(cleanup, cma):
+    def check(group):
+        ramp = np.arange(3 << 19, dtype="i4").reshape(3, -1)
+        for out in np.zeros_like(ramp), np.zeros(ramp.shape[::-1], "i4").T:
+            group.alltoall_into(ramp + group.rank, out)
+            assert np.array_equal(out, ramp[group.rank] + np.arange(3)[:, None])
+            assert group.stats()["bytes_by_cma"] == (cma == "auto") * 2 * ramp[0].nbytes
+
+    jobs.run(cleanup, 3, check, cma=cma)
+
+
 def test_ranks_that_cannot_see_each_other_use_the_buffers(cleanup):
     address = unique_address()
 

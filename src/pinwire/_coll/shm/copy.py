@@ -6,7 +6,7 @@ the other. For a large part the first round carries an offer in place of bytes.
 
 import cython
 from cython import NULL, address, bint, cast, pointer
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._coll.call import DONE, MALFORMED, Part
 from cython.cimports.pinwire._coll.communicator import (
     BY_CMA,
@@ -22,6 +22,7 @@ from cython.cimports.pinwire._coll.shm.rounds import (
     DECLINED,
     MORE,
     OFFERS,
+    cell_for,
     inbox,
     outbox,
     synchronize,
@@ -32,6 +33,8 @@ from cython.cimports.pinwire._transport.shm.group_segment import BUFFER_SIZE
 
 MIN_STEP = cython.declare(uint64_t, 16 << 10)
 MAX_STEP = cython.declare(uint64_t, 128 << 10)
+# A target of this size, beside its source, would not stay in the cache anyway.
+MIN_NONTEMPORAL = cython.declare(uint64_t, 8 << 20)
 
 
 def copy(
@@ -76,6 +79,9 @@ def attempt(
             sent = sends + local.rank
         begin(address(local.outgoing), sent, cell)
         begin(address(local.incoming), part_from(comm, pattern, root, receives, index), cell)
+        local.outgoing.is_one_way = local.incoming.is_one_way = pattern == ONE_TO_ALL
+        total: uint64_t = local.incoming.left * comm.local_count
+        local.incoming.bypasses_cache = pattern != ONE_TO_ALL and total >= MIN_NONTEMPORAL
         if max(local.outgoing.left, local.incoming.left) >= MIN_MAPPED:
             comm.release_gil()
         if not is_written(comm, cell, index):
@@ -83,11 +89,12 @@ def attempt(
         if local.outgoing.left < MIN_MAPPED:
             flags |= write(comm, cell, index)
         else:
-            offer = cast(pointer[Offer], outbox(comm, BUFFER_SIZE) + cell * index)
+            offer = cast(pointer[Offer], outbox(comm, BUFFER_SIZE) + cell_for(comm, index, cell))
             local.outgoing.is_offered = offers.make(comm, sent, ways, offer)
             flags |= MORE | (OFFERS if local.outgoing.is_offered else 0)
     ending = synchronize(comm, flags)
     has_offers: bint = comm.flags & OFFERS
+    own_cell = cell_for(comm, comm.index, cell)
     flags = 0
     own = cython.declare(PartCursor)  # this rank's part for itself
     begin(address(own), NULL, 0)
@@ -102,7 +109,7 @@ def attempt(
         if stream.left < MIN_MAPPED:
             read(comm, cell, index)
             continue
-        taken: Offer = cast(pointer[Offer], inbox(comm, index, BUFFER_SIZE) + cell * comm.index)[0]
+        taken: Offer = cast(pointer[Offer], inbox(comm, index, BUFFER_SIZE) + own_cell)[0]
         barrier()
         if taken.way:
             stream.left = 0
@@ -168,12 +175,24 @@ def begin(stream: pointer[PartCursor], part: pointer[Part], cell: uint64_t) -> c
 
 
 @cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def rotation(stream: pointer[PartCursor], round: uint32_t, size: uint64_t) -> uint64_t:
+    """A broadcast goes round the buffers, so a line has left the readers' caches by its reuse."""
+    if not stream.is_one_way or size < MIN_STEP:
+        return 0
+    return round // 4 % (BUFFER_SIZE // stream.step) * stream.step
+
+
+@cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def write(comm: Communicator, cell: uint64_t, index: cython.int) -> cython.uint:
     stream = address(comm.locals[index].outgoing)
     size: uint64_t = 0 if stream.is_offered else min(stream.left, stream.step)
-    buffer = outbox(comm, BUFFER_SIZE if cell else size) + cell * index
+    buffer = outbox(comm, BUFFER_SIZE if cell else size) + cell_for(comm, index, cell)
+    buffer += rotation(stream, comm.round + 1, size)
     layout.copy(address(stream.cursor), buffer, size, layout.GATHER)
     stream.left -= size
     comm.counters.bytes_buffered += size
@@ -186,8 +205,10 @@ def write(comm: Communicator, cell: uint64_t, index: cython.int) -> cython.uint:
 def read(comm: Communicator, cell: uint64_t, index: cython.int) -> cython.void:
     stream = address(comm.locals[index].incoming)
     size: uint64_t = min(stream.left, stream.step)
-    buffer = inbox(comm, index, BUFFER_SIZE if cell else size) + cell * comm.index
-    layout.copy(address(stream.cursor), buffer, size, layout.SCATTER)
+    buffer = inbox(comm, index, BUFFER_SIZE if cell else size) + cell_for(comm, comm.index, cell)
+    buffer += rotation(stream, comm.round, size)
+    how = layout.SCATTER_NONTEMPORAL if stream.bypasses_cache else layout.SCATTER
+    layout.copy(address(stream.cursor), buffer, size, how)
     stream.left -= size
 
 
@@ -199,6 +220,8 @@ def copy_own(comm: Communicator, source: pointer[PartCursor], most: uint64_t) ->
     target = address(comm.locals[comm.index].incoming)
     size: uint64_t = min(source.left, target.left, most)
     if size and source.cursor.first.base != target.cursor.first.base:
-        layout.copy_between(address(target.cursor), address(source.cursor), size, False)
+        layout.copy_between(
+            address(target.cursor), address(source.cursor), size, target.bypasses_cache
+        )
     source.left -= size
     target.left -= size

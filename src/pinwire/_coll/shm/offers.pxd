@@ -4,7 +4,7 @@ from pinwire._coll.communicator cimport Communicator
 
 cdef enum:
     MIN_MAPPED = 64 << 10  # a smaller part is not worth the extra round
-    MIN_CMA = 64 << 10
+    MIN_CMA = 2 << 20      # below this, pinning its pages takes longer than a second copy
     READ_STEP = 4 << 20
 
 # Where a part lies in its owner's memory.

@@ -1,28 +1,36 @@
 """Reductions among the ranks of a host. Every element is combined in the order of the ranks.
 
 A small array takes one round, in which every rank reduces all of it. A large one is cut into a
-share for each rank. In each round a rank then writes a step of the others' shares, reduces the step
-of its own that they wrote before, and collects their results of the round before that.
+share for each rank. In each round a rank writes a step of the others' shares to its buffer. In the
+next they reduce it, and write the results over it. So each cache line carries data both ways.
 """
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._coll import kernels
-from cython.cimports.pinwire._coll.call import DONE, NO_MEMORY, Part
+from cython.cimports.pinwire._coll.call import DONE, Part
 from cython.cimports.pinwire._coll.communicator import BY_MAPPING, Communicator, Local, PartCursor
 from cython.cimports.pinwire._coll.shm import offers
 from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, Offer
-from cython.cimports.pinwire._coll.shm.reduce import MAX_DIRECT, Reduction, flat_at
-from cython.cimports.pinwire._coll.shm.rounds import DECLINED, OFFERS, inbox, outbox, synchronize
+from cython.cimports.pinwire._coll.shm.reduce import BLOCK, MAX_DIRECT, Reduction, flat_at
+from cython.cimports.pinwire._coll.shm.rounds import (
+    DECLINED,
+    OFFERS,
+    box_of,
+    buffer_of,
+    cell_for,
+    inbox,
+    outbox,
+    synchronize,
+)
 from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._linux.memcpy import copy_cached
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.shm.group_segment import BUFFER_SIZE
-from cython.cimports.pinwire._util.buffer import extend
 
-MIN_STEP = cython.declare(uint64_t, 16 << 10)
-MAX_STEP = cython.declare(uint64_t, 64 << 10)
+MAX_STEP = cython.declare(uint64_t, 256 << 10)
 
 
 def reduce(comm: Communicator, work: pointer[Reduction]) -> cython.int:
@@ -83,11 +91,7 @@ def reduce_in_shares(comm: Communicator, work: pointer[Reduction]) -> cython.int
     share: uint64_t = work.nbytes // count
     if not work.scatters:
         share = (work.nbytes + 64 * count - 1) // (64 * count) * 64
-    cell: uint64_t = min(max(share // 4, MIN_STEP), MAX_STEP, BUFFER_SIZE // count) & ~63
-    comm.arrivals.size = 0
-    gathered = extend(address(comm.arrivals), cell)
-    if gathered == NULL:
-        return NO_MEMORY
+    cell: uint64_t = min(MAX_STEP, BUFFER_SIZE // count) & ~63
     is_offered: bint = False
     ending = map_sources(comm, work, address(is_offered))
     has_offers: bint = is_offered
@@ -101,63 +105,85 @@ def reduce_in_shares(comm: Communicator, work: pointer[Reduction]) -> cython.int
         layout.skip(address(target), local.incoming.left if not work.scatters else 0)
         has_offers |= local.mapped != NULL
     steps: uint64_t = (share + cell - 1) // cell
-    # One more round brings the last results, or tells the owners that nobody reads their arrays.
-    rounds: uint64_t = steps + (has_offers or not work.scatters)
+    # A last round tells the owners of shared arrays that nobody reads them any more. With two ranks
+    # it also keeps the other's next call out of the buffer that holds this one's last results.
+    rounds: uint64_t = steps + has_offers if work.scatters else steps + 1 + (count == 2)
     for turn in range(rounds + 1):
         if ending:
             return ending
-        if 0 < turn <= steps:
-            reduce_step(comm, work, gathered, cell, share * comm.index + cell * (turn - 1))
         for index in range(count):
             if index == comm.index:
                 continue
+            buffer = cell_of(comm, work, comm.index, index, comm.round + 1, cell)
             if turn > 1 and not work.scatters:
-                result = inbox(comm, index, BUFFER_SIZE) + cell * index
-                move(address(comm.locals[index].incoming), result, cell, layout.SCATTER)
+                move(address(comm.locals[index].incoming), buffer, cell, layout.SCATTER)
             if not is_offered:
-                buffer = outbox(comm, BUFFER_SIZE) + cell * index
                 stream = address(comm.locals[index].outgoing)
                 comm.counters.bytes_buffered += move(stream, buffer, cell, layout.GATHER)
+        if 0 < turn <= steps:
+            reduce_step(comm, work, cell, share * comm.index + cell * (turn - 1))
         if turn < rounds:
             ending = synchronize(comm, 0)
     return offers.confirm(comm) if has_offers else DONE
 
 
 @cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def cell_of(
+    comm: Communicator,
+    work: pointer[Reduction],
+    writer: cython.int,
+    reader: cython.int,
+    round: uint32_t,
+    cell: uint64_t,
+) -> p_char:
+    if work.scatters:
+        return box_of(comm, writer, round, BUFFER_SIZE) + cell_for(comm, reader, cell)
+    return buffer_of(comm, writer, round) + cell_for(comm, reader, cell)
+
+
+@cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def reduce_step(
-    comm: Communicator, work: pointer[Reduction], gathered: p_char, cell: uint64_t, offset: uint64_t
+    comm: Communicator, work: pointer[Reduction], cell: uint64_t, offset: uint64_t
 ) -> cython.void:
     """Reduces the next step of this rank's share, which lies at `offset` in the whole."""
+    spare = cython.declare(cython.char[BLOCK])
     source = address(comm.locals[comm.index].outgoing)
     target = address(comm.locals[comm.index].incoming)
-    size: uint64_t = min(source.left, cell)
-    if not size:
-        return
-    for index in range(comm.local_count):
-        mapped = comm.locals[index].mapped
-        buffer = inbox(comm, index, BUFFER_SIZE) + cell * comm.index
-        comm.sources[index] = buffer if mapped == NULL else mapped + offset
-    own = flat_at(address(source.cursor), size)
-    if own == NULL:
-        own = gathered
-        move(source, own, size, layout.GATHER)
-    else:
-        layout.skip(address(source.cursor), size)
-        source.left -= size
-    comm.sources[comm.index] = own
-    shared = outbox(comm, BUFFER_SIZE) + cell * comm.index
-    out = flat_at(address(target.cursor), size) if work.has_target else NULL
-    if out == NULL:
-        combine(comm, work, shared, size)
-        move(target, shared, size, layout.SCATTER)
-        return
-    combine(comm, work, out, size)
-    if work.scatters:
-        layout.skip(address(target.cursor), size)
-    else:
-        move(target, shared, size, layout.GATHER)
+    step: uint64_t = min(source.left, cell)
+    done: uint64_t = 0
+    while done < step:
+        size: uint64_t = min(step - done, cast(uint64_t, BLOCK))
+        for index in range(comm.local_count):
+            mapped = comm.locals[index].mapped
+            buffer = cell_of(comm, work, index, comm.index, comm.round, cell)
+            comm.sources[index] = (buffer if mapped == NULL else mapped + offset) + done
+        own = flat_at(address(source.cursor), size)
+        if own == NULL:
+            own = spare
+            layout.copy(address(source.cursor), own, size, layout.GATHER)
+        else:
+            layout.skip(address(source.cursor), size)
+        comm.sources[comm.index] = own
+        out = flat_at(address(target.cursor), size) if work.has_target else NULL
+        if out == NULL:
+            out = spare
+            combine(comm, work, out, size)
+            move(target, out, size, layout.SCATTER)
+        else:
+            combine(comm, work, out, size)
+            layout.skip(address(target.cursor), size)
+        for index in range(0 if work.scatters else comm.local_count):
+            if index != comm.index and (work.root < 0 or work.root == index):
+                copy_cached(
+                    cell_of(comm, work, index, comm.index, comm.round, cell) + done, out, size
+                )
+        done += size
+    source.left -= step
 
 
 @cython.cfunc
