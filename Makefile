@@ -65,7 +65,8 @@ build: .venv/build.stamp
 	touch $@
 
 include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \
-	tests/devices/gpu.mk tests/support/compiled/compiled.mk tests/api/group/launchers.mk
+	tests/devices/gpu.mk tests/support/compiled/compiled.mk tests/api/group/launchers.mk \
+	tests/pytorch/torch.mk
 
 clean:
 	rm -rf .venv .venv-* build

@@ -11,6 +11,7 @@ from benchmarks.groups import (
     growth,
     network,
     overheads,
+    pytorch,
     queues,
     registration,
     replacements,
@@ -38,6 +39,7 @@ GROUPS = [
         collectives,
         registration,
         replacements,
+        pytorch,
         examples,
         doubles,
     )

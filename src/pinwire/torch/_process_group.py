@@ -167,7 +167,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             raise RuntimeError(f"No backend type associated with device type {device.type}")
         return self
 
-    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_coalescing = supports_splitting = supports_shrinking = supports_time_estimate = False
 
     def getBackendName(self) -> str:
         return NAME

@@ -59,7 +59,9 @@ def _invite(
     return address, key
 
 
-def _answer(store: Store, rank: int, size: int, timeout: timedelta, name: str) -> tuple[str, str | None]:
+def _answer(
+    store: Store, rank: int, size: int, timeout: timedelta, name: str
+) -> tuple[str, str | None]:
     token, is_new = "", False
     for _ in _polls(timeout):
         if store.check([_INVITATION]) and (latest := store.get(_INVITATION).decode()) != token:
@@ -78,11 +80,17 @@ def _answer_key(token: str, rank: int) -> str:
     return f"pinwire/{token}/answer/{rank}"
 
 
-def _missing(store: Store, token: str | None, size: int, timeout: timedelta, name: str) -> Exception:
+def _missing(
+    store: Store, token: str | None, size: int, timeout: timedelta, name: str
+) -> Exception:
     """Names the ranks that have not answered the invitation, or else rank 0."""
-    absent = [rank for rank in range(1, size) if token and not store.check([_answer_key(token, rank)])]
+    absent = [
+        rank for rank in range(1, size) if token and not store.check([_answer_key(token, rank)])
+    ]
     absent = absent or [0]
-    return timed_out(f"{name}: ranks {absent} did not join within {timeout.total_seconds():g} s", absent)
+    return timed_out(
+        f"{name}: ranks {absent} did not join within {timeout.total_seconds():g} s", absent
+    )
 
 
 def _polls(timeout: timedelta) -> Iterator[None]:
