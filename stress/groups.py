@@ -131,7 +131,9 @@ class Job:
                 for _ in range(self.rng.choice([1, 1, 2]) if len(self.ranks) > 2 else 1):
                     self.disturb()
                     self.tally["events"] += 1
+                start = time.monotonic()
                 self.settle()
+                self.tally["recoveries of over the timeout"] += time.monotonic() - start > TIMEOUT
         finally:
             for rank in list(self.ranks):
                 self.kill(rank)

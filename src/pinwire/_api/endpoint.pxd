@@ -7,7 +7,7 @@ cdef enum:
 
 cdef class Endpoint(Channel):
     cdef readonly str transport, peer_address
-    cdef str label
+    cdef public str label
     cdef public bint is_awaited  # a poll or a probe has been made on it at some time
     cdef readonly bint may_pickle
     cdef unsigned long long max_message_bytes

@@ -19,6 +19,7 @@ class Held: ...
 class Endpoint(Channel):
     service: Any
     is_awaited: bool
+    label: str
     def __init__(
         self,
         link: Link,

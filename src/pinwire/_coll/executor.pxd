@@ -18,6 +18,7 @@ cdef class Executor:
     cdef uint64_t calls_at_tick
     cdef int idle_ticks
     cdef object posted, reaping
+    cdef uint64_t unreaped     # the length of `posted`
     cdef int done_fd
 
     # The queue of posted calls, and the thread that runs them.
@@ -36,10 +37,10 @@ cdef class Executor:
 
     cdef int enter(self) except -1
     cdef int prepare(
-        self, Collective collective, int kind, object first, object second, object op, object root,
-        object timeout
+        self, Collective collective, int kind, object first, object second, object op, object root
     ) except -1
     cdef int enqueue(self, Collective collective) except -1
+    cdef int finish_oldest(self, list owners) except -1
     cdef int drain(self, int64_t timeout) except -1
     cdef int fail(self, Collective collective, object error, bint is_refused) except -1
     cdef void serve(self) noexcept nogil

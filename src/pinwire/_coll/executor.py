@@ -87,9 +87,10 @@ class Executor:
         self.enter()
         comm, collective = self.comm, self.blocking
         try:
-            self.prepare(collective, kind, first, second, op, root, timeout)
-            if load(address(self.unfinished)):
+            collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
+            if self.unreaped:  # their results may be this call's arguments
                 self.drain(collective.call.timeout)
+            self.prepare(collective, kind, first, second, op, root)
         except BaseException as error:
             self.fail(collective, error, True)
             raise
@@ -143,7 +144,8 @@ class Executor:
         collective = Collective(self.comm, self.options)
         self.enter()
         try:
-            self.prepare(collective, kind, first, second, op, root, timeout)
+            collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
+            self.prepare(collective, kind, first, second, op, root)
             collective.watch_storages()
             collective.owner = owner
             self.enqueue(collective)
@@ -176,9 +178,7 @@ class Executor:
         second: object,
         op: object,
         root: object,
-        timeout: object,
     ) -> cython.int:
-        collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
         collective.prepare(kind, first, second, op, root)
         comm = self.comm
         if comm.hosts > 1 and kind in (ALLTOALL_INTO, ALLTOALL, GATHER, SCATTER):
@@ -207,6 +207,7 @@ class Executor:
                 raise OSError(error, f"cannot start a group's thread: {os.strerror(error)}")
             self.has_thread = True
         self.posted.append(collective)
+        self.unreaped += 1
         self.calls += 1
         call = address(collective.call)
         lock(address(self.guard))
@@ -245,15 +246,22 @@ class Executor:
 
     def drain(self, timeout: int64_t) -> cython.int:
         """Waits for the posted calls, which get no more time than the blocking call has."""
-        last: Collective = None
-        for collective in reversed(self.posted.copy()):
-            last = collective
-            break
         self.comm.latest_end = 0 if timeout == INT64_MAX else now() + timeout
         try:
-            return last is not None and wait_until(self.comm, address(last.call), INT64_MAX)
+            return self.unreaped and self.wait(self.posted[-1], None)
         finally:
             self.comm.latest_end = 0
+
+    def run_alone(self, function: object, *arguments: object) -> object:
+        """Calls a function that counts as a collective, so that no other thread starts one."""
+        self.enter()
+        try:
+            return function(*arguments)
+        finally:
+            self.caller = 0
+
+    def finish_posted(self) -> None:
+        self.drain(INT64_MAX)
 
     def wait(self, collective: Collective, timeout: object) -> bool:
         """Waits for a posted call. Returns False at the timeout."""
@@ -262,34 +270,40 @@ class Executor:
             if self.comm.generation != fork.generation:
                 raise ClosedError(f"{self.name} belongs to the process that this one forked from")
             deadline: int64_t = INT64_MAX if span == INT64_MAX else now() + span
-            if wait_until(self.comm, address(collective.call), deadline):
+            if wait_until(address(collective.call), deadline):
                 self.reap()
         return collective.is_finished
 
-    def reap(self) -> None:
-        """Finishes the posted calls that have ended, oldest first."""
-        collective: Collective
+    def reap(self, may_wait: bint = True) -> None:
+        """Finishes the posted calls that have ended, oldest first, unless another thread is."""
         owners = []  # a group that only its calls kept open closes when this returns
-        with self.reaping:
-            while (
-                self.posted and load(address(cast(Collective, self.posted[0]).call.state)) == ENDED
-            ):
-                collective = self.posted[0]
-                try:
-                    collective.finish()
-                except Exception as error:
-                    if is_interrupt(error):
-                        raise
-                    collective.error = error.with_traceback(None)
-                    collective.operands.clear()
-                if not collective.is_finished:  # a signal handler may have reaped it meanwhile
-                    owners.append(collective.owner)
-                    collective.is_finished, collective.owner, collective.comm = True, None, None
-                    self.posted.popleft()
+        if not self.reaping.acquire(may_wait):
+            return
+        try:
+            while self.posted and has_ended(self.posted[0]):
+                self.finish_oldest(owners)
+        finally:
+            self.reaping.release()
+
+    def finish_oldest(self, owners: list) -> cython.int:
+        collective: Collective = self.posted[0]
+        try:
+            collective.finish()
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            collective.error = error.with_traceback(None)
+            collective.operands.clear()
+        if not collective.is_finished:  # a signal handler may have reaped it meanwhile
+            owners.append(collective.owner)
+            collective.is_finished, collective.owner, collective.comm = True, None, None
+            self.posted.popleft()
+            self.unreaped -= 1
+        return 0
 
     def tick(self) -> None:
         """Lets go of what the calls no longer need. It is called a few times a second."""
-        self.reap()
+        self.reap(False)  # the thread that is reaping may be waiting for a lock of this one
         if self.calls == self.calls_at_tick and not (self.caller or self.posted):
             self.idle_ticks += 1
             if self.idle_ticks == 10:
@@ -306,7 +320,7 @@ class Executor:
             futex_wake(address(self.bell))
             with cython.nogil:
                 pthread_join(self.thread, NULL)
-        self.reap()
+        self.reap(False)
         return not (self.comm.is_caller or self.posted)
 
     @property
@@ -323,8 +337,14 @@ def serve(executor: p_void) -> p_void:
 
 
 @cython.cfunc
+@cython.exceptval(check=False)
+def has_ended(collective: Collective) -> bint:
+    return load(address(collective.call.state)) == ENDED
+
+
+@cython.cfunc
 @cython.exceptval(-1, check=False)
-def wait_until(comm: Communicator, call: pointer[Call], deadline: int64_t) -> bint:
+def wait_until(call: pointer[Call], deadline: int64_t) -> bint:
     state = address(call.state)
     while load(state) != ENDED:
         left: int64_t = min(deadline - now(), cast(int64_t, POLL_INTERVAL))

@@ -30,7 +30,7 @@ cdef class StandIn:
 cdef class Operands:
     cdef int count
     cdef int op
-    cdef bint widens_halves
+    cdef bint widens_halves, has_skipped_values
     cdef Buffer pieces, operands, signatures
     cdef object first, second  # keep the memory of the first two arrays alive
     cdef list holders          # and that of the rest

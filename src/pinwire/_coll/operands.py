@@ -82,12 +82,14 @@ class Operands:
             whole[0] = signature_at(self, first)[0]
             return 0
         memset(whole, 0, sizeof(Signature))
-        whole.ndim, keys = -1, []
+        whole.ndim, keys, self.has_skipped_values = -1, [], False
         try:
             self.walk(value, use, whole, keys)
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
             raise located(error, name, keys) from None
+        if self.count == first and self.has_skipped_values:
+            raise TypeError(f"{name} holds no array to fill. For plain values, use broadcast")
         return 0
 
     def walk(
@@ -105,6 +107,7 @@ class Operands:
             items = [(key_path.key_text(key_path.plain_key(key)), key, value[key]) for key in value]
             items.sort(key=itemgetter(0))
         elif keys and (value is None or (self.op == NO_OP and isinstance(value, PLAIN))):
+            self.has_skipped_values |= value is not None
             return 0
         elif self.add(value, use, address(view)):
             added: Signature = signature_at(self, self.count - 1)[0]
@@ -377,6 +380,8 @@ def flat_piece(array: cnp.ndarray) -> Piece:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def check_target(value: object, view: pointer[View]) -> cython.int:
+    if view.kind == inspection.NUMPY_SCALAR:
+        raise TypeError(explain_leaf(value))
     if not view.writable:
         raise ValueError(f"a read-only {type(value).__name__}, and the collective writes to it")
     for index in range(view.piece.ndim):
@@ -388,7 +393,7 @@ def check_target(value: object, view: pointer[View]) -> cython.int:
 @cython.cfunc
 def explain_leaf(value: object) -> str:
     text = f"a {key_path.type_name(value)}, and not an array or a structure of arrays"
-    if isinstance(value, (int, float, complex)):
+    if isinstance(value, (int, float, complex, np.generic)):
         return f"{text}. Put a number in an array, or use allgather"
     if hasattr(value, "__next__"):
         return f"{text}. Make a list of it"

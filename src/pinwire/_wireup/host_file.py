@@ -20,14 +20,15 @@ from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire._util.unpatched import Socket, select
 from pinwire._wireup.acceptor import shared_acceptor
 
-_ANSWER = struct.Struct("32sI")  # the owner's proof, and its rank
+_ANSWER = struct.Struct("32sQ")  # the owner's proof, and the number that names the file
 
 
 def join(
     secret: bytes, rank: int, size: int, is_alone: bool, deadline: Deadline, cleanup: ExitStack
 ) -> tuple[HostFile, int]:
-    """Returns the file, and the rank that made it. That rank hands it out until `cleanup`."""
+    """Returns the file, and a number that names it. Its maker hands it out until `cleanup`."""
     name = b"\0pinwire-group/" + _derive(secret, b"name")[:16].hex().encode()
+    number = int.from_bytes(os.urandom(8)) >> 1
     while not is_alone:
         try:
             server = _open_socket(cleanup)
@@ -39,13 +40,13 @@ def join(
             if error.errno != errno.EADDRINUSE:
                 raise
         else:
-            return _serve(server, secret, rank, size, cleanup), rank
+            return _serve(server, secret, _create(rank, size), number, cleanup), number
         with suppress(ConnectionError, BlockingIOError), ExitStack() as attempt:
             return _fetch(_open_socket(attempt), name, secret, rank, size, deadline)
         if deadline.left() == 0:
             raise TimeoutError
         time.sleep(0.001)  # the owner has bound the name, but does not listen yet
-    return _create(rank, size), rank
+    return _create(rank, size), number
 
 
 def _derive(secret: bytes, purpose: bytes) -> bytes:
@@ -70,10 +71,9 @@ def _create(rank: int, size: int) -> HostFile:
 
 
 def _serve(
-    server: socket.socket, secret: bytes, rank: int, size: int, cleanup: ExitStack
+    server: socket.socket, secret: bytes, file: HostFile, number: int, cleanup: ExitStack
 ) -> HostFile:
     server.listen(socket.SOMAXCONN)
-    file = _create(rank, size)
 
     def hand_over(client: socket.socket) -> Generator[None, None, None]:
         proof = None
@@ -83,7 +83,7 @@ def _serve(
             except BlockingIOError:
                 yield
         if hmac.compare_digest(proof, _derive(secret, b"client")):
-            answer = _ANSWER.pack(_derive(secret, b"owner"), rank)
+            answer = _ANSWER.pack(_derive(secret, b"owner"), number)
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.fd)
             client.sendmsg([answer], [rights], socket.MSG_NOSIGNAL)
 
@@ -108,10 +108,10 @@ def _fetch(
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if len(answer) != _ANSWER.size or not fds:
             raise ConnectionResetError
-        proof, owner = _ANSWER.unpack(answer)
+        proof, number = _ANSWER.unpack(answer)
         if not hmac.compare_digest(proof, _derive(secret, b"owner")):
             raise ConnectionResetError
-        return HostFile(fds[0], rank, size), owner
+        return HostFile(fds[0], rank, size), number
     finally:
         for fd in fds:
             os.close(fd)

@@ -115,6 +115,14 @@ def test_a_partition_at_every_step_never_gives_two_groups(cut):
         assert network.decision() == decision
 
 
+def test_a_partition_and_a_death_on_the_larger_side():
+    for step in range(length_of_a_run(6)):
+        network = Network(6, step)
+        events = {step: lambda: network.cut.add(5), step + 3: lambda: network.kill(0)}  # noqa: B023
+        network.run(range(6), events)
+        assert set(network.decision(range(1, 5)).ranks) >= {1, 2, 3, 4}
+
+
 def test_half_is_not_enough_until_the_others_come():
     network = Network(4, 0)
     network.cut = {2, 3}

@@ -86,6 +86,8 @@ REFUSED = [
     (lambda g: g.allgather_into(ones(), [ones()]), ValueError, "an item for each of the"),
     (lambda g: g.alltoall_into(ones(7), ones(7)), ValueError, "first axis is a multiple"),
     (lambda g: g.alltoall_into(ones(g.size), [None] * g.size), TypeError, r"outs\[0\]"),
+    (lambda g: g.allreduce(np.float32(1)), TypeError, "Put a number in an array"),
+    (lambda g: g.broadcast_into({"rate": 0.1}), TypeError, "For plain values, use broadcast"),
     (lambda g: g.alltoall("abc"), TypeError, "objs must be a list"),
     (lambda g: g.allgather(object()), TypeError, "cannot send obj"),
     (lambda g: g.barrier(timeout=-1), ValueError, "timeout must be 0 or more"),
@@ -132,7 +134,7 @@ def test_a_second_thread_is_refused_and_the_first_goes_on(cleanup):
             return
         first = in_thread(group.allreduce, ones())
         assert eventually(lambda: group.stats()["sleeps"])
-        for call in group.barrier, group.ibarrier:
+        for call in group.barrier, group.ibarrier, group.shrink, lambda: group.split(1.5):
             with pytest.raises(pinwire.PinwireError, match="another thread"):
                 call()
         refused.set()

@@ -122,6 +122,46 @@ def test_a_stopped_rank_is_late_and_learns_that_it_was_dropped(cleanup, layout):
     job.finish()
 
 
+@pytest.mark.parametrize("layout", [3, "3 sockets"])
+def test_a_posted_call_does_not_outlive_shrink(cleanup, layout):
+    shrunk, refused = [Flag(), Flag()], Flag()
+
+    def check(group):
+        array = np.ones(3)
+        if group.rank == 2:
+            shrunk[0].wait(), shrunk[1].wait()
+            with pytest.raises(pinwire.PeerLostError, match="by calling shrink"):
+                group.allreduce(array)
+            refused.set()
+            return
+        request = group.iallreduce(array, timeout=None)
+        with group.shrink(timeout=0.3):
+            assert request.done()
+            shrunk[group.rank].set()
+            refused.wait()
+        with pytest.raises(pinwire.PinwireError, match="use the group that shrink returned"):
+            group.barrier()
+        assert (array == 1).all()
+
+    jobs.run(cleanup, layout, check)
+
+
+def test_a_connection_to_a_rank_that_has_shrunk_and_closed_says_so(cleanup):
+    closed = Flag()
+
+    def check(group):
+        with group.shrink() as again:
+            if group.rank == 1:
+                group.close()
+                closed.set()
+            else:
+                closed.wait()
+                raises(pinwire.PeerClosedError, (1,), group.connection, 1)
+            again.barrier()
+
+    jobs.run(cleanup, 2, check)
+
+
 def test_only_the_larger_side_of_a_partition_shrinks(cleanup):
     cut, ended = Flag(), Flag()
 

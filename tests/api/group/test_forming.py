@@ -103,6 +103,8 @@ def test_those_that_do_not_belong_are_told_why_and_stall_nobody(cleanup):
         second.result()
     with pytest.raises(ValueError, match="rank 2 has the size 4, and rank 0 has 3"):
         pinwire.group(address, 2, 4, authkey=KEY)
+    with pytest.raises(ValueError, match="rank 2 has transport=socket, and rank 0 has auto"):
+        pinwire.group(address, 2, 3, authkey=KEY, transport="socket")
     with pytest.raises(pinwire.AuthError):
         pinwire.group(address, 2, 3, authkey="another")
     with pytest.raises(OSError, match="did it come twice"):

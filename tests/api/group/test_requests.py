@@ -69,6 +69,15 @@ def test_a_request_can_be_waited_for_in_every_way(cleanup, layout):
     jobs.run(cleanup, layout, check)
 
 
+def test_a_blocking_call_sees_the_results_of_posted_ones_that_needed_a_copy(cleanup):
+    def check(group):
+        swapped = np.ones(5, ">f4")
+        group.iallreduce(swapped)
+        assert (group.allreduce(swapped) == 4).all()
+
+    jobs.run(cleanup, 2, check)
+
+
 def test_a_dropped_request_lets_go_of_its_arrays_by_itself(cleanup):
     def check(group):
         array = np.ones(10)
@@ -187,6 +196,8 @@ def test_connections_are_made_on_first_use_by_either_end(cleanup, layout):
 
     def check(group):
         before = group.stats()["connections"]
+        assert before == (layout == "aba" and group.rank < 2)  # only between the hosts' lowest
+        group.barrier()
         if group.rank == 0:
             group.connection(2).send("before it was asked for", tag=0)
             sent.set()
@@ -198,7 +209,7 @@ def test_connections_are_made_on_first_use_by_either_end(cleanup, layout):
         assert group.allgather(group.rank) == [0, 1, 2]
         assert preceding.recv(timeout=PATIENCE) == (group.rank - 1) % 3
         assert following is group.connection((group.rank + 1) % 3)
-        assert before <= group.stats()["connections"] <= 3
+        assert group.stats()["connections"] == before + 2
         is_local = layout == 3 or group.rank == 2
         assert following.transport == ("shm" if is_local else "socket")
         with pytest.raises(ValueError, match="another one"):
@@ -280,14 +291,19 @@ def test_the_memory_of_a_closed_subgroup_is_freed(cleanup):
 
 
 def test_a_forked_child_cannot_use_or_end_the_group(cleanup):
-    def in_child(group):
+    def in_child(group, failed):
         with pytest.raises(pinwire.ClosedError, match="forked from"):
             group.barrier()
+        with pytest.raises(pinwire.ClosedError, match="forked from"):
+            failed.wait()
         group.close()
 
     def check(group):
         group.ibarrier().wait()
-        Child(in_child, group).finish()
+        other = group.split(0)
+        failed = other.iallreduce(np.ones(1 + group.rank))
+        pinwire.wait([failed])
+        Child(in_child, group, failed).finish()
         assert group.allgather(group.rank) == [0, 1]
 
     jobs.run(cleanup, 2, check)

@@ -97,7 +97,7 @@ class Bootstrap:
             raise self._failure(Missing([0], False, [str(error)])) from None
         with root:
             try:
-                root.send(encode(Apply(self._rank, self._size)))
+                root.send(encode(Apply(self._rank, self._size, self._options.transport)))
                 formed, entry = self._prepare(self._hear(root, Admit).token)
                 root.send(encode(entry))
                 entries = self._hear(root, Table).entries
@@ -115,7 +115,10 @@ class Bootstrap:
                 if len(entries) != self._size:
                     raise ProtocolError(f"{self._name}: rank 0 sent a table of the wrong size")
                 return formed._replace(entries=[self._locate(entry) for entry in entries])
-        raise failure
+        try:
+            raise failure
+        finally:
+            del failure  # or the error and this frame would keep each other alive
 
     def _hear(self, root: Connection, kind: type[_Expected]) -> _Expected:
         if not root.poll(self._deadline.left()):
@@ -195,6 +198,10 @@ class Bootstrap:
     def _refusal(self, message: Apply, ranks: dict[Connection, int | None]) -> str:
         if message.size != self._size:
             return f"rank {message.rank} has the size {message.size}, and rank 0 has {self._size}"
+        if message.transport != (ours := self._options.transport):
+            return (
+                f"rank {message.rank} has transport={message.transport:.20}, and rank 0 has {ours}"
+            )
         if message.rank >= self._size:
             return f"rank {message.rank} is out of range for the size {self._size}"
         if message.rank == 0 or message.rank in ranks.values():
@@ -218,7 +225,7 @@ class Bootstrap:
         is_alone = options.transport in ("socket", "fabric")
         secret = token + (options.authkey or b"")
         try:
-            file, owner = host_file.join(
+            file, host = host_file.join(
                 secret, self._rank, self._size, is_alone, self._deadline, self._cleanup
             )
         except TimeoutError as error:
@@ -235,7 +242,7 @@ class Bootstrap:
             where = f"shm://rank-{suffix}"
         keywords: dict[str, Any] = self._keywords | {"authkey": authkey, "name": self._name}
         listener = self._kept.enter_context(listen(where, **keywords))
-        entry = Entry(listener.address, owner, options.allow_pickle)
+        entry = Entry(listener.address, host, options.allow_pickle)
         return Formed(token, [], listener, file, authkey), entry
 
     def _interface(self, root: HostAddress, is_root: bool) -> str:

@@ -60,7 +60,7 @@ class FailureReport:
         self._name = name
         self._comm: Communicator | None = comm
         self._cause: tuple[type[PinwireError], str, tuple[int, ...]] | None = None
-        self._is_told = False
+        self._is_told = self.has_shrunk = False
 
     def freeze(self) -> None:
         if self._cause is None and self._comm is not None and self._comm.is_broken:
@@ -80,7 +80,9 @@ class FailureReport:
         if ending == Ending.CLOSED or self._cause is None:
             return ClosedError(f"{self._name} was closed before its {call} had finished")
         error, text, ranks = self._cause
-        if self._is_told:
+        if self.has_shrunk:
+            text = f"{call} is refused: use the group that shrink returned. Before that, {text}"
+        elif self._is_told:
             text = f"{call} is refused until shrink, since the group is broken: {text}"
         else:
             text = f"{call} failed: {text}"
@@ -113,6 +115,8 @@ def _find_cause(comm: Communicator) -> tuple[type[PinwireError], str, tuple[int,
     if fault is None:
         return None
     kind, ranks, _ = fault
+    if comm.is_closed and ranks == (comm.rank,) and kind in (FaultKind.CLOSED, FaultKind.LOST):
+        return None  # its own close has ended the collective
     error, text = _FAULTS[kind]
     if kind == FaultKind.LATE and not ranks:
         return error, "every rank came, but it did not finish in time", ()
@@ -128,7 +132,9 @@ def _compare(summaries: list[_Summary]) -> tuple[str, tuple[int, ...]]:
         callers[summary.hash].append(rank)
     if len(callers) == 1:
         return _compare_pairs(summaries)
-    commonest, *others = sorted(callers.values(), key=len, reverse=True)
+    commonest, *others = sorted(
+        callers.values(), key=lambda ranks: (-len(ranks), summaries[ranks[0]].kind == Kind.REFUSED)
+    )
     calls = [_describe(summaries[ranks[0]]) for ranks in (commonest, *others)]
     lines = [
         f"{spell_ranks(ranks)} {call}"
@@ -171,5 +177,7 @@ def _arrays(signature: bytes) -> str:
         dtype = dtypes.CODED[code - 1] if code else dtypes.from_text(text.rstrip(b"\0"))
     first = f"{dtype} of shape {tuple(shape[:ndim])}{'...' * (ndim > len(shape))}"
     return (
-        f"a structure of {count} arrays and {nbytes} bytes, the first {first}" if count else first
+        f"a structure of {count} array{'s' * (count > 1)} and {nbytes} bytes, the first {first}"
+        if count
+        else first
     )

@@ -19,12 +19,12 @@ from pinwire._coll.executor import DEFAULT_TIMEOUT
 from pinwire._coll.names import FaultKind, Kind
 from pinwire._options import Keywords, resolve
 from pinwire._transport.shm.group_segment import FIRST_OFFSET, SLOT_BYTES
-from pinwire._util.deadline import Deadline, Timeout
+from pinwire._util.deadline import Deadline, Timeout, check_timeout
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._wireup import launcher
 from pinwire._wireup.unix_address import Where
-from pinwire.errors import ClosedError, PinwireError
+from pinwire.errors import ClosedError
 
 _MIN_FOR_BARRIER = 10.0  # seconds, once every rank is known to be there
 
@@ -52,6 +52,7 @@ def group(
         mesh = Mesh(placement.rank, formed, settings)
         world = _make(mesh, 1, list(range(placement.size)), FIRST_OFFSET, name, timeout)
         kept.push(world)
+        world._open().start()
         if len(world._open().hosts) > 1:  # shows at once whether the hosts can reach each other
             left = deadline.left()
             world.barrier(timeout=None if left is None else max(left, _MIN_FOR_BARRIER))
@@ -213,44 +214,59 @@ class Group(Collectives):
             if color is not None:
                 color = str.__str__(color) if isinstance(color, str) else _integer(color, "color")
             order = self._rank if key is None else _integer(key, "key")
-        except TypeError as error:
+            if timeout is not DEFAULT_TIMEOUT and timeout is not None:
+                check_timeout(timeout)
+        except (TypeError, ValueError) as error:
             reraise_interrupt(error)
-            member.executor.refuse()
+            member.executor.run_alone(member.executor.refuse)
             raise
+        calls = member.executor.calls
+        try:
+            return self._split(member, color, order, timeout)
+        except BaseException:
+            if member.executor.calls != calls:  # the others are in the middle of it
+                member.comm.revoke(FaultKind.GAVE_UP, [self._rank], member.executor.calls + 1)
+            raise
+
+    def _split(self, member: Member, color: object, order: int, timeout: Timeout) -> "Group | None":
         choices = self._exchange_for_split((color, order), timeout)
         ranks = [rank for rank in range(self._size) if choices[rank][0] == color]
         ranks.sort(key=lambda rank: choices[rank][1])
         local = sorted(set(ranks).intersection(member.local))
         reserves = color is not None and self._rank == local[0]
         context, name = member.derive_context(member.executor.calls, color), f"{self._name}/{color}"
-        try:
-            offset = member.mesh.file.reserve(len(local)) if reserves else 0
-            offsets = self._exchange_for_split(offset, timeout)
-            if color is None:
-                return None
-            world = [member.world[rank] for rank in ranks]
-            return _make(member.mesh, context, world, offsets[local[0]], name, member.timeout)
-        except BaseException:
-            member.comm.revoke(FaultKind.GAVE_UP, [self._rank], member.executor.calls + 1)
-            raise
+        offset = member.mesh.file.reserve(len(local)) if reserves else 0
+        offsets = self._exchange_for_split(offset, timeout)
+        if color is None:
+            return None
+        world = [member.world[rank] for rank in ranks]
+        made = _make(member.mesh, context, world, offsets[local[0]], name, member.timeout)
+        made._open().start()
+        return made
 
     def shrink(self, *, timeout: Timeout = DEFAULT_TIMEOUT) -> "Group":
         """Returns a new group of the ranks that call this within the timeout, in their old order.
 
         It needs more than half of the ranks that are not known to be dead. This group takes no
-        more collectives afterwards.
+        more collectives afterwards, and its unfinished ones fail.
         """
         member = self._open()
-        if member.executor.is_in_call:
-            raise PinwireError(f"{self._label}: a thread is in one of its collectives")
+        timeout = member.timeout if timeout is DEFAULT_TIMEOUT else timeout
+        return member.executor.run_alone(self._shrink, member, timeout)
+
+    def _shrink(self, member: Member, timeout: Timeout) -> "Group":
+        """After an interrupt, another call takes up where this one left off."""
         if self._shrunk is None:
-            agreed = member.agree(member.timeout if timeout is DEFAULT_TIMEOUT else timeout)
+            agreed = member.agree(timeout)
             offsets = dict(zip(agreed.ranks, agreed.offsets, strict=True))
             offset = offsets[min(offsets.keys() & member.local)]
             world = [member.world[rank] for rank in agreed.ranks]
             self._shrunk = _make(
                 member.mesh, agreed.context, world, offset, self._name, member.timeout
             )
+        if self._shrunk._member is not None:
+            self._shrunk._member.start()
+        self._failure.has_shrunk = True
         return self._shrunk
 
     def stats(self) -> dict[str, Any]:
@@ -320,6 +336,7 @@ class Group(Collectives):
 
     def _error(self, ending: int, kind: int) -> Exception:
         if self._member is not None:  # the process may exit before its thread could do this
+            self._member.check_process()
             self._member.tell_neighbours()
         return self._failure.error(ending, kind)
 

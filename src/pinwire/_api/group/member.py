@@ -72,11 +72,11 @@ class Member:
         self._ranks = {number: rank for rank, number in enumerate(world)}
         self.rank, self.size = self._ranks[mesh.rank], len(world)
         self.name = f"{name} (rank {self.rank} of {self.size})"
-        by_owner = defaultdict(list)
+        by_host = defaultdict(list)
         for rank, number in enumerate(world):
-            by_owner[mesh.entries[number].owner].append(rank)
-        self.hosts = list(by_owner.values())
-        self.local = by_owner[mesh.entries[mesh.rank].owner]
+            by_host[mesh.entries[number].host].append(rank)
+        self.hosts = list(by_host.values())
+        self.local = by_host[mesh.entries[mesh.rank].host]
         cube = Hypercube(self.hosts.index(self.local), len(self.hosts))
         is_lowest = self.rank == self.local[0]
         self._neighbours = [self.hosts[host][0] for host in cube.neighbours() if is_lowest]
@@ -85,7 +85,9 @@ class Member:
         self.comm = Communicator(
             self.rank, self.hosts, world, mesh.file, offset, context, mesh.options, wake_fd
         )
-        connect = partial(_connect_for_data, mesh, context, world, self.rank, set(self.local))
+        connect = self._connect = partial(
+            _connect_for_data, mesh, context, world, self.rank, set(self.local)
+        )
         self.executor = Executor(self.comm, mesh.options, self.name, timeout, connect, done_fd)
         self.failure = FailureReport(self.name, self.comm)
         self.connections: dict[Route, Connection] = {}
@@ -97,21 +99,27 @@ class Member:
         self._inquiry: _Inquiry | None = None
         self._agreement: Agreement | None = None
         self._has_crashed = self._has_told_dropped = False
-        with mesh.lock:
-            mesh.add(context, self)
+
+    def start(self) -> None:
+        """Begins to take messages, and connects to the neighbours. It may be called again."""
+        with self.mesh.lock:
             shutdown.open_groups.add(self)
-            connect(self._neighbours)
+            self.mesh.add(self.context, self)
+            self._connect(self._neighbours)
             for rank in self._neighbours:
                 if rank > self.rank:
-                    mesh.connect(Route(Purpose.CONTROL, 0, world[rank]))
+                    self.mesh.connect(Route(Purpose.CONTROL, 0, self.world[rank]))
 
     def derive_context(self, *words: object) -> int:
         digest = hashlib.sha256(repr((self.context, *words)).encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
 
-    def check(self) -> None:
+    def check_process(self) -> None:
         if self._generation != fork.current_generation():
             raise ClosedError(f"{self.name} belongs to the process that this one forked from")
+
+    def check(self) -> None:
+        self.check_process()
         if self.comm.is_closed:
             raise ClosedError(f"{self.name} is closed")
 
@@ -169,6 +177,10 @@ class Member:
                 f"dead, and {spell_ranks(absent)} did not come within {seconds_in(timeout)} s"
             )
             raise with_ranks(GroupTimeoutError(text), absent)
+        # A call that waits for a dropped rank must not write to its arrays when that rank comes.
+        self.comm.revoke(FaultKind.SHRINKS, [self.rank], self.comm.finished + 1)
+        self.tell_neighbours()
+        self.executor.finish_posted()
         return decision
 
     def close(self, has_crashed: bool) -> None:
@@ -176,10 +188,9 @@ class Member:
             shutdown.open_groups.discard(self)
             return
         with self.mesh.lock:
-            if self.comm.is_closed:
-                return
-            self._has_crashed = has_crashed
-            self.comm.close(has_crashed)
+            if not self.comm.is_closed:
+                self._has_crashed = has_crashed
+                self.comm.close(has_crashed)
             self.tell_neighbours()
         self.event.ring()
         self._leave()
@@ -189,17 +200,13 @@ class Member:
         if not self.executor.stop():
             return
         with self.mesh.lock:
-            if self.comm.has_left:
-                return
             self.failure.detach()
-            self.comm.leave()
-            shutdown.open_groups.discard(self)
-            decision = self._agreement and self._agreement.decision
-            self._agreement = None
+            if not self.comm.has_left:
+                self.comm.leave()
+            decision = None if self._agreement is None else self._agreement.decision
         self.event.ring()
-        self.mesh.remove(
-            self.context, Decide(decision) if decision else Closed(), self._has_crashed
-        )
+        self.mesh.remove(self.context, decision, self._has_crashed)
+        shutdown.open_groups.discard(self)
 
     def tell_neighbours(self) -> None:
         with self.mesh.lock:
@@ -255,6 +262,7 @@ class Member:
             return
         if isinstance(outcome, Connection):
             self.connections[route] = outcome
+            outcome._source().label = f"{self.name}: the connection to rank {rank}"
             if route.purpose == Purpose.DATA:
                 self._unattached[rank] = outcome
                 self._attach()
@@ -270,12 +278,12 @@ class Member:
             if rank not in self._neighbours or self.mesh.is_connected(self.world[rank]):
                 self.comm.attach(rank, self._unattached.pop(rank)._source())
 
-    def on_loss(self, number: int, is_clean: bool) -> None:
+    def on_loss(self, number: int, is_clean: bool, is_needed: bool) -> None:
         rank = self._ranks.get(number)
         if rank is None:
             return
         self._fail_connection(rank, is_clean)
-        if rank in self._neighbours:
+        if is_needed or rank in self._neighbours:
             kind = FaultKind.CLOSED if is_clean else FaultKind.LOST
             self._losses.setdefault(rank, (time.monotonic() + _LOSS_DELAY, kind))
 

@@ -18,13 +18,13 @@ from pinwire._api.connection import Connection
 from pinwire._api.group import messages
 from pinwire._api.group.bootstrap import Formed
 from pinwire._api.group.dial import DialFailure, dial
-from pinwire._api.group.messages import Control, Hello
+from pinwire._api.group.messages import Control, Hello, Membership
 from pinwire._api.wait import Waitable, wait
 from pinwire._linux.poller import EventFd
 from pinwire._log import log
 from pinwire._options import Options
 from pinwire._util.deadline import Deadline
-from pinwire._util.interrupts import suppress
+from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire._util.unpatched import RLock, select, start_thread
 from pinwire.errors import ClosedError, PeerClosedError, PinwireError
 
@@ -51,7 +51,9 @@ class Client(Protocol):
 
     def on_message(self, rank: int, message: Control) -> None: ...
     def on_connection(self, route: Route, outcome: Connection | Exception) -> None: ...
-    def on_loss(self, rank: int, is_clean: bool) -> None: ...
+    def on_loss(self, rank: int, is_clean: bool, is_needed: bool) -> None:
+        """`is_needed` says that a collective of this group is waiting for a connection to it."""
+
     def tick(self) -> float:
         """Does what is due, and returns the seconds until it wants the next tick."""
 
@@ -83,7 +85,8 @@ class Mesh:
         self.lock, self.wakeup = RLock(), ReadyEvent()
         self._token, self._listener = formed.token, formed.listener
         self._clients: dict[int, Client] = {}
-        self._answers: dict[int, Control] = {}  # for the groups that this process has closed
+        # The groups that this process has closed, each with the one that it was shrunk to, if any.
+        self._closed: dict[int, Membership | None] = {}
         self._early: dict[int, deque[tuple[int, Control]]] = {}  # for those that it has yet to make
         self._dials: dict[Route, Generator[None, None, Connection | DialFailure]] = {}
         self._dialled_at = 0.0
@@ -91,7 +94,7 @@ class Mesh:
         self._links: dict[Route, Connection] = {}
         self._control: dict[Connection, int] = {}
         self._unsent: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=_MAX_UNSENT))
-        self._closers: dict[Closer, Deadline] = {}
+        self._closers: dict[Closer, tuple[Deadline, bool]] = {}  # and whether it is the user's
         self._gone: set[int] = set()
         self._has_thread = self._is_closed = False
 
@@ -107,16 +110,16 @@ class Mesh:
                 start_thread(self._run, "pinwire-mesh")
                 self._has_thread = True
 
-    def remove(self, context: int, answer: Control, has_crashed: bool) -> None:
+    def remove(self, context: int, shrunk: Membership | None, has_crashed: bool) -> None:
         """Closes a group's connections and, after the last group, all else.
 
         It waits only until the peers' kernels have what was sent.
         """
         with self.lock:
-            self._answers[context] = answer
-            del self._clients[context]
+            self._closed[context] = shrunk
+            self._clients.pop(context, None)
             self._is_closed = not self._clients
-            closing = []
+            closing: dict[Connection, bool] = {}
             for route in [
                 route for route in self._dials if self._is_closed or route.context == context
             ]:
@@ -128,15 +131,16 @@ class Mesh:
                 if has_crashed and route.purpose == Purpose.USER:
                     conn._abort()
                 elif route.purpose != Purpose.CONTROL:
-                    closing.append(conn)
+                    closing[conn] = route.purpose == Purpose.USER
             if self._is_closed:
                 self._listener.close()
-                closing += [*self._control, *self._greeting]
+                closing |= dict.fromkeys([*self._control, *self._greeting], False)
                 self._control, self._greeting = {}, []
             closers = {
                 Closer(conn._source()).__enter__(): conn for conn in closing if not conn.closed
             }
-            self._closers |= dict.fromkeys(closers, Deadline(_CLOSE_TIMEOUT))
+            for closer, conn in closers.items():
+                self._closers[closer] = Deadline(_CLOSE_TIMEOUT), closing[conn]
             flushed = [closer for closer, conn in closers.items() if conn._source().idle]
             self.wakeup.event.ring()
         deadline = Deadline(_FLUSH_TIMEOUT)
@@ -147,7 +151,7 @@ class Mesh:
 
     def is_gone(self, rank: int) -> bool:
         """Whether the rank is known to have died, or to have closed all its groups."""
-        is_local = self.entries[rank].owner == self.entries[self.rank].owner
+        is_local = self.entries[rank].host == self.entries[self.rank].host
         return rank in self._gone or (is_local and self.file.is_dead(rank))
 
     def is_connected(self, rank: int) -> bool:
@@ -234,7 +238,7 @@ class Mesh:
             if route.purpose == Purpose.USER:
                 # If both ranks dial at once, the higher one's connection is kept.
                 yields = route in self._dials and self.rank > route.rank
-                is_kept = not (yields or route in self._links or route.context in self._answers)
+                is_kept = not (yields or route in self._links or route.context in self._closed)
                 conn.send(is_kept, timeout=0)
                 if not is_kept:
                     return
@@ -266,7 +270,9 @@ class Mesh:
             if outcome is DialFailure.GONE:
                 self._gone.add(route.rank)
             self._unsent.pop(route.rank, None)
-            self._report_loss(route.rank, False)
+            self._report_loss(
+                route.rank, False, route.context if route.purpose == Purpose.DATA else 0
+            )
         elif route not in self._links:
             # Either its own connection is on its way, or it has closed the group and says so.
             self.send(route.rank, route.context, messages.Ping(False))
@@ -276,7 +282,7 @@ class Mesh:
             self._control[conn] = route.rank
             self._links.setdefault(route, conn)
             self._flush(route.rank)
-        elif route.context not in self._answers and self._links.setdefault(route, conn) is conn:  # noqa: SIM102
+        elif route.context not in self._closed and self._links.setdefault(route, conn) is conn:  # noqa: SIM102
             if client := self._clients.get(route.context):
                 client.on_connection(route, conn)
 
@@ -303,18 +309,24 @@ class Mesh:
     def _deliver(self, rank: int, context: int, message: Control) -> None:
         if client := self._clients.get(context):
             client.on_message(rank, message)
-        elif context not in self._answers:
+        elif context not in self._closed:
             self._early.setdefault(context, deque(maxlen=_MAX_UNSENT)).append((rank, message))
         elif isinstance(message, messages.Ping | messages.Prepare | messages.Accept):
-            self.send(rank, context, self._answers[context])
+            if shrunk := self._closed[context]:
+                self.send(rank, context, messages.Decide(shrunk))
+            self.send(rank, context, messages.Closed())
 
-    def _report_loss(self, rank: int, is_clean: bool) -> None:
-        for client in list(self._clients.values()):
-            client.on_loss(rank, is_clean)
+    def _report_loss(self, rank: int, is_clean: bool, needed_by: int = 0) -> None:
+        for context, client in list(self._clients.items()):
+            client.on_loss(rank, is_clean, context == needed_by)
 
     def _finish_closing(self) -> None:
-        for closer, deadline in list(self._closers.items()):
+        for closer, (deadline, is_users) in list(self._closers.items()):
             if closer.is_over() or not deadline.left():
                 self._closers.pop(closer, None)
-                with suppress(TimeoutError, PinwireError):
+                try:
                     closer.__exit__(None, None, None)
+                except (TimeoutError, PinwireError) as error:
+                    reraise_interrupt(error)
+                    if is_users:
+                        log.warning("as its group closed: %s", error)

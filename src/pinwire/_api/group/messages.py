@@ -19,6 +19,7 @@ class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
 class Apply(Message, frozen=True):
     rank: Rank
     size: int
+    transport: str
 
 
 class Admit(Message, frozen=True):
@@ -30,10 +31,10 @@ class Refuse(Message, frozen=True):
 
 
 class Entry(Message, frozen=True):
-    """How to reach a rank, and which rank made the shared memory of its host."""
+    """How to reach a rank, and the random number that names the shared memory of its host."""
 
     address: str
-    owner: Rank
+    host: Count
     may_pickle: bool
 
 

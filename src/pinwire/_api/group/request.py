@@ -8,7 +8,7 @@ from pinwire._api.request import Request
 from pinwire._coll.collective import Collective
 from pinwire._coll.names import Kind
 from pinwire._linux.poller import EventFd
-from pinwire._util.deadline import Timeout, check_timeout, seconds_in
+from pinwire._util.deadline import Timeout, check_timeout
 from pinwire._util.unpatched import RLock
 
 
@@ -33,7 +33,9 @@ class CollectiveRequest(Request):
         member = self._member
         if member is not None and not member.executor.wait(self._collective, timeout):
             name = f"i{self._kind.name.lower()}"
-            raise TimeoutError(f"{member.name}: {name} did not end in {seconds_in(timeout)} s")
+            raise TimeoutError(
+                f"{member.name}: {name} did not end in {check_timeout(timeout):.6g} s"
+            )
         self._member = None
         if self._collective.ending:
             raise self._explain(self._collective.ending, self._kind)
@@ -58,6 +60,10 @@ class CollectiveRequest(Request):
         from pinwire._api.aio import reactor  # so that `import pinwire` need not load asyncio
 
         return reactor.result_of(self).__await__()
+
+    def __repr__(self) -> str:
+        state = "finished" if self._collective.has_ended else "pending"
+        return f"<pinwire.Request for i{self._kind.name.lower()}, {state}>"
 
     def _ready(self) -> bool:
         return self.done()
