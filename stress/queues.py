@@ -39,7 +39,7 @@ class Round:
 
     def __init__(self, dice, tally):
         self.dice, self.tally = dice, tally
-        self.queue, self.lends = mp.Queue(dice.choice([0, 1, 8])), dice.random() < 0.25
+        self.queue, self.lends = mp.JoinableQueue(dice.choice([0, 1, 8])), dice.random() < 0.25
         rows = 2 * SEATS + EVENTS_IN_A_ROUND
         self.finished = shared(rows, np.int64)  # how many puts or gets have returned
         self.received = shared(rows * MAX_ITEMS).reshape(rows, -1)
@@ -81,6 +81,7 @@ class Round:
             for producer, number, array, _ in filter(None, [item, kept[place]]):
                 expect((array == producer * MAX_ITEMS + number).all(), "a torn or changed array")
             kept[place] = item
+            self.queue.task_done()
 
     def await_progress(self, when):
         rows = [row for row, role in enumerate(self.roles) if role == "consume"]
@@ -111,11 +112,15 @@ class Round:
     def end(self):
         self.is_over[0] = True
         for role in "produce", "consume":
-            for _ in range(SEATS if role == "consume" else 0):
-                self.queue.put(None, timeout=PATIENCE)
+            if role == "consume":
+                self.queue.join(PATIENCE)
+                joined_at = self.finished.copy()
+                for _ in range(SEATS):
+                    self.queue.put(None, timeout=PATIENCE)
             for process in [one for row, one in self.seated.items() if self.roles[row] == role]:
                 process.join(PATIENCE)
                 expect(process.exitcode == 0, f"a {role}r failed or hung at the end")
+        expect((self.finished == joined_at).all(), "join returned too soon")
         lost = 0
         for row in [row for row, role in enumerate(self.roles) if role == "produce"]:
             received, put = self.received[row], self.finished[row]
@@ -127,7 +132,7 @@ class Round:
         expect(self.queue.empty() and not self.queue.qsize(), "the count is wrong")
         expect(resident(self.queue) < 64 * MIB, "the drained queue keeps its memory")
         self.tally["items lost with a consumer"] += lost
-        self.queue.close()
+        self.queue = None
 
 
 def double(array):

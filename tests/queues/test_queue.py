@@ -146,6 +146,31 @@ def test_an_item_that_cannot_be_pickled_or_unpickled_fails_alone():
         items.task_done()
 
 
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_join_waits_for_every_task_but_those_of_a_killed_consumer(wire, is_killed):
+    def take_one():
+        tasks.get()
+        if is_killed:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def assert_unfinished():
+        with pytest.raises(TimeoutError):
+            tasks.join(0.01)
+
+    tasks = mp.JoinableQueue()
+    tasks.put(1)
+    tasks.put(2)
+    wire.fork(take_one).finish(-signal.SIGKILL if is_killed else 0)
+    assert_unfinished()
+    tasks.get()
+    assert_unfinished()
+    tasks.task_done()
+    if not is_killed:  # it may have passed its task on
+        assert_unfinished()
+        tasks.task_done()
+    tasks.join(0)
+
+
 def test_a_closed_queue_refuses_use_here_and_serves_the_others(wire):
     def close():
         items.put("before")

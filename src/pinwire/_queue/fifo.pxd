@@ -3,6 +3,7 @@ from pinwire._protocol.channel cimport Spin
 from pinwire._queue.items.encoding cimport Encoded
 from pinwire._queue.memory.header cimport Block
 from pinwire._queue.memory.heap cimport Heap
+from pinwire._queue.tasks cimport Tally
 
 cdef class Fifo:
     cdef Heap heap
@@ -12,6 +13,8 @@ cdef class Fifo:
     cdef object mailbox
     cdef Spin spinning
     cdef Block* receipt
+    cdef Tally tally
+    cdef object leave_tally
     cdef public uint32_t last_tag
 
     cdef int join_if_new(self) except -1
@@ -20,6 +23,7 @@ cdef class Fifo:
     cdef uint32_t store(self, Encoded item) except 0
     cdef uint32_t store_lending(self, object value) except 0
     cdef int publish(self, uint32_t block_id, int64_t deadline, int peer) except -1
+    cdef uint32_t try_take(self) except? 0
     cdef uint32_t take(self, int64_t deadline, int peer) except? 0
     cdef object load(self, uint32_t block_id)
     cdef int poll(self, int64_t deadline, int peer) except -1

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from multiprocessing.util import Finalize
 
 import cython
 from cython import NULL, address, bint, cast, pointer
@@ -9,16 +10,16 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import load, load64, store, store64
 from cython.cimports.pinwire._protocol.progress import spin
-from cython.cimports.pinwire._queue import doorbell, waiting
+from cython.cimports.pinwire._queue import doorbell, tasks, waiting
 from cython.cimports.pinwire._queue.event import notify, notify_all
 from cython.cimports.pinwire._queue.items import decoding, encoding
 from cython.cimports.pinwire._queue.items.encoding import Encoded
 from cython.cimports.pinwire._queue.memory import linked_list, reclaim
 from cython.cimports.pinwire._queue.memory.header import (
     FREE,
+    RECORD_BITS,
     TAKEN,
     Block,
-    compare_and_swap,
     make_state,
 )
 from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, data_of
@@ -26,6 +27,7 @@ from cython.cimports.pinwire._queue.memory.lease import close_heap
 from cython.cimports.pinwire._queue.memory.segment import Segment
 from cython.cimports.pinwire._queue.waiting import ALL_DONE, HUNG_UP, ITEM, READY, ROOM, wait
 
+from pinwire._options import resolve
 from pinwire._queue.descriptor import Descriptor
 from pinwire._queue.items.shared_arrays import Loans
 
@@ -49,12 +51,16 @@ class Fifo:
         heap: Heap = Heap.__new__(Heap)
         heap.segment, heap.header, heap.users = segment, segment.root.headers + self.side, 1
         self.heap = heap
-        spin.set_limit(address(self.spinning), spin.MEASURED_LIMIT)
+        seconds = resolve({}).spin
+        longest = spin.MEASURED_LIMIT if seconds is None else int(min(seconds, 0.05) * 1e9)
+        spin.set_limit(address(self.spinning), longest)
 
     def __reduce__(self) -> tuple:
         return Fifo, (self.heap.segment, self.side, self.mailbox, self.doorbell)
 
     def __dealloc__(self) -> None:
+        if self.leave_tally is not None:
+            self.leave_tally()  # which does nothing in a forked child
         if self.heap is not None:
             close_heap(self.heap)
 
@@ -65,7 +71,7 @@ class Fifo:
     def join_if_new(self) -> cython.int:
         segment = self.heap.segment
         if segment.generation != fork.generation:
-            self.receipt = NULL
+            self.receipt, self.tally, self.leave_tally = NULL, None, None
             segment.join(segment.new_member())
         return 0
 
@@ -133,11 +139,21 @@ class Fifo:
         notify(address(self.heap.header.not_empty), 1)
         return 1
 
+    def try_take(self) -> uint32_t:
+        if not self.heap.header.counts_tasks:
+            return linked_list.take(self.heap)
+        if self.tally is None:
+            tally = tasks.open_tally(self.heap)
+            finalizer = Finalize(None, cast(object, tally).leave, exitpriority=0)
+            if self.tally is None:  # or another thread came first
+                self.tally, self.leave_tally = tally, finalizer
+        return self.tally.take()
+
     def take(self, deadline: int64_t, peer: cython.int) -> uint32_t:
         """Returns the oldest item's block, or 0 at the deadline."""
         heap = self.heap
         self.join_if_new()
-        block_id = linked_list.take(heap)
+        block_id = self.try_take()
         while not block_id:
             if load(address(heap.header.is_watched)):
                 doorbell.settle(heap, self.doorbell_fd)
@@ -146,7 +162,7 @@ class Fifo:
                 raise EOFError
             if outcome != READY:
                 return 0
-            block_id = linked_list.take(heap)
+            block_id = self.try_take()
         if heap.header.max_bytes:
             notify_all(address(heap.header.not_full))
         elif heap.header.max_items:
@@ -209,20 +225,16 @@ class Fifo:
         notify_all(address(self.heap.header.not_empty))
         notify_all(address(self.heap.header.not_full))
 
+    def count_tasks(self) -> None:
+        self.heap.header.counts_tasks = True
+
     def finish_task(self) -> bool:
         """Returns False if every item that was ever put has been reported as done already."""
-        done: pointer[uint64_t] = address(self.heap.header.tasks_done)
-        while True:
-            seen = load64(done)
-            if cast(uint32_t, seen) == linked_list.appended(self.heap):
-                return False
-            if compare_and_swap(done, seen, seen + 1):
-                break
-        if cast(uint32_t, seen + 1) == linked_list.appended(self.heap):
-            notify_all(address(self.heap.header.all_done))
-        return True
+        self.join_if_new()
+        return cast(bint, tasks.finish(self.heap, self.tally))
 
     def await_tasks(self, timeout: object) -> bool:
+        self.join_if_new()
         deadline = waiting.read_deadline(timeout)
         return wait(self.heap, address(self.spinning), ALL_DONE, deadline, -1) == READY
 
@@ -234,7 +246,8 @@ class Fifo:
     def work_as(self, member: uint32_t) -> None:
         """From now on a block of this process's, its receipt, has the tag of its latest item."""
         self.heap.segment.join(member)
-        self.receipt = block_of(self.heap, reclaim.allocate(self.heap, 1))
+        self.receipt = block_of(self.heap, reclaim.claim(self.heap, RECORD_BITS))
+        self.receipt.tag = 0
         store64(address(self.receipt.state), make_state(TAKEN, self.heap.segment.member, 0))
 
     def tags_taken_by(self, member: uint32_t) -> list:

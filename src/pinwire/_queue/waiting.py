@@ -20,6 +20,7 @@ from cython.cimports.pinwire._linux.syscalls import (
 from cython.cimports.pinwire._protocol.channel import Spin
 from cython.cimports.pinwire._protocol.progress import spin
 from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
+from cython.cimports.pinwire._queue import tasks
 from cython.cimports.pinwire._queue.event import notify, prepare_wait
 from cython.cimports.pinwire._queue.memory import linked_list, reclaim
 from cython.cimports.pinwire._queue.memory.header import Header
@@ -112,7 +113,7 @@ def has_come(heap: Heap, awaited: cython.int, watch: pointer[Watch]) -> cython.i
         return not linked_list.is_full(heap)
     watch.word, watch.event = address(header.tasks_done), address(header.all_done)
     watch.value = load64(watch.word)
-    return cast(uint32_t, watch.value) == linked_list.appended(heap)
+    return tasks.are_done(heap)
 
 
 @cython.cfunc

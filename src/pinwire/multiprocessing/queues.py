@@ -123,6 +123,7 @@ class JoinableQueue(Queue, _standard.JoinableQueue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         Queue.__init__(self, maxsize)
         self._tasks = self._open_fifo()  # `task_done` and `join` go on working after `close`
+        self._tasks.count_tasks()
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
@@ -134,7 +135,7 @@ class JoinableQueue(Queue, _standard.JoinableQueue):  # type: ignore[type-arg]
             raise ValueError("task_done() called too many times")
 
     def join(self, timeout: Timeout = None) -> None:
-        """Waits until there has been a `task_done` for every item, or raises `TimeoutError`."""
+        """Waits until every item has had its `task_done` or been lost with a killed consumer."""
         if not self._tasks.await_tasks(timeout):
             raise TimeoutError(f"the queue still had unfinished tasks after {timeout} s")
 

@@ -11,6 +11,7 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
 cdef enum:
     PAGE = 4096
     MIN_BITS = 7          # size class n has blocks of 2**n bytes
+    RECORD_BITS = 6       # this class holds no items: only its `Block`s are used
     SIZE_CLASSES = 47
     EXTENTS = 25          # extent n of a size class has the blocks numbered from 2**n to 2**(n+1)
     GROUP = 64            # the number of the first small block, and how many give up pages together
@@ -75,7 +76,8 @@ cdef struct Header:
     uint32_t max_items
     uint32_t is_watched
     uint32_t keeps_taken  # what a dead member had taken stays until someone asks for it
-    char after_settings[92]
+    uint32_t counts_tasks
+    char after_settings[88]
     Node first
     char after_first[112]
     SizeClass classes[<int>SIZE_CLASSES]

@@ -4,6 +4,7 @@ from pinwire._queue.memory.heap cimport Heap
 cdef enum:
     MAX_IDLE_BYTES = 48 << 20  # what a drained queue keeps for its next items
 
+cdef uint32_t claim(Heap heap, uint32_t bits) except 0
 cdef uint32_t allocate(Heap heap, uint64_t size) except 0
 cdef int release(Heap heap, uint32_t block_id) except -1
 cdef int recover(Heap heap, uint32_t block_id) except -1

@@ -37,16 +37,22 @@ from pinwire._util.interrupts import reraise_interrupt
 MIN_RELEASED = cython.declare(int64_t, 2 << 20)
 
 
-def allocate(heap: Heap, size: uint64_t) -> uint32_t:
-    """Returns the id of a block with pages for `size` bytes, which this process owns."""
-    bits: uint32_t = floor_log2(size - 1) + 1 if size > 1 << MIN_BITS else MIN_BITS
-    if bits >= SIZE_CLASSES:
-        raise MemoryError(f"cannot allocate {size} bytes of shared memory for a queue")
+def claim(heap: Heap, bits: uint32_t) -> uint32_t:
+    """Returns the id of a block of that class, which this process owns."""
     block_id = heap.claim(bits)
     while not block_id:
         if not recover_class(heap, bits):
             heap.grow(bits)
         block_id = heap.claim(bits)
+    return block_id
+
+
+def allocate(heap: Heap, size: uint64_t) -> uint32_t:
+    """Returns the id of a block with pages for `size` bytes, which this process owns."""
+    bits: uint32_t = floor_log2(size - 1) + 1 if size > 1 << MIN_BITS else MIN_BITS
+    if bits >= SIZE_CLASSES:
+        raise MemoryError(f"cannot allocate {size} bytes of shared memory for a queue")
+    block_id = claim(heap, bits)
     block: pointer[Block] = block_of(heap, block_id)
     block.size, block.tag = size, 0
     if block.committed < size:
