@@ -55,6 +55,7 @@ EXPECTED_FAILURES = {
     "test_missing_fd_transfer": _ONLY_FOR_WAITING,
     "test_queue_feeder_donot_stop_onexc": _NO_FEEDER,
     "test_queue_feeder_on_queue_feeder_error": _NO_FEEDER,
+    "test_ignore": "a listed difference: a large send does not wait, so its sender may be gone",
     "test_closed_queue_empty_exceptions": "a listed difference: empty() answers after close()",
     "test_python_finalization_error": "a listed difference: no feeder thread, so none can fail",
 }
@@ -124,7 +125,7 @@ def run(method, pattern):
     """Returns whether the tests did as expected."""
     importlib.import_module("test.support").verbose = 0
     multiprocessing.set_start_method(method)
-    multiprocessing.set_forkserver_preload(["support.cpython", "test._test_multiprocessing"])
+    multiprocessing.set_forkserver_preload(["pinwire.multiprocessing", "test._test_multiprocessing"])
     tests = {test: group for group, test in load(method) if pattern in test.id()}
     result = Result(unittest.runner._WritelnDecorator(sys.stdout), False, 0)
     unittest.TestSuite(list(tests)).run(result)
