@@ -125,7 +125,9 @@ def run(method, pattern):
     """Returns whether the tests did as expected."""
     importlib.import_module("test.support").verbose = 0
     multiprocessing.set_start_method(method)
-    multiprocessing.set_forkserver_preload(["pinwire.multiprocessing", "test._test_multiprocessing"])
+    multiprocessing.set_forkserver_preload(
+        ["pinwire.multiprocessing", "test._test_multiprocessing"]
+    )
     tests = {test: group for group, test in load(method) if pattern in test.id()}
     result = Result(unittest.runner._WritelnDecorator(sys.stdout), False, 0)
     unittest.TestSuite(list(tests)).run(result)

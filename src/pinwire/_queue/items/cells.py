@@ -55,13 +55,13 @@ class CellLoan:
             unlock(address(arenas.guard))
 
 
-def lend(place: uint64_t) -> CellLoan | None:
+def lend(addr: uint64_t) -> CellLoan | None:
     """Lends the cell at that address, which the caller holds. Returns None if it cannot."""
     made: CellLoan = CellLoan.__new__(CellLoan)
     loan: pointer[Loan] = NULL
     fd: cython.int = -1
     lock(address(arenas.guard))
-    cell: pointer[Cell] = arenas.find(cast(p_char, place))
+    cell: pointer[Cell] = arenas.find(cast(p_char, addr))
     ledger: pointer[Ledger] = exported.open_ledger() if cell != NULL else NULL
     if ledger != NULL:
         made.ledger, made.arena, made.generation = ledger, cell.arena, fork.generation
@@ -80,13 +80,13 @@ def lend(place: uint64_t) -> CellLoan | None:
     return made
 
 
-def bequeath(place: uint64_t) -> tuple | None:
+def bequeath(addr: uint64_t) -> tuple | None:
     """Returns the descriptor, address and length of the arena at that address, for a new process.
 
     As after a fork, the cells that are in use there now will never be reused.
     """
     lock(address(arenas.guard))
-    cell: pointer[Cell] = arenas.find(cast(p_char, place))
+    cell: pointer[Cell] = arenas.find(cast(p_char, addr))
     unlock(address(arenas.guard))
     if cell == NULL:
         return None
