@@ -21,7 +21,8 @@ def state():
     spaces = [vars(module) for module in modules]
     spaces += [vars(kind) for space in spaces for kind in space.values() if isinstance(kind, type)]
     spaces += context._concrete_contexts, reduction.ForkingPickler._extra_reducers
-    return [dict(space) for space in [*spaces, copyreg.dispatch_table]], os.listdir("/proc/self/task")
+    threads = os.listdir("/proc/self/task")
+    return [dict(space) for space in [*spaces, copyreg.dispatch_table]], threads
 
 names = {name for name in sys.modules if name.startswith(("multiprocessing", "concurrent"))}
 before = state()

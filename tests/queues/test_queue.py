@@ -64,6 +64,28 @@ def test_each_item_of_many_producers_reaches_one_consumer_in_order(wire, maxsize
     assert everything == [(name, number) for name in range(3) for number in range(count)]
 
 
+def test_threads_share_a_queue():
+    def produce(first):
+        for number in range(first, first + 100):
+            items.put(np.full([1, 20_000, 600_000][number % 3], number))
+
+    def consume():
+        return [int(array[-1]) for array in iter_arrays() if (array == array[0]).all()]
+
+    def iter_arrays():
+        while (array := items.get()) is not None:
+            yield array
+
+    items = mp.Queue(4)
+    consumers = [in_thread(consume) for _ in range(2)]
+    for producer in [in_thread(produce, first) for first in (0, 100)]:
+        producer.result(PATIENCE)
+    for _ in consumers:
+        items.put(None)
+    got = [number for consumer in consumers for number in consumer.result(PATIENCE)]
+    assert sorted(got) == list(range(200))
+
+
 def test_an_item_outlives_its_producer_and_precedes_any_later_one(wire):
     def produce(number):
         items.put((number, pattern(MIB, number)))
@@ -118,9 +140,9 @@ def test_a_full_queue_makes_put_wait():
 
 
 def test_bad_arguments_name_their_fault():
-    with pytest.raises(TypeError, match="timeout must be a number.*got str"):
+    with pytest.raises(TypeError, match=r"timeout must be a number.*got str"):
         mp.Queue().get(timeout="1")
-    with pytest.raises(ValueError, match="timeout must be.*nan"):
+    with pytest.raises(ValueError, match=r"timeout must be.*nan"):
         mp.Queue().put(1, timeout=float("nan"))
     with pytest.raises(TypeError, match="integer"):
         mp.Queue(1.5)

@@ -14,6 +14,7 @@ from support.stage import MIB, Flag, pattern, same
 
 import pinwire
 import pinwire.multiprocessing as mp
+from pinwire._queue.items import shared_arrays
 
 
 def filled(size, seed=0):
@@ -113,21 +114,30 @@ def test_arrays_are_copied_once_the_socket_is_full():
     assert not arrays[0].flags.writeable
 
 
+def test_arrays_beyond_the_limits_on_views_are_copied(monkeypatch):
+    items, arrays = mp.Queue(), [filled(100, seed) for seed in range(260)]
+    items.put(arrays, copy=False)
+    got = items.get()
+    assert all(map(same, got, arrays))
+    assert [array.flags.writeable for array in got] == [False] * 250 + [True] * 10
+    monkeypatch.setattr(shared_arrays, "MAX_BORROWED", 250)
+    items.put(arrays[0], copy=False)
+    copy = items.get()
+    assert copy.flags.owndata and same(copy, arrays[0])
+
+
 def test_arguments_of_a_process_stay_shared(context):
     shared, private = pinwire.empty((4, 4)), np.zeros(4)
     shared[:] = 0
     method = context.get_start_method()
-    for target, args in [
-        (queue_users.fill, (shared[1, ::2], 1)),
-        (queue_users.fill_in_a_child, (method, shared[2], 2)),
-        (queue_users.fill, (private, 3)),
-    ]:
-        child = context.Process(target=target, args=args)
-        child.start()
-        child.join(PATIENCE)
+    arguments = method, [shared[1, ::2], private], shared[2]
+    child = context.Process(target=queue_users.fill_and_pass_on, args=arguments)
+    child.start()
+    child.join(PATIENCE)
     with context.Pool(1, queue_users.keep, [shared[3]]) as pool:
         pool.apply(queue_users.fill_kept, [4])
-    assert shared.tolist() == [[0] * 4, [1, 0, 1, 0], [2] * 4, [4] * 4] and not private.any()
+    assert shared.tolist() == [[0] * 4, [1, 0, 1, 0], [2] * 4, [4] * 4]
+    assert not private.any()
 
 
 def test_the_standard_module_still_copies_them():

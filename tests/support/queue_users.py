@@ -34,8 +34,10 @@ def fill(array, value):
     array[...] = value
 
 
-def fill_in_a_child(method, array, value):
-    child = mp.get_context(method).Process(target=fill, args=(array, value))
+def fill_and_pass_on(method, own, passed):
+    for array in own:
+        fill(array, 1)
+    child = mp.get_context(method).Process(target=fill, args=(passed, 2))
     child.start()
     child.join()
 
