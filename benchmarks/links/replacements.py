@@ -27,4 +27,7 @@ class FasterFifo(Standard):
         """Its bound is in bytes."""
         import faster_fifo
 
-        return faster_fifo.Queue(maxsize * (item_size + 300))
+        queue = faster_fifo.Queue(maxsize * (item_size + 300))
+        # A get that has to enlarge this raises `Empty` if another consumer is quicker.
+        queue.reallocate_msg_buffer(item_size + 5000)
+        return queue
