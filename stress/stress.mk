@@ -1,6 +1,6 @@
 # make stress, or one run with its arguments: make stress-kills ARGS="--events 500"
 
-STRESS_RUNS := $(addprefix stress-,kills queues limits soak races fuzz sanitize)
+STRESS_RUNS := $(addprefix stress-,kills groups queues limits soak races fuzz sanitize)
 .PHONY: stress stress-crowds $(STRESS_RUNS)
 
 stress: stress-crowds $(STRESS_RUNS)

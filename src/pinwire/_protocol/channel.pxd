@@ -4,7 +4,7 @@ from pinwire._memory.array.layout cimport Piece
 from pinwire._memory.cache.lru cimport Stats
 from pinwire._memory.cache.mappings cimport IpcCache
 from pinwire._memory.device.copiers cimport Copier
-from pinwire._memory.host.arenas cimport Ledger
+from pinwire._memory.host.arenas cimport Borrower
 from pinwire._memory.host.imported cimport Bundle, Imports
 from pinwire._protocol.match_queue cimport List, Queue, Tag
 from pinwire._protocol.op cimport DEFERRED, PATHS, VIA_EAGER, VIA_INLINE, Envelope, Op
@@ -53,7 +53,7 @@ cdef struct SendSide:
     List outbox
     uint64_t credit
     bint owes_abort     # a send was withdrawn after its first frame
-    Ledger* ledger      # what the peer has been lent
+    Borrower* borrower      # what the peer has been lent
     Buffer rndv_sends   # the Op in each slot
     Buffer free_slots
     uint64_t rts_bytes  # the total header size of those sends

@@ -20,7 +20,7 @@ cdef struct Header:
 
 # The owner's record of one peer that reads its arenas. It outlives the connection for as long as a
 # loan or an arena refers to it.
-cdef struct Ledger:
+cdef struct Borrower:
     uint32_t references
     uint32_t ended
     uint32_t has_freed
@@ -31,7 +31,7 @@ cdef struct Ledger:
 # Counts how often one cell has been lent to one reader.
 cdef struct Loan:
     Loan* next
-    Ledger* ledger
+    Borrower* borrower
     uint32_t word
     uint32_t lent
 
@@ -71,7 +71,7 @@ cdef struct Arena:
     uint32_t words
     Loan* spare_loans
     uint64_t loans  # how many loans are in use
-    Buffer readers    # the ledgers of the peers that were sent this arena
+    Buffer readers    # a Borrower for each peer that was sent this arena
 
 cdef Mutex guard
 cdef uint64_t count  # the number of arenas, which may be read without the lock
@@ -89,7 +89,7 @@ cdef void note_fork() noexcept nogil
 cdef void forget_all() noexcept nogil
 
 cdef int take_pages(int fd, uint64_t offset, uint64_t length) noexcept nogil
-cdef void drop_ledger(Ledger* ledger) noexcept nogil
+cdef void drop_borrower(Borrower* borrower) noexcept nogil
 
 
 cdef inline void wake_pool(Header* header) noexcept nogil:

@@ -21,9 +21,9 @@ from cython.cimports.pinwire._memory.host.arenas import (
     HEADER_SIZE,
     HELD,
     Arena,
+    Borrower,
     Cell,
     Header,
-    Ledger,
 )
 from cython.cimports.pinwire._util.buffer import Buffer, extend, free_buffer
 from cython.cimports.posix import fcntl, mman
@@ -99,19 +99,19 @@ def strike(arena: pointer[Arena]) -> cython.void:
     by_address.size -= sizeof(p_void)
     count -= 1
     for index in range(arena.readers.size // sizeof(p_void)):
-        ledger = cast(pointer[pointer[Ledger]], arena.readers.data)[index]
-        notice = cast(pointer[uint64_t], extend(address(ledger.freed), 8))
+        borrower = cast(pointer[pointer[Borrower]], arena.readers.data)[index]
+        notice = cast(pointer[uint64_t], extend(address(borrower.freed), 8))
         if notice != NULL:
             notice[0] = arena.generation
-            store(address(ledger.has_freed), 1)
-        drop_ledger(ledger)
+            store(address(borrower.has_freed), 1)
+        drop_borrower(borrower)
 
 
-def drop_ledger(ledger: pointer[Ledger]) -> cython.void:
-    ledger.references -= 1
-    if not ledger.references:
-        free_buffer(address(ledger.freed))
-        free(ledger)
+def drop_borrower(borrower: pointer[Borrower]) -> cython.void:
+    borrower.references -= 1
+    if not borrower.references:
+        free_buffer(address(borrower.freed))
+        free(borrower)
 
 
 def commit(cell: pointer[Cell], most: uint64_t) -> cython.int:

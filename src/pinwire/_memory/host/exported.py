@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.host import arenas
-from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Cell, Ledger, Loan
+from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Borrower, Cell, Loan
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.unistd import close
@@ -25,67 +25,67 @@ from cython.cimports.posix.unistd import close
 last_mark = cython.declare(int64_t, 0)
 
 
-def open_ledger() -> pointer[Ledger]:
+def open_borrower() -> pointer[Borrower]:
     global last_mark
-    ledger = cast(pointer[Ledger], calloc(1, sizeof(Ledger)))
-    if ledger != NULL:
+    borrower = cast(pointer[Borrower], calloc(1, sizeof(Borrower)))
+    if borrower != NULL:
         last_mark += 1
-        ledger.references, ledger.mark = 1, last_mark
-    return ledger
+        borrower.references, borrower.mark = 1, last_mark
+    return borrower
 
 
-def end_ledger(ledger: pointer[Ledger]) -> cython.void:
-    ledger.ended = True
-    arenas.drop_ledger(ledger)
+def end_borrower(borrower: pointer[Borrower]) -> cython.void:
+    borrower.ended = True
+    arenas.drop_borrower(borrower)
 
 
-def has_arena(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
-    readers = cast(pointer[pointer[Ledger]], arena.readers.data)
+def has_arena(borrower: pointer[Borrower], arena: pointer[Arena]) -> bint:
+    readers = cast(pointer[pointer[Borrower]], arena.readers.data)
     for index in range(arena.readers.size // sizeof(p_void)):  # noqa: SIM110
-        if readers[index] == ledger:
+        if readers[index] == borrower:
             return True
     return False
 
 
-def add_reader(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+def add_reader(borrower: pointer[Borrower], arena: pointer[Arena]) -> bint:
     """Records that the peer has been sent the arena. Returns False if out of memory."""
-    readers = cast(pointer[pointer[Ledger]], arena.readers.data)
+    readers = cast(pointer[pointer[Borrower]], arena.readers.data)
     kept: uint64_t = 0
     for index in range(arena.readers.size // sizeof(p_void)):
         if readers[index].ended:
-            arenas.drop_ledger(readers[index])
+            arenas.drop_borrower(readers[index])
         else:
             readers[kept] = readers[index]
             kept += 1
     arena.readers.size = kept * sizeof(p_void)
-    added = cast(pointer[pointer[Ledger]], extend(address(arena.readers), sizeof(p_void)))
+    added = cast(pointer[pointer[Borrower]], extend(address(arena.readers), sizeof(p_void)))
     if added != NULL:
-        added[0] = ledger
-        ledger.references += 1
+        added[0] = borrower
+        borrower.references += 1
     return added != NULL
 
 
-def marked_descriptor(ledger: pointer[Ledger], arena: pointer[Arena]) -> cython.int:
+def marked_descriptor(borrower: pointer[Borrower], arena: pointer[Arena]) -> cython.int:
     """Returns a new, locked descriptor for the reader, or the arena's own if that fails."""
     path = cython.declare(cython.char[32])
     snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
     fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
-    if fd >= 0 and try_lock(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, ledger.mark) >= 0:
+    if fd >= 0 and try_lock(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, borrower.mark) >= 0:
         return fd
     if fd >= 0:
         close(fd)
-    ledger.unmarked = True
+    borrower.unmarked = True
     return arena.fd
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def has_left(ledger: pointer[Ledger], arena: pointer[Arena]) -> bint:
+def has_left(borrower: pointer[Borrower], arena: pointer[Arena]) -> bint:
     """True if the reader is sure never to see the arena again."""
-    if not ledger.ended or ledger.unmarked:
+    if not borrower.ended or borrower.unmarked:
         return False
-    return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, ledger.mark) == fcntl.F_UNLCK
+    return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, borrower.mark) == fcntl.F_UNLCK
 
 
 @cython.cfunc
@@ -99,27 +99,27 @@ def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int6
     return -1 if fcntl.fcntl(fd, command, address(request)) else request.l_type
 
 
-def lend(ledger: pointer[Ledger], cell: pointer[Cell]) -> pointer[Loan]:
+def lend(borrower: pointer[Borrower], cell: pointer[Cell]) -> pointer[Loan]:
     """Counts one more loan of the cell to this reader. Returns NULL if out of memory."""
     loan = cell.loans
-    while loan != NULL and loan.ledger != ledger:
+    while loan != NULL and loan.borrower != borrower:
         loan = loan.next
     if loan == NULL:
         collect(cell)  # otherwise a long-lived cell would keep a loan for every past reader
         loan = new_loan(cell.arena)
         if loan == NULL:
             return NULL
-        loan.ledger, loan.next, cell.loans = ledger, cell.loans, loan
-        ledger.references += 1
+        loan.borrower, loan.next, cell.loans = borrower, cell.loans, loan
+        borrower.references += 1
         cell.arena.loans += 1
     loan.lent += 1
     return loan
 
 
-def revoke(ledger: pointer[Ledger], cell: pointer[Cell]) -> cython.void:
+def revoke(borrower: pointer[Borrower], cell: pointer[Cell]) -> cython.void:
     """Undoes one `lend`, whose loan the reader will neither use nor return."""
     loan = cell.loans
-    while loan != NULL and loan.ledger != ledger:
+    while loan != NULL and loan.borrower != borrower:
         loan = loan.next
     if loan != NULL:
         loan.lent -= 1
@@ -152,13 +152,13 @@ def collect(cell: pointer[Cell]) -> bint:
         loan = link[0]
         returned = arena.header.returned + loan.word
         if load(returned) != loan.lent:
-            if not has_left(loan.ledger, arena):
-                awaited |= not loan.ledger.ended
+            if not has_left(loan.borrower, arena):
+                awaited |= not loan.borrower.ended
                 link = address(loan.next)
                 continue
             loan.lent = load(returned)
         link[0] = loan.next
-        arenas.drop_ledger(loan.ledger)
+        arenas.drop_borrower(loan.borrower)
         loan.next, arena.spare_loans = arena.spare_loans, loan
         arena.loans -= 1
     return not awaited
@@ -169,12 +169,12 @@ def write_off(cell: pointer[Cell]) -> cython.void:
     while cell.loans != NULL:
         loan = cell.loans
         cell.loans = loan.next
-        arenas.drop_ledger(loan.ledger)
+        arenas.drop_borrower(loan.borrower)
         free(loan)
 
 
-def take_freed(ledger: pointer[Ledger]) -> uint64_t:
+def take_freed(borrower: pointer[Borrower]) -> uint64_t:
     """Pops the generation of a destroyed arena for the peer to unmap. There must be one."""
-    ledger.freed.size -= 8
-    store(address(ledger.has_freed), cast(uint32_t, ledger.freed.size != 0))
-    return cast(pointer[uint64_t], ledger.freed.data + ledger.freed.size)[0]
+    borrower.freed.size -= 8
+    store(address(borrower.has_freed), cast(uint32_t, borrower.freed.size != 0))
+    return cast(pointer[uint64_t], borrower.freed.data + borrower.freed.size)[0]

@@ -35,11 +35,11 @@ from cython.cimports.posix.unistd import close
 def write_loans(channel: Channel, op: pointer[Op]) -> bint:
     """Writes the LEND frames. False until all are written; sets `op.error` if one never can be."""
     lock(address(arenas.guard))
-    if channel.sending.ledger == NULL:
-        channel.sending.ledger = exported.open_ledger()
+    if channel.sending.borrower == NULL:
+        channel.sending.borrower = exported.open_borrower()
     while op.send.lent_written < op.send.lent_count and not channel.pending_error:
         piece = op.send.lent + op.send.lent_written
-        if channel.sending.ledger == NULL:
+        if channel.sending.borrower == NULL:
             fail(channel, NO_MEMORY, b"the list of a reader's loans")
         elif piece.nbytes and not write_loan(channel, op, piece):
             break
@@ -54,7 +54,7 @@ def write_loans(channel: Channel, op: pointer[Op]) -> bint:
 @cython.exceptval(check=False)
 def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint:
     cell = arenas.find(piece.base)
-    if not exported.has_arena(channel.sending.ledger, cell.arena) and not write_arena(
+    if not exported.has_arena(channel.sending.borrower, cell.arena) and not write_arena(
         channel, cell.arena
     ):
         return False
@@ -64,7 +64,7 @@ def write_loan(channel: Channel, op: pointer[Op], piece: pointer[Piece]) -> bint
         return False
     word: uint32_t = arenas.NO_WORD
     if op.viewed:
-        loan = exported.lend(channel.sending.ledger, cell)
+        loan = exported.lend(channel.sending.borrower, cell)
         if loan == NULL:
             op.error = NO_LOAN
             return False
@@ -88,7 +88,7 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
     if frame == NULL:
         return False
-    fd = exported.marked_descriptor(channel.sending.ledger, arena)
+    fd = exported.marked_descriptor(channel.sending.borrower, arena)
     passed = channel.link.pass_descriptor(fd)
     if fd != arena.fd:
         close(fd)
@@ -97,7 +97,7 @@ def write_arena(channel: Channel, arena: pointer[Arena]) -> bint:
     frame.kind, frame.generation = wire.ARENA, arena.generation
     frame.base, frame.length = cast(uint64_t, arena.header), arena.length
     channel.link.commit(MESSAGES, sizeof(ArenaFrame))
-    if not exported.add_reader(channel.sending.ledger, arena):
+    if not exported.add_reader(channel.sending.borrower, arena):
         fail(channel, NO_MEMORY, b"the list of an arena's readers")
     return not channel.pending_error
 
@@ -108,17 +108,17 @@ def revoke_loans(channel: Channel, op: pointer[Op]) -> cython.void:
     for index in range(op.send.lent_written):
         cell = arenas.find(op.send.lent[index].base)
         if cell != NULL:
-            exported.revoke(channel.sending.ledger, cell)
+            exported.revoke(channel.sending.borrower, cell)
     unlock(address(arenas.guard))
 
 
 def write_freed(channel: Channel) -> cython.void:
     lock(address(arenas.guard))
-    while channel.sending.ledger.has_freed:
+    while channel.sending.borrower.has_freed:
         frame = cast(pointer[ArenaFrame], channel.link.reserve(MESSAGES, sizeof(ArenaFrame)))
         if frame == NULL:
             break
-        frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.sending.ledger)
+        frame.kind, frame.generation = wire.FREED, exported.take_freed(channel.sending.borrower)
         channel.link.commit(MESSAGES, sizeof(ArenaFrame))
     unlock(address(arenas.guard))
     channel.link.wake_peer_thread()  # an idle peer would keep the mapping
@@ -194,8 +194,8 @@ def end(channel: Channel) -> cython.void:
         channel.counters.ipc_stats = channel.receiving.imports.cache.stats
         channel.counters.ipc_stats.entries = channel.counters.ipc_stats.bytes = 0
     imported.close_imports(address(channel.receiving.imports))
-    if channel.sending.ledger != NULL:
+    if channel.sending.borrower != NULL:
         lock(address(arenas.guard))
-        exported.end_ledger(channel.sending.ledger)
-        channel.sending.ledger = NULL
+        exported.end_borrower(channel.sending.borrower)
+        channel.sending.borrower = NULL
         unlock(address(arenas.guard))

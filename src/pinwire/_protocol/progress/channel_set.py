@@ -163,10 +163,10 @@ def is_due(channel: Channel, which: cython.int) -> bint:
     if channel.devices.exported.size:
         channel.devices.audit_due = AUDIT_ON_TICK
         return True
-    if channel.sending.ledger == NULL:
+    if channel.sending.borrower == NULL:
         return False
     lock(address(arenas.guard))
-    has_freed: bint = channel.sending.ledger != NULL and channel.sending.ledger.has_freed
+    has_freed: bint = channel.sending.borrower != NULL and channel.sending.borrower.has_freed
     unlock(address(arenas.guard))
     return has_freed
 

@@ -63,8 +63,8 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
         elif channel.sending.outbox.first != NULL or channel.sending.owes_abort:
             send.write_messages(channel)
         if (
-            channel.sending.ledger != NULL
-            and channel.sending.ledger.has_freed
+            channel.sending.borrower != NULL
+            and channel.sending.borrower.has_freed
             and peer_state == link.OPEN
         ):
             shared_arrays.write_freed(channel)

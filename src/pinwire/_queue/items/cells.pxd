@@ -1,8 +1,8 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._memory.host.arenas cimport Arena, Header, Ledger
+from pinwire._memory.host.arenas cimport Arena, Header, Borrower
 
 cdef class CellLoan:
-    cdef Ledger* ledger
+    cdef Borrower* borrower
     cdef Arena* arena
     cdef uint32_t generation
     cdef uint32_t word

@@ -1,6 +1,6 @@
 """Lends cells of the shared heap to processes that have no connection to their owner.
 
-Each loan has a ledger and a locked descriptor of its own, since nobody knows who will get the item.
+Each loan has a `Borrower` and a locked descriptor of its own, since nobody knows who will get the item.
 The reader returns it through the arena's header. If the reader dies, the lock goes instead.
 """
 
@@ -13,7 +13,7 @@ from cython.cimports.pinwire._linux.atomics import add, load, lock, replace, unl
 from cython.cimports.pinwire._linux.memfd import map_shared
 from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory.host import arenas, exported
-from cython.cimports.pinwire._memory.host.arenas import HEADER_SIZE, Cell, Header, Ledger, Loan
+from cython.cimports.pinwire._memory.host.arenas import HEADER_SIZE, Borrower, Cell, Header, Loan
 from cython.cimports.pinwire._queue.memory.header import PAGE
 from cython.cimports.pinwire._queue.memory.heap import map_part
 from cython.cimports.pinwire._queue.memory.segment import is_unlocked
@@ -38,20 +38,20 @@ class CellLoan:
         if self.generation != fork.generation:
             return True
         lock(address(arenas.guard))
-        # While the heap's record of the loan refers to the ledger, the arena exists.
+        # While the heap's record of the loan refers to the borrower, the arena exists.
         is_over: cython.bint = (
-            self.ledger.references == 1
+            self.borrower.references == 1
             or load(self.arena.header.returned + self.word) == self.lent
-            or is_unlocked(self.arena.fd, self.ledger.mark)
+            or is_unlocked(self.arena.fd, self.borrower.mark)
         )
         unlock(address(arenas.guard))
         return is_over
 
     def __dealloc__(self) -> None:
         self.descriptor = None
-        if self.ledger != NULL and self.generation == fork.generation:
+        if self.borrower != NULL and self.generation == fork.generation:
             lock(address(arenas.guard))
-            exported.end_ledger(self.ledger)
+            exported.end_borrower(self.borrower)
             unlock(address(arenas.guard))
 
 
@@ -62,13 +62,13 @@ def lend(addr: uint64_t) -> CellLoan | None:
     fd: cython.int = -1
     lock(address(arenas.guard))
     cell: pointer[Cell] = arenas.find(cast(p_char, addr))
-    ledger: pointer[Ledger] = exported.open_ledger() if cell != NULL else NULL
-    if ledger != NULL:
-        made.ledger, made.arena, made.generation = ledger, cell.arena, fork.generation
-        fd = exported.marked_descriptor(ledger, cell.arena)
-        fd = -1 if ledger.unmarked else fd
+    borrower: pointer[Borrower] = exported.open_borrower() if cell != NULL else NULL
+    if borrower != NULL:
+        made.borrower, made.arena, made.generation = borrower, cell.arena, fork.generation
+        fd = exported.marked_descriptor(borrower, cell.arena)
+        fd = -1 if borrower.unmarked else fd
     if fd >= 0:
-        loan = exported.lend(ledger, cell)
+        loan = exported.lend(borrower, cell)
     if loan != NULL:
         made.word, made.lent = loan.word, loan.lent
     unlock(address(arenas.guard))
