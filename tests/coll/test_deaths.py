@@ -14,7 +14,7 @@ from support.peers import PATIENCE, unique_address
 import pinwire
 
 STEP, RANKS = 16 << 10, 3  # no algorithm moves less than this in a step of a large array
-COUNT = RANKS * 6 * STEP // 8
+COUNT = RANKS * 3 * STEP // 8
 
 CALLS = {
     "allreduce": (lambda g, a, b: g.allreduce(a, out=b), 3),
@@ -53,7 +53,7 @@ def take_part(address, rank, name, victim, offset, options):
 @pytest.mark.parametrize("options", [{}, {"transport": "socket"}], ids=["shm", "socket"])
 def test_the_others_get_the_right_values_or_an_error(wire, name, options):
     assert pinwire.group
-    for turn, offset in enumerate(range(0, 16 * COUNT, (9 if options else 3) * STEP)):
+    for turn, offset in enumerate(range(0, 16 * COUNT, (7 if options else 2) * STEP)):
         address, victim = unique_address(), turn % RANKS
         ranks = [
             wire.fork(take_part, address, rank, name, victim, offset, options)

@@ -32,7 +32,8 @@ from cython.cimports.pinwire._coll.communicator import Communicator
 from cython.cimports.pinwire._coll.network import MAX_CARRIED, Comparison
 from cython.cimports.pinwire._coll.shm import copy, reduce, rounds
 from cython.cimports.pinwire._coll.shm.copy import ALL_TO_ALL, EACH_TO_EACH, ONE_TO_ALL
-from cython.cimports.pinwire._coll.shm.reduce import Reduction, flat_at
+from cython.cimports.pinwire._coll.shm.offers import flat_at
+from cython.cimports.pinwire._coll.shm.reduce import Reduction
 from cython.cimports.pinwire._linux.atomics import load, store64
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece

@@ -147,16 +147,23 @@ def test_sources_may_overlap_targets(cleanup, count):
     jobs.run(cleanup, 3, check)
 
 
-def test_shared_arrays_are_read_in_place(cleanup):
+@pytest.mark.parametrize("size", [2, 3])
+def test_shared_arrays_are_read_in_place(cleanup, size):
     def check(group):
-        array = pinwire.empty(1 << 20)
-        array[:] = group.rank + 1
-        assert (group.allreduce(array) == 3).all()
-        assert (group.allgather_into(array, np.empty(2 << 20, "f4")) == 3).all()
+        ramp = np.arange(size * 300_001, dtype="i4")
+        array, total = pinwire.empty(ramp.shape, "i4"), size * ramp + sum(range(size))
+        array[:] = ramp + group.rank
+        assert np.array_equal(group.allreduce(array, out=np.empty_like(ramp)), total)
+        share = group.reduce_scatter(array, np.empty(300_001, "i4"))
+        assert np.array_equal(share, total.reshape(size, -1)[group.rank])
+        assert np.array_equal(group.allreduce(array), total)
+        assert (group.allgather_into(array, np.empty((size, len(ramp)), "i4")) == total).all()
         stats = group.stats()
-        assert (stats["bytes_mapped"], stats["bytes_buffered"]) == (2 * array.nbytes, 0)
+        assert (stats["bytes_mapped"], stats["bytes_buffered"]) == (4 * (size - 1) * ramp.nbytes, 0)
+        mixed = array if group.rank else total.copy()
+        assert np.array_equal(group.allreduce(mixed), size * total)
 
-    jobs.run(cleanup, 2, check)
+    jobs.run(cleanup, size, check)
 
 
 @pytest.mark.parametrize("cma", ["auto", "off"])

@@ -17,7 +17,7 @@ from cython.cimports.pinwire._coll.communicator import (
 )
 from cython.cimports.pinwire._coll.shm import offers
 from cython.cimports.pinwire._coll.shm.copy import EACH_TO_EACH, ONE_TO_ALL
-from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, Offer
+from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, READ_STEP, Offer
 from cython.cimports.pinwire._coll.shm.rounds import (
     DECLINED,
     MORE,
@@ -111,10 +111,12 @@ def attempt(
             continue
         taken: Offer = cast(pointer[Offer], inbox(comm, index, BUFFER_SIZE) + own_cell)[0]
         barrier()
-        if taken.way:
-            stream.left = 0
-            target = part_from(comm, pattern, root, receives, index)
-            ending = offers.read(comm, index, address(taken), target, address(flags))
+        # Copying its own part in step, a rank finds it in the cache, where a reader left it.
+        while taken.way and stream.left and not (ending or flags):
+            size: uint64_t = min(stream.left, cast(uint64_t, READ_STEP))
+            flags |= offers.read(comm, index, address(taken), stream, size)
+            copy_own(comm, address(own), size)
+            ending = comm.poll() if stream.left else DONE
     while not ending and comm.flags & MORE:
         for index in range(comm.local_count):
             if is_written(comm, cell, index):

@@ -1,11 +1,12 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._coll.call cimport Part
-from pinwire._coll.communicator cimport Communicator
+from pinwire._coll.communicator cimport Communicator, PartCursor
+from pinwire._memory.array.layout cimport Cursor
 
 cdef enum:
     MIN_MAPPED = 64 << 10  # a smaller part is not worth the extra round
     MIN_CMA = 2 << 20      # below this, pinning its pages takes longer than a second copy
-    READ_STEP = 4 << 20
+    READ_STEP = 512 << 10
 
 # Where a part lies in its owner's memory.
 cdef struct Offer:
@@ -16,7 +17,14 @@ cdef struct Offer:
 
 cdef bint make(Communicator comm, Part* part, int ways, Offer* offer) noexcept nogil
 cdef char* find_mapped(Communicator comm, int index, Offer* offer, uint64_t size) noexcept nogil
-cdef int read(
-    Communicator comm, int index, Offer* offer, Part* target, unsigned* flags
+cdef unsigned read(
+    Communicator comm, int index, Offer* offer, PartCursor* target, uint64_t size
 ) noexcept nogil
 cdef int confirm(Communicator comm) noexcept nogil
+
+
+cdef inline char* flat_at(Cursor* cursor, uint64_t size) noexcept nogil:
+    # The address of the next `size` bytes if they are contiguous, and otherwise NULL.
+    if cursor.piece.axes != NULL or cursor.piece.nbytes - cursor.offset < size:
+        return NULL
+    return cursor.piece.base + cursor.offset

@@ -16,14 +16,14 @@ from cython.cimports.pinwire._coll.communicator import (
     Communicator,
     Local,
     MappedArena,
+    PartCursor,
 )
-from cython.cimports.pinwire._coll.shm.offers import MIN_CMA, READ_STEP, Offer
+from cython.cimports.pinwire._coll.shm.offers import MIN_CMA, Offer, flat_at
 from cython.cimports.pinwire._coll.shm.rounds import DECLINED
 from cython.cimports.pinwire._linux.atomics import fence, load, lock, unlock
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC, process_vm_readv
 from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import Cursor
 from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.mman import munmap
@@ -96,36 +96,26 @@ def read(
     comm: Communicator,
     index: cython.int,
     offer: pointer[Offer],
-    target: pointer[Part],
-    flags: pointer[cython.uint],
-) -> cython.int:
-    """Fills the target from a private copy of an offer, or adds DECLINED to `flags`."""
-    cursor = Cursor(target.pieces, target.pieces, 0)
-    mapped: p_char = NULL
+    target: pointer[PartCursor],
+    size: uint64_t,
+) -> cython.uint:
+    """Copies the next bytes, and advances a private copy of the offer. Returns 0 or flags."""
     if offer.way == BY_MAPPING:
-        mapped = find_mapped(comm, index, offer, target.nbytes)
+        mapped = find_mapped(comm, index, offer, size)
         if mapped == NULL:
-            flags[0] |= DECLINED | BY_MAPPING
-            return DONE
-    elif not comm.ways & BY_CMA:
-        flags[0] |= DECLINED | BY_CMA
-        return DONE
-    elif target.count != 1 or target.pieces.axes != NULL:
-        flags[0] |= DECLINED
-        return DONE
-    done: uint64_t = 0
-    while done < target.nbytes:
-        size: uint64_t = min(target.nbytes - done, cast(uint64_t, READ_STEP))
-        ending = comm.poll() if done else DONE
-        if ending:
-            return ending
-        if mapped != NULL:
-            layout.copy(address(cursor), mapped + done, size, layout.SCATTER)
-        elif not read_by_cma(comm, index, target.pieces.base + done, offer.position + done, size):
-            flags[0] |= DECLINED | BY_CMA
-            break
-        done += size
-    return DONE
+            return DECLINED | BY_MAPPING
+        how = layout.SCATTER_NONTEMPORAL if target.bypasses_cache else layout.SCATTER
+        layout.copy(address(target.cursor), mapped, size, how)
+    else:
+        flat = flat_at(address(target.cursor), target.left)
+        if flat == NULL:
+            return DECLINED
+        if not (comm.ways & BY_CMA and read_by_cma(comm, index, flat, offer.position, size)):
+            return DECLINED | BY_CMA
+        layout.skip(address(target.cursor), size)
+    offer.position += size
+    target.left -= size
+    return 0
 
 
 @cython.cfunc

@@ -17,10 +17,3 @@ cdef struct Reduction:
     bint scatters  # the target takes only this rank's share
 
 cdef int reduce(Communicator comm, Reduction* work) noexcept nogil
-
-
-cdef inline char* flat_at(Cursor* cursor, uint64_t size) noexcept nogil:
-    # The address of the next `size` bytes if they are contiguous, and otherwise NULL.
-    if cursor.piece.axes != NULL or cursor.piece.nbytes - cursor.offset < size:
-        return NULL
-    return cursor.piece.base + cursor.offset

@@ -12,10 +12,11 @@ from cython.cimports.pinwire._coll import kernels
 from cython.cimports.pinwire._coll.call import DONE, Part
 from cython.cimports.pinwire._coll.communicator import BY_MAPPING, Communicator, Local, PartCursor
 from cython.cimports.pinwire._coll.shm import offers
-from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, Offer
-from cython.cimports.pinwire._coll.shm.reduce import BLOCK, MAX_DIRECT, Reduction, flat_at
+from cython.cimports.pinwire._coll.shm.offers import READ_STEP, Offer, flat_at
+from cython.cimports.pinwire._coll.shm.reduce import BLOCK, MAX_DIRECT, Reduction
 from cython.cimports.pinwire._coll.shm.rounds import (
     DECLINED,
+    MORE,
     OFFERS,
     box_of,
     buffer_of,
@@ -30,6 +31,8 @@ from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._transport.shm.group_segment import BUFFER_SIZE
 
+# A smaller array is still in its reader's cache when its owner writes the result, which is slow.
+MIN_IN_PLACE = cython.declare(uint64_t, 2 << 20)
 MAX_STEP = cython.declare(uint64_t, 256 << 10)
 
 
@@ -94,6 +97,8 @@ def reduce_in_shares(comm: Communicator, work: pointer[Reduction]) -> cython.int
     cell: uint64_t = min(MAX_STEP, BUFFER_SIZE // count) & ~63
     is_offered: bint = False
     ending = map_sources(comm, work, address(is_offered))
+    if is_offered and not (ending or comm.flags & MORE):
+        return reduce_in_place(comm, work, share)
     has_offers: bint = is_offered
     source, target = work.source, work.target
     for index in range(count):
@@ -125,6 +130,36 @@ def reduce_in_shares(comm: Communicator, work: pointer[Reduction]) -> cython.int
         if turn < rounds:
             ending = synchronize(comm, 0)
     return offers.confirm(comm) if has_offers else DONE
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def reduce_in_place(comm: Communicator, work: pointer[Reduction], share: uint64_t) -> cython.int:
+    """With every array mapped, a rank reduces its own share, and then copies the others."""
+    own = flat_at(address(work.target), work.nbytes)
+    for turn in range(comm.local_count):
+        owner = (comm.index + turn) % comm.local_count
+        offset: uint64_t = share * owner
+        end: uint64_t = min(offset + share, work.nbytes)
+        while offset < end:
+            size: uint64_t = min(end - offset, cast(uint64_t, READ_STEP))
+            if turn == 0:
+                for index in range(comm.local_count):
+                    comm.sources[index] = (
+                        own if index == owner else comm.locals[index].mapped
+                    ) + offset
+                combine(comm, work, own + offset, size)
+            else:
+                copy_cached(own + offset, comm.locals[owner].mapped + offset, size)
+            offset += size
+            ending = comm.poll()
+            if ending:
+                return ending
+        ending = synchronize(comm, 0) if turn == 0 or turn == comm.local_count - 1 else DONE
+        if ending:
+            return ending
+    return offers.confirm(comm)
 
 
 @cython.cfunc
@@ -203,23 +238,33 @@ def move(stream: pointer[PartCursor], flat: p_char, most: uint64_t, how: layout.
 def map_sources(
     comm: Communicator, work: pointer[Reduction], is_offered: pointer[bint]
 ) -> cython.int:
-    """Sets `mapped` for the ranks whose arrays are shared, and `is_offered` if this one's is."""
+    """Sets `mapped` for the ranks whose arrays are shared, and `is_offered` if this one's is.
+
+    If all are, and all are reduced in place, it leaves `comm.flags` without MORE.
+    """
     for index in range(comm.local_count):
         comm.locals[index].mapped = NULL
-    if work.nbytes < 4 * MIN_MAPPED:
+    if work.nbytes < MIN_IN_PLACE:
         return DONE
     piece = cython.declare(Piece)
     layout.set_flat(address(piece), flat_at(address(work.source), work.nbytes), work.nbytes)
     part = Part(address(piece), piece.base != NULL, work.nbytes)
     offer = cast(pointer[Offer], outbox(comm, cython.sizeof(Offer)))
     is_offered[0] = offers.make(comm, address(part), BY_MAPPING, offer)
-    ending = synchronize(comm, OFFERS if is_offered[0] else 0)
+    is_in_place: bint = work.root < 0 and not work.scatters
+    is_in_place = is_in_place and piece.base == flat_at(address(work.target), work.nbytes)
+    # Here MORE says that this rank needs the buffers for its array or for its result.
+    flags: cython.uint = (OFFERS if is_offered[0] else 0) | (
+        0 if is_offered[0] and is_in_place else MORE
+    )
+    ending = synchronize(comm, flags)
     if ending or not comm.flags & OFFERS:
         return ending
-    flags: cython.uint = 0
+    flags = comm.flags & MORE
     for index in range(comm.local_count):
         taken: Offer = cast(pointer[Offer], inbox(comm, index, cython.sizeof(Offer)))[0]
         barrier()
+        flags |= MORE if not taken.way else 0
         if index != comm.index and taken.way:
             mapped = offers.find_mapped(comm, index, address(taken), work.nbytes)
             comm.locals[index].mapped = mapped
