@@ -1,7 +1,7 @@
 """Lends cells of the shared heap to processes that have no connection to their owner.
 
-Each loan has a `Borrower` and a locked descriptor of its own, since nobody knows who will get the item.
-The reader returns it through the arena's header. If the reader dies, the lock goes instead.
+Each loan has a `Borrower` and a locked descriptor of its own, since nobody knows who will get the
+item. The reader returns it through the arena's header. If the reader dies, the lock goes instead.
 """
 
 import cython
