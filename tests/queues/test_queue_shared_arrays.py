@@ -140,6 +140,16 @@ def test_arguments_of_a_process_stay_shared(context):
     assert not private.any()
 
 
+def test_a_process_may_refer_to_another_that_has_not_started():
+    context = mp.get_context("spawn")
+    items = context.Queue()
+    first, second = (context.Process(target=items.put, args=[name]) for name in "ab")
+    first.neighbour, second.neighbour = second, first
+    first.start()
+    assert items.get(timeout=PATIENCE) == "a"
+    first.join(PATIENCE)
+
+
 def test_the_standard_module_still_copies_them():
     shared = filled(100)
     assert not np.shares_memory(pickle.loads(ForkingPickler.dumps(shared)), shared)

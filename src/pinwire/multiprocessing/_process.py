@@ -4,7 +4,6 @@ A reducer for arrays would change the standard module. So a process pickles itse
 of its own, inside the standard one's stream.
 """
 
-import functools
 import io
 import pickle
 import sys
@@ -27,7 +26,7 @@ class _SharesArrays:
         if context.get_spawning_popen() is None:
             return super().__reduce_ex__(protocol)
         file = io.BytesIO()
-        _Pickler(file, self, functools.partial(super().__reduce_ex__, protocol)).dump(self)
+        _Pickler(file, protocol).dump(self)
         return pickle.loads, (file.getvalue(),)
 
 
@@ -71,15 +70,15 @@ _inherited: weakref.WeakSet[_InheritedArena] = weakref.WeakSet()
 
 
 class _Pickler(ForkingPickler):
-    def __init__(self, file: io.BytesIO, process: object, reduce_process: Any) -> None:
+    def __init__(self, file: io.BytesIO, protocol: SupportsIndex) -> None:
         super().__init__(file)
-        self._process, self._reduce_process = process, reduce_process
+        self._protocol = protocol
         self._arenas: dict[int, _Arena] = {}  # one object for each, so one descriptor is passed
         self._storage_class = getattr(sys.modules.get("torch"), "UntypedStorage", None)
 
     def reducer_override(self, value: Any) -> Any:
-        if value is self._process:
-            return self._reduce_process()
+        if issubclass(type(value), _SharesArrays):  # any others stay in this stream too
+            return super(_SharesArrays, value).__reduce_ex__(self._protocol)
         if type(value) is np.ndarray and (found := self._find(value)):
             return _array_of, (
                 *found,
