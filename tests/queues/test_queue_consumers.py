@@ -121,3 +121,10 @@ def test_gymnasiums_workers_run_on_these_pipes(monkeypatch, wire, shared_memory)
     makers = [lambda: gymnasium.make("CartPole-v1")] * 2
     monkeypatch.setattr(async_vector_env, "multiprocessing", mp)
     wire.fork(compare).finish()  # the standard `Array` keeps its heap for the life of a process
+
+
+def test_an_empty_tensor_ignores_the_consumers_default_device():
+    items = mp.Queue()
+    items.put(torch.empty(0, 3))
+    with torch.device("meta"):
+        assert items.get().is_cpu

@@ -34,7 +34,7 @@ def to_array(tensor: Any) -> tuple[object, object]:
 def from_array(array: Any, dtype: object) -> object:
     torch = importlib.import_module("torch")
     if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     return torch.from_numpy(array).view(dtype)
 
 
