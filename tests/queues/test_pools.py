@@ -6,14 +6,25 @@ import multiprocessing.pool
 import os
 import signal
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support import queue_users
 from support.peers import PATIENCE, eventually
-from support.queue_users import CannotBePickled, CannotBeUnpickled, die_if, fail, identity, nap
+from support.queue_users import (
+    CannotBePickled,
+    CannotBeUnpickled,
+    die_if,
+    fail,
+    identity,
+    keep,
+    nap,
+)
 from support.stage import MIB, linger, pattern, same
 
 import pinwire.multiprocessing as mp
@@ -92,6 +103,42 @@ class KillsItsReader:
 def test_a_worker_killed_while_it_unpickles_fails_that_task():
     with mp.Pool(2) as pool, pytest.raises(BrokenProcessPool, match="SIGKILL"):
         pool.map_async(identity, [1, (pattern(MIB), KillsItsReader()), 3], 1).get(PATIENCE)
+
+
+def die_before_a_child():
+    if not os.fork():
+        queue_users.kept.poll(2 * PATIENCE)
+        os._exit(0)
+    die_if(True)
+
+
+def test_an_executor_notices_a_killed_worker_whose_child_lives():
+    near, far = mp.Pipe()
+    with mp.ProcessPoolExecutor(1, None, keep, (far,)) as executor:
+        try:
+            error = executor.submit(die_before_a_child).exception(PATIENCE)
+        finally:
+            near.send(None)
+    assert type(error) is BrokenProcessPool and "SIGKILL" in str(error)
+
+
+def test_a_slow_callback_holds_the_workers_back():
+    resume, started = threading.Event(), mp.Queue()
+    with mp.Pool(1, keep, [started]) as pool:
+        pool.apply_async(int, callback=lambda _: resume.wait(PATIENCE))
+        results = [pool.apply_async(make_large_result) for _ in range(6)]
+        try:
+            assert eventually(lambda: started.qsize() >= 3)
+            time.sleep(0.2)
+            assert started.qsize() == 3
+        finally:
+            resume.set()
+        assert all(len(result.get(PATIENCE)) == 16 * MIB for result in results)
+
+
+def make_large_result():
+    queue_users.kept.put(None)
+    return np.zeros(16 * MIB, np.uint8)
 
 
 def test_workers_that_retire_fail_no_task():

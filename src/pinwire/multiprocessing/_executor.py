@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from multiprocessing import get_context
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,6 +26,9 @@ _standard: Any = process  # for its private names
 
 # Seconds between looks at the workers.
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.02, 0.1
+# Seconds between asking for their exit codes. A sentinel is not enough: a dead worker's stays open
+# for as long as a child that inherited it lives.
+_REAP_INTERVAL = 0.5
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -128,7 +132,7 @@ class _Manager(_standard._ExecutorManagerThread):  # type: ignore[misc]
         self._reader = self.result_queue._reader
         self._waiting = self.work_ids_queue.queue
         self._sending = threading.RLock()  # guards `_waiting`, the pending items and the call queue
-        self._next_look = 0.0
+        self._next_look = self._next_reap = 0.0
         self._death = ""
         self.executor_reference: Callable[[], Any]
 
@@ -185,18 +189,25 @@ class _Manager(_standard._ExecutorManagerThread):  # type: ignore[misc]
     def _has_result(self) -> bool:
         """Waits a little for one. A worker that exits in good order has sent its result first."""
         if time.monotonic() >= self._next_look:
-            workers = {worker.sentinel: worker for worker in list(self.processes.values())}
-            ended = wait(list(workers), 0)
+            ended = self._ended_workers()
             if self._reader.poll():
                 return True
             if ended:
-                workers[ended[0]].join(1)
-                self._death = describe_end(workers[ended[0]])
+                ended[0].join(1)
+                self._death = describe_end(ended[0])
                 return False
             self._next_look = time.monotonic() + _BUSY_INTERVAL
         return bool(
             self._reader.poll(_BUSY_INTERVAL if self.pending_work_items else _IDLE_INTERVAL)
         )
+
+    def _ended_workers(self) -> list[BaseProcess]:
+        workers = {worker.sentinel: worker for worker in list(self.processes.values())}
+        ended = [workers[sentinel] for sentinel in wait(list(workers), 0)]
+        if not ended and time.monotonic() >= self._next_reap:
+            ended = [worker for worker in workers.values() if worker.exitcode is not None]
+            self._next_reap = 0.0 if ended else time.monotonic() + _REAP_INTERVAL
+        return ended
 
     def flag_executor_shutting_down(self) -> None:
         with self._sending:

@@ -23,6 +23,8 @@ __all__ = ["Pool", "ThreadPool"]
 
 # As in the standard pool's pipe, which is what keeps `imap` from running through its whole input.
 _TASK_BYTES = 64 << 10
+# Workers wait while this much is unread, or a slow callback would let results fill the memory.
+_RESULT_BYTES = 32 << 20
 _MAX_TAG = 2**32 - 1
 
 
@@ -59,12 +61,14 @@ class Pool(_standard.Pool):
 class _Results:
     """The queue of results, in the shape that the standard pool and its workers expect."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: Connection) -> None:
         self.fifo = Fifo(Segment(), 0)
+        self.fifo.limit(0, _RESULT_BYTES)
+        self._tasks = tasks  # its end-of-file frees a waiting worker if the pool has died
 
     def put(self, result: tuple[int, object, object] | None) -> None:
         tag, _, outcome = result or (0, None, None)
-        self.fifo.send(outcome, tag, -1)
+        self.fifo.send(outcome, tag, self._tasks._peer if self.fifo.is_full() else -1)
 
 
 class _Tasks:
@@ -105,7 +109,7 @@ class _Dispatcher:
         assert self._writer._outgoing is not None
         self._tasks = self._writer._outgoing
         self._tasks.limit(0, _TASK_BYTES)
-        self.results = _Results()
+        self.results = _Results(self._reader)
         self._numbers = itertools.count()
         self._unfinished: dict[int, tuple[int, int]] = {}  # each task's job and index, by its tag
         self._members: dict[BaseProcess, int] = {}
@@ -151,8 +155,9 @@ class _Dispatcher:
         return worker
 
     def stop_waiting(self) -> None:
-        self._tasks.limit(0, 0)
-        self._tasks.wake_all()
+        for fifo in self._tasks, self.results.fifo:
+            fifo.limit(0, 0)
+            fifo.wake_all()
 
 
 __getattr__ = fall_back(__name__, _standard)
