@@ -77,7 +77,7 @@ class _Pickler(ForkingPickler):
         self._storage_class = getattr(sys.modules.get("torch"), "UntypedStorage", None)
 
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), _SharesArrays):  # any others stay in this stream too
+        if isinstance(value, _SharesArrays):  # any others stay in this stream too
             return super(_SharesArrays, value).__reduce_ex__(self._protocol)
         if type(value) is np.ndarray and (found := self._find(value)):
             return _array_of, (
