@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import multiprocessing.pool
 import os
+import resource
 import signal
 import sys
 import threading
@@ -120,6 +121,26 @@ def test_an_executor_notices_a_killed_worker_whose_child_lives():
         finally:
             near.send(None)
     assert type(error) is BrokenProcessPool and "SIGKILL" in str(error)
+
+
+def test_a_pool_notices_a_killed_worker_whose_child_lives():
+    near, far = mp.Pipe()
+    with mp.Pool(1, keep, (far,)) as pool:
+        try:
+            with pytest.raises(BrokenProcessPool, match="SIGKILL"):
+                pool.apply_async(die_before_a_child).get(PATIENCE)
+        finally:
+            near.send(None)
+
+
+@pytest.mark.parametrize("make", [mp.Pool, mp.ProcessPoolExecutor])
+def test_a_pool_whose_queues_can_get_no_memory_is_refused_at_once(wire, make):
+    def run():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        with pytest.raises((OSError, MemoryError), match="ulimit -f"):
+            make(1)
+
+    wire.fork(run).finish()
 
 
 def test_a_slow_callback_holds_the_workers_back():

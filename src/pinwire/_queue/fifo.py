@@ -206,6 +206,9 @@ class Fifo:
         """Sets `last_tag` before it unpickles."""
         return self.load(self.take(NEVER, peer))
 
+    def await_item(self, timeout: object) -> bool:
+        return self.poll(waiting.read_deadline(timeout), -1) != 0
+
     def count(self) -> int:
         return linked_list.count(self.heap)
 

@@ -19,16 +19,13 @@ from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 from pinwire._util.interrupts import is_interrupt
-from pinwire.multiprocessing._workers import describe_end, own_context
+from pinwire.multiprocessing._workers import REAP_INTERVAL, describe_end, own_context, try_out
 from pinwire.multiprocessing.queues import Queue, SimpleQueue
 
 _standard: Any = process  # for its private names
 
 # Seconds between looks at the workers.
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.02, 0.1
-# Seconds between asking for their exit codes. A sentinel is not enough: a dead worker's stays open
-# for as long as a child that inherited it lives.
-_REAP_INTERVAL = 0.5
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -65,6 +62,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         )
         self._mp_context = mp_context
         self._call_queue: Any = _Calls(self._call_queue._maxsize)
+        try_out(self._call_queue._fifo, self._result_queue._fifo)  # type: ignore[attr-defined]
         self._executor_manager_thread_wakeup: Any = _Wakeup(self)
         self._executor_manager_thread: Any = None
 
@@ -206,7 +204,7 @@ class _Manager(_standard._ExecutorManagerThread):  # type: ignore[misc]
         ended = [workers[sentinel] for sentinel in wait(list(workers), 0)]
         if not ended and time.monotonic() >= self._next_reap:
             ended = [worker for worker in workers.values() if worker.exitcode is not None]
-            self._next_reap = 0.0 if ended else time.monotonic() + _REAP_INTERVAL
+            self._next_reap = 0.0 if ended else time.monotonic() + REAP_INTERVAL
         return ended
 
     def flag_executor_shutting_down(self) -> None:

@@ -11,6 +11,12 @@ from pinwire.multiprocessing.queues import SimpleQueue
 
 _PROCESSES = {"spawn": SpawnProcess, "forkserver": ForkServerProcess}
 
+from pinwire._queue.fifo import Fifo
+
+# Seconds between asking for the workers' exit codes. A sentinel is not enough: a dead worker's
+# stays open for as long as a child that inherited it lives.
+REAP_INTERVAL = 0.5
+
 
 def own_context(given: Any) -> Any:
     """For None or a standard context, returns a copy that makes pinwire's processes and queues."""
@@ -32,3 +38,10 @@ def describe_end(worker: BaseProcess) -> str:
         names = {member.value: member.name for member in signal.Signals}
         how = f"was killed by {names.get(-code, f'signal {-code}')}"
     return f"the worker with pid {worker.pid} {how}"
+
+
+def try_out(*fifos: Fifo) -> None:
+    """Raises now if a queue can get no memory. A pool's own threads could not report that."""
+    for fifo in fifos:
+        fifo.send(None, 0, -1)
+        fifo.receive(-1)

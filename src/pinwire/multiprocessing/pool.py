@@ -16,7 +16,7 @@ from pinwire._queue.fifo import Fifo
 from pinwire._queue.memory.segment import Segment
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire.multiprocessing._fallback import fall_back
-from pinwire.multiprocessing._workers import describe_end, own_context
+from pinwire.multiprocessing._workers import REAP_INTERVAL, describe_end, own_context, try_out
 from pinwire.multiprocessing.connection import Connection, Pipe
 
 __all__ = ["Pool", "ThreadPool"]
@@ -51,7 +51,9 @@ class Pool(_standard.Pool):
 
     def _get_sentinels(self) -> list[object]:
         """The thread that replaces workers has no need to wake for each result."""
-        return [self._change_notifier._reader]  # type: ignore[attr-defined]
+        notifier = self._change_notifier  # type: ignore[attr-defined]
+        self._inqueue.look_at_workers = lambda: notifier.put(None)
+        return [notifier._reader]
 
     @staticmethod
     def _help_stuff_finish(inqueue: "_Dispatcher", task_handler: object, size: int) -> None:
@@ -110,9 +112,11 @@ class _Dispatcher:
         self._tasks = self._writer._outgoing
         self._tasks.limit(0, _TASK_BYTES)
         self.results = _Results(self._reader)
+        try_out(self._tasks, self.results.fifo)
         self._numbers = itertools.count()
         self._unfinished: dict[int, tuple[int, int]] = {}  # each task's job and index, by its tag
         self._members: dict[BaseProcess, int] = {}
+        self.look_at_workers: Callable[[], object] = lambda: None
 
     def put_task(self, task: tuple[Any, ...] | None) -> None:
         if task is None:
@@ -129,6 +133,9 @@ class _Dispatcher:
         fifo = self.results.fifo
         while True:
             fifo.last_tag = 0
+            while fifo.is_empty() and not fifo.await_item(REAP_INTERVAL):
+                if self._unfinished:
+                    self.look_at_workers()
             try:
                 outcome = fifo.receive(-1)
             except Exception as error:

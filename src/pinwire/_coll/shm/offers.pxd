@@ -6,7 +6,7 @@ from pinwire._memory.array.layout cimport Cursor
 cdef enum:
     MIN_MAPPED = 64 << 10  # a smaller part is not worth the extra round
     MIN_CMA = 2 << 20      # below this, pinning its pages takes longer than a second copy
-    READ_STEP = 512 << 10
+    READ_STEP = 2 << 20
 
 # Where a part lies in its owner's memory.
 cdef struct Offer:
