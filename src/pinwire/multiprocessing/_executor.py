@@ -62,7 +62,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         )
         self._mp_context = mp_context
         self._call_queue: Any = _Calls(self._call_queue._maxsize)
-        try_out(self._call_queue._fifo, self._result_queue._fifo)  # type: ignore[attr-defined]
+        try_out(self._call_queue._fifo, self._result_queue._fifo)  # type: ignore[arg-type,attr-defined]
         self._executor_manager_thread_wakeup: Any = _Wakeup(self)
         self._executor_manager_thread: Any = None
 
