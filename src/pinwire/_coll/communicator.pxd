@@ -84,6 +84,9 @@ cdef class Communicator:
     cdef void* thread_state
     cdef Spin spin
     cdef char** sources
+    cdef uint64_t broadcasts_timed
+    cdef int64_t copying_since
+    cdef int64_t ns_per_mib[2]   # of the latest large broadcast by the buffers, and by CMA
     cdef Buffer scratch, arrivals, pieces
     cdef GroupCounters counters
 

@@ -178,6 +178,16 @@ def test_large_private_arrays_are_read_by_cma_where_they_can_be(cleanup, cma):
     jobs.run(cleanup, 3, check, cma=cma)
 
 
+def test_a_large_broadcast_to_one_reader_tries_both_ways(cleanup):
+    def check(group):
+        ramp = np.arange(1 << 19, dtype="i4")
+        for turn in range(3):
+            assert np.array_equal(group.broadcast_into(ramp + turn + group.rank), ramp + turn)
+        assert group.stats()["bytes_by_cma" if group.rank else "bytes_buffered"] >= ramp.nbytes
+
+    jobs.run(cleanup, 2, check)
+
+
 def test_ranks_that_cannot_see_each_other_use_the_buffers(cleanup):
     address = unique_address()
 

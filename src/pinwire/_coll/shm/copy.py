@@ -17,7 +17,7 @@ from cython.cimports.pinwire._coll.communicator import (
 )
 from cython.cimports.pinwire._coll.shm import offers
 from cython.cimports.pinwire._coll.shm.copy import EACH_TO_EACH, ONE_TO_ALL
-from cython.cimports.pinwire._coll.shm.offers import MIN_MAPPED, READ_STEP, Offer
+from cython.cimports.pinwire._coll.shm.offers import MIN_CMA, MIN_MAPPED, READ_STEP, Offer
 from cython.cimports.pinwire._coll.shm.rounds import (
     DECLINED,
     MORE,
@@ -28,9 +28,11 @@ from cython.cimports.pinwire._coll.shm.rounds import (
     synchronize,
 )
 from cython.cimports.pinwire._linux.atomics import barrier
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._transport.shm.group_segment import BUFFER_SIZE
 
+TRIAL_INTERVAL = cython.declare(uint64_t, 32)
 MIN_STEP = cython.declare(uint64_t, 16 << 10)
 MAX_STEP = cython.declare(uint64_t, 128 << 10)
 # A target of this size, beside its source, would not stay in the cache anyway.
@@ -46,9 +48,19 @@ def copy(
 ) -> cython.int:
     """`root` is a position among the host's ranks. Lists of parts go by rank in the group."""
     ways = BY_MAPPING | BY_CMA
-    if pattern == ONE_TO_ALL and comm.local_count == 2:
-        ways = BY_MAPPING  # the root would idle while the reader made the slower kind of copy
+    # With one reader, the buffers keep two cores busy where CMA has one. But they are several times
+    # slower between cores that share no cache. So the root times both, and keeps trying each.
+    is_timed: bint = pattern == ONE_TO_ALL and comm.local_count == 2 and comm.index == root
+    is_timed = is_timed and sends.nbytes >= MIN_CMA
+    uses_cma: bint = False
+    if is_timed:
+        comm.broadcasts_timed += 1
+        is_trial: bint = comm.broadcasts_timed % TRIAL_INTERVAL == 0
+        uses_cma = (comm.ns_per_mib[1] < comm.ns_per_mib[0]) != is_trial
+        ways = BY_MAPPING | (BY_CMA if uses_cma else 0)
     ending = attempt(comm, pattern, root, sends, receives, ways)
+    if is_timed:
+        comm.ns_per_mib[uses_cma] = (now() - comm.copying_since) // (sends.nbytes >> 20)
     if not ending and comm.flags & DECLINED:
         comm.ways &= ~comm.flags
         ending = attempt(comm, pattern, root, sends, receives, 0)
@@ -94,6 +106,8 @@ def attempt(
             flags |= MORE | (OFFERS if local.outgoing.is_offered else 0)
     ending = synchronize(comm, flags)
     has_offers: bint = comm.flags & OFFERS
+    if pattern == ONE_TO_ALL and comm.flags & MORE:
+        comm.copying_since = now()  # the wait for a late rank does not count
     own_cell = cell_for(comm, comm.index, cell)
     flags = 0
     own = cython.declare(PartCursor)  # this rank's part for itself
