@@ -6,12 +6,11 @@ import signal
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from pinwire._queue.fifo import Fifo
 from pinwire.multiprocessing._process import ForkServerProcess, SpawnProcess
 from pinwire.multiprocessing.queues import SimpleQueue
 
 _PROCESSES = {"spawn": SpawnProcess, "forkserver": ForkServerProcess}
-
-from pinwire._queue.fifo import Fifo
 
 # Seconds between asking for the workers' exit codes. A sentinel is not enough: a dead worker's
 # stays open for as long as a child that inherited it lives.

@@ -13,6 +13,7 @@ from support.peers import PATIENCE, Child, eventually, unique_address
 from support.stage import Flag, hold_gil
 
 import pinwire
+from pinwire._api import wait
 
 
 @pytest.mark.parametrize("layout", [2, "2 sockets", "aba"])
@@ -281,6 +282,7 @@ def test_closed_groups_leave_nothing_behind(cleanup, options):
 
     def check(rank):
         def holdings():
+            wait.idle.clear()  # a bounded pool of epoll descriptors
             return leaks.descriptors() + leaks.mappings() + leaks.native_threads()
 
         gc.disable()
