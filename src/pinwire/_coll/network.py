@@ -142,8 +142,9 @@ def join(
             memcpy(room, part.pieces, part.count * sizeof(Piece))
         joined.count += part.count
         joined.nbytes += part.nbytes
-    joined.pieces = cast(pointer[Piece], comm.pieces.data + comm.pieces.size) - joined.count
-    return True
+    end = cast(pointer[Piece], extend(address(comm.pieces), 0))
+    joined.pieces = NULL if end == NULL else end - joined.count
+    return end != NULL
 
 
 @cython.cfunc

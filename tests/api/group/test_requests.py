@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import os
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -198,6 +199,11 @@ def test_ranks_that_cannot_see_each_other_use_the_buffers(cleanup):
                 array[:] = rank
                 rows = group.allgather_into(array, np.empty((2, 1 << 20), "f4"))
                 assert (rows.T == [0, 1]).all() and (group.allreduce(array) == 1).all()
+            # Both ranks are pid 1, so each would find a nonce in shared memory in itself too.
+            entry = os.pread(group._member.mesh.file.fd, 8, 4096 + 256 * rank + 152)
+            for line in Path("/proc/self/maps").read_text().splitlines():
+                start, end = (int(word, 16) for word in line.split()[0].split("-"))
+                assert "memfd:" not in line or not start <= int.from_bytes(entry, "little") < end
             stats = group.stats()
             assert (stats["hosts"], stats["bytes_mapped"], stats["bytes_by_cma"]) == (1, 0, 0)
 

@@ -244,7 +244,7 @@ class Operation(Held):
         if not is_finished(address(self.op)):
             entry = address(self.entry)
             entry.channel, entry.count = cast(p_void, self.endpoint), self.packed.count
-            entry.pieces = staging.arrays_of(self.packed)
+            entry.pieces = staging.arrays_of(self.packed) if entry.count else NULL
             in_flight.add(
                 entry, address(in_flight.sends) if self.is_send else address(in_flight.receives)
             )

@@ -63,6 +63,7 @@ cdef class HostFile:
     cdef size_t table_size
     cdef int size
     cdef RankProcess* own
+    cdef uint64_t nonce
     cdef uint32_t stop
     cdef pthread_t thread
     cdef bint has_thread

@@ -62,8 +62,14 @@ class HostFile:
         if self.table == NULL:
             raise shortage(errno.errno, self.table_size)
         own = self.own = process_of(self, rank)
-        own.pid, own.nonce = os.getpid(), int.from_bytes(os.urandom(8))
-        own.nonce_at = cast(uint64_t, address(own.nonce))
+        # The copy that is read by CMA must be private. The table may lie at the same address in the
+        # reader, which in another PID namespace may reach itself by this pid.
+        self.nonce = int.from_bytes(os.urandom(8))
+        own.pid, own.nonce, own.nonce_at = (
+            os.getpid(),
+            self.nonce,
+            cast(uint64_t, address(self.nonce)),
+        )
         error = start_joinable(address(self.thread), hold, cast(p_void, self), b"pinwire-alive")
         if error:
             raise OSError(error, f"cannot start a group's thread: {os.strerror(error)}")
