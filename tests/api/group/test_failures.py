@@ -21,6 +21,12 @@ def raises(kind, ranks, call, *args, **keywords):
     assert caught.value.ranks == ranks, caught.value
 
 
+def await_fault(group):
+    """Until the news comes from another host, a late rank can finish with what was sent before."""
+    comm = group._member.comm
+    assert eventually(lambda: (fault := comm.known_fault()) and fault[2] == comm.finished + 1)
+
+
 @pytest.mark.parametrize("victim", [0, 3])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_survivors_of_a_death_name_it_and_shrink(cleanup, layout, victim):
@@ -130,6 +136,7 @@ def test_a_posted_call_does_not_outlive_shrink(cleanup, layout):
         array = np.ones(3)
         if group.rank == 2:
             shrunk[0].wait(), shrunk[1].wait()
+            await_fault(group)
             with pytest.raises(pinwire.PeerLostError, match="by calling shrink"):
                 group.allreduce(array)
             refused.set()
@@ -227,6 +234,7 @@ def test_an_interrupt_ends_a_collective_and_tells_the_others(cleanup, layout):
         else:
             if group.rank == 2:
                 interrupted.wait()
+                await_fault(group)
             raises(pinwire.PeerLostError, (0,), group.allreduce, np.ones(10))
         assert (group.shrink().allreduce(np.ones(10)) == 3).all()
 
