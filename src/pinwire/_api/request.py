@@ -83,7 +83,7 @@ class Request(Waitable):
     """
 
     # A subclass in plain Python has no operation and no endpoint. It overrides `__init__`, the
-    # public members, `__await__`, and `_ready` and `_source` as any Waitable does.
+    # public members, and `_ready` and `_source` as any Waitable does.
 
     def wait(self, timeout: object = None) -> object:
         """Returns or raises what the blocking call would. A timeout leaves the request running."""

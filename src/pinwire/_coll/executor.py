@@ -155,11 +155,19 @@ class Executor:
         self.caller = 0
         return collective
 
-    def enter(self) -> cython.int:
+    def check_process(self) -> None:
         if self.comm.generation != fork.generation:
             raise ClosedError(f"{self.name} belongs to the process that this one forked from")
+
+    def check_open(self) -> None:
+        self.check_process()
         if self.comm.is_closed:
             raise ClosedError(f"{self.name} is closed")
+
+    def enter(self) -> cython.int:
+        # Testing first spares every collective a Python call.
+        if self.comm.generation != fork.generation or self.comm.is_closed:
+            self.check_open()
         thread: cython.ulong = PyThread_get_thread_ident()
         if self.caller:
             who = "this thread" if self.caller == thread else f"another thread ({self.caller})"
@@ -267,8 +275,7 @@ class Executor:
         """Waits for a posted call. Returns False at the timeout."""
         span = nanoseconds(timeout)
         if not collective.is_finished:
-            if self.comm.generation != fork.generation:
-                raise ClosedError(f"{self.name} belongs to the process that this one forked from")
+            self.check_process()
             deadline: int64_t = INT64_MAX if span == INT64_MAX else now() + span
             if wait_until(address(collective.call), deadline):
                 self.reap()

@@ -315,7 +315,7 @@ class Group(Collectives):
     def _open(self) -> Member:
         if self._member is None:
             raise self._closed_error()
-        self._member.check()
+        self._member.executor.check_open()
         return self._member
 
     def _post(
@@ -336,7 +336,7 @@ class Group(Collectives):
 
     def _error(self, ending: int, kind: int) -> Exception:
         if self._member is not None:  # the process may exit before its thread could do this
-            self._member.check_process()
+            self._member.executor.check_process()
             self._member.tell_neighbours()
         return self._failure.error(ending, kind)
 

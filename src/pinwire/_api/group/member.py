@@ -114,15 +114,6 @@ class Member:
         digest = hashlib.sha256(repr((self.context, *words)).encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
 
-    def check_process(self) -> None:
-        if self._generation != fork.current_generation():
-            raise ClosedError(f"{self.name} belongs to the process that this one forked from")
-
-    def check(self) -> None:
-        self.check_process()
-        if self.comm.is_closed:
-            raise ClosedError(f"{self.name} is closed")
-
     def connection(self, rank: int, timeout: Timeout) -> Connection:
         route = Route(Purpose.USER, self.context, self.world[rank])
 
@@ -135,7 +126,7 @@ class Member:
             if not wait([_Condition(self.event, is_settled)], timeout):
                 text = f"{self.name}: rank {rank} did not answer within {seconds_in(timeout)} s"
                 raise with_ranks(GroupTimeoutError(text), [rank])
-            self.check()
+            self.executor.check_open()
         if route not in self.connections:
             raise self._errors.pop(rank)
         return self.connections[route]
@@ -163,7 +154,7 @@ class Member:
                 silent = agreement.silent_ranks(time.monotonic())
                 agreement.stop()
                 self._on_agreement()
-        self.check()
+        self.executor.check_open()
         decision = agreement.decision
         if self.comm.is_dropped or (decision is not None and self.rank not in decision.ranks):
             raise ClosedError(

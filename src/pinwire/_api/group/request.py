@@ -1,6 +1,6 @@
 """A collective that is under way."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from pinwire._api.group.member import Member
@@ -55,11 +55,6 @@ class CollectiveRequest(Request):
     def status(self) -> None:
         """Always None: a collective has no tag and no single path."""
         return None
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        from pinwire._api.aio import reactor  # so that `import pinwire` need not load asyncio
-
-        return reactor.result_of(self).__await__()
 
     def __repr__(self) -> str:
         state = "finished" if self._collective.has_ended else "pending"
