@@ -4,8 +4,11 @@ import fcntl
 import os
 
 import cython
-from cython import NULL, address, bint, cast, p_char, size_t
+from cython import NULL, address, bint, cast, p_char, size_t, sizeof
 from cython.cimports.libc import errno
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.libc.stdio import SEEK_SET
+from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.syscalls import F_GET_SEALS, F_SEAL_SHRINK, HUGE_PAGE
 from cython.cimports.posix import fcntl as c_fcntl
@@ -59,6 +62,14 @@ def map_shared(fd: cython.int, size: size_t, writable: bint) -> p_char:
     access = mman.PROT_READ | (mman.PROT_WRITE if writable else 0)
     memory = mman.mmap(hint, size, access, mman.MAP_SHARED, fd, 0)
     return NULL if memory == mman.MAP_FAILED else cast(p_char, memory)
+
+
+def lock_byte(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
+    """Sets or tests a lock on one byte. Returns the lock type that fcntl reports, or -1."""
+    request = cython.declare(c_fcntl.flock)
+    memset(address(request), 0, sizeof(request))
+    request.l_type, request.l_whence, request.l_start, request.l_len = kind, SEEK_SET, byte, 1
+    return -1 if c_fcntl.fcntl(fd, command, address(request)) else request.l_type
 
 
 @cython.cfunc

@@ -10,11 +10,11 @@ file lock. The kernel drops that lock once no process has the descriptor open or
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.libc.stdio import SEEK_SET, snprintf
+from cython.cimports.libc.stdio import snprintf
 from cython.cimports.libc.stdlib import calloc, free
-from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
+from cython.cimports.pinwire._linux.memfd import lock_byte
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Borrower, Cell, Loan
@@ -70,7 +70,7 @@ def marked_descriptor(borrower: pointer[Borrower], arena: pointer[Arena]) -> cyt
     path = cython.declare(cython.char[32])
     snprintf(path, 32, b"/proc/self/fd/%d", arena.fd)
     fd = fcntl.open(path, fcntl.O_RDWR | O_CLOEXEC)
-    if fd >= 0 and try_lock(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, borrower.mark) >= 0:
+    if fd >= 0 and lock_byte(fd, syscalls.F_OFD_SETLK, fcntl.F_RDLCK, borrower.mark) >= 0:
         return fd
     if fd >= 0:
         close(fd)
@@ -85,18 +85,7 @@ def has_left(borrower: pointer[Borrower], arena: pointer[Arena]) -> bint:
     """True if the reader is sure never to see the arena again."""
     if not borrower.ended or borrower.unmarked:
         return False
-    return try_lock(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, borrower.mark) == fcntl.F_UNLCK
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def try_lock(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
-    """Sets or tests a lock on one byte. Returns the lock type that fcntl reports, or -1."""
-    request = cython.declare(fcntl.flock)
-    memset(address(request), 0, sizeof(request))
-    request.l_type, request.l_whence, request.l_start, request.l_len = kind, SEEK_SET, byte, 1
-    return -1 if fcntl.fcntl(fd, command, address(request)) else request.l_type
+    return lock_byte(arena.fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, borrower.mark) == fcntl.F_UNLCK
 
 
 def lend(borrower: pointer[Borrower], cell: pointer[Cell]) -> pointer[Loan]:

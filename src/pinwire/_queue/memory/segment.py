@@ -12,11 +12,10 @@ import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import UINT32_MAX, int64_t, uint32_t, uint64_t
-from cython.cimports.libc.stdio import SEEK_SET, snprintf
-from cython.cimports.libc.string import memset
+from cython.cimports.libc.stdio import snprintf
 from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.atomics import add, load, replace
-from cython.cimports.pinwire._linux.memfd import map_shared
+from cython.cimports.pinwire._linux.memfd import lock_byte, map_shared
 from cython.cimports.pinwire._memory.host.arenas import take_pages
 from cython.cimports.pinwire._queue.memory.header import (
     EXTENT_UNIT,
@@ -126,13 +125,3 @@ def create_file() -> object:
 def is_unlocked(fd: cython.int, byte: int64_t) -> bint:
     """True if no other open file description has a lock on that byte of the file."""
     return lock_byte(fd, syscalls.F_OFD_GETLK, fcntl.F_WRLCK, byte) == fcntl.F_UNLCK
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def lock_byte(fd: cython.int, command: cython.int, kind: cython.short, byte: int64_t) -> cython.int:
-    lock = cython.declare(fcntl.flock)
-    memset(address(lock), 0, sizeof(lock))
-    lock.l_type, lock.l_whence, lock.l_start, lock.l_len = kind, SEEK_SET, byte, 1
-    return -1 if fcntl.fcntl(fd, command, address(lock)) else lock.l_type
