@@ -7,7 +7,7 @@ from pinwire._api.connect import connect, pair
 from pinwire._api.connection import Connection
 from pinwire._api.listener import Listener, listen
 from pinwire._api.message import Message
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.pool import Pool, empty
 from pinwire._api.request import Request, wait_all
 from pinwire._api.rma.windows import RemoteWindow, Window

@@ -12,9 +12,10 @@ from cython.cimports.pinwire._api import message, request
 from cython.cimports.pinwire._api.arguments import read_deadline, read_poll_deadline, read_selector
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
-from cython.cimports.pinwire._api.ops import describe, fast_path
-from cython.cimports.pinwire._api.ops.operation import Operation, Status, new_operation
+from cython.cimports.pinwire._api.ops import describe, fast_path, prepare_receive, prepare_send
+from cython.cimports.pinwire._api.ops.operation import Operation, new_operation
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
+from cython.cimports.pinwire._api.ops.status import Status, new_status
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._api.wait import Waitable, wait_for
 from cython.cimports.pinwire._linux import fork
@@ -135,8 +136,7 @@ class Connection(Waitable):
         if path < 0:
             operation = self.sending(obj, tag, copy, sync, replace, writable, DEFER)
             return request.start_detached(operation) if replace else request.start(operation)
-        status = fast_path.new_status(None, whole.nbytes)
-        status.raw_tag, status.raw_path = whole.tag, path
+        status = new_status(whole.tag, path, whole.nbytes, None)
         return request.finished_with(self.endpoint, status, False)
 
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
@@ -211,9 +211,9 @@ class Connection(Waitable):
         if writable and copy:
             raise ValueError("writable=True gives the peer views, so it needs copy=False")
         operation = new_operation(self.use(), wire.USER)
-        operation.prepare_send(obj, tag, sync, None)
+        prepare_send.set_message(operation, obj, tag, sync, None)
         operation.op.send.replaces, operation.op.send.writable = replace, writable
-        operation.share(copy, deadline)
+        prepare_send.share(operation, copy, deadline)
         return operation
 
     def receive(self, tag: object, mask: object, device: object, timeout: object) -> object:
@@ -228,14 +228,14 @@ class Connection(Waitable):
 
     def receiving(self, selector: pointer[Selector], device: object) -> Operation:
         operation = new_operation(self.use(), wire.USER)
-        operation.prepare_receive(selector, device)
+        prepare_receive.set_selector(operation, selector, device)
         return operation
 
     def filling(
         self, target: object, selector: pointer[Selector], partial: bint, deadline: int64_t
     ) -> Operation:
         operation = self.receiving(selector, None)
-        operation.set_target(target, partial, deadline)
+        prepare_receive.set_target(operation, target, partial, deadline)
         return operation
 
     def is_ready(self, selector: pointer[Selector], certain: bint) -> bint:
@@ -292,17 +292,17 @@ class Connection(Waitable):
         snapshot: bint = False,
     ) -> Request | None:
         operation = new_operation(self.use(), space)
-        operation.prepare_send(obj, tag, False, name)
+        prepare_send.set_message(operation, obj, tag, False, name)
         if snapshot:
-            operation.snapshot(INT64_MAX)
-        operation.share(True, DEFER if defer and not block else INT64_MAX)
+            prepare_send.snapshot(operation, INT64_MAX)
+        prepare_send.share(operation, True, DEFER if defer and not block else INT64_MAX)
         return operation.run(INT64_MAX, None) if block else request.start(operation)
 
     def _irecv_named(self, space: cython.int, tag: object) -> Request:
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, None)
         operation = new_operation(self.use(), space)
-        operation.prepare_receive(address(selector), None)
+        prepare_receive.set_selector(operation, address(selector), None)
         return request.start(operation)
 
     # Lifetime and state

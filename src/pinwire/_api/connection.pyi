@@ -4,7 +4,7 @@ from typing import Any, Self, final
 
 from pinwire._api.endpoint import Endpoint
 from pinwire._api.message import Message
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.pair_end import PairEnd
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request

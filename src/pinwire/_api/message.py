@@ -8,8 +8,10 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.ops.operation import Claim, Operation, Status, new_operation
+from cython.cimports.pinwire._api.ops import prepare_receive
+from cython.cimports.pinwire._api.ops.operation import Claim, Operation, new_operation
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
+from cython.cimports.pinwire._api.ops.status import Status
 from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire
@@ -87,14 +89,14 @@ class Message:
         self.check()
         operation = new_operation(self.endpoint, wire.USER)
         anything = Selector(Tag(0, 0), Tag(0, 0))
-        operation.prepare_receive(address(anything), device)
+        prepare_receive.set_selector(operation, address(anything), device)
         self.check()  # another thread may have taken it while a back end loaded
         operation.claim = self.claim
         return operation
 
     def filling(self, target: object, partial: bint, deadline: int64_t) -> Operation:
         operation = self.receiving(None)
-        operation.set_target(target, partial, deadline)
+        prepare_receive.set_target(operation, target, partial, deadline)
         self.check()  # another thread may have taken it while the target was prepared
         return operation
 

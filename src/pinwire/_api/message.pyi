@@ -1,6 +1,6 @@
 from typing import Any, final
 
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.request import Request
 from pinwire._util.deadline import Timeout
 

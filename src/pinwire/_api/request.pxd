@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.ops.operation cimport Operation, Status
+from pinwire._api.ops.operation cimport Operation
+from pinwire._api.ops.status cimport Status
 from pinwire._api.wait cimport Waitable
 
 cdef class Request(Waitable):

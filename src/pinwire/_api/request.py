@@ -11,7 +11,8 @@ from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
 from cython.cimports.pinwire._api.arguments import read_deadline, tag_to_int
 from cython.cimports.pinwire._api.endpoint import Endpoint
-from cython.cimports.pinwire._api.ops.operation import Operation, Status
+from cython.cimports.pinwire._api.ops.operation import Operation
+from cython.cimports.pinwire._api.ops.status import Status
 from cython.cimports.pinwire._api.wait import Waitable
 from cython.cimports.pinwire._linux.syscalls import futex_wait, futex_wake, now
 from cython.cimports.pinwire._protocol import post, wire

@@ -4,7 +4,7 @@ from typing import Any
 from typing_extensions import disjoint_base
 
 from pinwire._api.endpoint import Endpoint
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.wait import Waitable
 from pinwire._util.deadline import Timeout
 

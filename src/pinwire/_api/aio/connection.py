@@ -16,7 +16,7 @@ from pinwire._api.closing import Closer
 from pinwire._api.connect import attempts
 from pinwire._api.connect import pair as blocking_pair
 from pinwire._api.endpoint import CALLS
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma import windows

@@ -1,6 +1,6 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint
-from pinwire._api.ops.operation cimport Status
+from pinwire._api.ops.status cimport Status
 from pinwire._codec.header cimport ArrayHeader
 from pinwire._protocol.fast_path cimport Whole
 from pinwire._protocol.match_queue cimport Selector
@@ -15,4 +15,3 @@ cdef struct SmallHeader:
 cdef int send(Endpoint endpoint, object obj, object tag, Whole* message) except -2
 cdef Status fill(Endpoint endpoint, object target, Selector* selector, bint may_spin)
 cdef object receive(Endpoint endpoint, Selector* selector, bint may_spin)
-cdef Status new_status(object value, uint64_t nbytes)

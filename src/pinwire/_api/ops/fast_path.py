@@ -8,12 +8,12 @@ from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.cpython.exc import PyErr_CheckSignals
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._api.arguments import read_tag
 from cython.cimports.pinwire._api.endpoint import Endpoint, has_logged
 from cython.cimports.pinwire._api.ops.fast_path import MAX_DIMENSIONS, SmallHeader
-from cython.cimports.pinwire._api.ops.operation import Status
+from cython.cimports.pinwire._api.ops.status import Status, new_status
 from cython.cimports.pinwire._codec import in_flight
 from cython.cimports.pinwire._codec.header import (
     ArrayHeader,
@@ -56,7 +56,8 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         return None
     if in_flight.sends.entries.first != NULL:  # the target may be the source of a pending send
         return None
-    status = new_status(target, wanted.nbytes)  # allocated early, to overlap with the wait
+    # The status is allocated early, to overlap with the wait.
+    status = new_status(selector.tag, 0, wanted.nbytes, target)
     if not look(endpoint, selector, address(message), may_spin):
         return None
     same_size: bint = message.header_size == wanted.header_size and message.nbytes == wanted.nbytes
@@ -157,9 +158,3 @@ def build(message: pointer[Whole]) -> object:
     array = new_array(dtype_of(address(leaf)), table.array_header.ndim, table.shape)
     memcpy(cnp.PyArray_BYTES(cast(cnp.ndarray, array)), message.data, message.nbytes)
     return array
-
-
-def new_status(value: object, nbytes: uint64_t) -> Status:
-    status: Status = Status.__new__(Status)
-    status.value, status.nbytes = value, nbytes
-    return status

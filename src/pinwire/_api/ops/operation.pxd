@@ -1,24 +1,16 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from pinwire._api.endpoint cimport Endpoint, Held
+from pinwire._api.ops.status cimport Status
 from pinwire._codec.in_flight cimport InFlight
 from pinwire._util.buffer cimport Buffer
 from pinwire._codec.scatter_plan cimport ScatterPlan
 from pinwire._codec.packed cimport Packed
 from pinwire._protocol.op cimport Envelope, Op
-from pinwire._protocol.match_queue cimport Selector, Tag
 from pinwire._transport.mr_set cimport MrSet
 
 cdef enum:
     MAX_SPARE = 256
     TIMEOUT = 1000000000  # ns that a receive waits for a send whose source it would overwrite
-
-cdef class Status:
-    cdef Tag raw_tag
-    cdef int raw_path
-    cdef readonly uint64_t nbytes
-    """The size of the data. A structure adds its encoded plain values."""
-    cdef readonly object value
-    """For a receive, the message, with the targets in the places of its arrays."""
 
 cdef class Claim:
     cdef Envelope* envelope  # NULL once it has been received or discarded
@@ -47,13 +39,7 @@ cdef class Operation(Held):
     cdef bint spoiled  # the message caused an error, and must not return to the queue
     cdef bint faulted  # the message arrived on the host, but could not be given to the caller
 
-    cdef int prepare_send(self, object obj, object tag, bint sync, str name) except -1
-    cdef int share(self, bint copy, int64_t deadline) except -1
-    cdef int check_writable(self) except -1
-    cdef int snapshot(self, int64_t deadline) except -1
     cdef int watch_storages(self, list holders, object bare) except -1
-    cdef int prepare_receive(self, Selector* selector, object device) except -1
-    cdef int set_target(self, object target, bint partial, int64_t deadline) except -1
     cdef void post(self, bint attended) noexcept
     cdef object run(self, int64_t deadline, object timeout)
     cdef bint withdraw(self) except -1

@@ -1,4 +1,4 @@
-"""One send or receive, from its arguments to its result."""
+"""One send or receive, from its posting to its result."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import cython
 from cython import NULL, address, bint, cast, p_void, pointer, sizeof
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
-from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api.arguments import read_tag, tag_to_int
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api.endpoint import Endpoint, Held, has_logged
-from cython.cimports.pinwire._api.ops import describe, error_map, prepare_device, prepare_rdma
+from cython.cimports.pinwire._api.ops import describe, error_map, prepare_device
 from cython.cimports.pinwire._api.ops.operation import MAX_SPARE, TIMEOUT
-from cython.cimports.pinwire._api.ops.prepare_device import DEFER
+from cython.cimports.pinwire._api.ops.status import Status, new_status
 from cython.cimports.pinwire._codec import (
     device_alloc,
     in_flight,
     mismatch,
     pack,
     scatter_plan,
-    sharing,
     staging,
     unpack,
 )
@@ -26,12 +24,8 @@ from cython.cimports.pinwire._codec.packed import Packed, Staged
 from cython.cimports.pinwire._codec.scatter_plan import ScatterPlan
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
-from cython.cimports.pinwire._memory.array import layout
-from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import free_data, free_envelope
-from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import (
     CLOSED_HERE,
     CTS_RECEIVED,
@@ -46,7 +40,6 @@ from cython.cimports.pinwire._protocol.op import (
     RTS_SENT,
     VIA_BOUNCE,
     Envelope,
-    await_events,
     has_message,
     is_finished,
     reset,
@@ -56,7 +49,6 @@ from cython.cimports.pinwire._util.buffer import MAX_RETAINED, free_buffer
 from cython.cimports.posix.unistd import usleep
 
 from pinwire import errors
-from pinwire._api import reports
 from pinwire._codec.unpack import MalformedError
 from pinwire._codec.values import objects
 from pinwire._codec.values.attachments import DescriptorLimitError
@@ -67,26 +59,6 @@ from pinwire._util.interrupts import is_interrupt, reraise_interrupt
 # Operations are reused with their small buffers, so that a steady loop allocates nothing.
 spare = cython.declare(list, [None] * MAX_SPARE)  # fixed in size, so it never reallocates
 spare_count = cython.declare(cython.int, 0)
-
-
-@cython.final
-@cython.freelist(128)
-@cython.cclass
-class Status:
-    """What was transferred: `tag`, `nbytes`, `path` and, for a receive, `value`."""
-
-    @property
-    def tag(self) -> int:
-        """The message's tag."""
-        return tag_to_int(self.raw_tag)
-
-    @property
-    def path(self) -> str:
-        """How most of the bytes moved, such as "inline", "stream" or "mapped"."""
-        return reports.PATHS[self.raw_path]
-
-    def __repr__(self) -> str:
-        return f"Status(tag={self.tag}, nbytes={self.nbytes}, path={self.path!r})"
 
 
 @cython.final
@@ -128,108 +100,12 @@ def new_operation(endpoint: Endpoint, space: cython.int) -> Operation:
 @cython.no_gc_clear  # a request in a garbage cycle still recycles its operation
 @cython.cclass
 class Operation(Held):
-    def prepare_send(self, obj: object, tag: object, sync: bint, name: str | None) -> cython.int:
-        op = address(self.op)
-        self.is_send = True
-        read_tag(address(op.node.tag), tag, "tag")
-        self.packed.may_attach = not self.endpoint.remote
-        pack.pack(self.packed, obj, self.endpoint.may_pickle, name)
-        op.send.sync = sync
-        op.send.header, op.send.header_size = self.packed.header.data, self.packed.header.size
-        op.nbytes = self.packed.nbytes
-        op.send.descriptors = cast(cython.p_int, self.packed.descriptors.data)
-        op.send.descriptor_count = self.packed.descriptors.size // sizeof(cython.int)
-        layout.start(address(op.cursor), cast(pointer[Piece], self.packed.pieces.data))
-        return 0
-
-    def share(self, copy: bint, deadline: int64_t) -> cython.int:
-        """Decides whether a prepared send's arrays are viewed, mapped, read by RDMA or copied."""
-        op, packed = address(self.op), self.packed
-        may_map: bint = arenas.count and self.endpoint.link.is_local
-        if may_map and not copy:
-            sharing.take_views(packed, op.send.writable)
-            op.nbytes, op.viewed = packed.nbytes, packed.viewed
-        if op.send.writable:
-            self.check_writable()
-        if op.send.replaces:
-            self.snapshot(INT64_MAX if deadline == DEFER else deadline)
-        if in_flight.receives.entries.first != NULL:  # a pending receive may overwrite the source
-            in_flight.mark_overlaps(packed, address(in_flight.receives))
-        if packed.to_stage is not None:
-            staging.snapshot(packed)
-        if op.send.replaces:
-            sharing.release_copied(packed)
-        if op.viewed:
-            op.send.lent = cast(pointer[Piece], packed.lent.data)
-            op.send.lent_count = packed.lent.size // sizeof(Piece)
-        if packed.on_device:
-            self.kept.append(prepare_device.prepare_send(self.endpoint, op, packed, deadline))
-        elif may_map and not op.viewed and op.nbytes > self.endpoint.settings.eager_limit:  # noqa: SIM102
-            if not (op.send.replaces or op.send.descriptor_count) and sharing.make_mappable(packed):
-                op.send.lent, op.send.lent_count = (
-                    op.cursor.first,
-                    packed.pieces.size // sizeof(Piece),
-                )
-        if self.endpoint.link.rdma is not None and not op.send.replaces:
-            self.mrs = prepare_rdma.for_send(self.endpoint, op, packed)
-        return 0
-
-    def check_writable(self) -> cython.int:
-        """Refuses a send whose receiver would only write to a copy, which nobody would notice."""
-        if self.endpoint.remote:
-            raise errors.UnavailableError(
-                f"{self.endpoint.name}: writable=True needs shared memory, and this connection "
-                f"uses the {self.endpoint.transport} transport; use expose(writable=True) instead"
-            )
-        if not self.op.viewed:
-            raise ValueError(
-                "writable=True needs a host array from this process's pinwire.empty or Pool, and "
-                "obj holds none"
-            )
-        return 0
-
-    def snapshot(self, deadline: int64_t) -> cython.int:
-        """Makes a prepared send use copies of its arrays, so that the originals may change."""
-        if self.packed.on_device:
-            prepare_device.follow_streams(prepare_device.holders_of(self.packed), deadline)
-        for number in range(self.packed.count):
-            self.packed.mark_staged(number)
-        self.packed.on_device = False
-        return 0
-
     def watch_storages(self, holders: list, bare: object) -> cython.int:
         """Watches for PyTorch moving a tensor's memory, since user code runs during a request."""
         storages.watch(holders, bare, address(self.storages))
         if self.storages.size:
             self.op.storages = address(self.storages)
         return 0
-
-    def prepare_receive(self, selector: pointer[Selector], device: object) -> cython.int:
-        self.is_send, self.op.recv.selector = False, selector[0]
-        self.plan.max_allocated = self.endpoint.max_message_bytes
-        self.plan.device = (
-            scatter_plan.AS_SENT if device is None else prepare_device.read_device(device)
-        )
-        return 0
-
-    def set_target(self, target: object, partial: bint, deadline: int64_t) -> cython.int:
-        pack.pack_target(self.packed, target, self.endpoint.may_pickle)
-        self.has_target, self.target, self.op.recv.fills = True, target, True
-        if self.packed.count > 1:
-            staging.mark_overlaps(self.packed)
-        if in_flight.sends.entries.first != NULL:
-            in_flight.mark_overlaps(self.packed, address(in_flight.sends))
-        if self.packed.to_stage is not None:
-            staging.stage(self.packed)
-        if self.packed.on_device:
-            self.plan.events = prepare_device.prepare_target(self.endpoint, self.packed, deadline)
-            await_events(address(self.op), self.plan.events)
-        if self.endpoint.link.rdma is not None:
-            pieces = cast(pointer[Piece], self.packed.pieces.data)
-            count = self.packed.pieces.size // sizeof(Piece)
-            self.mrs = prepare_rdma.for_target(self.endpoint, pieces, count)
-            self.op.recv.mr_table = prepare_rdma.table_of(self.mrs)
-        return self.plan.set_target(self.packed, partial)
 
     def post(self, attended: bint) -> cython.void:
         if self.is_send:
@@ -452,10 +328,7 @@ class Operation(Held):
         return text
 
     def status(self, value: object) -> Status:
-        status: Status = Status.__new__(Status)
-        status.raw_tag, status.raw_path = self.op.node.tag, self.op.path
-        status.nbytes, status.value = self.op.nbytes + self.op.viewed, value
-        return status
+        return new_status(self.op.node.tag, self.op.path, self.op.nbytes + self.op.viewed, value)
 
     def retire(self) -> cython.int:
         """Ends an operation in which no thread was waiting.

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
 from pinwire._api.endpoint import Endpoint
-from pinwire._api.ops.operation import Status
+from pinwire._api.ops.status import Status
 from pinwire._api.request import Request
 from pinwire._api.rma.rkey import WindowTerms
 from pinwire._util.deadline import Timeout

@@ -17,7 +17,7 @@ from pinwire.errors import PinwireError
 
 if TYPE_CHECKING:
     from pinwire._api.connection import Connection
-    from pinwire._api.ops.operation import Status
+    from pinwire._api.ops.status import Status
     from pinwire._api.request import Request
 
 OPEN_TIMEOUT = 1.0  # bounds the wait for a stopped owner; each read and write is checked anyway
