@@ -24,6 +24,7 @@ def test_the_defaults():
         "spin": None,
         "peer_timeout": 30,
         "authkey": None,
+        "encrypt": False,
         "allow_pickle": False,
         "max_message_bytes": 64 << 30,
         "max_queued_bytes": 256 << 20,

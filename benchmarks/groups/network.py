@@ -1,7 +1,7 @@
 """The socket transport, on loopback."""
 
 from benchmarks.groups.arrays import echo
-from benchmarks.harness.peers import OPEN_MPI_TCP, PINWIRE_SOCKET
+from benchmarks.harness.peers import OPEN_MPI_TCP, PINWIRE_ENCRYPTED, PINWIRE_SOCKET, SSL
 from benchmarks.harness.rows import MIB, Entry, Group, Row, at_most, each, size_text, slug
 
 
@@ -15,6 +15,17 @@ def socket_row(size, limit):
     )
 
 
+def encrypted_row(size):
+    return Row(
+        f"encrypted-{slug(size)}",
+        size_text(size),
+        Entry(PINWIRE_ENCRYPTED, echo, size=size),
+        at_most(1.0),
+        each([SSL], echo, size=size),
+        {"pinwire, plain": Entry(PINWIRE_SOCKET, echo, size=size)},
+    )
+
+
 LIMITS = {8: 1.25, MIB: 1.0, 16 * MIB: 1.0}
 
 GROUPS = [
@@ -22,5 +33,10 @@ GROUPS = [
         "socket",
         "An array echoed over TCP on loopback: one-way time",
         [socket_row(size, limit) for size, limit in LIMITS.items()],
-    )
+    ),
+    Group(
+        "encrypted",
+        "An array echoed over TLS on loopback: one-way time",
+        [encrypted_row(size) for size in (8, 16 * MIB)],
+    ),
 ]

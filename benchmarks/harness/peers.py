@@ -58,6 +58,9 @@ PINWIRE_PICKLING = Peer(
     "pinwire", "ours:Pinwire", ("pinwire",), variables=(("PINWIRE_ALLOW_PICKLE", "yes"),)
 )
 PINWIRE_SOCKET = Peer("pinwire", "ours:PinwireSocket", ("pinwire",))
+PINWIRE_ENCRYPTED = Peer(
+    "pinwire", "ours:PinwireSocket", ("pinwire",), variables=(("PINWIRE_ENCRYPT", "yes"),)
+)
 # For work that needs no connection, or makes its own.
 PLAIN = Peer("pinwire", "base:Link", ("pinwire",))
 OPEN_MPI = _open_mpi("Open MPI")
@@ -76,6 +79,7 @@ UCXX = Peer("UCXX", "ucx:Ucxx", ("ucxx-cu12",), "ucxx", variables=(_UCX_SHARED_M
 NIXL = Peer("NIXL", "nixl:Nixl", ("nixl-cu12", "torch"), variables=(_UCX_SHARED_MEMORY,))
 PYZMQ = Peer("pyzmq", "sockets:Zmq", ("pyzmq",))
 PIPE = Peer("Pipe", "sockets:Pipe")
+SSL = Peer("ssl", "tls:Ssl", variables=(("OPENSSL_CONF", f"{ROOT}/benchmarks/links/openssl.cnf"),))
 TORCH_MP = Peer("torch.multiprocessing", "pytorch:Multiprocessing", ("torch",))
 GLOO = Peer("gloo", "pytorch:Gloo", ("torch",), variables=(("GLOO_SOCKET_IFNAME", "lo"),))
 ICEORYX2 = Peer("iceoryx2", "iceoryx:Iceoryx", ("iceoryx2",), "iceoryx2")

@@ -149,6 +149,7 @@ class Options:
     spin: float | None = _option(SPIN, "measured", "Longest busy wait before sleeping, in seconds")
     peer_timeout: float = _option(SECONDS, "30", "Seconds until a silent host counts as lost")
     authkey: bytes | None = _option(KEY, None, "A secret that both ends must hold", secret=True)
+    encrypt: bool = _option(SWITCH, "no", "Put what goes over TCP in TLS, keyed by the authkey")
     allow_pickle: bool = _option(SWITCH, "no", "Pickle other objects, if both ends allow it")
     max_message_bytes: int = _option(SIZE, "64 GiB", "Most that recv allocates for one message")
     max_queued_bytes: int = _option(
@@ -171,6 +172,7 @@ class Keywords(TypedDict, total=False):
     spin: float | timedelta | str | None
     peer_timeout: float | timedelta | str | None
     authkey: str | bytes | bytearray | memoryview | None
+    encrypt: int | str | None
     allow_pickle: int | str | None
     max_message_bytes: float | str | None
     max_queued_bytes: float | str | None

@@ -47,6 +47,13 @@ def test_the_table_names_the_far_end_and_the_transport(cli, served):
     ending.result(PATIENCE)
 
 
+def test_the_table_says_when_it_was_encrypted(cli, served):
+    address, ending = served
+    outcome = cli(*QUICK, "--connect", address, PINWIRE_TRANSPORT="socket", PINWIRE_ENCRYPT="yes")
+    assert f"with {address} by an encrypted socket" in outcome.out
+    ending.result(PATIENCE)
+
+
 def test_the_far_ends_lack_of_memory_is_told(cli, served, monkeypatch):
     address, ending = served
     monkeypatch.setattr(measure, "headroom", lambda: (1 << 20, ""))

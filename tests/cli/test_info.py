@@ -13,7 +13,8 @@ from pinwire._memory.device import backends
 from pinwire._memory.rcache import monitor
 from pinwire._options import FIELDS
 from pinwire.cli import host
-from pinwire.cli.info import checks, cma, resources, software
+from pinwire.cli.info import checks, cma, encryption, resources, software
+from pinwire.errors import UnavailableError
 
 CMA_CALLS = ("process_vm_readv", "process_vm_writev")
 PR_SET_DUMPABLE, PR_SET_THP_DISABLE = 4, 41
@@ -194,6 +195,26 @@ def test_gdrcopy_is_present_or_absent_without_failing(cli, only, lacks_driver):
     finding = outcome.json["gdrcopy"]
     assert (outcome.status, finding["facts"]) == (0, {"version": "2.6"})
     assert finding["state"] == ("absent" if lacks_driver else "ok")
+
+
+def test_encryption_is_tried(cli, only):
+    only("encryption")
+    finding = cli("info", "--json", PINWIRE_TRANSPORT="shm").json["encryption"]
+    assert (finding["state"], finding["facts"]["version"]) == ("ok", "TLSv1.3")
+
+
+@pytest.mark.parametrize(("asked", "status", "state"), [("no", 0, "absent"), ("yes", 1, "failed")])
+def test_a_missing_openssl_fails_only_where_it_is_wanted(
+    cli, only, monkeypatch, asked, status, state
+):
+    def refuse():
+        raise UnavailableError("no such file")
+
+    only("encryption")
+    monkeypatch.setattr(encryption, "load_openssl", refuse)
+    outcome = cli("info", "--json", PINWIRE_ENCRYPT=asked)
+    finding = outcome.json["encryption"]
+    assert (outcome.status, finding["state"], finding["why"]) == (status, state, "no such file")
 
 
 def test_a_missing_symbol_is_named_in_the_table(cli, only):

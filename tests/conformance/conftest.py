@@ -17,6 +17,7 @@ SETTINGS = {
     "shm-no-cma": {"faults": "cma_notavail=1:1", "spin": 0},
     "socket": {},
     "socket-faults": {"faults": "ring_full=1:4:7", "spin": 0},
+    "socket-encrypted": {"encrypt": True},
 }
 # Each differs from another setting in `cma` alone.
 ONLY_CMA = ("shm-get", "shm-put", "shm-off", "shm-put-faults")

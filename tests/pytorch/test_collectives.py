@@ -263,6 +263,23 @@ def refusals_by_all_break_nothing(rank, size):
     dist.barrier()
 
 
+@pytest.mark.parametrize("has_key", [True, False])
+def test_it_encrypts_and_warns_of_a_key_in_the_store(cleanup, monkeypatch, has_key):
+    def run(rank, join):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            join()
+        warned = any("set PINWIRE_AUTHKEY" in str(one.message) for one in caught)
+        assert warned == (rank == 0 and not has_key)
+        assert dist.group.WORLD._group.stats()["encrypted"]
+        movements(rank, 2)
+        dist.destroy_process_group()
+
+    monkeypatch.setenv("PINWIRE_ENCRYPT", "yes")
+    monkeypatch.setenv("PINWIRE_AUTHKEY", "key" if has_key else "")
+    torch_jobs.fork_ranks(cleanup, "ab", run)
+
+
 @pytest.mark.parametrize("layout", [3, "abb"])
 def test_every_call_gives_the_right_values(cleanup, layout):
     def spans_its_hosts(rank, size):

@@ -133,7 +133,7 @@ def test_a_failed_handshake_never_reaches_accept(wire, visit, words):
 @pytest.mark.parametrize("hang_up", [False, True])
 def test_handshakes_that_stop_at_any_point_stall_nobody(wire, visit, hang_up):
     listener = wire.listen()
-    greeting = PRESENT + handshake._TERMS.pack(False, False, 0, b"")
+    greeting = PRESENT + handshake._TERMS.pack(False, False, False, 0, b"")
     for length in (0, 3, len(PRESENT), len(greeting) - 1, len(greeting)):
         sock = visit(listener, greeting[:length])
         if hang_up:

@@ -177,7 +177,8 @@ class Endpoint(Channel):
             return errors.PeerLostError(f"{self.name}: the peer died, or gave up on an error")
         detail = "a malformed frame" if self.detail == NULL else self.detail.decode()
         if error == MALFORMED:
-            return errors.ProtocolError(f"{self.name}: the peer sent {detail}")
+            cause = self.link.damage() or f"the peer sent {detail}"
+            return errors.ProtocolError(f"{self.name}: {cause}")
         if error == NO_MEMORY:
             return MemoryError(f"{self.name} was given up: there was no memory for {detail}")
         if error == DEVICE_FAILED:

@@ -19,6 +19,9 @@ class Link:
         """Returns the counters that the transport adds to a connection's own."""
         return {}
 
+    def damage(self) -> str | None:
+        """Says what happened to the peer's bytes on their way, if the link can tell."""
+
     # Frames
 
     def reserve(self, lane: Lane, size: uint32_t) -> p_char:

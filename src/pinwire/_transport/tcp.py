@@ -8,7 +8,7 @@ from cython import NULL, address, bint, cast, p_char, p_void, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork, syscalls, tcp
-from cython.cimports.pinwire._linux.atomics import store, swap
+from cython.cimports.pinwire._linux.atomics import load, store, swap
 from cython.cimports.pinwire._linux.tcp import POLLOUT
 from cython.cimports.pinwire._transport.link import (
     BULK,
@@ -26,7 +26,6 @@ from cython.cimports.posix.uio import iovec
 from pinwire._faults import Fault
 
 
-@cython.final
 @cython.cclass
 class SocketLink(StreamLink):
     def __init__(
@@ -59,7 +58,7 @@ class SocketLink(StreamLink):
 
     def flush(self, urgent: bint) -> bint:
         wrote = StreamLink.flush(self, urgent)
-        if self.incoming.ready:
+        if self.incoming.ready or self.incoming.in_layer:
             self.waker.wake()  # buffered frames do not make the descriptor readable
         return wrote
 
@@ -80,7 +79,7 @@ class SocketLink(StreamLink):
         return self.noted_state
 
     def poll(self) -> bint:
-        if self.poll_buffered():
+        if self.poll_buffered() or load(address(self.incoming.in_layer)):
             return True
         events = tcp.look(self.descriptor, self.waker.events())
         if events & ~POLLOUT:
@@ -110,7 +109,7 @@ class SocketLink(StreamLink):
             syscalls.eventfd_write(self.event_fd, 1)
 
     def arm_async(self, on: bint) -> bint:
-        unheard: bint = not self.waker.async_armed or self.incoming.ready
+        unheard: bint = not self.waker.async_armed or self.incoming.ready or self.incoming.in_layer
         self.waker.async_armed = on
         self.waker.rearm()
         return on and unheard

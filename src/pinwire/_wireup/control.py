@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
@@ -16,6 +16,9 @@ from pinwire._transport.link import Link
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._wireup import handshake
 from pinwire.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from pinwire._transport.tls.session import Session
 
 MAX_MESSAGE = 8192
 _LENGTH = struct.Struct("<I")
@@ -41,16 +44,18 @@ class Exchange:
     cleanup: ExitStack  # unwound when the handshake ends, in success or failure
     is_self: bool = False
     is_forced: bool = False  # either side insists on one transport
+    tls: "Session | None" = None  # once it is set, every message goes through it
 
     def send(self, message: Step) -> None:
         text = msgspec.json.encode(message)
-        self.sock.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
+        (self.tls or self.sock).sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
 
     def receive(self, kind: type[_Step]) -> Generator[None, None, _Step]:
-        (size,) = _LENGTH.unpack((yield from handshake.read(self.sock, _LENGTH.size)))
+        source = self.tls or self.sock
+        (size,) = _LENGTH.unpack((yield from handshake.read(source, _LENGTH.size)))
         if size > MAX_MESSAGE:
             raise ProtocolError(f"the peer sent {size} bytes for one step of the handshake")
-        text = yield from handshake.read(self.sock, size)
+        text = yield from handshake.read(source, size)
         try:
             return msgspec.json.decode(text, type=kind)
         except (ValueError, RecursionError) as error:

@@ -26,7 +26,7 @@ from pinwire.errors import AuthError, ProtocolError
 MAGIC = b"pinwire\n"
 VERSION = 2
 _PREAMBLE = struct.Struct("<8sI")  # the same in every version
-_TERMS = struct.Struct("<??2xQ32s")  # has a key, allows pickle, max_queued_bytes, nonce
+_TERMS = struct.Struct("<???xQ32s")  # has a key, allow_pickle, encrypt, max_queued_bytes, nonce
 _PROOF_SIZE = 32
 _ROOM = socket.CMSG_SPACE(3 * 4)  # room for the memfd and two eventfds of an `End`
 _YES, _NO, _EXHAUSTED = b"y", b"n", b"x"
@@ -37,6 +37,7 @@ class Terms(NamedTuple):
 
     pid: int
     allows_pickle: bool
+    wants_encryption: bool
     max_queued_bytes: int
     secret: bytes  # unique to this connection; empty without an authkey
 
@@ -45,6 +46,12 @@ class Owner(Protocol):
     """The object that takes ownership of a link."""
 
     def _abort(self) -> None: ...
+
+
+class Readable(Protocol):
+    """A socket, or the TLS session on one."""
+
+    def recv(self, size: int, /) -> bytes: ...
 
 
 AnyOwner = TypeVar("AnyOwner", bound=Owner)
@@ -116,7 +123,9 @@ def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, N
     Both sides send the same fields and make the same checks, so both know why a handshake failed.
     """
     key = options.authkey
-    ours = _TERMS.pack(bool(key), options.allow_pickle, options.max_queued_bytes, os.urandom(32))
+    ours = _TERMS.pack(
+        bool(key), options.allow_pickle, options.encrypt, options.max_queued_bytes, os.urandom(32)
+    )
     sock.sendall(_PREAMBLE.pack(MAGIC, VERSION) + ours, socket.MSG_NOSIGNAL)
     _, version = _PREAMBLE.unpack((yield from read(sock, _PREAMBLE.size, MAGIC)))
     if version != VERSION:
@@ -125,7 +134,7 @@ def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, N
             "install the same release of pinwire on both"
         )
     theirs = yield from read(sock, _TERMS.size)
-    has_key, allows_pickle, max_queued_bytes, _ = _TERMS.unpack(theirs)
+    has_key, allows_pickle, wants_encryption, max_queued_bytes, _ = _TERMS.unpack(theirs)
     is_local, secret = sock.family == socket.AF_UNIX, b""
     pid, uid = credentials.peer_ids(sock) if is_local else (0, -1)
     if key and has_key:
@@ -138,7 +147,7 @@ def greet(sock: socket.socket, options: Options, role: str) -> Generator[None, N
         raise AuthError("the peer's user is unknown in this user namespace; give both an authkey")
     elif uid != os.geteuid():
         raise AuthError(f"the peer is user {uid} and this is {os.geteuid()}; give both an authkey")
-    return Terms(pid, allows_pickle, max_queued_bytes, secret)
+    return Terms(pid, allows_pickle, wants_encryption, max_queued_bytes, secret)
 
 
 def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator[None, None, bytes]:
@@ -163,7 +172,7 @@ def _prove(sock: socket.socket, key: bytes, role: str, said: bytes) -> Generator
     return hmac.digest(key, b"secret" + said, "sha256")
 
 
-def read(sock: socket.socket, size: int, start: bytes = b"") -> Generator[None, None, bytes]:
+def read(sock: Readable, size: int, start: bytes = b"") -> Generator[None, None, bytes]:
     data = b""
     while len(data) < size:
         try:

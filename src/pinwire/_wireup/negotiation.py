@@ -1,9 +1,10 @@
-"""The handshake at a `tcp://` address: authentication, and then the choice of transport."""
+"""The handshake at a `tcp://` address: authentication, encryption, and the choice of transport."""
 
 import os
 import socket
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from functools import partial
 
 from pinwire._linux import fork
 from pinwire._log import log
@@ -12,7 +13,7 @@ from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
 from pinwire._util.interrupts import suppress
-from pinwire._wireup import handshake, over_fabric, over_shm, tcp_address
+from pinwire._wireup import encryption, handshake, over_fabric, over_shm, tcp_address
 from pinwire._wireup.control import Exchange, LinkOrReason, Step
 from pinwire._wireup.unix_address import Address
 from pinwire.errors import AuthError, UnavailableError
@@ -28,14 +29,24 @@ class _Transports(Step):
 
 def _set_up_socket(exchange: Exchange) -> Generator[None, None, LinkOrReason]:
     yield from ()
-    options = exchange.options
-    return lambda: SocketLink(exchange.sock, options.peer_timeout, options.faults, exchange.is_self)
+    settings = exchange.options.peer_timeout, exchange.options.faults, exchange.is_self
+    if exchange.tls is None:
+        return partial(SocketLink, exchange.sock, *settings)
+    from pinwire._transport.tls.link import TlsLink
+
+    return partial(TlsLink, exchange.sock, exchange.tls, *settings)
+
+
+def _set_up_fabric(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
+    if exchange.tls is not None:
+        return encryption.NO_FABRIC
+    return (yield from over_fabric.set_up(exchange))
 
 
 # The best transport comes first. Both sides try each in turn, until one gives a link.
 TRANSPORTS: dict[str, Callable[[Exchange], Generator[float | None, None, LinkOrReason]]] = {
     "shm": over_shm.set_up,
-    "fabric": over_fabric.set_up,
+    "fabric": _set_up_fabric,
     "socket": _set_up_socket,
 }
 
@@ -50,6 +61,10 @@ def check(options: Options, address: Address | tcp_address.HostAddress | None) -
             )
     elif options.authkey is None:
         raise AuthError(f"{address} needs an authkey: pass authkey= or set PINWIRE_AUTHKEY")
+    elif options.encrypt:
+        if forced == "fabric":
+            raise UnavailableError(f"{encryption.NO_FABRIC}. Other transports present: shm, socket")
+        encryption.load_openssl()
     elif forced == "fabric" or (forced == "auto" and options.provider is not None):
         over_fabric.check(options)
 
@@ -73,6 +88,8 @@ def connect(
     try:
         with ExitStack() as cleanup:
             exchange = Exchange(sock, options, role == "client", terms.secret, cleanup)
+            if options.encrypt or terms.wants_encryption:
+                yield from encryption.start(exchange)
             make_link = yield from _choose(exchange)
             if exchange.is_client:
                 exchange.send(Step())

@@ -11,6 +11,7 @@ import os
 import secrets
 import socket
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -33,7 +34,14 @@ def join(store: Store, rank: int, size: int, timeout: timedelta, name: str) -> p
         authkey = os.environ.get("PINWIRE_AUTHKEY") or key
         if authkey is None:
             raise ValueError(f"{name}: rank 0 has PINWIRE_AUTHKEY set, and rank {rank} has not")
-        return pinwire.group(address, rank, size, timeout=timeout, name=name, authkey=authkey)
+        group = pinwire.group(address, rank, size, timeout=timeout, name=name, authkey=authkey)
+        if rank == 0 and key and address.startswith("tcp:") and group.stats()["encrypted"]:
+            warnings.warn(
+                f"{name} is encrypted, but its key went through PyTorch's store in the clear; "
+                "set PINWIRE_AUTHKEY on every rank",
+                stacklevel=1,
+            )
+        return group
 
 
 def _invite(

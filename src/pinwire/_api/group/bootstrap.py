@@ -14,6 +14,7 @@ from pinwire._api.group.failure import spell_ranks, with_ranks
 from pinwire._api.group.messages import (
     Admit,
     Apply,
+    ApplyEncrypted,
     Entry,
     Forming,
     Missing,
@@ -70,6 +71,7 @@ class Bootstrap:
         self._name, self._timeout, self._deadline = name, timeout, Deadline(timeout)
         self._keywords, self._options, self._kept = keywords, options, kept
         self._cleanup = ExitStack()
+        self._prepared: tuple[Formed, Entry] | None = None
         is_tcp = isinstance(self._address, HostAddress)
         if is_tcp and options.authkey is None:
             raise ValueError(
@@ -80,6 +82,7 @@ class Bootstrap:
             "name": name,
             "authkey": options.authkey,
             "transport": "socket" if is_tcp else "shm",
+            "encrypt": options.encrypt,
             "allow_pickle": False,
             "max_message_bytes": 16 << 20,
             "peer_timeout": options.peer_timeout,
@@ -87,9 +90,14 @@ class Bootstrap:
 
     def run(self) -> Formed:
         with self._cleanup:
-            return self._collect() if self._rank == 0 else self._apply()
+            if self._rank == 0:
+                return self._collect()
+            while (formed := self._apply()) is None:
+                self._star["encrypt"] = True
+            return formed
 
-    def _apply(self) -> Formed:
+    def _apply(self) -> Formed | None:
+        """Returns None if rank 0 asks for an encrypted connection instead."""
         try:
             root = connect(str(self._address), timeout=self._deadline.left(), **self._star)
         except TimeoutError as error:
@@ -98,9 +106,10 @@ class Bootstrap:
         with root:
             try:
                 root.send(encode(Apply(self._rank, self._size, self._options.transport)))
-                formed, entry = self._prepare(self._hear(root, Admit).token)
+                token = self._hear(root, Admit).token
+                formed, entry = self._prepared = self._prepared or self._prepare(token)
                 root.send(encode(entry))
-                entries = self._hear(root, Table).entries
+                answer = self._hear(root, Table, ApplyEncrypted)
             except (PeerClosedError, PeerLostError) as error:
                 reraise_interrupt(error)
                 if error.ranks:
@@ -112,6 +121,9 @@ class Bootstrap:
                     error  # raised after a clean close, which rank 0 does not take for a death
                 )
             else:
+                if not isinstance(answer, Table):
+                    return None
+                entries = answer.entries
                 if len(entries) != self._size:
                     raise ProtocolError(f"{self._name}: rank 0 sent a table of the wrong size")
                 return formed._replace(entries=[self._locate(entry) for entry in entries])
@@ -120,7 +132,7 @@ class Bootstrap:
         finally:
             del failure  # or the error and this frame would keep each other alive
 
-    def _hear(self, root: Connection, kind: type[_Expected]) -> _Expected:
+    def _hear(self, root: Connection, *kinds: type[_Expected]) -> _Expected:
         if not root.poll(self._deadline.left()):
             root.send(encode(WhoIsMissing()))
             if not root.poll(_ANSWER_TIMEOUT):
@@ -130,7 +142,7 @@ class Bootstrap:
             raise self._failure(message)
         if isinstance(message, Refuse):
             raise ValueError(f"{self._name}: {message.reason}")
-        if not isinstance(message, kind):
+        if not isinstance(message, kinds):
             raise ProtocolError(f"{self._name}: what listens at {self._address} is not a rank 0")
         return message
 
@@ -188,12 +200,29 @@ class Bootstrap:
                         end(Missing([rank], True, []))
                         raise self._failure(Missing([rank], True, [])) from None
                     entries.pop(-1 if rank is None else rank, None)
+            if len(entries) == self._size:
+                self._recall_unencrypted(ranks, entries)
             if self._deadline.left() == 0 and len(entries) < self._size:
                 end(missing())
                 raise self._failure(missing())
         table = [entries[rank] for rank in range(self._size)]
         end(Table(table))
         return formed._replace(entries=[self._locate(entry) for entry in table])
+
+    def _recall_unencrypted(
+        self, ranks: dict[Connection, int | None], entries: dict[int, Entry]
+    ) -> None:
+        """If any rank wants encryption, has those that came without it apply again.
+
+        The table tells them to encrypt, so it must not travel where it could be changed.
+        """
+        if any(entry.wants_encryption for entry in entries.values()):
+            for conn, rank in ranks.items():
+                if rank is not None and conn.transport != "shm" and "tls" not in conn.stats():
+                    ranks[conn] = None
+                    del entries[rank]
+                    with suppress(PinwireError):
+                        conn.isend(encode(ApplyEncrypted()))
 
     def _refusal(self, message: Apply, ranks: dict[Connection, int | None]) -> str:
         if message.size != self._size:
@@ -242,7 +271,7 @@ class Bootstrap:
             where = f"shm://rank-{suffix}"
         keywords: dict[str, Any] = self._keywords | {"authkey": authkey, "name": self._name}
         listener = self._kept.enter_context(listen(where, **keywords))
-        entry = Entry(listener.address, host, options.allow_pickle)
+        entry = Entry(listener.address, host, options.allow_pickle, options.encrypt)
         return Formed(token, [], listener, file, authkey), entry
 
     def _interface(self, root: HostAddress, is_root: bool) -> str:

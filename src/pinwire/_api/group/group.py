@@ -278,6 +278,7 @@ class Group(Collectives):
             "collectives": member.comm.finished,
             "broken": member.comm.is_broken,
             "connections": len(member.connections),
+            "encrypted": member.mesh.options.encrypt,
             "shared_bytes": SLOT_BYTES,
             **member.comm.counts(),
         }

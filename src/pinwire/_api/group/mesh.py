@@ -81,7 +81,11 @@ class Mesh:
     def __init__(self, rank: int, formed: Formed, options: Options) -> None:
         self.rank, self.entries, self.file = rank, formed.entries, formed.file
         may_pickle = all(entry.may_pickle for entry in formed.entries)
-        self.options = dataclasses.replace(options, authkey=formed.authkey, allow_pickle=may_pickle)
+        # A rank's data also passes between other ranks, so one rank's wish holds for all.
+        encrypt = any(entry.wants_encryption for entry in formed.entries)
+        self.options = dataclasses.replace(
+            options, authkey=formed.authkey, allow_pickle=may_pickle, encrypt=encrypt
+        )
         self.lock, self.wakeup = RLock(), ReadyEvent()
         self._token, self._listener = formed.token, formed.listener
         self._clients: dict[int, Client] = {}

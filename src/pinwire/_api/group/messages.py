@@ -36,10 +36,15 @@ class Entry(Message, frozen=True):
     address: str
     host: Count
     may_pickle: bool
+    wants_encryption: bool
 
 
 class Table(Message, frozen=True):
     entries: list[Entry]
+
+
+class ApplyEncrypted(Message, frozen=True):
+    """Another rank wants encryption, so this one is to apply again on an encrypted connection."""
 
 
 class WhoIsMissing(Message, frozen=True):
@@ -52,7 +57,7 @@ class Missing(Message, frozen=True):
     refusals: list[str]
 
 
-Forming = Apply | Admit | Refuse | Entry | Table | WhoIsMissing | Missing
+Forming = Apply | Admit | Refuse | Entry | Table | ApplyEncrypted | WhoIsMissing | Missing
 
 
 class Hello(Message, frozen=True):

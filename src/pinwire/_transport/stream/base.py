@@ -165,4 +165,4 @@ class StreamLink(Link):
 @cython.exceptval(check=False)
 def means_silence(error: cython.int) -> bint:
     """Whether the kernel ended the connection because it could not reach the other host."""
-    return error != 0 and error != errno.ECONNRESET and error != errno.EPIPE
+    return error not in (0, errno.ECONNRESET, errno.EPIPE, errno.EBADMSG)

@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._transport.link cimport FRAME_ALIGNMENT
 from pinwire._transport.stream.framing cimport Prefix
+from pinwire._transport.stream.layer cimport Layer
 from posix.uio cimport iovec
 
 cdef enum:
@@ -9,15 +10,17 @@ cdef enum:
     SHORT_READ = 8 << 10
 
 # The bytes from `head` to `tail` have been read from the kernel and not yet consumed. `ready`,
-# `readable` and `peer_state` are also read without the lock.
+# `in_layer`, `readable` and `peer_state` are also read without the lock.
 cdef struct RecvBuffer:
     int fd
+    Layer* layer  # or NULL, if the bytes come from the socket as they are
     char* data
     uint32_t head
     uint32_t tail
     Prefix prefix      # the prefix of the next frame
     uint32_t ready     # that frame is whole, or part of its zero-copy payload is buffered
-    uint32_t readable  # the kernel may have more
+    uint32_t in_layer  # the layer has more, of which the socket shows nothing
+    uint32_t readable  # the kernel or the layer may have more
     uint32_t peer_state
     uint64_t zcopy_left
     bint after_zcopy  # another zero-copy frame is likely, so reads into the buffer stay short

@@ -80,9 +80,11 @@ def parse(buffer: pointer[RecvBuffer]) -> cython.void:
     ready |= buffer.zcopy_left != 0 and buffer.head < buffer.tail
     if buffer.ended and not ready and buffer.peer_state < CLOSED:
         buffer.zcopy_left = 0
-        store(address(buffer.peer_state), LOST)
-    if buffer.peer_state == CLOSED:
-        tcp.shutdown(buffer.fd, tcp.SHUT_WR)  # the acknowledgement that the peer's `close` awaits
+        store(address(buffer.peer_state), GARBLED if buffer.error == errno.EBADMSG else LOST)
+    if buffer.peer_state >= CLOSED:
+        store(address(buffer.in_layer), False)  # nothing more is read
+        if buffer.peer_state == CLOSED:
+            tcp.shutdown(buffer.fd, tcp.SHUT_WR)  # the peer's `close` awaits this acknowledgement
     store(address(buffer.ready), ready)
 
 
@@ -107,8 +109,12 @@ def fill(buffer: pointer[RecvBuffer]) -> cython.void:
         buffer.head, buffer.tail = 0, buffer.tail - buffer.head
     room: uint32_t = SHORT_READ if buffer.after_zcopy else LONG_READ
     room = min(room, IN_CAPACITY - buffer.tail)
-    size = syscalls.recv(buffer.fd, buffer.data + buffer.tail, room, syscalls.MSG_DONTWAIT)
-    buffer.tail += outcome_of(buffer, size, room)
+    run = iovec(buffer.data + buffer.tail, room)
+    if buffer.layer == NULL:
+        size = syscalls.recv(buffer.fd, run.iov_base, room, syscalls.MSG_DONTWAIT)
+        buffer.tail += outcome_of(buffer, size, room)
+    else:
+        buffer.tail += read_layer(buffer, address(run), 1, room)
 
 
 def recv_zcopy(buffer: pointer[RecvBuffer], runs: pointer[iovec], count: uint64_t) -> uint64_t:
@@ -121,16 +127,31 @@ def recv_zcopy(buffer: pointer[RecvBuffer], runs: pointer[iovec], count: uint64_
             memcpy(runs[index].iov_base, buffer.data + buffer.head, part)
         buffer.head += part
         size += part
-    if not size:
+    if not size and buffer.layer == NULL:
         size = outcome_of(buffer, tcp.receive_runs(buffer.fd, runs, count), wanted)
+    elif not size:
+        size = read_layer(buffer, runs, count, wanted)
     buffer.zcopy_left -= size
     parse(buffer)
     return size
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def read_layer(
+    buffer: pointer[RecvBuffer], runs: pointer[iovec], count: uint64_t, wanted: uint64_t
+) -> uint64_t:
+    size = outcome_of(buffer, buffer.layer.recv(buffer.layer, runs, count), wanted)
+    store(address(buffer.in_layer), buffer.layer.has_input)
+    if buffer.layer.has_input:
+        store(address(buffer.readable), True)
+    return size
+
+
 def discard(buffer: pointer[RecvBuffer]) -> cython.void:
     """Reads and drops pending input, since closing with unread bytes also drops unsent ones."""
-    buffer.head = buffer.tail = buffer.zcopy_left = buffer.ready = 0
+    buffer.head = buffer.tail = buffer.zcopy_left = buffer.ready = buffer.in_layer = 0
     for _ in range(64):
         size = syscalls.recv(buffer.fd, buffer.data, IN_CAPACITY, syscalls.MSG_DONTWAIT)
         if not outcome_of(buffer, size, IN_CAPACITY):

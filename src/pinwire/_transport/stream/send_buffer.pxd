@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._transport.link cimport CONTROL, MAX_ZCOPY_RUNS, Lane
 from pinwire._transport.stream.framing cimport MAX_ZCOPY, Prefix
+from pinwire._transport.stream.layer cimport Layer
 from posix.uio cimport iovec
 
 cdef enum:
@@ -12,6 +13,7 @@ cdef enum:
 # The bytes from `head` to `tail` wait for room in the kernel.
 cdef struct SendBuffer:
     int fd
+    Layer* layer  # or NULL, if the bytes go to the socket as they are
     char* data
     uint32_t head
     uint32_t tail

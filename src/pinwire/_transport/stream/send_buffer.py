@@ -1,7 +1,7 @@
 """The sending half of a socket: frames gather in one buffer, and leave in one system call."""
 
 import cython
-from cython import NULL, cast, p_char, pointer, sizeof
+from cython import NULL, address, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
@@ -41,7 +41,12 @@ def drain(buffer: pointer[SendBuffer]) -> cython.void:
     if buffer.error or not unsent(buffer):
         return
     flags: cython.int = syscalls.MSG_DONTWAIT | syscalls.MSG_NOSIGNAL
-    sent = syscalls.send(buffer.fd, buffer.data + buffer.head, unsent(buffer), flags)
+    run = iovec(buffer.data + buffer.head, unsent(buffer))
+    sent: int64_t
+    if buffer.layer == NULL:
+        sent = syscalls.send(buffer.fd, run.iov_base, run.iov_len, flags)
+    else:
+        sent = buffer.layer.send(buffer.layer, address(run), 1)
     if sent < 0:
         note_failure(buffer)
     elif sent < unsent(buffer):
@@ -58,7 +63,11 @@ def send_zcopy(buffer: pointer[SendBuffer], runs: pointer[iovec], count: uint64_
     parts = cython.declare(iovec[MAX_PARTS])
     parts[0] = iovec(buffer.data + buffer.head, unsent(buffer))
     memcpy(parts + 1, runs, count * sizeof(iovec))
-    sent: int64_t = tcp.send_runs(buffer.fd, parts, count + 1)
+    sent: int64_t
+    if buffer.layer == NULL:
+        sent = tcp.send_runs(buffer.fd, parts, count + 1)
+    else:
+        sent = buffer.layer.send(buffer.layer, parts, count + 1)
     if sent < 0:
         note_failure(buffer)
         sent = 0

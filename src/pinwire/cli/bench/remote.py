@@ -60,7 +60,9 @@ def run(
         with pipe:
             driver = measure.Driver(measure.contenders(conn, pipe), conn, max(sizes))
             rows = measure.rounds(driver, sizes, monotonic() + seconds, show_progress)
-        return Results(rows, None, list(conn.stats()["fallbacks"]), conn.transport, str(where))
+        stats = conn.stats()
+        fallbacks, is_encrypted = list(stats["fallbacks"]), "tls" in stats
+        return Results(rows, None, fallbacks, conn.transport, str(where), is_encrypted=is_encrypted)
 
 
 def _accept_pipe(conn: pinwire.Connection, where: HostAddress) -> PipeEnd:

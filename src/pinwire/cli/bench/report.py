@@ -64,7 +64,8 @@ def print_table(results: Results) -> None:
     rounds = f"Medians of {results.rounds} rounds" if results.rounds > 1 else "One round"
     placement = _placement(results.cores)
     if results.address is not None:
-        placement = f"with {results.address} by {results.transport}, and the Pipe over TCP"
+        way = "an encrypted socket" if results.is_encrypted else results.transport
+        placement = f"with {results.address} by {way}, and the Pipe over plain TCP"
     if results.device != "cpu":
         placement += f", in {results.device} memory, which the Pipe takes through the host"
     console.print(f"{rounds}, {placement}. The bytes came back right.")
@@ -101,6 +102,7 @@ def print_json(results: Results) -> None:
         "version": version("pinwire"),
         "address": results.address,
         "transport": results.transport,
+        "encrypted": results.is_encrypted,
         "device": results.device,
         "cores": results.cores,
         "rounds": results.rounds,

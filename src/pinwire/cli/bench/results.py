@@ -42,6 +42,7 @@ class Results:
     transport: str = "shm"
     address: str | None = None  # the far end's address, in a run between two hosts
     device: str = "cpu"
+    is_encrypted: bool = False
 
     @property
     def rounds(self) -> int:

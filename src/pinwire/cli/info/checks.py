@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pinwire.cli.children import describe
-from pinwire.cli.info import accelerators, cma, fabric, resources, software, transfers
+from pinwire.cli.info import accelerators, cma, encryption, fabric, resources, software, transfers
 from pinwire.cli.info.finding import Finding, State
 
 
@@ -27,6 +27,7 @@ CHECKS = (
     Check("lockable_memory", "Lockable memory", resources.lockable_memory),
     Check("memory_monitor", "Memory monitor", resources.memory_monitor),
     Check("libfabric", "libfabric", fabric.check),
+    Check("encryption", "Encryption", encryption.check),
     Check("cuda", "CUDA", lambda: accelerators.check("cuda")),
     Check("gdrcopy", "GDRCopy", accelerators.check_gdrcopy),
     Check("rocm", "ROCm", lambda: accelerators.check("rocm")),

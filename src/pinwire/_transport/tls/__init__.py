@@ -1,0 +1,1 @@
+"""TLS 1.3 over the socket transport, by the system's OpenSSL."""

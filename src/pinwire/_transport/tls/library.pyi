@@ -1,0 +1,3 @@
+SYMBOLS: bytes
+
+def load_library() -> str: ...
