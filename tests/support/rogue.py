@@ -123,8 +123,8 @@ class Rogue:
         """Sends a liveness page, without which the victim tries no CMA."""
         fd = sealed_memory(4096)
         self._life = mmap.mmap(fd, 4096)
-        owner_address = ctypes.addressof(ctypes.c_char.from_buffer(self._life))
-        struct.pack_into("QQ", self._life, 136, 0x5EED, owner_address)
+        nonce_at = ctypes.addressof(ctypes.c_char.from_buffer(self._life, 136))
+        struct.pack_into("QQ", self._life, 136, 0x5EED, nonce_at)
         socket.send_fds(self.socket, [b"\0"], [fd])
         os.close(fd)
 

@@ -53,6 +53,7 @@ from cython.cimports.pinwire._linux.atomics import (
     swap,
     unlock,
 )
+from cython.cimports.pinwire._linux.liveness import has_ended
 from cython.cimports.pinwire._linux.syscalls import eventfd_write, futex_wake, now
 from cython.cimports.pinwire._protocol.channel import Channel
 from cython.cimports.pinwire._protocol.progress import spin
@@ -61,7 +62,6 @@ from cython.cimports.pinwire._transport.shm.group_segment import (
     GroupFault,
     GroupSegment,
     HostFile,
-    has_died,
     process_of,
     slot_of,
 )
@@ -204,7 +204,7 @@ class Communicator:
         fault.kind = NO_FAULT
         for index in range(self.local_count):
             slot = slot_of(self.header, index)
-            if index == self.index or not has_died(self.locals[index].process):
+            if index == self.index or not has_ended(address(self.locals[index].process.life)):
                 continue
             # A rank that had already seen a fault has published that, and is not its cause.
             if not (load(address(slot.is_closed)) or load(address(slot.is_broken))):
@@ -363,7 +363,7 @@ class Communicator:
         swap(address(self.slot.is_closed), 1)
         for index in range(self.local_count):
             is_closed = load(address(slot_of(self.header, index).is_closed))
-            if not (is_closed or has_died(self.locals[index].process)):
+            if not (is_closed or has_ended(address(self.locals[index].process.life))):
                 return
         self.segment.free_pages()
 

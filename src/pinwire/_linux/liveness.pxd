@@ -9,14 +9,15 @@ cdef struct LivenessPage:
     char mutex[128]
     uint32_t offset  # where in `mutex` the kernel sets FUTEX_OWNER_DIED
     uint32_t held
-    uint64_t nonce   # a peer reads this by CMA, to check that CMA reaches the right process
-    uint64_t owner_address    # the address of this page in its owner
+    uint64_t nonce     # a peer checks that CMA reaches the right process, by comparing this
+    uint64_t nonce_at  # with what it reads at this address
 
 cdef int own_descriptor
 cdef LivenessPage* own
 
 cdef int prepare() except -1
-cdef void hold() noexcept nogil
+cdef int set_nonce(LivenessPage* life, uint64_t* private_copy) except -1
+cdef void hold(LivenessPage* life) noexcept nogil
 cdef LivenessPage* map_page(int fd) noexcept nogil
 cdef void unmap_page(LivenessPage* life) noexcept nogil
 

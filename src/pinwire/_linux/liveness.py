@@ -17,7 +17,7 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store
 from cython.cimports.pinwire._linux.liveness import LIVENESS_PAGE_SIZE, LivenessPage
 from cython.cimports.pinwire._linux.memfd import map_sealed
-from cython.cimports.pinwire._linux.syscalls import F_ADD_SEALS, hold_until_death
+from cython.cimports.pinwire._linux.syscalls import F_ADD_SEALS, futex_wake, hold_until_death
 from cython.cimports.posix.mman import munmap
 
 from pinwire._linux import memfd
@@ -27,6 +27,7 @@ F_SEAL_FUTURE_WRITE = 0x10
 
 own_descriptor = -1
 own = NULL
+own_nonce = cython.declare(uint64_t, 0)
 
 
 def prepare() -> cython.int:
@@ -38,8 +39,7 @@ def prepare() -> cython.int:
     own = cast(pointer[LivenessPage], map_sealed(own_descriptor, LIVENESS_PAGE_SIZE, True))
     if own == NULL:
         raise OSError(errno.errno, f"cannot map {LIVENESS_PAGE_SIZE} bytes of shared memory")
-    own.nonce = int.from_bytes(os.urandom(8))
-    own.owner_address = cast(uint64_t, own)
+    set_nonce(own, address(own_nonce))
     try:
         fcntl.fcntl(own_descriptor, F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
     except OSError as error:
@@ -48,13 +48,25 @@ def prepare() -> cython.int:
     return 0
 
 
-def hold() -> cython.void:
-    """Locks the page's robust mutex. The calling thread must run until the process ends.
+def set_nonce(life: pointer[LivenessPage], private_copy: pointer[uint64_t]) -> cython.int:
+    """The copy that is read by CMA must lie in private memory.
+
+    The page may lie at the same address in a reader, which in another PID namespace may reach
+    itself by this process's pid.
+    """
+    private_copy[0] = int.from_bytes(os.urandom(8))
+    life.nonce, life.nonce_at = private_copy[0], cast(uint64_t, private_copy)
+    return 0
+
+
+def hold(life: pointer[LivenessPage]) -> cython.void:
+    """Locks the page's robust mutex. Peers take the end of the calling thread for a death.
 
     Without robust mutexes the page is never marked, and peers see a death by the socket alone.
     """
-    own.offset = max(hold_until_death(own.mutex), 0)
-    store(address(own.held), 1)
+    life.offset = max(hold_until_death(life.mutex), 0)
+    store(address(life.held), 1)
+    futex_wake(address(life.held))
 
 
 def map_page(fd: cython.int) -> pointer[LivenessPage]:

@@ -5,7 +5,7 @@ CMA. Either can be forbidden, so a reader may decline, and the bytes then go thr
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdio import snprintf
 from cython.cimports.pinwire._coll.call import DONE, FAULTED, Part
@@ -22,13 +22,13 @@ from cython.cimports.pinwire._coll.shm.offers import MIN_CMA, Offer, flat_at
 from cython.cimports.pinwire._coll.shm.rounds import DECLINED
 from cython.cimports.pinwire._linux.atomics import fence, load, lock, unlock
 from cython.cimports.pinwire._linux.memfd import map_sealed
-from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC, process_vm_readv
+from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.host import arenas
+from cython.cimports.pinwire._transport.shm import cma
 from cython.cimports.posix import fcntl
 from cython.cimports.posix.mman import munmap
 from cython.cimports.posix.stat import S_ISREG, fstat, stat, struct_stat
-from cython.cimports.posix.uio import iovec
 from cython.cimports.posix.unistd import close
 
 
@@ -110,32 +110,16 @@ def read(
         flat = flat_at(address(target.cursor), target.left)
         if flat == NULL:
             return DECLINED
-        if not (comm.ways & BY_CMA and read_by_cma(comm, index, flat, offer.position, size)):
+        owner = comm.locals[index].process
+        if not comm.ways & BY_CMA or cma.read_verified(
+            owner.pid, address(owner.life), flat, offer.position, size
+        ):
             return DECLINED | BY_CMA
+        comm.counters.bytes_by_cma += size
         layout.skip(address(target.cursor), size)
     offer.position += size
     target.left -= size
     return 0
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def read_by_cma(
-    comm: Communicator, index: cython.int, target: p_char, source: uint64_t, size: uint64_t
-) -> bint:
-    """Reads the owner's nonce first, since in another PID namespace its number is not its own."""
-    process = comm.locals[index].process
-    nonce: uint64_t = 0
-    here = cython.declare(iovec[2])
-    there = cython.declare(iovec[2])
-    here[0], here[1] = iovec(address(nonce), 8), iovec(target, size)
-    there[0], there[1] = iovec(cast(p_void, process.nonce_at), 8), iovec(cast(p_void, source), size)
-    copied: uint64_t = process_vm_readv(process.pid, here, 2, there, 2, 0)
-    if copied != size + 8 or nonce != process.nonce:
-        return False
-    comm.counters.bytes_by_cma += size
-    return True
 
 
 def confirm(comm: Communicator) -> cython.int:

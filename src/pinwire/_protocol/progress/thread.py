@@ -18,7 +18,6 @@ from cython.cimports.pinwire._protocol.progress.thread import (
     TICK_MS,
     TURN,
 )
-from cython.cimports.posix.unistd import usleep
 
 from pinwire._linux.fork import PerProcess
 from pinwire._util.fd_limit import explain_descriptors
@@ -50,7 +49,7 @@ def ensure_started() -> cython.int:
     if error:
         raise OSError(error, f"cannot start the progress thread: {os.strerror(error)}")
     while not load(address(liveness.own.held)):
-        usleep(10)
+        syscalls.futex_wait(address(liveness.own.held), 0, 1_000_000_000)
     started_in, heap.timer = fork.generation, channel_set.kicks
     return 0
 
@@ -59,7 +58,7 @@ def ensure_started() -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
-    liveness.hold()
+    liveness.hold(liveness.own)
     ready = cython.declare(cython.int[EPOLL_BATCH])
     next_tick: int64_t = 0
     while True:

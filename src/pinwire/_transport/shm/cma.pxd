@@ -18,6 +18,9 @@ cdef enum:
     WRITING = 2
     PHASE = 3
 
+cdef int read_verified(
+    int pid, LivenessPage* life, void* target, uint64_t source, uint64_t size
+) noexcept nogil
 cdef int64_t pull(
     Peer* peer, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
 ) noexcept nogil

@@ -1,12 +1,12 @@
 """Cross-memory attach: one copy, by the kernel, between this process and its peer."""
 
 import cython
-from cython import NULL, address, cast, p_char, p_void, pointer, sizeof
+from cython import NULL, address, cast, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._linux.atomics import fence, load, replace, store
-from cython.cimports.pinwire._linux.liveness import has_ended
+from cython.cimports.pinwire._linux.liveness import LivenessPage, has_ended
 from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
 from cython.cimports.pinwire._linux.syscalls import now, process_vm_readv, process_vm_writev
 from cython.cimports.pinwire._transport.link import MAX_GRANTED_RUNS
@@ -18,6 +18,26 @@ from cython.cimports.posix.unistd import usleep
 
 # One write takes about a millisecond. A peer that claims to be in it for this long is lying.
 MAX_WRITE_NS = cython.declare(int64_t, 10_000_000_000)
+
+
+def read_verified(
+    pid: cython.int, life: pointer[LivenessPage], target: p_void, source: uint64_t, size: uint64_t
+) -> cython.int:
+    """Reads from the owner of `life`, and returns 0 or an errno.
+
+    The same call reads the owner's nonce, since in another PID namespace `pid` is not the owner's.
+    """
+    nonce: uint64_t = 0
+    here = cython.declare(iovec[2])
+    there = cython.declare(iovec[2])
+    here[0], there[0] = iovec(address(nonce), 8), iovec(cast(p_void, life.nonce_at), 8)
+    here[1], there[1] = iovec(target, size), iovec(cast(p_void, source), size)
+    copied: int64_t = process_vm_readv(pid, here, 2, there, 2, 0)
+    if copied < 0:
+        return errno.errno
+    if nonce != life.nonce:
+        return errno.ESRCH
+    return 0 if cast(uint64_t, copied) == size + 8 else errno.EFAULT
 
 
 def pull(
@@ -107,22 +127,8 @@ def obstacle(peer: pointer[Peer]) -> cython.int:
     if peer.pid == 0 or peer.life == NULL or has_ended(peer.life):
         return errno.ESRCH
     if not peer.probed:
-        peer.probed = True
-        peer.obstacle = probe(peer)
+        peer.probed = True  # permission differs by peer and direction
+        peer.obstacle = read_verified(peer.pid, peer.life, NULL, 0, 0)
     if peer.obstacle:
         return peer.obstacle
     return errno.EIO if fires(address(peer.errors)) else 0
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def probe(peer: pointer[Peer]) -> cython.int:
-    """Tests CMA by reading the peer's nonce, since permission differs by peer and direction."""
-    seen: uint64_t = 0
-    offset = cast(p_char, address(peer.life.nonce)) - cast(p_char, peer.life)
-    local = iovec(address(seen), sizeof(seen))
-    remote = iovec(cast(p_void, peer.life.owner_address + offset), sizeof(seen))
-    if process_vm_readv(peer.pid, address(local), 1, address(remote), 1, 0) < 0:
-        return errno.errno
-    return 0 if seen == peer.life.nonce else errno.ESRCH

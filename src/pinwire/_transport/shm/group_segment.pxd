@@ -2,8 +2,8 @@
 # that is read from it is trusted.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from pinwire._linux.atomics cimport load
-from pinwire._linux.syscalls cimport FUTEX_OWNER_DIED, pthread_t
+from pinwire._linux.liveness cimport LivenessPage
+from pinwire._linux.syscalls cimport pthread_t
 
 cdef enum:
     RANK_WORDS = 64  # a bit for each of up to 4,096 ranks
@@ -15,11 +15,8 @@ cdef enum:
 
 # One process of the host, at the start of the file.
 cdef struct RankProcess:
-    char mutex[128]    # a robust mutex, which the kernel marks when the process dies
-    uint64_t word      # where in `mutex` it does so
+    LivenessPage life
     int64_t pid
-    uint64_t nonce     # a reader compares this with the one at `nonce_at`, by CMA
-    uint64_t nonce_at
     char padding[96]
 
 # What a rank publishes for one round. The other ranks poll `round`.
@@ -77,10 +74,6 @@ cdef class GroupSegment:
 
 cdef inline RankProcess* process_of(HostFile file, int rank) noexcept nogil:
     return <RankProcess*>(file.table + PAGE) + rank
-
-
-cdef inline bint has_died(RankProcess* process) noexcept nogil:
-    return load(<uint32_t*>(process.mutex + (process.word & 124))) & FUTEX_OWNER_DIED != 0
 
 
 cdef inline RankSlot* slot_of(SegmentHeader* header, int index) noexcept nogil:

@@ -11,7 +11,7 @@ import cython
 from cython import NULL, address, cast, p_char, p_void, pointer, size_t, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.pinwire._linux import fork, syscalls
+from cython.cimports.pinwire._linux import fork, liveness, syscalls
 from cython.cimports.pinwire._linux.atomics import add, load, store
 from cython.cimports.pinwire._linux.memfd import map_sealed
 from cython.cimports.pinwire._linux.syscalls import pthread_join, start_joinable
@@ -22,7 +22,6 @@ from cython.cimports.pinwire._transport.shm.group_segment import (
     UNIT,
     RankProcess,
     SegmentHeader,
-    has_died,
     process_of,
 )
 from cython.cimports.posix import mman
@@ -61,15 +60,9 @@ class HostFile:
         self.table = map_sealed(self.fd, self.table_size, True)
         if self.table == NULL:
             raise shortage(errno.errno, self.table_size)
-        own = self.own = process_of(self, rank)
-        # The copy that is read by CMA must be private. The table may lie at the same address in the
-        # reader, which in another PID namespace may reach itself by this pid.
-        self.nonce = int.from_bytes(os.urandom(8))
-        own.pid, own.nonce, own.nonce_at = (
-            os.getpid(),
-            self.nonce,
-            cast(uint64_t, address(self.nonce)),
-        )
+        self.own = process_of(self, rank)
+        self.own.pid = os.getpid()
+        liveness.set_nonce(address(self.own.life), address(self.nonce))
         error = start_joinable(address(self.thread), hold, cast(p_void, self), b"pinwire-alive")
         if error:
             raise OSError(error, f"cannot start a group's thread: {os.strerror(error)}")
@@ -85,7 +78,9 @@ class HostFile:
 
     def is_dead(self, rank: cython.int) -> bool:
         """Whether that rank of this host has died, or has closed the last of its groups."""
-        return self.table != NULL and 0 <= rank < self.size and has_died(process_of(self, rank))
+        if self.table == NULL or not 0 <= rank < self.size:
+            return False
+        return liveness.has_ended(address(process_of(self, rank).life))
 
     def __dealloc__(self) -> None:
         if self.generation == fork.generation:
@@ -108,7 +103,7 @@ def hold(argument: p_void) -> p_void:
     """
     own: pointer[RankProcess] = cast(HostFile, argument).own
     stop: pointer[uint32_t] = address(cast(HostFile, argument).stop)
-    own.word = max(syscalls.hold_until_death(own.mutex), 0)
+    liveness.hold(address(own.life))
     store(stop, 1)
     syscalls.futex_wake(stop)
     while load(stop) == 1:
