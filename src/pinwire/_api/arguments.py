@@ -1,26 +1,22 @@
 """Checks the arguments that many calls share."""
 
-import operator
-
 import cython
 from cython import address, pointer
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.libc.stdint import INT64_MAX, UINT32_MAX, UINT64_MAX, int64_t
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._protocol.match_queue import Selector, Tag
+from cython.cimports.pinwire._util.timeouts import read_span
 
 from pinwire._util import deadline
+from pinwire._util.integers import read_integer
 
 TAG_BITS = 96
-FOREVER = cython.declare(cython.double, deadline.FOREVER)
 
 
 def read_tag(tag: pointer[Tag], value: object, name: str) -> cython.int:
     if type(value) is not int:
-        try:
-            value = operator.index(value)
-        except TypeError:
-            raise TypeError(f"{name} must be an integer; got {type(value).__name__}") from None
+        value = read_integer(value, name)
     overflow: cython.int = 0
     small = PyLong_AsLongLongAndOverflow(value, address(overflow))
     if small >= 0:
@@ -52,12 +48,8 @@ def tag_to_int(tag: Tag) -> object:
 
 
 def read_timeout(timeout: object) -> int64_t:
-    seconds: cython.double = timeout if type(timeout) is float or type(timeout) is int else -1
-    if not seconds >= 0:
-        seconds = deadline.check_timeout(timeout)
-    if seconds == 0:
-        return 0
-    return INT64_MAX if seconds > FOREVER else now() + cython.cast(int64_t, seconds * 1e9)
+    span = read_span(timeout)
+    return span if span == 0 or span == INT64_MAX else now() + span
 
 
 def read_poll_deadline(timeout: object) -> int64_t:

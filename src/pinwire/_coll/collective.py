@@ -1,7 +1,5 @@
 """One call of a collective: from its arguments to a `Call`, and from that to its result."""
 
-import operator
-
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import int64_t, uint64_t
@@ -44,6 +42,7 @@ from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
 from pinwire._coll import names
+from pinwire._util.integers import read_integer
 
 ZERO = cython.declare(object, 0)
 SUM = cython.declare(str, "sum")
@@ -363,10 +362,7 @@ def read_root(root: object, size: cython.int) -> cython.int:
     if root is ZERO:
         return 0
     if type(root) is not int:
-        try:
-            root = operator.index(root)
-        except TypeError:
-            raise TypeError(f"root must be an integer; got {type(root).__name__}") from None
+        root = read_integer(root, "root")
     if not 0 <= root < size:
         raise ValueError(f"root must be a rank from 0 to {size - 1}; got {root}")
     return root

@@ -36,8 +36,8 @@ from cython.cimports.pinwire._linux.syscalls import (
     start_joinable,
 )
 from cython.cimports.pinwire._protocol.progress import spin
+from cython.cimports.pinwire._util.timeouts import read_span
 
-from pinwire._util import deadline as deadlines
 from pinwire._util.interrupts import is_interrupt
 from pinwire._util.unpatched import RLock
 from pinwire.errors import ClosedError, PinwireError
@@ -71,7 +71,7 @@ class Executor:
     ) -> None:
         """`connect(ranks)` asks for connections. `done_fd` is signalled when a posted call ends."""
         self.comm, self.options, self.name, self.connect = comm, options, name, connect
-        self.timeout, self.done_fd = nanoseconds(timeout), done_fd
+        self.timeout, self.done_fd = read_span(timeout), done_fd
         self.blocking, self.posted, self.reaping = Collective(comm, options), deque(), RLock()
 
     def run(
@@ -87,7 +87,7 @@ class Executor:
         self.enter()
         comm, collective = self.comm, self.blocking
         try:
-            collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
+            collective.call.timeout = self.timeout if timeout is DEFAULT else read_span(timeout)
             if self.unreaped:  # their results may be this call's arguments
                 self.drain(collective.call.timeout)
             self.prepare(collective, kind, first, second, op, root)
@@ -144,7 +144,7 @@ class Executor:
         collective = Collective(self.comm, self.options)
         self.enter()
         try:
-            collective.call.timeout = self.timeout if timeout is DEFAULT else nanoseconds(timeout)
+            collective.call.timeout = self.timeout if timeout is DEFAULT else read_span(timeout)
             self.prepare(collective, kind, first, second, op, root)
             collective.watch_storages()
             collective.owner = owner
@@ -273,7 +273,7 @@ class Executor:
 
     def wait(self, collective: Collective, timeout: object) -> bool:
         """Waits for a posted call. Returns False at the timeout."""
-        span = nanoseconds(timeout)
+        span = read_span(timeout)
         if not collective.is_finished:
             self.check_process()
             deadline: int64_t = INT64_MAX if span == INT64_MAX else now() + span
@@ -330,10 +330,6 @@ class Executor:
         self.reap(False)
         return not (self.comm.is_caller or self.posted)
 
-    @property
-    def is_in_call(self) -> bool:
-        return self.caller != 0
-
 
 @cython.cfunc
 @cython.nogil
@@ -362,12 +358,3 @@ def wait_until(call: pointer[Call], deadline: int64_t) -> bint:
                 futex_wait(state, AWAITED, left)
         PyErr_CheckSignals()
     return True
-
-
-@cython.cfunc
-@cython.exceptval(-1, check=False)
-def nanoseconds(timeout: object) -> int64_t:
-    if timeout is None:
-        return INT64_MAX
-    seconds: cython.double = deadlines.check_timeout(timeout)
-    return INT64_MAX if seconds > deadlines.FOREVER else cast(int64_t, seconds * 1e9)

@@ -2,12 +2,12 @@
 
 import hashlib
 import ipaddress
-import operator
 import os
 import socket
 import struct
 from typing import NamedTuple
 
+from pinwire._util.integers import read_integer
 from pinwire._util.interrupts import suppress
 from pinwire._util.unpatched import Socket
 from pinwire._wireup.tcp_address import HostAddress
@@ -60,8 +60,8 @@ class Placement(NamedTuple):
 def resolve(address: Where | None, rank: object, size: object) -> Placement:
     launchers = [one for one in LAUNCHERS if _text(one.rank)]
     launcher = launchers[0] if launchers else LAUNCHERS[0]
-    number = _number(launcher.rank) if rank is None else _index(rank, "rank")
-    count = _number(*launcher.size) if size is None else _index(size, "size")
+    number = _number(launcher.rank) if rank is None else _read_argument(rank, "rank")
+    count = _number(*launcher.size) if size is None else _read_argument(size, "size")
     if number is None or count is None:
         raise ValueError(
             f"a group needs its {'rank' if number is None else 'size'}: pass rank= and size=, set "
@@ -135,7 +135,10 @@ def _number(*names: str) -> int | None:
     return None
 
 
-def _index(value: object, name: str) -> int:
-    with suppress(TypeError, ValueError):
-        return int(value) if isinstance(value, str) else operator.index(value)  # type: ignore[arg-type]
+def _read_argument(value: object, name: str) -> int:
+    """Takes digits too, since programs often pass on their own arguments."""
+    if not isinstance(value, str):
+        return read_integer(value, name)
+    with suppress(ValueError):
+        return int(value)
     raise TypeError(f"{name} must be an integer; got {value!r:.100}")

@@ -251,7 +251,7 @@ def test_a_close_ends_the_calls_that_are_waiting(cleanup, layout):
             closed.wait()
             return
         waiting, request = in_thread(blocked.barrier), posted.iallreduce(np.ones(4))
-        assert eventually(lambda: blocked._executor.is_in_call)
+        assert eventually(lambda: blocked._executor.calls)
         blocked.close()
         posted.close()
         assert isinstance(waiting.exception(PATIENCE), pinwire.ClosedError)

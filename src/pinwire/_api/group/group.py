@@ -1,6 +1,5 @@
 """`group`, and the `Group` that it returns."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -21,6 +20,7 @@ from pinwire._options import Keywords, resolve
 from pinwire._transport.shm.group_segment import FIRST_OFFSET, SLOT_BYTES
 from pinwire._util.deadline import Deadline, Timeout, check_timeout
 from pinwire._util.fd_limit import explain_descriptors
+from pinwire._util.integers import read_integer
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._wireup import launcher
 from pinwire._wireup.unix_address import Where
@@ -191,7 +191,7 @@ class Group(Collectives):
 
     def connection(self, rank: SupportsIndex, *, timeout: Timeout = DEFAULT_TIMEOUT) -> Connection:
         """Returns this group's connection to another rank, which need not have asked for it yet."""
-        member, number = self._open(), _integer(rank, "rank")
+        member, number = self._open(), read_integer(rank, "rank")
         if not 0 <= number < self._size or number == self._rank:
             raise ValueError(
                 f"{self._label}: rank must be another one, from 0 to {self._size - 1}; got {number}"
@@ -212,8 +212,10 @@ class Group(Collectives):
         member = self._open()
         try:
             if color is not None:
-                color = str.__str__(color) if isinstance(color, str) else _integer(color, "color")
-            order = self._rank if key is None else _integer(key, "key")
+                color = (
+                    str.__str__(color) if isinstance(color, str) else read_integer(color, "color")
+                )
+            order = self._rank if key is None else read_integer(key, "key")
             if timeout is not DEFAULT_TIMEOUT and timeout is not None:
                 check_timeout(timeout)
         except (TypeError, ValueError) as error:
@@ -340,11 +342,3 @@ class Group(Collectives):
             self._member.executor.check_process()
             self._member.tell_neighbours()
         return self._failure.error(ending, kind)
-
-
-def _integer(value: SupportsIndex, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError as error:
-        reraise_interrupt(error)
-        raise TypeError(f"{name} must be an integer; got {type(value).__name__}") from None
