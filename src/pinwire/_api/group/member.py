@@ -8,13 +8,13 @@ import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 
 from pinwire._api import shutdown
 from pinwire._api.connection import Connection
 from pinwire._api.group.agreement import SILENCE, Agreement
 from pinwire._api.group.failure import FailureReport, spell_ranks, with_ranks
+from pinwire._api.group.inquiry import Inquiry
 from pinwire._api.group.mesh import TICK, Mesh, Purpose, Route
 from pinwire._api.group.messages import (
     Agreeing,
@@ -39,17 +39,7 @@ from pinwire.errors import ClosedError, GroupTimeoutError, PeerClosedError, Peer
 # Seconds from the loss of a neighbour until collectives fail. It may have finished the one that
 # this rank is still in, and have left without a word.
 _LOSS_DELAY = 0.3
-_INQUIRY_STEP = 0.5  # seconds for a host to say which of its ranks are late
 _SHRINK_GRACE = 4 * SILENCE  # for the agreement itself, after the timeout
-
-
-@dataclass
-class _Inquiry:
-    call: int
-    late: set[int]
-    silent: dict[int, list[int]]  # the ranks that have been asked, by their host's lowest rank
-    next_step: float
-    has_asked_all: bool = False
 
 
 class _Condition(Waitable):
@@ -96,7 +86,7 @@ class Member:
         self._told: object = None
         self._have_revoked: set[int] = set()
         self._losses: dict[int, tuple[float, int]] = {}
-        self._inquiry: _Inquiry | None = None
+        self._inquiry: Inquiry | None = None
         self._agreement: Agreement | None = None
         self._has_crashed = self._has_told_dropped = False
 
@@ -237,10 +227,8 @@ class Member:
             case WhoIsLate(call):
                 self._send(rank, Late(call, self.comm.late_ranks(call)))
             case Late(call, ranks):
-                inquiry = self._inquiry
-                if inquiry is not None and inquiry.call == call:
-                    inquiry.late.update(ranks)
-                    inquiry.silent.pop(next(host[0] for host in self.hosts if rank in host), None)
+                if self._inquiry is not None and self._inquiry.call == call:
+                    self._inquiry.receive(rank, ranks)
             case _:
                 if isinstance(message, Closed):
                     self._fail_connection(rank, True)
@@ -291,27 +279,15 @@ class Member:
         self.mesh.send(self.world[rank], self.context, message)
 
     def _inquire(self, now: float) -> None:
-        """Finds out who is late on the other hosts, once a collective has run out of time."""
-        call, inquiry = self.comm.overdue, self._inquiry
-        if inquiry is None or inquiry.call != call:
-            inquiry = self._inquiry = None
+        call = self.comm.overdue
+        if self._inquiry is None or self._inquiry.call != call:
+            self._inquiry = None
             if not call or not self.comm.claim_inquiry(call):
                 return
-            silent = {host[0]: host[:1] for host in self.hosts if host is not self.local}
-            late = set(self.comm.late_ranks(call))
-            inquiry = self._inquiry = _Inquiry(call, late, silent, now + _INQUIRY_STEP)
-            for rank in silent:
-                self._send(rank, WhoIsLate(call))
-        if inquiry.silent and now >= inquiry.next_step and not inquiry.has_asked_all:
-            inquiry.has_asked_all = True
-            inquiry.late.update(inquiry.silent)
-            for host in self.hosts:
-                if host[0] in inquiry.silent and len(host) > 1:
-                    inquiry.silent[host[0]], inquiry.next_step = host, now + _INQUIRY_STEP
-                    for rank in host[1:]:
-                        self._send(rank, WhoIsLate(call))
-        if not inquiry.silent or now >= inquiry.next_step:
-            self.comm.revoke(FaultKind.LATE, inquiry.late.union(*inquiry.silent.values()), call)
+            others = [host for host in self.hosts if host is not self.local]
+            self._inquiry = Inquiry(call, self.comm.late_ranks(call), others, self._send, now)
+        if (late := self._inquiry.tick(now)) is not None:
+            self.comm.revoke(FaultKind.LATE, late, call)
             self._inquiry = None
 
     def _agreeing(self) -> Agreement:
