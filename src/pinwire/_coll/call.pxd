@@ -4,8 +4,8 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from pinwire._memory.array.layout cimport Piece
 from pinwire._util.buffer cimport Buffer
 
-# The kinds of call, in the order of `names.Kind`. Those from BROADCAST on carry objects.
-cdef enum:
+# Those from BROADCAST on carry objects.
+cpdef enum CallKind:
     BARRIER
     REFUSED  # stands in for a call whose arguments this rank has refused
     ALLREDUCE
@@ -21,8 +21,8 @@ cdef enum:
     ALLTOALL
     SPLIT
 
-# How a call ended, in the order of `names.Ending`.
-cdef enum:
+# How a call ended.
+cpdef enum Ending:
     DONE
     FAULTED      # the communicator has a fault that applies to it
     DIFFERENT    # the ranks have made different calls
@@ -33,8 +33,7 @@ cdef enum:
     MALFORMED
     MOVED        # a framework has moved or freed a tensor's memory
 
-# The kinds of fault, in the order of `names.FaultKind`.
-cdef enum:
+cpdef enum FaultKind:
     NO_FAULT
     RANK_LOST
     RANK_CLOSED

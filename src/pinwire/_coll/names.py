@@ -1,50 +1,10 @@
-"""The names of the numbers in `call.pxd` and `clones.h`: calls, endings, operations and types."""
+"""The names of the numbers in `clones.h`: operations and types."""
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from pinwire._memory.array import dtypes
-
-
-class Kind(IntEnum):
-    BARRIER = 0
-    REFUSED = 1
-    ALLREDUCE = 2
-    REDUCE = 3
-    REDUCE_SCATTER = 4
-    BROADCAST_INTO = 5
-    ALLGATHER_INTO = 6
-    ALLTOALL_INTO = 7
-    BROADCAST = 8
-    ALLGATHER = 9
-    GATHER = 10
-    SCATTER = 11
-    ALLTOALL = 12
-    SPLIT = 13
-
-
-class Ending(IntEnum):
-    DONE = 0
-    FAULTED = 1
-    DIFFERENT = 2
-    RAISED = 3
-    CLOSED = 4
-    NO_MEMORY = 5
-    TOO_LARGE = 6
-    MALFORMED = 7
-    MOVED = 8
-
-
-class FaultKind(IntEnum):
-    LOST = 1
-    CLOSED = 2
-    LATE = 3
-    GAVE_UP = 4
-    SHRINKS = 5
-    CALLS_DIFFERED = 6
-
 
 OPS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor")
 

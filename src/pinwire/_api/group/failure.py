@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar
 
+from pinwire._coll.call import CallKind, Ending, FaultKind
 from pinwire._coll.communicator import Communicator
-from pinwire._coll.names import OPS, Ending, FaultKind, Kind
+from pinwire._coll.names import OPS
 from pinwire._memory.array import dtypes
 from pinwire._util.interrupts import suppress
 from pinwire.errors import (
@@ -28,11 +29,11 @@ _SIGNATURE = struct.Struct("3QIiii6q32s")
 _SUMMARY = struct.Struct(f"Q4i{_SIGNATURE.size}s{_SIGNATURE.size}s")
 
 _FAULTS: dict[int, tuple[type[PinwireError], str]] = {
-    FaultKind.LOST: (PeerLostError, "{} died, or gave up on an error"),
-    FaultKind.CLOSED: (PeerClosedError, "{} closed the group"),
-    FaultKind.LATE: (GroupTimeoutError, "{} did not come in time"),
-    FaultKind.GAVE_UP: (PeerLostError, "{} gave up on an interrupt or an error"),
-    FaultKind.SHRINKS: (PeerLostError, "{} left the group by calling shrink"),
+    FaultKind.RANK_LOST: (PeerLostError, "{} died, or gave up on an error"),
+    FaultKind.RANK_CLOSED: (PeerClosedError, "{} closed the group"),
+    FaultKind.RANK_LATE: (GroupTimeoutError, "{} did not come in time"),
+    FaultKind.RANK_GAVE_UP: (PeerLostError, "{} gave up on an interrupt or an error"),
+    FaultKind.RANK_SHRINKS: (PeerLostError, "{} left the group by calling shrink"),
     FaultKind.CALLS_DIFFERED: (MismatchError, "{} found that the ranks' calls differ"),
 }
 _OWN_ERRORS: dict[int, tuple[type[Exception], str]] = {
@@ -72,7 +73,7 @@ class FailureReport:
 
     def error(self, ending: int, kind: int) -> Exception:
         self.freeze()
-        call = Kind(kind).name.lower()
+        call = CallKind(kind).name.lower()
         if ending in _OWN_ERRORS:
             own, text = _OWN_ERRORS[ending]
             self._is_told = True
@@ -115,12 +116,16 @@ def _find_cause(comm: Communicator) -> tuple[type[PinwireError], str, tuple[int,
     if fault is None:
         return None
     kind, ranks, _ = fault
-    if comm.is_closed and ranks == (comm.rank,) and kind in (FaultKind.CLOSED, FaultKind.LOST):
+    if (
+        comm.is_closed
+        and ranks == (comm.rank,)
+        and kind in (FaultKind.RANK_CLOSED, FaultKind.RANK_LOST)
+    ):
         return None  # its own close has ended the collective
     error, text = _FAULTS[kind]
-    if kind == FaultKind.LATE and not ranks:
+    if kind == FaultKind.RANK_LATE and not ranks:
         return error, "every rank came, but it did not finish in time", ()
-    if ranks == (comm.rank,) and kind in (FaultKind.GAVE_UP, FaultKind.SHRINKS):
+    if ranks == (comm.rank,) and kind in (FaultKind.RANK_GAVE_UP, FaultKind.RANK_SHRINKS):
         error = PinwireError
     return error, text.format(spell_ranks(ranks)), ranks
 
@@ -133,7 +138,8 @@ def _compare(summaries: list[_Summary]) -> tuple[str, tuple[int, ...]]:
     if len(callers) == 1:
         return _compare_pairs(summaries)
     commonest, *others = sorted(
-        callers.values(), key=lambda ranks: (-len(ranks), summaries[ranks[0]].kind == Kind.REFUSED)
+        callers.values(),
+        key=lambda ranks: (-len(ranks), summaries[ranks[0]].kind == CallKind.REFUSED),
     )
     calls = [_describe(summaries[ranks[0]]) for ranks in (commonest, *others)]
     lines = [
@@ -158,14 +164,14 @@ def _compare_pairs(summaries: list[_Summary]) -> tuple[str, tuple[int, ...]]:
 
 
 def _describe(summary: _Summary) -> str:
-    if summary.kind == Kind.REFUSED or summary.kind not in list(Kind):
+    if summary.kind == CallKind.REFUSED or summary.kind not in list(CallKind):
         return "refused the arguments of a call"
     arguments = [_arrays(summary.arrays)]
     if 0 <= summary.op < len(OPS):
         arguments.append(f'"{OPS[summary.op]}"')
     if summary.root >= 0:
         arguments.append(f"root={summary.root}")
-    return f"called {Kind(summary.kind).name.lower()}({', '.join(filter(None, arguments))})"
+    return f"called {CallKind(summary.kind).name.lower()}({', '.join(filter(None, arguments))})"
 
 
 def _arrays(signature: bytes) -> str:

@@ -14,8 +14,8 @@ from pinwire._api.group.member import Member
 from pinwire._api.group.mesh import Mesh
 from pinwire._api.group.request import CollectiveRequest
 from pinwire._api.request import Request
+from pinwire._coll.call import CallKind, FaultKind
 from pinwire._coll.executor import DEFAULT_TIMEOUT
-from pinwire._coll.names import FaultKind, Kind
 from pinwire._options import Keywords, resolve
 from pinwire._transport.shm.group_segment import FIRST_OFFSET, SLOT_BYTES
 from pinwire._util.deadline import Deadline, Timeout, check_timeout
@@ -110,7 +110,7 @@ class Group(Collectives):
 
     def ibarrier(self, *, timeout: Timeout = DEFAULT_TIMEOUT) -> Request:
         """Starts `barrier`, and returns its request."""
-        return self._post(Kind.BARRIER, timeout)
+        return self._post(CallKind.BARRIER, timeout)
 
     def iallreduce(
         self,
@@ -121,7 +121,7 @@ class Group(Collectives):
         timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> Request:
         """Starts `allreduce`, and returns its request."""
-        return self._post(Kind.ALLREDUCE, timeout, arrays, out, op)
+        return self._post(CallKind.ALLREDUCE, timeout, arrays, out, op)
 
     def ireduce(
         self,
@@ -133,41 +133,41 @@ class Group(Collectives):
         timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> Request:
         """Starts `reduce`, and returns its request."""
-        return self._post(Kind.REDUCE, timeout, arrays, out, op, root)
+        return self._post(CallKind.REDUCE, timeout, arrays, out, op, root)
 
     def ireduce_scatter(
         self, array: object, out: object, op: str = "sum", *, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `reduce_scatter`, and returns its request."""
-        return self._post(Kind.REDUCE_SCATTER, timeout, array, out, op)
+        return self._post(CallKind.REDUCE_SCATTER, timeout, array, out, op)
 
     def ibroadcast(
         self, obj: object = None, *, root: SupportsIndex = 0, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `broadcast`, and returns its request."""
-        return self._post(Kind.BROADCAST, timeout, obj, root=root)
+        return self._post(CallKind.BROADCAST, timeout, obj, root=root)
 
     def ibroadcast_into(
         self, arrays: object, *, root: SupportsIndex = 0, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `broadcast_into`, and returns its request."""
-        return self._post(Kind.BROADCAST_INTO, timeout, arrays, root=root)
+        return self._post(CallKind.BROADCAST_INTO, timeout, arrays, root=root)
 
     def iallgather(self, obj: object, *, timeout: Timeout = DEFAULT_TIMEOUT) -> Request:
         """Starts `allgather`, and returns its request."""
-        return self._post(Kind.ALLGATHER, timeout, obj)
+        return self._post(CallKind.ALLGATHER, timeout, obj)
 
     def iallgather_into(
         self, array: object, out: object, *, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `allgather_into`, and returns its request."""
-        return self._post(Kind.ALLGATHER_INTO, timeout, array, out)
+        return self._post(CallKind.ALLGATHER_INTO, timeout, array, out)
 
     def igather(
         self, obj: object, *, root: SupportsIndex = 0, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `gather`, and returns its request."""
-        return self._post(Kind.GATHER, timeout, obj, root=root)
+        return self._post(CallKind.GATHER, timeout, obj, root=root)
 
     def iscatter(
         self,
@@ -177,17 +177,17 @@ class Group(Collectives):
         timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> Request:
         """Starts `scatter`, and returns its request."""
-        return self._post(Kind.SCATTER, timeout, objs, root=root)
+        return self._post(CallKind.SCATTER, timeout, objs, root=root)
 
     def ialltoall(self, objs: Sequence[object], *, timeout: Timeout = DEFAULT_TIMEOUT) -> Request:
         """Starts `alltoall`, and returns its request."""
-        return self._post(Kind.ALLTOALL, timeout, objs)
+        return self._post(CallKind.ALLTOALL, timeout, objs)
 
     def ialltoall_into(
         self, arrays: object, outs: object, *, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Request:
         """Starts `alltoall_into`, and returns its request."""
-        return self._post(Kind.ALLTOALL_INTO, timeout, arrays, outs)
+        return self._post(CallKind.ALLTOALL_INTO, timeout, arrays, outs)
 
     def connection(self, rank: SupportsIndex, *, timeout: Timeout = DEFAULT_TIMEOUT) -> Connection:
         """Returns this group's connection to another rank, which need not have asked for it yet."""
@@ -227,7 +227,7 @@ class Group(Collectives):
             return self._split(member, color, order, timeout)
         except BaseException:
             if member.executor.calls != calls:  # the others are in the middle of it
-                member.comm.revoke(FaultKind.GAVE_UP, [self._rank], member.executor.calls + 1)
+                member.comm.revoke(FaultKind.RANK_GAVE_UP, [self._rank], member.executor.calls + 1)
             raise
 
     def _split(self, member: Member, color: object, order: int, timeout: Timeout) -> "Group | None":
@@ -323,7 +323,7 @@ class Group(Collectives):
 
     def _post(
         self,
-        kind: Kind,
+        kind: CallKind,
         timeout: Timeout,
         first: object = None,
         second: object = None,

@@ -27,9 +27,9 @@ from pinwire._api.group.messages import (
     WhoIsLate,
 )
 from pinwire._api.wait import Waitable, wait
+from pinwire._coll.call import FaultKind
 from pinwire._coll.communicator import Communicator
 from pinwire._coll.executor import Executor
-from pinwire._coll.names import FaultKind
 from pinwire._coll.schedules import Hypercube
 from pinwire._linux import fork
 from pinwire._linux.poller import EventFd
@@ -125,7 +125,7 @@ class Member:
         """Takes part in `shrink`, and returns the new group."""
         deadline = Deadline(timeout)
         with self.mesh.lock:
-            self.comm.revoke(FaultKind.SHRINKS, [self.rank], self.executor.calls + 1)
+            self.comm.revoke(FaultKind.RANK_SHRINKS, [self.rank], self.executor.calls + 1)
             self.tell_neighbours()
             agreement = self._agreeing()
             if not self.comm.is_dropped:
@@ -159,7 +159,7 @@ class Member:
             )
             raise with_ranks(GroupTimeoutError(text), absent)
         # A call that waits for a dropped rank must not write to its arrays when that rank comes.
-        self.comm.revoke(FaultKind.SHRINKS, [self.rank], self.comm.finished + 1)
+        self.comm.revoke(FaultKind.RANK_SHRINKS, [self.rank], self.comm.finished + 1)
         self.tell_neighbours()
         self.executor.finish_posted()
         return decision
@@ -248,7 +248,7 @@ class Member:
         elif route.purpose == Purpose.USER:
             self._errors[rank] = outcome
         else:
-            self.comm.revoke(FaultKind.GAVE_UP, [self.rank], self.comm.finished + 1)
+            self.comm.revoke(FaultKind.RANK_GAVE_UP, [self.rank], self.comm.finished + 1)
         self.event.ring()
 
     def _attach(self) -> None:
@@ -263,7 +263,7 @@ class Member:
             return
         self._fail_connection(rank, is_clean)
         if is_needed or rank in self._neighbours:
-            kind = FaultKind.CLOSED if is_clean else FaultKind.LOST
+            kind = FaultKind.RANK_CLOSED if is_clean else FaultKind.RANK_LOST
             self._losses.setdefault(rank, (time.monotonic() + _LOSS_DELAY, kind))
 
     def _fail_connection(self, rank: int, is_clean: bool) -> None:
@@ -287,7 +287,7 @@ class Member:
             others = [host for host in self.hosts if host is not self.local]
             self._inquiry = Inquiry(call, self.comm.late_ranks(call), others, self._send, now)
         if (late := self._inquiry.tick(now)) is not None:
-            self.comm.revoke(FaultKind.LATE, late, call)
+            self.comm.revoke(FaultKind.RANK_LATE, late, call)
             self._inquiry = None
 
     def _agreeing(self) -> Agreement:

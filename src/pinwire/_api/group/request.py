@@ -5,8 +5,8 @@ from typing import Any
 
 from pinwire._api.group.member import Member
 from pinwire._api.request import Request
+from pinwire._coll.call import CallKind
 from pinwire._coll.collective import Collective
-from pinwire._coll.names import Kind
 from pinwire._linux.poller import EventFd
 from pinwire._util.deadline import Timeout, check_timeout
 from pinwire._util.unpatched import RLock
@@ -19,7 +19,7 @@ class CollectiveRequest(Request):
         self,
         member: Member,
         collective: Collective,
-        kind: Kind,
+        kind: CallKind,
         explain: Callable[[int, int], Exception],
     ) -> None:
         self._member: Member | None = member

@@ -1,0 +1,1 @@
+"""Gives plain Python the enums that `call.pxd` declares."""
