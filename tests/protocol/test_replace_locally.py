@@ -159,6 +159,17 @@ def test_writes_to_a_writable_view_reach_the_sender(wire):
     assert (buffer.tolist(), private.any()) == ([0, 0, 7, 0, 0, 0, 7, 0], False)
 
 
+def test_an_array_that_the_sender_may_not_write_to_stays_read_only(wire):
+    a, b = wire.pair()
+    buffer, frozen = filled(8, 0), filled(8, 1).view()
+    frozen.flags.writeable = False
+    for source in frozen, np.broadcast_to(buffer, (2, 8)), memoryview(buffer).toreadonly():
+        a.send(source, copy=False, writable=True)
+        assert not b.recv().flags.writeable
+        a.send([source, buffer[1:]], copy=False, writable=True)
+        assert [view.flags.writeable for view in b.recv()] == [False, True]
+
+
 def test_writable_refuses_whatever_would_be_a_copy(wire, cleanup):
     (a, b), (remote, _) = wire.pair(), Wire(cleanup, "socket").pair()
     with pytest.raises(ValueError, match="needs copy=False"):

@@ -1,6 +1,7 @@
 """Finds the arrays of a packed message that lie in shared memory, which the peer can map."""
 
 import cython
+import numpy as np
 from cython import NULL, address, bint, cast, pointer, size_t, sizeof
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import free
@@ -31,7 +32,11 @@ def take_views(packed: Packed, writable: bint = False) -> cython.int:
             and is_shared(piece, 0 if writable else packed.count)
         ):
             cast(pointer[Piece], extend_or_raise(address(packed.lent), sizeof(Piece)))[0] = piece[0]
-            array_header.flags |= LENT | WRITABLE if writable else LENT
+            array_header.flags |= LENT
+            holder = packed.holders[number] if is_structure else packed.first
+            # Whatever can be a view is held as a NumPy array, but for tensors, which are writable.
+            if writable and (not isinstance(holder, np.ndarray) or holder.flags.writeable):
+                array_header.flags |= WRITABLE
             packed.nbytes -= piece.nbytes
             packed.viewed += piece.nbytes
             layout.set_flat(piece, NULL, 0)
