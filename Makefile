@@ -1,5 +1,8 @@
 # Every target makes the environment that it needs, in .venv.
 
+# Without its bytecode cached, each interpreter that a test starts would compile pinwire again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check

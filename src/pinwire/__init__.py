@@ -1,19 +1,17 @@
 """Moves arrays and tensors between processes: the right bytes, fast, or an exception."""
 
-import importlib as _importlib
 import typing as _typing
 
-from pinwire._api.connect import connect, pair
 from pinwire._api.connection import Connection
-from pinwire._api.listener import Listener, listen
 from pinwire._api.message import Message
 from pinwire._api.ops.status import Status
+from pinwire._api.pair import pair
 from pinwire._api.pool import Pool, empty
 from pinwire._api.request import Request, wait_all
-from pinwire._api.rma.windows import RemoteWindow, Window
 from pinwire._api.wait import wait
 from pinwire._codec.values.classes import register
 from pinwire._memory.device.tensor import Tensor
+from pinwire._util import lazy as _lazy
 from pinwire.errors import (
     AlreadyRegisteredError,
     AuthError,
@@ -33,7 +31,10 @@ from pinwire.errors import (
 
 if _typing.TYPE_CHECKING:
     from pinwire import aio, memory
+    from pinwire._api.connect import connect
     from pinwire._api.group.group import Group, group
+    from pinwire._api.listener import Listener, listen
+    from pinwire._api.rma.windows import RemoteWindow, Window
 
 __version__ = "0.1.0"
 
@@ -74,14 +75,25 @@ __all__ = [
     "wait_all",
 ]
 
+# The names that are imported on first use, and their modules.
+_LAZY = {
+    "Group": "pinwire._api.group.group",
+    "Listener": "pinwire._api.listener",
+    "RemoteWindow": "pinwire._api.rma.windows",
+    "Window": "pinwire._api.rma.windows",
+    "connect": "pinwire._api.connect",
+    "group": "pinwire._api.group.group",
+    "listen": "pinwire._api.listener",
+}
+_lazy.make_forks_wait()
+
 if not _typing.TYPE_CHECKING:  # which would then accept any name
 
     def __getattr__(name: str) -> object:
-        """Imports groups, `aio` and `memory` on first use, since many programs need none."""
         if name in ("aio", "memory"):
-            return _importlib.import_module(f"pinwire.{name}")
-        if name in ("group", "Group"):
-            return getattr(_importlib.import_module("pinwire._api.group.group"), name)
+            return _lazy.load(f"pinwire.{name}")
+        if name in _LAZY:
+            return globals().setdefault(name, getattr(_lazy.load(_LAZY[name]), name))
         raise AttributeError(f"module 'pinwire' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

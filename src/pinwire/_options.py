@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 from pinwire._faults import SITES, Fault, parse_faults
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire._util.warn import warn
+from pinwire.errors import UnavailableError
 
 PREFIX = "PINWIRE_"
 _YES = ("yes", "on", "true", "1")
@@ -215,6 +216,15 @@ def _parse(name: str, value: object, label: str) -> Any:
     elif kind in (SIZE, SECONDS, SPIN) and isinstance(value, str):
         warn_if_ambiguous(value, label)
     return parsed
+
+
+def check_local(options: Options) -> None:
+    """Refuses options that need a tcp:// address, where there is none."""
+    if options.transport not in ("auto", "shm"):
+        raise UnavailableError(
+            f"there is no {options.transport} transport without a tcp:// address; "
+            "those present: shm"
+        )
 
 
 def resolve(keywords: Mapping[str, object], name: object = None) -> Options:

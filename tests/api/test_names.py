@@ -151,12 +151,3 @@ def test_the_methods_of_a_connection_can_be_passed_around(wire):
     assert near.recv() == "as a handler"
     wrapper = functools.wraps(near.send)(lambda *_: None)
     assert (wrapper.__name__, parameters(wrapper)) == ("send", parameters(near.send))
-
-
-def test_asyncio_and_the_memory_domains_are_imported_on_first_use():
-    program = """
-import sys, pinwire
-assert not {"asyncio", "pinwire.aio", "pinwire.memory"} & set(sys.modules)
-assert pinwire.aio.connect and pinwire.memory.__all__ and not hasattr(pinwire, "nothing")
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

@@ -1,7 +1,5 @@
 """Reading /proc and /sys, as other kinds of machine lay them out."""
 
-from pathlib import Path
-
 import pytest
 
 from pinwire._linux import cgroups, free_memory
@@ -9,16 +7,12 @@ from pinwire.cli import host
 from pinwire.cli.info import resources
 
 
-def rooted(name, root):
-    return root / name[1:] if name.startswith("/") else Path(name)
-
-
 @pytest.fixture
 def lay_out(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host, "SYS", tmp_path / "sys")
     monkeypatch.setattr(cgroups, "_OWN", tmp_path / "proc/self")
-    monkeypatch.setattr(free_memory, "Path", lambda name: rooted(name, tmp_path))
+    monkeypatch.setattr(free_memory, "_MEMINFO", tmp_path / "proc/meminfo")
 
     def write(files):
         for name, contents in files.items():

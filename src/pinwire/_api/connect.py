@@ -1,4 +1,4 @@
-"""`connect` and `pair`."""
+"""`connect`."""
 
 import math
 import socket
@@ -8,8 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import Unpack
 
-from pinwire._api.connection import Connection, from_link, from_pair_end
-from pinwire._api.pair_end import new_pair
+from pinwire._api.connection import Connection, from_link
 from pinwire._linux import fork
 from pinwire._options import Keywords, Options, resolve
 from pinwire._util.deadline import Deadline, Timeout, seconds_in
@@ -22,18 +21,6 @@ from pinwire._wireup.unix_address import Address, Where, parse
 from pinwire.errors import AuthError, ProtocolError, UnavailableError
 
 _MIN_FOR_HANDSHAKE = 0.1  # a timeout of 0 still reaches a listener that is up
-
-
-def pair(*, name: str | None = None, **options: Unpack[Keywords]) -> tuple[Connection, Connection]:
-    """Returns two connected ends. An unused one can go to another process, like an end of a Pipe.
-
-    Error messages refer to them by `name`.
-    """
-    settings = resolve(options, name)
-    negotiation.check(settings, None)
-    with explain_descriptors("a pair", 8):
-        first, second = new_pair(settings)
-    return from_pair_end(first), from_pair_end(second)
 
 
 def connect(

@@ -26,9 +26,9 @@ from cython.cimports.pinwire._protocol.op import CLOSED_HERE, Envelope
 
 from pinwire._api import pair_end, shutdown
 from pinwire._api.reports import Peer
-from pinwire._api.rma import windows
 from pinwire._api.rpc import client, server
 from pinwire._codec.values import attachments
+from pinwire._util import lazy
 from pinwire.errors import PeerClosedError
 
 
@@ -257,11 +257,11 @@ class Connection(Waitable):
 
     def expose(self, arrays: object, *, axis: object = 0, writable: bint = False) -> object:
         """Lets the peer read, and perhaps write, rows of one array or of a list of similar ones."""
-        return windows.expose(self, arrays, axis, writable)
+        return lazy.load("pinwire._api.rma.windows").expose(self, arrays, axis, writable)
 
     def open_window(self, key: object) -> object:
         """Opens one of the peer's windows, given the key that its `expose` produced."""
-        return windows.open_window(self, key)
+        return lazy.load("pinwire._api.rma.windows").open_window(self, key)
 
     # Active messages
 

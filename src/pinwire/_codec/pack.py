@@ -6,7 +6,6 @@ from collections import OrderedDict
 from enum import Enum
 
 import cython
-import msgspec
 from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.pinwire._codec import skeleton
@@ -28,6 +27,7 @@ from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 from pinwire._codec import key_path
 from pinwire._codec.values import attachments, classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
+from pinwire._util import lazy
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
 
@@ -37,21 +37,24 @@ ORDERED_DICT = cython.declare(object, OrderedDict)
 # each other many times can exceed MAX_ITEMS, and walking that far would take seconds and a
 # gigabyte.
 MANY_ITEMS = cython.declare(cython.Py_ssize_t, 100_000)
-encode = cython.declare(object, msgspec.msgpack.Encoder().encode)
+encode = cython.declare(object, None)
 
 
 def pack(packed: Packed, value: object, may_pickle: bint, name: str | None) -> cython.int:
     """Packs a value for sending. `name` is given for an active message, and is sent with it."""
+    global encode
     packed.is_target = False
     if name is None and take_bare(packed, value):
         return 0
+    if encode is None:
+        encode = lazy.load("msgspec").msgpack.Encoder().encode
     walk = walk_over(packed, value, may_pickle, name, None)
     if walk.pickled is not None:
         add_stream(walk, value)
     walk.values.append(walk.steps.data[: walk.steps.size])
     try:
         return packed.end_structure(encode(walk.values))
-    except msgspec.EncodeError as error:
+    except lazy.load("msgspec").EncodeError as error:
         raise LimitError(f"a value is too large: {error}") from None
 
 

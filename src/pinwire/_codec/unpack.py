@@ -3,7 +3,6 @@
 from collections import OrderedDict
 
 import cython
-import msgspec
 import numpy as np
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports import numpy as cnp
@@ -25,17 +24,18 @@ from cython.cimports.pinwire._memory.host.recv_pool import Owner
 from pinwire._codec.values import attachments, classes, objects, pickling, standard
 from pinwire._memory.array import frameworks
 from pinwire._memory.device import placement
+from pinwire._util import lazy
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import ProtocolError, UnavailableError
 
 cnp.import_array()
 
-decode = cython.declare(object, msgspec.msgpack.Decoder(list).decode)
+_decode = cython.declare(object, None)
 REGISTERED = cython.declare(dict, classes.by_name)
 STANDARD = cython.declare(dict, standard.by_name)
 NEW_OBJECT = cython.declare(object, object.__new__)
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
-MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError, msgspec.DecodeError)
+MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError)
 
 
 class MalformedError(ProtocolError):
@@ -74,11 +74,12 @@ def unpack(plan: ScatterPlan, target: Packed, may_pickle: bint, kept: list) -> o
         rebuild.arrays, rebuild.missing = arrays, missing
         rebuild.may_pickle = may_pickle
         rebuild.bundle = plan.bundle
+        decode = decoder()
         try:
             rebuild.values = decode(plan.pieces.base[: message.skeleton_size])
             rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
             rebuild.step_count = len(rebuild.steps)
-        except MALFORMED as error:
+        except (MALFORMED, lazy.load("msgspec").DecodeError) as error:
             reraise_interrupt(error)
             raise MalformedError from None
         if may_pickle and rebuild.step_count > 1 and rebuild.steps[-1] == skeleton.STREAM:
@@ -150,6 +151,14 @@ def build_array(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
     except MALFORMED as error:
         reraise_interrupt(error)
         raise MalformedError from None
+
+
+@cython.cfunc
+def decoder() -> object:
+    global _decode
+    if _decode is None:
+        _decode = lazy.load("msgspec").msgpack.Decoder(list).decode
+    return _decode
 
 
 @cython.cfunc

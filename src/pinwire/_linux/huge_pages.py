@@ -1,7 +1,6 @@
 """Reads the system's setting for transparent huge pages."""
 
 import re
-from pathlib import Path
 
 from pinwire._util.interrupts import reraise_interrupt
 
@@ -9,7 +8,8 @@ from pinwire._util.interrupts import reraise_interrupt
 def setting() -> str | None:
     """Returns `always`, `madvise` or `never`, or None if the setting cannot be read."""
     try:
-        choices = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        with open("/sys/kernel/mm/transparent_hugepage/enabled") as file:
+            choices = file.read()
     except OSError as error:
         reraise_interrupt(error)
         return None

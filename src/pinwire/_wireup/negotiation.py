@@ -8,7 +8,7 @@ from functools import partial
 
 from pinwire._linux import fork
 from pinwire._log import log
-from pinwire._options import Options
+from pinwire._options import Options, check_local
 from pinwire._protocol.progress.thread import prepare_process
 from pinwire._transport.link import Link
 from pinwire._transport.tcp import SocketLink
@@ -51,14 +51,11 @@ TRANSPORTS: dict[str, Callable[[Exchange], Generator[float | None, None, LinkOrR
 }
 
 
-def check(options: Options, address: Address | tcp_address.HostAddress | None) -> None:
-    """Refuses options that cannot work at the address. None stands for `pair()`."""
+def check(options: Options, address: Address | tcp_address.HostAddress) -> None:
+    """Refuses options that cannot work at the address."""
     forced = options.transport
     if not isinstance(address, tcp_address.HostAddress):
-        if forced not in ("auto", "shm"):
-            raise UnavailableError(
-                f"there is no {forced} transport without a tcp:// address; those present: shm"
-            )
+        check_local(options)
     elif options.authkey is None:
         raise AuthError(f"{address} needs an authkey: pass authkey= or set PINWIRE_AUTHKEY")
     elif options.encrypt:

@@ -28,7 +28,7 @@ def number(path: Path, key: str = "") -> int | None:
 def cpu_quota() -> float | None:
     """The tightest cgroup limit on processor time, in cores."""
     quotas = []
-    for folder in cgroups.folders("cpu"):
+    for folder in map(Path, cgroups.folders("cpu")):
         words = read(folder / "cpu.max").split()
         quota, period = words or [read(folder / f"cpu.cfs_{w}_us") for w in ("quota", "period")]
         if quota.isdigit() and period.isdigit():

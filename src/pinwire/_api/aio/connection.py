@@ -14,9 +14,9 @@ from pinwire._api import connection, listener, message, shutdown
 from pinwire._api.aio import reactor
 from pinwire._api.closing import Closer
 from pinwire._api.connect import attempts
-from pinwire._api.connect import pair as blocking_pair
 from pinwire._api.endpoint import CALLS
 from pinwire._api.ops.status import Status
+from pinwire._api.pair import pair as blocking_pair
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma import windows

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from pinwire._util import lazy
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire._util.warn import warn
 
@@ -125,8 +125,9 @@ def _write(dtype: np.dtype[Any]) -> bytes:
     if any(metadata for _, _, metadata in traits) and not is_literal(traits):
         warn(f"the metadata of the dtype {dtype} is not sent, since it is not made of literals")
         traits = [(is_aligned, is_record, {}) for is_aligned, is_record, _ in traits]
+    json = lazy.load("msgspec").json
     with suppress(TypeError, ValueError):
-        text = msgspec.json.encode(describe(dtype))
+        text = json.encode(describe(dtype))
         if any(map(any, traits)):
             text += b"\n" + ascii(traits).encode()
         if _read(text) == dtype:
@@ -148,9 +149,10 @@ def from_text(text: bytes) -> np.dtype[Any]:
 @lru_cache(maxsize=256)
 def _read(text: bytes) -> np.dtype[Any]:
     description, _, traits = text.partition(b"\n")
+    json = lazy.load("msgspec").json
     try:
         found = ast.literal_eval(traits[:_MAX_TRAITS].decode()) if traits else []
-        dtype = build(msgspec.json.decode(description), iter(found))
+        dtype = build(json.decode(description), iter(found))
     except Exception as error:  # NumPy's parser raises many kinds
         reraise_interrupt(error)
         raise ValueError("not a dtype") from error
