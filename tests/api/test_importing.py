@@ -5,6 +5,8 @@ import sys
 
 from support.peers import PATIENCE
 
+from pinwire._memory.array import dtypes
+
 # Runs `pause()` in the middle of the import that `pinwire.connect` needs.
 PAUSED = """
 import os, sys, threading, pinwire
@@ -50,6 +52,10 @@ assert set(pinwire.__all__) <= set(dir(pinwire)) and not hasattr(pinwire, "nothi
 from pinwire import *
 assert all(globals()[name] is getattr(pinwire, name) for name in pinwire.__all__)
 """)
+
+
+def test_the_texts_that_are_known_at_import_are_those_that_would_be_written():
+    assert tuple(map(dtypes.to_text, dtypes.CODED)) == dtypes.CODED_TEXTS
 
 
 def test_a_program_that_imports_logging_later_gets_the_records_and_no_others():

@@ -29,7 +29,7 @@ CODED = cython.declare(tuple, dtypes.CODED)
 itemsizes = cython.declare(cython.char[256])  # by dtype code; 0 for an unused code
 coded_texts = cython.declare(cython.char[8 * 256])
 for index, dtype in enumerate(CODED):
-    strcpy(coded_texts + 8 * cast(cython.int, index + 1), dtypes.to_text(dtype))
+    strcpy(coded_texts + 8 * cast(cython.int, index + 1), dtypes.CODED_TEXTS[index])
     itemsizes[index + 1] = dtype.itemsize
 
 

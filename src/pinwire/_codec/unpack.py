@@ -79,7 +79,7 @@ def unpack(plan: ScatterPlan, target: Packed, may_pickle: bint, kept: list) -> o
             rebuild.values = decode(plan.pieces.base[: message.skeleton_size])
             rebuild.steps = cast(bytes, rebuild.values.pop(), typecheck=True)
             rebuild.step_count = len(rebuild.steps)
-        except (MALFORMED, lazy.load("msgspec").DecodeError) as error:
+        except MALFORMED as error:
             reraise_interrupt(error)
             raise MalformedError from None
         if may_pickle and rebuild.step_count > 1 and rebuild.steps[-1] == skeleton.STREAM:
@@ -155,9 +155,11 @@ def build_array(plan: ScatterPlan, number: uint64_t, kept: list) -> object:
 
 @cython.cfunc
 def decoder() -> object:
-    global _decode
+    global _decode, MALFORMED
     if _decode is None:
-        _decode = lazy.load("msgspec").msgpack.Decoder(list).decode
+        msgspec = lazy.load("msgspec")
+        MALFORMED += (msgspec.DecodeError,)
+        _decode = msgspec.msgpack.Decoder(list).decode
     return _decode
 
 

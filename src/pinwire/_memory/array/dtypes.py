@@ -21,6 +21,8 @@ CODED = tuple(
     np.dtype(name)
     for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
 )
+# What `to_text` gives for them, known without importing msgspec.
+CODED_TEXTS = tuple(f'"{dtype.str}"'.encode() for dtype in CODED)
 _MAX_TRAITS = 1 << 20
 
 Traits = tuple[bool, bool, dict[Any, Any]]  # is aligned, is a record, metadata
@@ -127,7 +129,7 @@ def _write(dtype: np.dtype[Any]) -> bytes:
         traits = [(is_aligned, is_record, {}) for is_aligned, is_record, _ in traits]
     json = lazy.load("msgspec").json
     with suppress(TypeError, ValueError):
-        text = json.encode(describe(dtype))
+        text: bytes = json.encode(describe(dtype))
         if any(map(any, traits)):
             text += b"\n" + ascii(traits).encode()
         if _read(text) == dtype:
