@@ -18,16 +18,19 @@ UP, DOWN = 1, 2  # tags: which way round the ring a face goes
 INNER = np.s_[1:-1, 1:-1, 1:-1]
 
 
-def exchange(conn, block):
-    """Both sides send first, so all four transfers are posted before any is awaited."""
-    pinwire.wait_all(
-        [
-            conn.irecv_into(block[1:-1, 1:-1, 0], UP),
-            conn.irecv_into(block[1:-1, 1:-1, -1], DOWN),
-            conn.isend(block[1:-1, 1:-1, -2], UP),
-            conn.isend(block[1:-1, 1:-1, 1], DOWN),
-        ]
-    )
+def halo_transfers(conn, block):
+    """The same four faces move at every step, so they are prepared once."""
+    return [
+        conn.recv_init(block[1:-1, 1:-1, 0], UP),
+        conn.recv_init(block[1:-1, 1:-1, -1], DOWN),
+        conn.send_init(block[1:-1, 1:-1, -2], UP),
+        conn.send_init(block[1:-1, 1:-1, 1], DOWN),
+    ]
+
+
+def exchange(transfers):
+    """Both sides send first, so all four transfers are started before any is awaited."""
+    pinwire.wait_all(pinwire.start_all(transfers))
 
 
 def diffuse(block):
@@ -49,11 +52,12 @@ def initial(rank, size):
 def solve(conn, rank, size, steps):
     """Returns this process's half of the field, and the median time of an exchange."""
     block, times = np.pad(initial(rank, size), 1), []
+    transfers = halo_transfers(conn, block)
     for _ in range(steps):
         conn.send(None)  # only so that the clock leaves out the other's computing
         conn.recv(0)
         start = time.perf_counter()
-        exchange(conn, block)
+        exchange(transfers)
         times.append(time.perf_counter() - start)
         diffuse(block)
     return block[INNER], statistics.median(times)

@@ -1,6 +1,6 @@
 """Weight sync: after every step, a trainer updates a live transformer in another process.
 
-One `send` and one `recv_into` move all 100 million parameters. They are matched by name and
+One `Transfer` on each side moves all 100 million parameters. They are matched by name and
 land in the tensors that the server already uses, with no buckets and no second copy of the model.
 """
 
@@ -40,12 +40,12 @@ def loss_of(model):
 
 def serve(conn, size):
     model = transformer(**size).requires_grad_(False)  # its own random weights, at first
-    weights = model.state_dict()  # the live tensors, not copies
+    update = conn.recv_init(model.state_dict(keep_vars=True))  # the live tensors, not copies
     with conn:
         conn.send("ready")
         while True:
             try:
-                conn.recv_into(weights)
+                update.run()
             except pinwire.PeerClosedError:
                 return
             conn.send({"loss": loss_of(model).item(), "checksums": checksums(model)})
@@ -53,6 +53,7 @@ def serve(conn, size):
 
 def train(conn, size, steps):
     model = transformer(**size)
+    update = conn.send_init(model.state_dict(keep_vars=True))
     losses, times = [], []
     assert conn.recv() == "ready"
     for _ in range(steps):
@@ -63,7 +64,7 @@ def train(conn, size, steps):
         model.zero_grad()
 
         start = time.perf_counter()
-        conn.send(model.state_dict())  # returns when the next step may change the weights
+        update.run()  # returns when the next step may change the weights
         times.append(time.perf_counter() - start)
 
         report = conn.recv()

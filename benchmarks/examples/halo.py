@@ -61,10 +61,11 @@ def _solve(link, count, block, exchange):
 
 
 def halo_pinwire(link, count, size):
-    from examples.heat_equation import exchange
+    from examples.heat_equation import exchange, halo_transfers
 
     block = _initial([link.rank], size)
-    return _solve(link, count, block, lambda: exchange(link.conn, block))
+    transfers = halo_transfers(link.conn, block)
+    return _solve(link, count, block, lambda: exchange(transfers))
 
 
 def halo_datatypes(link, count, size):

@@ -31,15 +31,8 @@ def _time(link, count, model, sync):
 
 def sync_pinwire(link, count, size):
     model, conn = _model(size), link.conn
-    weights = model.state_dict()
-
-    def sync():
-        if link.first:
-            conn.send(model.state_dict())
-        else:
-            conn.recv_into(weights)
-
-    return _time(link, count, model, sync)
+    prepare = conn.send_init if link.first else conn.recv_init
+    return _time(link, count, model, prepare(model.state_dict(keep_vars=True)).run)
 
 
 @functools.cache

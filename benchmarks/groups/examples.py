@@ -13,7 +13,7 @@ from benchmarks.harness.peers import (
     PYZMQ,
     Peer,
 )
-from benchmarks.harness.rows import FASTER, GIB, MIB, Entry, Group, Row, Target, at_most
+from benchmarks.harness.rows import GIB, MIB, Entry, Group, Row, Target, at_most
 
 BOTH_CORES = ((0, 1),)  # one process, whose children do the work
 
@@ -97,7 +97,7 @@ def halo_row(size=256):
         "halo",
         "Two strided faces each way",
         Entry(PINWIRE, halo.halo_pinwire, size=size),
-        FASTER,
+        at_most(0.9),
         {
             f"{peer.name}, {idiom}": Entry(peer, work, size=size)
             for peer in (OPEN_MPI, MPICH)

@@ -26,7 +26,7 @@ def encrypted_row(size):
     )
 
 
-LIMITS = {8: 1.25, MIB: 1.0, 16 * MIB: 1.0}
+LIMITS = {8: 1.25, MIB: 0.95, 16 * MIB: 0.95}
 
 GROUPS = [
     Group(

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from benchmarks.harness.checks import check, expect, filled, memory
-from benchmarks.harness.peers import MPIS, OPEN_MPI, PINWIRE
+from benchmarks.harness.peers import MPIS, PINWIRE
 from benchmarks.harness.rows import KIB, MIB, Entry, Group, Row, at_most, each, up_to
 
 BURST = 64
@@ -90,8 +90,14 @@ GROUPS = [
                 Entry(PINWIRE, bursts),
                 at_most(0.5),
                 each(MPIS, bursts, plain=True),
-                {"Open MPI, persistent": Entry(OPEN_MPI, bursts)},
-            )
+            ),
+            Row(
+                "burst-persistent",
+                "8 B, by start_all beside persistent requests",
+                Entry(PINWIRE, bursts, persistent=True),
+                at_most(0.7),
+                each(MPIS, bursts),
+            ),
         ],
     ),
     Group(

@@ -30,7 +30,7 @@ def echo_structure(link, count, make, **idiom):
     return figures
 
 
-def copy_model(link, count, whole=False):
+def copy_model(link, count, whole=False, persistent=False):
     """One way, into tensors that exist. `whole` puts the same bytes in one NumPy array."""
     import torch
 
@@ -49,12 +49,13 @@ def copy_model(link, count, whole=False):
         else:
             array.fill(0)
     peak = Peak()
+    copy = link.prepare_model(model) if persistent else lambda: link.copy_model(model)
     link.barrier()
-    link.copy_model(model)
+    copy()
     if not link.first:
         for array in arrays:
             array.fill(0)
-    figures = link.timed(lambda: [link.copy_model(model) for _ in range(count)], count)
+    figures = link.timed(lambda: [copy() for _ in range(count)], count)
     if not link.first:
         for seed, array in enumerate(arrays, 1):
             check(array, seed)
@@ -90,13 +91,22 @@ GROUPS = [
         [
             Row(
                 "model-time",
-                "Time",
+                "Time by send",
                 Entry(PINWIRE_TORCH, copy_model),
-                Target("ratio ≤ 1.67 (60% of the rate)", lambda seconds, ratio: 1 / ratio >= 0.6),
+                at_most(1.4),
                 {"as one array": Entry(PINWIRE_TORCH, copy_model, whole=True)},
                 each((TORCH_MP, GLOO), copy_model),
                 count=1,
-                rounds=3,
+                rounds=5,
+            ),
+            Row(
+                "model-transfer",
+                "Time by a Transfer",
+                Entry(PINWIRE_TORCH, copy_model, persistent=True),
+                at_most(1.1),
+                {"as one array": Entry(PINWIRE_TORCH, copy_model, whole=True)},
+                count=1,
+                rounds=5,
             ),
             Row(
                 "model-peak",

@@ -183,7 +183,7 @@ GROUPS = [
     Group(
         "window-mpi",
         f"Reading {WORK}, beside MPI",
-        rows_of("get", read, at_most(1.0), lambda **case: each(MPIS, read, **case)),
+        rows_of("get", read, at_most(0.9), lambda **case: each(MPIS, read, **case)),
     ),
     Group(
         "window-scatter",

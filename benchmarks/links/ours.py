@@ -29,8 +29,26 @@ class Pinwire(Link):
         self.barrier()
         return pinwire.connect(address, **options)
 
-    def bursts(self, arrays, answer, count):
+    def echo(self, array, count, lead, persistent=False):
+        if not persistent:
+            super().echo(array, count, lead)
+            return
+        send, recv = self.conn.send_init(array), self.conn.recv_init(array)
+        one, two = (send, recv) if lead else (recv, send)
+        for _ in range(count):
+            one.run()
+            two.run()
+
+    def bursts(self, arrays, answer, count, persistent=False):
         conn, wait_all = self.conn, pinwire.wait_all
+        if persistent:
+            prepare = conn.send_init if self.first else conn.recv_init
+            settle = conn.recv_into if self.first else conn.send
+            transfers = [prepare(array, tag) for tag, array in enumerate(arrays)]
+            for _ in range(count):
+                wait_all(pinwire.start_all(transfers))
+                settle(answer)
+            return
         if self.first:
             post, settle = conn.isend, conn.recv_into
         else:
@@ -44,6 +62,9 @@ class Pinwire(Link):
             self.conn.send(tensors)
         else:
             self.conn.recv_into(tensors)
+
+    def prepare_model(self, tensors):
+        return (self.conn.send_init if self.first else self.conn.recv_init)(tensors).run
 
     def hand_over(self, size, count):
         get, send, recv = self._pool(size).get, self.conn.send, self.conn.recv

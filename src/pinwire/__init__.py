@@ -8,6 +8,7 @@ from pinwire._api.ops.status import Status
 from pinwire._api.pair import pair
 from pinwire._api.pool import Pool, empty
 from pinwire._api.request import Request, wait_all
+from pinwire._api.transfer import Transfer, start_all
 from pinwire._api.wait import wait
 from pinwire._codec.values.classes import register
 from pinwire._memory.device.tensor import Tensor
@@ -61,6 +62,7 @@ __all__ = [
     "RevokedError",
     "Status",
     "Tensor",
+    "Transfer",
     "UnavailableError",
     "Window",
     "aio",
@@ -71,6 +73,7 @@ __all__ = [
     "memory",
     "pair",
     "register",
+    "start_all",
     "wait",
     "wait_all",
 ]

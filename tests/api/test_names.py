@@ -22,14 +22,15 @@ ERRORS = """PinwireError ClosedError PeerClosedError PeerLostError MismatchError
     AuthError ProtocolError UnavailableError RevokedError RemoteError CancelledError
     AlreadyRegisteredError GroupTimeoutError"""
 MODULES = {
-    pinwire: f"""listen connect pair wait wait_all empty register aio memory {ERRORS}
-        group Group Connection Listener Message Pool Request Status Tensor Window RemoteWindow""",
+    pinwire: f"""listen connect pair wait wait_all start_all empty register aio memory {ERRORS}
+        group Group Connection Listener Message Pool Request Status Tensor Window RemoteWindow
+        Transfer""",
     aio: "listen connect pair Connection Listener Message",
     memory: "Span DmaBuf RegistrationCache Lease open_domain query",
     errors: ERRORS,
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
-    notify close closed transport stats name peer pending fileno"""
+    notify close closed transport stats name peer pending fileno send_init recv_init"""
 DOMAIN = "caps allocate copy register unpack_key stats close"
 COLLECTIVES = """barrier allreduce reduce reduce_scatter broadcast broadcast_into allgather
     allgather_into gather scatter alltoall alltoall_into"""
@@ -43,6 +44,7 @@ CLASSES = {
     pinwire.Message: "tag nbytes recv recv_into discard",
     aio.Message: "tag nbytes recv recv_into discard",
     pinwire.Request: "wait done cancel status",
+    pinwire.Transfer: "run start",
     pinwire.Status: "tag nbytes path value",
     pinwire.Window: "key close",
     pinwire.RemoteWindow: "shape dtype writable read write iread iwrite",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cython
 from cython import NULL, address, bint, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t
-from cython.cimports.pinwire._api import message, request
+from cython.cimports.pinwire._api import message, request, transfer
 from cython.cimports.pinwire._api.arguments import read_deadline, read_poll_deadline, read_selector
 from cython.cimports.pinwire._api.endpoint import Endpoint
 from cython.cimports.pinwire._api.message import Message
@@ -17,6 +17,7 @@ from cython.cimports.pinwire._api.ops.operation import Operation, new_operation
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.ops.status import Status, new_status
 from cython.cimports.pinwire._api.request import Request
+from cython.cimports.pinwire._api.transfer import Transfer
 from cython.cimports.pinwire._api.wait import Waitable, wait_for
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._protocol import post, wire
@@ -161,6 +162,19 @@ class Connection(Waitable):
         selector = cython.declare(Selector)
         read_selector(address(selector), tag, mask)
         return request.start(self.filling(target, address(selector), partial, DEFER))
+
+    def send_init(self, obj: object, tag: object = 0) -> Transfer:
+        """Prepares a send that moves the current contents of the arrays of `obj` at each start.
+
+        The other values of `obj` are sent as they are now.
+        """
+        return transfer.for_send(self, self.use(), obj, tag)
+
+    def recv_init(self, target: object, tag: object = None, *, mask: object = None) -> Transfer:
+        """Prepares a `recv_into` that can be started many times."""
+        selector = cython.declare(Selector)
+        read_selector(address(selector), tag, mask)
+        return transfer.for_receive(self, self.use(), target, address(selector))
 
     def probe(
         self, tag: object = None, *, mask: object = None, claim: bint = False, timeout: object = 0

@@ -9,6 +9,7 @@ from pinwire._api.pair_end import PairEnd
 from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma.windows import RemoteWindow, Window
+from pinwire._api.transfer import Transfer
 from pinwire._api.wait import Waitable
 from pinwire._options import Options
 from pinwire._transport.link import Link
@@ -76,6 +77,10 @@ class Connection(Waitable):
         mask: int | None = None,
         partial: bool = False,
     ) -> Request: ...
+    def send_init(self, obj: object, tag: int = 0) -> Transfer: ...
+    def recv_init(
+        self, target: object, tag: int | None = None, *, mask: int | None = None
+    ) -> Transfer: ...
     def probe(
         self,
         tag: int | None = None,

@@ -26,7 +26,6 @@ from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._codec import key_path
 from pinwire._codec.values import attachments, classes, objects, pickling, standard
-from pinwire._memory.array import frameworks
 from pinwire._util import lazy
 from pinwire._util.interrupts import reraise_interrupt, suppress
 from pinwire.errors import LimitError
@@ -93,7 +92,7 @@ def pack_target(packed: Packed, target: object, may_pickle: bint) -> cython.int:
                 f"got {key_path.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
             )
     if packed.tensors is not None:
-        frameworks.mark_written(packed.tensors)
+        inspection.mark_written(packed.tensors)
     return 0
 
 
@@ -415,7 +414,8 @@ class Walk:
             return 0
         if entry < 0:
             return self.visit_object(value, key_hash)
-        if self.may_pickle:
+        # In a template a pickled value stays as it was, so it shares no array with the rest.
+        if self.may_pickle and not self.packed.is_template:
             if self.arrays is None:
                 self.arrays = []
             self.arrays.append(value)

@@ -1,15 +1,17 @@
 """The arrays of one message or target: their header, and where their bytes lie."""
 
+from __future__ import annotations
+
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.libc.stdint import uint32_t, uint64_t
-from cython.cimports.libc.stdlib import free
-from cython.cimports.libc.string import memcmp, memset
+from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.libc.string import memcmp, memcpy, memset
 from cython.cimports.pinwire._codec import header
 from cython.cimports.pinwire._codec.header import ArrayEntry, Contents
 from cython.cimports.pinwire._codec.key_hash import KeyHash, under_text
-from cython.cimports.pinwire._codec.packed import Staged
+from cython.cimports.pinwire._codec.packed import Staged, is_same_view
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array import layout, overlap
 from cython.cimports.pinwire._memory.array.layout import Axis, Piece
@@ -21,6 +23,12 @@ from pinwire._memory.array import gaps
 from pinwire.errors import LimitError
 
 structures = cython.declare(uint64_t, 0)
+
+
+def next_structure() -> uint64_t:
+    global structures
+    structures += 1
+    return structures
 
 
 @cython.final
@@ -44,17 +52,15 @@ class Packed:
         self.on_device = view.piece.device != 0
         if self.is_target:
             self.root = value
-            self.check_target(value, address(view), 0)
+            self.add_target(value, address(view), 0)
         return True
 
     def begin_structure(self) -> cython.int:
-        global structures
-        structures += 1
-        self.structure = structures
+        self.structure = next_structure()
         memset(extend_or_raise(address(self.header), sizeof(Contents)), 0, sizeof(Contents))
         self.add_piece()
         self.holders = []
-        if self.is_target:
+        if self.is_target or self.is_template:
             self.arrays = []
         return 0
 
@@ -91,9 +97,10 @@ class Packed:
         cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(
             key_hash, source, role
         )
-        if self.is_target:
+        if self.arrays is not None:
             self.arrays.append(value)
-            self.check_target(value, address(view), self.count)
+        if self.is_target:
+            self.add_target(value, address(view), self.count)
         elif source != self.count:
             piece.nbytes = 0
         self.nbytes += piece.nbytes
@@ -123,12 +130,9 @@ class Packed:
             index: uint32_t = turn if turn < last else first
             other: pointer[Piece] = pieces + index
             if (
-                other.base == piece.base
+                is_same_view(other, piece)
                 and other.nbytes == piece.nbytes
-                and other.run == piece.run
-                and other.ndim == piece.ndim
                 and not memcmp(self.header.data + offsets[index], array_header, array_header_size)
-                and not (axes_size and memcmp(other.axes, piece.axes, axes_size))
             ):
                 return index
         return self.count
@@ -142,6 +146,14 @@ class Packed:
         self.first = skeleton
         self.nbytes += piece.nbytes
         self.seen = None
+        return 0
+
+    def add_target(self, value: object, view: pointer[View], number: uint32_t) -> cython.int:
+        self.check_target(value, view, number)
+        if view.kind == inspection.TORCH:
+            if self.tensors is None:
+                self.tensors = []
+            self.tensors.append(value)
         return 0
 
     def check_target(self, value: object, view: pointer[View], number: uint32_t) -> cython.int:
@@ -159,10 +171,6 @@ class Packed:
         if not view.code and gaps.may_be_foreign(value):
             self.mark_staged(number)
             self.gapped[number] = value
-        if view.kind == inspection.TORCH:
-            if self.tensors is None:
-                self.tensors = []
-            self.tensors.append(value)
         return 0
 
     def mark_staged(self, number: uint32_t) -> cython.int:
@@ -175,6 +183,36 @@ class Packed:
         piece = cast(pointer[Piece], extend_or_raise(address(self.pieces), sizeof(Piece)))
         layout.set_flat(piece, NULL, 0)
         return piece
+
+    def copy_from(self, original: Packed) -> cython.int:
+        """Makes an empty instance a copy of a template's, since an operation changes its own."""
+        size: size_t = original.header.size
+        memcpy(extend_or_raise(address(self.header), size), original.header.data, size)
+        size = original.offsets.size
+        if size:
+            memcpy(extend_or_raise(address(self.offsets), size), original.offsets.data, size)
+        pieces = cast(pointer[Piece], extend_or_raise(address(self.pieces), original.pieces.size))
+        self.pieces.size = 0  # counts the pieces that own their axes
+        for index in range(original.pieces.size // sizeof(Piece)):
+            pieces[index] = cast(pointer[Piece], original.pieces.data)[index]
+            if pieces[index].axes != NULL:
+                size = pieces[index].ndim * sizeof(Axis)
+                axes = malloc(size)
+                if axes == NULL:
+                    raise MemoryError(f"cannot allocate {size} bytes to describe an array")
+                pieces[index].axes = cast(pointer[Axis], memcpy(axes, pieces[index].axes, size))
+            self.pieces.size += sizeof(Piece)
+        self.count, self.nbytes = original.count, original.nbytes
+        self.is_target, self.on_device = original.is_target, original.on_device
+        self.first, self.root, self.has_objects = (
+            original.first,
+            original.root,
+            original.has_objects,
+        )
+        self.holders, self.arrays = original.holders, original.arrays
+        if original.to_stage is not None:
+            self.to_stage, self.gapped = set(original.to_stage), original.gapped
+        return 0
 
     def clear(self) -> cython.void:
         pieces = cast(pointer[Piece], self.pieces.data)
@@ -189,7 +227,7 @@ class Packed:
             for index in range(self.staged.size // sizeof(Staged)):
                 free(cast(pointer[Staged], self.staged.data)[index].array.axes)
             free_buffer(address(self.staged))
-            self.to_stage = self.gapped = self.stand_ins = None
+            self.to_stage = self.gapped = None
         if self.attachments is not None:
             self.attachments = None
             free_buffer(address(self.descriptors))
@@ -198,6 +236,7 @@ class Packed:
         empty_buffer(address(self.offsets))
         self.count = self.nbytes = self.viewed = self.on_device = self.has_objects = 0
         self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
+        self.stand_ins = None
 
     def __dealloc__(self) -> None:
         self.clear()

@@ -76,7 +76,7 @@ def make_mappable(packed: Packed) -> bint:
     except (MemoryError, OSError) as error:
         reraise_interrupt(error)
         return False  # the message can still go by another method
-    packed.holders.append(holder)
+    packed.stand_ins = [*(packed.stand_ins or ()), holder]
     addr = holder.cell.data
     staged = cython.declare(Piece)
     for number in range(count):

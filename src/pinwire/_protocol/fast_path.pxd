@@ -11,7 +11,7 @@ cdef struct Whole:
     uint32_t header_size
     uint32_t nbytes
 
-cdef int send(Channel channel, Whole* message) noexcept nogil
+cdef int send(Channel channel, Whole* messages, int count) noexcept nogil
 cdef bint await_frame(Channel channel) noexcept nogil
 cdef bint look(Channel channel, Selector* selector, Whole* message) noexcept nogil
 cdef int take(Channel channel, Whole* message) noexcept nogil

@@ -18,22 +18,37 @@ from cython.cimports.pinwire._protocol.wire import Label
 from cython.cimports.pinwire._transport.link import MESSAGES, OPEN
 
 
-def send(channel: Channel, message: pointer[Whole]) -> cython.int:
-    """Returns the path, or -1 if nothing was sent. Takes the lock itself."""
-    size: uint32_t = message.header_size + message.nbytes
-    cost = wire.cost(size, 0, 0)
-    frame: p_char = NULL
+def send(channel: Channel, messages: pointer[Whole], count: cython.int) -> cython.int:
+    """Sends the messages in order, and returns how many went. Takes the lock itself."""
     lock_releasing_gil(address(channel.mutex))
     stopped: bint = (
         channel.closing | channel.error | channel.pending_error | channel.sending.owes_abort
     )
     stopped |= (channel.control_queue.size | channel.devices.deferred) != 0
-    if not stopped and channel.sending.outbox.first == NULL and cost <= channel.sending.credit:  # noqa: SIM102
-        if channel.link.peer_state() == OPEN:
-            frame = channel.link.reserve(MESSAGES, sizeof(Label) + size)
+    sent: cython.int = 0
+    if not stopped and channel.sending.outbox.first == NULL and channel.link.peer_state() == OPEN:
+        while sent < count and write(channel, messages + sent):
+            sent += 1
+    if sent:
+        channel.link.flush(False)
+        if channel.link.is_unfinished:
+            engine.leave_to_async(channel)
+    unlock_channel(channel)
+    return sent
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def write(channel: Channel, message: pointer[Whole]) -> bint:
+    size: uint32_t = message.header_size + message.nbytes
+    cost = wire.cost(size, 0, 0)
+    if cost > channel.sending.credit:
+        return False
+    frame: p_char = channel.link.reserve(MESSAGES, sizeof(Label) + size)
     if frame == NULL:
-        unlock_channel(channel)
-        return -1
+        return False
     # The cache line that the peer polls is written last, so that it moves between cores only once.
     memcpy(frame + sizeof(Label) + message.header_size, message.data, message.nbytes)
     memcpy(frame + sizeof(Label), message.header, message.header_size)
@@ -46,11 +61,7 @@ def send(channel: Channel, message: pointer[Whole]) -> cython.int:
     channel.counters.fast_path += 1
     channel.counters.sent[path].messages += 1
     channel.counters.sent[path].nbytes += message.nbytes
-    channel.link.flush(False)
-    if channel.link.is_unfinished:
-        engine.leave_to_async(channel)
-    unlock_channel(channel)
-    return path
+    return True
 
 
 def await_frame(channel: Channel) -> bint:

@@ -21,6 +21,7 @@ from pinwire._api.reports import Peer, Pending
 from pinwire._api.request import Request
 from pinwire._api.rma import windows
 from pinwire._api.rpc import client, server
+from pinwire._api.transfer import Transfer
 from pinwire._codec.values import standard
 from pinwire._codec.values.classes import Registration
 from pinwire._options import Keywords, resolve
@@ -249,6 +250,14 @@ class Connection:
         partial: bool = False,
     ) -> Request:
         return self._inner.irecv_into(target, tag, mask=mask, partial=partial)
+
+    def send_init(self, obj: object, tag: int = 0) -> Transfer:
+        return self._inner.send_init(obj, tag)
+
+    def recv_init(
+        self, target: object, tag: int | None = None, *, mask: int | None = None
+    ) -> Transfer:
+        return self._inner.recv_init(target, tag, mask=mask)
 
     async def probe(
         self,

@@ -31,5 +31,26 @@ cdef enum:
     READ_ONLY = 1
     COPIED = 2
 
+# Values of DLTensor.device_type and DLTensor.code.
+cdef enum:
+    DL_CPU = 1
+    DL_CUDA = 2
+    DL_ROCM = 10
+    DL_COMPLEX = 5
+
+# Describes an array without owning it. Returns 0, or -1 with a Python exception set.
+ctypedef int (*Describe)(void* array, DLTensor* tensor) noexcept
+
+# The table of the C exchange interface, which DLPack has had since 1.3.
+cdef struct ExchangeApi:
+    uint32_t major
+    uint32_t minor
+    ExchangeApi* older
+    void* allocate
+    void* export_managed
+    void* import_managed
+    Describe describe  # may be NULL
+
 cdef object import_array(object producer)
 cdef bint is_on_device(object producer) except -1
+cdef Describe describer_of(object kind) except? NULL

@@ -8,7 +8,9 @@ from cython.cimports.libc.stdint import int64_t, uintptr_t
 from cython.cimports.pinwire._memory.array.dlpack import (
     COPIED,
     READ_ONLY,
+    Describe,
     DLTensor,
+    ExchangeApi,
     Legacy,
     Versioned,
 )
@@ -70,6 +72,17 @@ def import_array(producer: object) -> object:
 
 def is_on_device(producer: object) -> bint:
     return hasattr(producer, "__dlpack_device__") and producer.__dlpack_device__()[0] in KINDS
+
+
+def describer_of(kind: object) -> Describe:
+    """Returns the C function that describes arrays of this type, or NULL if it offers none."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if not PyCapsule_IsValid(capsule, b"dlpack_exchange_api"):
+        return NULL
+    table = cast(pointer[ExchangeApi], PyCapsule_GetPointer(capsule, b"dlpack_exchange_api"))
+    while table != NULL and table.major != 1:
+        table = table.older
+    return NULL if table == NULL else table.describe
 
 
 def kind_of(device_type: object) -> str:

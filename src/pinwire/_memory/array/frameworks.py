@@ -1,6 +1,7 @@
 """Adapters for PyTorch, CuPy and JAX, none of which is imported until an array needs it."""
 
 import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -92,6 +93,12 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     return np.dtype([(_OPAQUE + name, f"V{dtype.itemsize}")])
 
 
+def read_dtype(dtype: Any) -> tuple[np.dtype[Any] | None, bytes, bool]:
+    """Returns a PyTorch dtype's `numpy_dtype`, the text of that, and whether it is complex."""
+    found = numpy_dtype(dtype)
+    return found, b"" if found is None else dtypes.to_text(found), dtype.is_complex
+
+
 @cache
 def torch_dtype(dtype: np.dtype[Any]) -> Any:
     torch = sys.modules["torch"]
@@ -112,7 +119,7 @@ def to_torch(array: np.ndarray[Any, Any]) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
-def mark_written(tensors: list[Any]) -> None:
+def mark_written(tensors: Sequence[Any]) -> None:
     """Bumps the tensors' versions, so that autograd notices that a receive overwrote them."""
     increment = sys.modules["torch"].autograd.graph.increment_version
     try:
@@ -122,6 +129,17 @@ def mark_written(tensors: list[Any]) -> None:
         for tensor in tensors:
             if not tensor.is_inference():
                 increment(tensor)
+
+
+def fastest_mark_written() -> Callable[[Sequence[Any]], None]:
+    """Returns `mark_written` or, if it can, the private call behind that: three times as fast."""
+    try:
+        increment: Callable[[Sequence[Any]], None] = sys.modules["torch"]._C._increment_version
+        increment(())
+    except (AttributeError, TypeError) as error:
+        reraise_interrupt(error)
+        return mark_written
+    return increment
 
 
 def from_jax(array: Any) -> np.ndarray[Any, Any] | None:
