@@ -19,14 +19,17 @@ demo: build
 # Most tests fork, and a fork has more to copy once PyTorch and JAX have been imported. So the
 # files that import them run afterwards, in processes of their own.
 HEAVY = $(shell grep -rlE '^(import|from) (torch|jax|pandas|pyarrow)\b' --include 'test_*.py' tests)
+# Importing Dask changes how every exception is pickled, so its tests run apart too.
+DASK = tests/dask_comm
 PYTEST = $(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test: build .venv/test.stamp doubles support
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	$(PYTEST) $(addprefix --ignore ,$(HEAVY))
+	$(PYTEST) $(addprefix --ignore ,$(HEAVY) $(DASK))
 	$(PYTEST) $(HEAVY)
+	$(PYTEST) $(DASK)
 endif
 
 # CPython's own tests, from its installed `test` package, on pinwire.multiprocessing.

@@ -16,6 +16,7 @@ def main():
     variables["LD_PRELOAD"] = f"{mlock}:{variables['LD_PRELOAD']}"
     variables["ASAN_OPTIONS"] += ":verify_asan_link_order=0:hard_rss_limit_mb=12000"
     command = [python, "-m", "pytest", "-o", "timeout=480", "-m", "not unsanitized"]
+    command += ["--ignore=tests/dask_comm"]  # importing Dask changes how exceptions are pickled
     command += ["--numprocesses=3", "--dist=worksteal", *sys.argv[1:]]
     done = subprocess.run(command, cwd=ROOT, env=variables, timeout=MOST_SECONDS)
     raise SystemExit(builds.count_reports(REPORTS) > 0 or done.returncode != 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 # Top first. A module belongs to the longest name here that its own name starts with.
 LAYERS = (
-    ("__init__", "__main__", "aio", "memory", "cli", "multiprocessing", "torch"),
+    ("__init__", "__main__", "aio", "memory", "cli", "multiprocessing", "torch", "dask"),
     ("_api",),
     ("_wireup",),
     ("_coll", "_queue"),

@@ -5,6 +5,7 @@ from benchmarks.groups import (
     calls,
     collectives,
     crowds,
+    dask_cluster,
     doubles,
     examples,
     fabric,
@@ -40,6 +41,7 @@ GROUPS = [
         registration,
         replacements,
         pytorch,
+        dask_cluster,
         examples,
         doubles,
     )

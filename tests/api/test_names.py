@@ -71,7 +71,7 @@ def test_a_module_has_these_names_and_no_others(module):
     names = set(MODULES[module].split())
     assert set(module.__all__) == names
     assert (
-        public(module) - {"errors", "cli", "multiprocessing", "torch"} == names
+        public(module) - {"errors", "cli", "multiprocessing", "torch", "dask"} == names
     )  # submodules, once they are imported
     assert [name for name in names if not getattr(module, name).__doc__] == []
 
