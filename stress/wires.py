@@ -8,7 +8,7 @@ from conformance.conftest import SETTINGS
 from support import fabric
 
 EVERY = [*SETTINGS, *fabric.SETTINGS]
-TRANSPORTS = ["shm", "socket", "fabric-native"]
+TRANSPORTS = ["shm", "socket", "socket-encrypted", "fabric-native"]
 
 
 def options_of(name):

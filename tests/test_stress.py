@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.unsanitized("each job caps its address space, which leaves ASan no room")
 
 ROOT = Path(__file__).parent.parent
-WIRES = ("--wires", "shm", "socket")  # those that connect in a millisecond
+WIRES = ("--wires", "shm", "socket", "socket-encrypted")  # those that connect quickly
 
 
 def run(job, *arguments):

@@ -20,8 +20,14 @@ SIZE = 20_000
 
 
 @pytest.fixture
-def wire(cleanup):
-    return Wire(cleanup, "socket")
+def wire(cleanup, request):
+    return Wire(cleanup, "socket", **getattr(request, "param", {}))
+
+
+# A full socket leaves an encrypted sender in the middle of a record.
+also_encrypted = pytest.mark.parametrize(
+    "wire", [{}, {"encrypt": True}], ids=["plain", "encrypted"], indirect=True
+)
 
 
 def send_until_full(conn):
@@ -43,6 +49,7 @@ def pause_once(conn, received, go):
         received[0] += 1
 
 
+@also_encrypted
 @pytest.mark.parametrize("ending", ["close", "drop", "exit"])
 def test_bytes_that_the_kernel_would_not_take_go_out_before_the_end(wire, ending):
     sent, received, port = (shared(1, np.int64) for _ in range(3))
@@ -82,6 +89,7 @@ def test_bytes_that_the_kernel_would_not_take_go_out_before_the_end(wire, ending
     assert received[0] == sent[0] > 5
 
 
+@also_encrypted
 def test_close_times_out_if_a_stopped_peer_cannot_have_everything(wire):
     conn, child = wire.spawn(linger)
     child.stop()
@@ -91,6 +99,7 @@ def test_close_times_out_if_a_stopped_peer_cannot_have_everything(wire):
     assert conn.closed
 
 
+@also_encrypted
 def test_close_does_not_wait_for_a_stopped_peer_whose_kernel_has_everything(wire):
     go = Flag()
 
@@ -109,6 +118,7 @@ def test_close_does_not_wait_for_a_stopped_peer_whose_kernel_has_everything(wire
     child.finish()
 
 
+@also_encrypted
 def test_a_window_is_served_at_once_while_its_owner_holds_the_gil(wire, cleanup):
     gate = os.pipe()
     for fd in gate:

@@ -12,7 +12,11 @@ from support.stage import MIB, Flag, linger, pattern, same, within
 import pinwire
 
 TIMEOUT = 2  # the least peer_timeout
-SETTINGS = {"socket": {"transport": "socket"}, "fabric": {"transport": "fabric"}}
+SETTINGS = {
+    "socket": {"transport": "socket"},
+    "encrypted": {"encrypt": True},
+    "fabric": {"transport": "fabric"},
+}
 
 
 @pytest.fixture(params=SETTINGS)

@@ -126,7 +126,8 @@ with pinwire.listen("tcp://127.0.0.1:0", **options) as listener:
 
 
 def test_a_missing_openssl_is_an_error_on_whichever_side_lacks_it(cleanup, wire, tmp_path, caplog):
-    (tmp_path / "libssl.so.3").touch()  # the loader stops at the first file of that name
+    for version in 3, 4:
+        (tmp_path / f"libssl.so.{version}").touch()  # the loader stops at the first of that name
     listener = wire.listen(encrypt=True)
     process = subprocess.Popen(
         [sys.executable, "-c", WITHOUT_OPENSSL, KEY, listener.address],
@@ -137,7 +138,7 @@ def test_a_missing_openssl_is_an_error_on_whichever_side_lacks_it(cleanup, wire,
     cleanup.enter_context(process)
     cleanup.callback(process.kill)
     for _ in range(3):
-        assert "needs OpenSSL 3, which cannot be loaded" in process.stdout.readline()
+        assert "needs OpenSSL 3 or 4, which cannot be loaded" in process.stdout.readline()
     assert eventually(lambda: "which the peer cannot load" in caplog.text)
     assert not pinwire.wait([listener], 0)
     address = process.stdout.readline().strip()

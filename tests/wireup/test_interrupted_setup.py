@@ -16,6 +16,7 @@ PLACES = {
     "shm": (unique_address, {}),
     "tcp": (lambda: ANY_PORT, {"authkey": KEY}),
     "socket": (lambda: ANY_PORT, {"authkey": KEY, "transport": "socket"}),
+    "encrypted": (lambda: ANY_PORT, {"authkey": KEY, "transport": "socket", "encrypt": True}),
 }
 
 

@@ -5,6 +5,7 @@ Whether to do so is among the terms that those proofs cover, so nobody in betwee
 
 from collections.abc import Generator
 
+from pinwire._util.interrupts import reraise_interrupt
 from pinwire._wireup.control import Exchange, Step
 from pinwire.errors import UnavailableError
 
@@ -34,10 +35,11 @@ def start(exchange: Exchange) -> Generator[None, None, None]:
     try:
         load_openssl()
     except UnavailableError as error:
+        reraise_interrupt(error)
         trouble = f"the peer asks for encrypt=yes, and {error}"
     exchange.send(_Ready(not trouble))
     if not (yield from exchange.receive(_Ready)).has_openssl or trouble:
-        raise UnavailableError(trouble or "encryption needs OpenSSL 3, which the peer cannot load")
+        raise UnavailableError(trouble or "encryption needs OpenSSL, which the peer cannot load")
     key = exchange.derive("tls")
     session = Session(exchange.sock.fileno(), key, exchange.is_client, RECORDS_PER_KEY)
     while exchange.tls is None:

@@ -1,4 +1,5 @@
-# The part of OpenSSL 3's ABI that pinwire uses, so that the build needs none of its headers.
+# The part of OpenSSL's ABI that pinwire uses, so that the build needs none of its headers. It is
+# the same in versions 3 and 4.
 
 from libc.stdint cimport uint64_t
 

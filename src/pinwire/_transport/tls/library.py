@@ -39,7 +39,10 @@ def load_library() -> str:
     if not is_loaded:
         handle = dlopen(b"libssl.so.3", RTLD_NOW | RTLD_LOCAL)
         if handle == NULL:
-            raise unavailable()
+            error = unavailable()
+            handle = dlopen(b"libssl.so.4", RTLD_NOW | RTLD_LOCAL)
+            if handle == NULL:
+                raise error
         names = SYMBOLS.split()
         assert len(names) * sizeof(p_void) == sizeof(OpenSslCalls)
         slots = cast(pointer[p_void], address(calls))
@@ -56,7 +59,7 @@ def load_library() -> str:
 def unavailable() -> object:
     reason: bytes = dlerror()
     return UnavailableError(
-        f"encryption needs OpenSSL 3, which cannot be loaded: {os.fsdecode(reason)}"
+        f"encryption needs OpenSSL 3 or 4, which cannot be loaded: {os.fsdecode(reason)}"
     )
 
 

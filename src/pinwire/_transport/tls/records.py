@@ -44,7 +44,7 @@ def send(layer: pointer[Layer], runs: pointer[iovec], count: uint64_t) -> int64_
     sent: int64_t = 0
     while records.failure == NULL:
         if not flush(records):
-            return sent if sent and errno.errno == errno.EAGAIN else -1
+            return sent if sent and errno.errno in (errno.EAGAIN, errno.EINTR) else -1
         sent += records.encrypted
         records.encrypted = 0
         if not settle(address(at)):

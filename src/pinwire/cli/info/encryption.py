@@ -8,7 +8,7 @@ from pinwire._wireup.encryption import load_openssl
 from pinwire.cli.children import TIMEOUT, in_child
 from pinwire.cli.info.finding import Finding, State
 
-_ADVICE = "Only encrypt=yes needs it. Install OpenSSL 3 (Debian: libssl3)."
+_ADVICE = "Only encrypt=yes needs it. Install OpenSSL 3 or 4 (Debian: libssl3)."
 
 
 def check() -> Finding:
