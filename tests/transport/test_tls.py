@@ -1,12 +1,10 @@
 """Encrypted connections: what the network sees, damaged records, and bytes held inside TLS."""
 
-import asyncio
-import select
 import threading
 
 import numpy as np
 import pytest
-from support.peers import PATIENCE, Wire, in_thread
+from support.peers import PATIENCE, Wire, eventually, in_thread
 from support.proxy import Proxy, flipped
 from support.stage import MIB, pattern, private_bytes, same
 
@@ -149,42 +147,22 @@ def test_a_receive_that_times_out_inside_a_record_loses_nothing(proxied):
     assert server.recv(timeout=PATIENCE) == SECRET
 
 
-def by_recv(conn):
-    return conn.recv(timeout=PATIENCE)
+WAITS = {
+    "by nobody": lambda request, target: eventually(lambda: target[-1]),
+    "by wait": lambda request, target: pinwire.wait([request], PATIENCE),
+}
 
 
-def by_wait(conn):
-    assert pinwire.wait([conn], PATIENCE)
-    return conn.recv(timeout=0)
-
-
-def by_fileno(conn):
-    assert select.select([conn], [], [], PATIENCE)[0]
-    return conn.recv(timeout=0)
-
-
-def by_asyncio(conn):
-    return asyncio.run(pinwire.aio.Connection(conn).recv(timeout=PATIENCE))
-
-
-@pytest.mark.parametrize("receive", [by_recv, by_wait, by_fileno, by_asyncio])
-def test_messages_that_tls_has_taken_from_the_socket_are_ready(proxied, receive):
-    """All arrive in one read of the socket, and some size ends a frame where the buffer ends."""
-    client, server, proxy = proxied()
-    proxy.hold()
-    client.send(pattern(1000))
-    (record,) = proxy.held(1)
-    proxy.deliver(record)
-    receive(server)
-    size = 1024 - (len(record) - 22 - 1000)  # each frame then takes 1 KiB, which divides a read
-    for _ in range(2):  # the kernel's window has to grow first
-        proxy.hold()
-        for number in range(100):
-            client.send(pattern(size, number))
-        proxy.deliver(*proxy.held(100 * (1024 + 22)))
-        for number in range(100):
-            assert server.poll(PATIENCE if number == 0 else 0.1)
-            assert same(receive(server), pattern(size, number))
+@pytest.mark.parametrize("wait", WAITS)
+def test_bytes_that_tls_has_taken_from_the_socket_are_not_left_there(wire, wait):
+    """A pass ends with the first MiB, and by then the rest has often left the socket."""
+    near, far = wire.pair()
+    for size in [MIB + 9_000, MIB + 40_000] * 10:
+        source, target = pattern(size), np.zeros(size, np.uint8)
+        request = far.irecv_into(target)
+        near.send(source)
+        assert WAITS[wait](request, target) and same(target, source)
+        request.wait(PATIENCE)
 
 
 def test_keys_are_changed_in_the_middle_of_messages(wire, monkeypatch):
