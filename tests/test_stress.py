@@ -21,7 +21,7 @@ def run(job, *arguments):
 
 
 def test_kills_and_stops():
-    output = run("kills", "--events", "120", *WIRES)
+    output = run("kills", "--events", "180", *WIRES)
     assert "kills at work" in output and "stops at work" in output
 
 
