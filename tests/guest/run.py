@@ -78,10 +78,14 @@ def make_initrd(kernel, folders, job, environment):
 
 def write_script(job, variables, command):
     variables = ["PATH=/usr/sbin:/usr/bin:/sbin:/bin", "HOME=/root", "LANG=C.UTF-8", *variables]
+    program = shlex.quote(command[0])
     (job / "script").write_text(
         f"export {shlex.join(variables)}\n"
         'export PATH="$PATH:/run/guest/bin"\n'
-        f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}\n"
+        f"cd {shlex.quote(os.getcwd())} || exit\n"
+        # Given a bare name, BusyBox's shell would prefer its own version of the program.
+        f"program=$(which {program}) || {{ echo {program}: not found; exit 127; }}\n"
+        f'exec "$program" {shlex.join(command[1:])}\n'
     )
 
 
