@@ -4,12 +4,14 @@ import mmap
 import random
 import time
 from contextlib import closing
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.harness.checks import expect, filled
 from benchmarks.harness.peers import PLAIN
-from benchmarks.harness.rows import ALONE, MIB, Entry, Group, Row, Target, at_most
+from benchmarks.harness.rows import ALONE, MIB, Entry, Group, Row, Target, at_most, up_to
 
 PINNED = 4 * MIB
 
@@ -85,6 +87,29 @@ def hit_among(link, count, entries):
     return {"seconds": elapsed / count}
 
 
+def miss_on_old_kernel(link, count, mappings, arrays_first):
+    """The kernel lists mappings by address, and what was mapped first lies highest."""
+    from pinwire._linux import maps
+    from pinwire.memory import RegistrationCache
+
+    def make_arrays():
+        return [mmap.mmap(-1, 200_000, mmap.MAP_PRIVATE) for _ in range(count)]
+
+    arrays = make_arrays() if arrays_first else []
+    missing = mappings - len(Path(maps.PATH).read_text().splitlines())
+    others = [mmap.mmap(-1, 200_000) for _ in range(missing)]
+    arrays = arrays or make_arrays()
+    unknown_request = mock.patch.object(maps, "_PROCMAP_QUERY", 0xC06866FF)
+    with unknown_request, closing(RegistrationCache(id, id)) as cache:
+        start = time.perf_counter()
+        for array in arrays:
+            cache.acquire(array).release()
+        elapsed = time.perf_counter() - start
+        expect(cache.stats()["misses"] == count and cache.stats()["entries"] > 0)
+    del others
+    return {"seconds": elapsed / count}
+
+
 GROUPS = [
     Group(
         "registration",
@@ -106,6 +131,17 @@ GROUPS = [
                 {"among 100": Entry(PLAIN, hit_among, entries=100)},
                 placement=ALONE,
                 count=30_000,
+            ),
+            *(
+                Row(
+                    f"miss-{age}",
+                    f"A miss on {age} memory, among 900 mappings and without PROCMAP_QUERY",
+                    Entry(PLAIN, miss_on_old_kernel, mappings=900, arrays_first=age == "old"),
+                    up_to(0.5e-3, "0.5 ms"),
+                    placement=ALONE,
+                    count=100,
+                )
+                for age in ("new", "old")
             ),
         ],
     )

@@ -1,6 +1,7 @@
 """The mappings of this process, as the kernel lists them."""
 
 import array
+import bisect
 import errno
 import fcntl
 import re
@@ -14,6 +15,7 @@ PATH = "/proc/self/maps"
 _PROCMAP_QUERY = 0xC0686611  # from Linux 6.11
 _QUERY = struct.Struct("9Q4I2Q")
 _NAME_BYTES = 4096
+_CHUNK = 4096  # the kernel gives about a page of lines to each read
 _LINE = re.compile(rb"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ (\d+) *(.*)")
 _SHARED_ANONYMOUS = (b"/dev/zero (deleted)", b"[anon_shmem:")
 
@@ -39,7 +41,7 @@ def covering(start: int, end: int) -> list[Vma]:
             reraise_interrupt(error)
             if error.errno == errno.ENOENT:
                 return []
-    for region in _parse(_read()):
+    for region in _parse(_read_near(start, end)):
         if region.start <= start < min(region.end, end):
             found.append(region)
             start = region.end
@@ -81,6 +83,33 @@ def _query(fd: int, address: int) -> Vma:
 def _read() -> bytes:
     with open(PATH, "rb") as file:
         return file.read()
+
+
+def _read_near(start: int, end: int) -> bytes:
+    """Returns a few lines, which include all that overlap the range.
+
+    The kernel formats only what is read, in order of address, and parsing costs more still.
+    """
+    text = b""
+    with open(PATH, "rb", buffering=0) as file:
+        while chunk := file.read(_CHUNK):
+            text += chunk
+            last_end = text.rfind(b"\n")
+            if last_end < 0:
+                continue
+            reached = _end_at(text, text.rfind(b"\n", 0, last_end) + 1)
+            if reached <= start:
+                text = text[last_end + 1 :]
+            elif reached >= end:
+                break
+    lines = text.split(b"\n")[:-1]
+    first = bisect.bisect_right(lines, start, key=_end_at)
+    return b"\n".join(lines[first : bisect.bisect_left(lines, end, key=_end_at) + 1])
+
+
+def _end_at(text: bytes, offset: int = 0) -> int:
+    """The end of the mapping whose line starts at the offset."""
+    return int(text[text.index(b"-", offset) + 1 : text.index(b" ", offset)], 16)
 
 
 def _parse(text: bytes) -> list[Vma]:

@@ -235,6 +235,29 @@ def test_older_kernels_give_the_same_mappings(monkeypatch, mapped):
     assert [region.shared_anonymous for region in expected[0]] == [True, False, False]
 
 
+def test_older_kernels_find_each_of_many_mappings(monkeypatch, mapped):
+    """The list of mappings comes in pieces, and a range may lie across any of their edges."""
+    addresses = [mapped() for _ in range(150)]
+    for address in addresses:
+        call("mprotect", address + PAGE, PAGE, mmap.PROT_READ)
+    monkeypatch.setattr(maps, "_PROCMAP_QUERY", 0xC06866FF)  # no kernel has this request
+    for address in addresses:
+        found = maps.covering(address, address + 3 * PAGE)
+        assert [region.start for region in found[1:]] == [address + PAGE, address + 2 * PAGE]
+
+
+def test_a_watched_mapping_is_looked_up_again_only_after_it_changes(cache, monkeypatch, mapped):
+    address, lookups, covering = mapped(), [], maps.covering
+    cache.acquire(Span(address, PAGE)).release()
+    monkeypatch.setattr(maps, "covering", lambda *span: lookups.append(span) or covering(*span))
+    cache.acquire(Span(address + 2 * PAGE, PAGE)).release()
+    assert not lookups and cache.stats()["entries"] == 2
+    map_pages(PAGE, PRIVATE | FIXED, address + 2 * PAGE)
+    cache.acquire(Span(address + 2 * PAGE, PAGE)).release()
+    map_pages(PAGE, PRIVATE | FIXED, address + 2 * PAGE)
+    assert lookups and cache.stats()["entries"] == 1
+
+
 def test_an_address_that_is_reused_before_its_event_is_read(device, mapped):
     """One thread unmaps, and another takes the address the moment that it is free."""
     address = mapped()

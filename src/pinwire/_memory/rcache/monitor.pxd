@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
+    KNOWN = 64
     LOG_SIZE = 16384
     MAX_SETTLING_NS = 100_000_000
 

@@ -16,6 +16,7 @@ from cython.cimports.pinwire._linux import userfault
 from cython.cimports.pinwire._linux.atomics import add, load, load64, pause, store, store64, swap
 from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.pinwire._memory.rcache.monitor import (
+    KNOWN,
     LOG_SIZE,
     MAX_SETTLING_NS,
     Change,
@@ -43,6 +44,12 @@ forks = cython.declare(uint32_t, 0)
 # discard the pages without this one getting an event.
 inherited = cython.declare(set, set())
 inherited_at = cython.declare(int64_t, -1)  # the value of `forks` when `inherited` was read
+
+# The mappings of private memory that were last found to be watched, and have not changed since. A
+# range in one of them needs no look at the kernel's list, which before Linux 6.11 is slow.
+known = cython.declare(Change[KNOWN])
+known_count = cython.declare(uint64_t, 0)  # how many have ever been added
+known_reader = cython.declare(Reader)
 
 
 def obstacle() -> str | None:
@@ -115,6 +122,9 @@ def start_monitor() -> str:
 
 def watch(start: uint64_t, end: uint64_t) -> str:
     """Starts logging changes to a range. Returns None, or the reason why it cannot be watched."""
+    if is_known(start, end):
+        return None
+    seen: Reader = known_reader
     try:
         regions = maps.covering(start, end)
         if not regions:
@@ -137,10 +147,38 @@ def watch(start: uint64_t, end: uint64_t) -> str:
             after = maps.covering(max(start, region.start), min(end, region.end))
             if [part.inode for part in after] != [region.inode]:
                 return "it was mapped anew meanwhile"
+            if not region.inode:
+                add_known(after[0].start, after[0].end, address(seen))
     except OSError as problem:
         reraise_interrupt(problem)
         return f"{maps.PATH} cannot be read ({problem.strerror})"
     return None
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def is_known(start: uint64_t, end: uint64_t) -> bint:
+    change = cython.declare(Change)
+    index: cython.int
+    is_settled = settle()
+    while next_change(address(known_reader), address(change)):
+        for index in range(KNOWN):
+            if known[index].start < change.end and change.start < known[index].end:
+                known[index] = Change(0, 0)
+    for index in range(KNOWN):
+        if known[index].start <= start < end <= known[index].end:
+            return is_settled
+    return False
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def add_known(start: uint64_t, end: uint64_t, seen: pointer[Reader]) -> cython.void:
+    """Does nothing if another thread has read on from `seen`, perhaps past a change to this."""
+    global known_count
+    if seen.position == known_reader.position and seen.forks == known_reader.forks:
+        known[known_count % KNOWN] = Change(start, end)
+        known_count += 1
 
 
 @cython.cfunc
