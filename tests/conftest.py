@@ -32,11 +32,14 @@ for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsanitized(reason): left out of make stress-sanitize")
+    if config.getoption("--verbs"):
+        config.pluginmanager.import_plugin("support.on_verbs")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-fabrics", action="store_true", help="run libfabric's slower variants")
+    parser.addoption("--verbs", action="store_true", help="run what can run on verbs, and no more")
 
 
 def holdings():

@@ -6,6 +6,7 @@ SITES = {
     "cma_err": "a cross-memory copy fails",
     "cma_notavail": "cross-memory attach is absent, decided once per connection",
     "read_err": "a read over libfabric fails",
+    "packet_lost": "libfabric drops a packet without an error",
     "hardware_mr": "a software provider demands the registrations that verbs and EFA do",
     "ring_full": "a ring has no room, for one attempt",
 }

@@ -132,7 +132,7 @@ class Options:
         _choice("auto", "shm", "fabric", "socket"), "auto", "Forces one transport"
     )
     provider: str | None = _option(
-        Kind(_name, "a name"), None, "The libfabric provider of the fabric transport"
+        Kind(_name, "a name"), None, "The libfabric provider or card of the fabric transport"
     )
     cma: str = _option(
         _choice("auto", "get", "put", "off", yes="auto", no="off"),

@@ -1,4 +1,4 @@
-"""Connections over libfabric's software providers."""
+"""Connections over libfabric's software providers, or over verbs under `make test-verbs`."""
 
 import os
 import socket
@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 from pinwire._transport.fabric import providers
+from pinwire._wireup import negotiation
 from support.peers import Wire
 
+HELPERS = Path(__file__).parents[2] / "build/libfabric/helpers"
 RXM = "tcp;ofi_rxm"
 # Each is a provider, or None for native TCP, and options. The first two are enough for `make test`.
 SETTINGS = {
@@ -15,11 +17,14 @@ SETTINGS = {
     "fabric-rxm": (RXM, {}),
     "fabric-native": (None, {}),
     "fabric-native-faults": (None, {"faults": "read_err=1:3:5,ring_full=1:4:7", "spin": 0}),
+    "fabric-verbs": ("verbs", {}),
 }
 
 
 def settings(config):
-    return list(SETTINGS)[: None if config.getoption("--all-fabrics") else 2]
+    if config.getoption("--verbs"):
+        return ["fabric-verbs"]
+    return list(SETTINGS)[: 4 if config.getoption("--all-fabrics") else 2]
 
 
 def native():
@@ -29,6 +34,16 @@ def native():
 def wire_for(setting, cleanup):
     provider, options = SETTINGS[setting]
     return Wire(cleanup, "fabric", provider=provider or native(), **options)
+
+
+def leave_out_shm(monkeypatch):
+    """Makes `auto` choose as it would between two hosts."""
+    remote = {name: steps for name, steps in negotiation.TRANSPORTS.items() if name != "shm"}
+    monkeypatch.setattr(negotiation, "TRANSPORTS", remote)
+
+
+def pinned_bytes():
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmPin:")[2].split()[0])
 
 
 def listening():

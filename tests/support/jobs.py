@@ -15,6 +15,7 @@ from support import hosts, namespaces
 from support.peers import KEY, PATIENCE, Child, unique_address
 
 _PR_SET_PDEATHSIG = 1
+IN_PLACE_OF_SOCKETS = {}  # options for the ranks of a layout such as "3 sockets"
 
 
 def size_of(layout):
@@ -62,6 +63,7 @@ def start(cleanup, layout, function, killed=(), **options):
         address, places = unique_address(), [None] * size
         if isinstance(layout, str) and " " in layout:
             options["transport"] = layout.split()[1].removesuffix("s")
+            options.update(IN_PLACE_OF_SOCKETS)
         elif isinstance(layout, str):
             network = _build_network(layout)
             address, options["authkey"] = f"tcp://{network[layout[0]][1]}:29500", KEY

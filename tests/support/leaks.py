@@ -27,7 +27,8 @@ def descriptors():
 
 def mappings(pid="self"):
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return Counter(line.split(maxsplit=5)[5] for line in lines if "memfd:" in line)
+    names = [line.split(maxsplit=5)[5] for line in lines if "memfd:" in line]
+    return Counter(name for name in names if "pinwire-libfabric" not in name)  # it stays loaded
 
 
 def native_threads():

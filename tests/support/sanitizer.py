@@ -10,7 +10,7 @@ VARIABLES = {
     if name in os.environ
 }
 ACTIVE = "ASAN_OPTIONS" in VARIABLES
-SLOWDOWN = 4 if ACTIVE else 1
+SLOWDOWN = 4 if ACTIVE else int(os.environ.get("TEST_SLOWDOWN", "1"))  # a guest sets it
 
 
 def allocated_bytes():

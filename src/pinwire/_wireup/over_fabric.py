@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
+from pinwire._log import log
 from pinwire._options import Options
 from pinwire._transport.fabric import providers
 from pinwire._util.interrupts import reraise_interrupt
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 CONNECT_TIMEOUT = 5.0
 _QUICK_ROUNDS = 20
+
+_has_warned = False
 
 
 class _Choice(Step):
@@ -45,18 +48,44 @@ def check(options: Options) -> None:
 
 
 def set_up(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
+    global _has_warned
+    outcome = yield from _set_up(exchange)
+    is_passed_over = isinstance(outcome, str) and not exchange.is_forced
+    if is_passed_over and not _has_warned and providers.has_adapter():
+        _has_warned = True
+        log.warning(
+            "using the socket, and not the RDMA card %s: %s. Run `pinwire info` on both hosts to "
+            "check their cards, choose one with provider=, or pass transport='socket' "
+            "to silence this",
+            providers.listing(providers.adapters()),
+            outcome,
+        )
+    return outcome
+
+
+def open_packets(choice: "Provider", dials: bool, like_hardware: bool = False) -> "Packets":
+    from pinwire._transport.fabric import pinned
+    from pinwire._transport.fabric.domain import FabricDomain
+    from pinwire._transport.fabric.packets import Packets
+
+    try:
+        return Packets(FabricDomain(choice, like_hardware), dials)
+    except UnavailableError:
+        pinned.budget.get().shrink_to(0)  # idle registrations may have used up `ulimit -l`
+    return Packets(FabricDomain(choice, like_hardware), dials)
+
+
+def _set_up(exchange: Exchange) -> Generator[float | None, None, LinkOrReason]:
     choice = yield from _agree(exchange)
     if isinstance(choice, str):
         return choice
     from pinwire._transport.fabric import mr
-    from pinwire._transport.fabric.domain import FabricDomain
     from pinwire._transport.fabric.link import FabricLink
-    from pinwire._transport.fabric.packets import Packets
 
     options, card, trouble = exchange.options, b"", ""
     try:
         mr.check_cache(options.cache)
-        packets = Packets(FabricDomain(choice, "hardware_mr" in options.faults))
+        packets = open_packets(choice, exchange.is_client, "hardware_mr" in options.faults)
         card = packets.card
     except UnavailableError as error:
         trouble = f"{choice.name}: {error}"
@@ -114,7 +143,10 @@ def _connect(exchange: Exchange, packets: "Packets") -> Generator[float | None, 
         except UnavailableError as error:
             trouble = str(error)
         if time.monotonic() > deadline:
-            trouble = "no packet came through; a firewall may be closing the provider's ports"
+            trouble = (
+                "no packet came through; a firewall may be closing the provider's ports, or the "
+                "two sides' cards may be on different networks"
+            )
         exchange.send(_Progress(done, trouble))
         message = yield from exchange.receive(_Progress)
         trouble = trouble or message.trouble[:300]

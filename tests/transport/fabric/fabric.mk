@@ -1,5 +1,6 @@
 # make test runs on Debian's libfabric, unpacked in build/libfabric.
 # make test-fabric runs the slower variants too, and then all of it again on conda-forge's 2.x.
+# make test-verbs runs both versions on Soft-RoCE, in a guest. ARGS replaces the choice of tests.
 
 FABRIC_ROOT := $(CURDIR)/build/libfabric
 FABRIC_STAMP := $(FABRIC_ROOT)/debian/stamp
@@ -8,15 +9,43 @@ WITH_FABRIC = PATH="$$PATH:$(FABRIC_ROOT)/debian/programs" \
 FABRIC_TESTS := --all-fabrics -k fabric tests/transport tests/conformance tests/wireup
 
 # The build finds the headers only if they are there first.
-ifneq ($(filter test test-fabric check bench bench-release stress stress-%,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-fabric test-verbs% check bench bench-release stress stress-%,$(MAKECMDGOALS)),)
 .venv/build.stamp: $(FABRIC_STAMP)
 endif
 .venv/build.stamp $(STRESS_RUNS): export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)
 
 .PHONY: test-fabric
-test-fabric: build .venv/test.stamp doubles $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp $(FABRIC_ROOT)/headers/stamp
+test-fabric: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp $(FABRIC_ROOT)/headers/stamp
 	$(call WITH_FABRIC) $(BIN)/pytest $(FABRIC_TESTS)
 	$(call WITH_FABRIC,$(FABRIC_ROOT)/conda/lib:) $(BIN)/pytest $(FABRIC_TESTS)
+
+VERBS := tests/transport/fabric/verbs
+VERBS_TESTS := $(VERBS) $(addprefix tests/transport/fabric/test_fabric_,reads.py neighbours.py) \
+	tests/conformance tests/api/group tests/coll/test_against_numpy.py
+VERBS_PYTEST = $(BIN)/pytest --disable-plugin-autoload -p timeout --verbs --timeout 600 \
+	$(or $(ARGS),$(VERBS_TESTS))
+# Collecting the tests on the host first leaves their bytecode for the guest, which compiles slowly.
+define ON_VERBS
+	$(BIN)/python -m compileall -q src
+	PYTHONDONTWRITEBYTECODE= $(call WITH_FABRIC,$(1)) $(VERBS_PYTEST) --collect-only >/dev/null
+	$(BIN)/python tests/guest/run.py --env TEST_SLOWDOWN=4 \
+		--env LD_LIBRARY_PATH=$(1)$(FABRIC_ROOT)/debian/libraries -- \
+		sh $(VERBS)/soft_roce.sh $(FABRIC_ROOT)/debian $(VERBS_PYTEST) --no-header
+endef
+
+.PHONY: test-verbs test-verbs-quick test-verbs-1 test-verbs-2
+test-verbs: test-verbs-1 test-verbs-2
+test-verbs-quick: ARGS = $(VERBS) -m quick
+test-verbs-1 test-verbs-quick: build .venv/test.stamp doubles support $(FABRIC_STAMP)
+	$(call ON_VERBS)
+test-verbs-2: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp
+	$(call ON_VERBS,$(FABRIC_ROOT)/conda/lib:)
+
+FABRIC_HELPERS := $(addprefix $(FABRIC_ROOT)/helpers/,neighbour.so verbs/break_qp.so)
+support: $(FABRIC_HELPERS)
+$(FABRIC_ROOT)/helpers/%.so: tests/transport/fabric/%.c $(FABRIC_STAMP)
+	mkdir -p $(@D)
+	$(CC) -shared -fPIC -Wall -isystem $(FABRIC_ROOT)/debian/usr/include $< -o $@
 
 $(FABRIC_STAMP): tests/transport/fabric/fetch.sh
 	sh $< $(@D)

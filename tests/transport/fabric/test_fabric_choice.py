@@ -12,7 +12,7 @@ from support.peers import ANY_PORT, KEY, PATIENCE, Wire
 
 import pinwire
 from pinwire._transport.fabric import providers
-from pinwire._wireup import negotiation
+from pinwire._wireup import over_fabric
 from pinwire.cli.info import fabric as info
 
 SIGNALS = """
@@ -94,8 +94,7 @@ def test_a_forced_fabric_takes_the_best_provider(cleanup):
 
 
 def test_auto_takes_only_an_rdma_provider(cleanup, monkeypatch):
-    remote = {name: steps for name, steps in negotiation.TRANSPORTS.items() if name != "shm"}
-    monkeypatch.setattr(negotiation, "TRANSPORTS", remote)
+    fabric.leave_out_shm(monkeypatch)
     monkeypatch.setattr(providers, "has_adapter", lambda: True)
     monkeypatch.setattr(providers, "RDMA", ())
     wire = Wire(cleanup, "auto")
@@ -103,6 +102,20 @@ def test_auto_takes_only_an_rdma_provider(cleanup, monkeypatch):
     assert wire.pair(far={"provider": fabric.RXM})[0].stats()["fabric"]["provider"] == fabric.RXM
     monkeypatch.setattr(providers, "RDMA", (fabric.RXM,))
     assert wire.pair()[0].stats()["fabric"]["provider"] == fabric.RXM
+
+
+def test_auto_warns_once_when_it_passes_over_a_card(cleanup, monkeypatch, caplog):
+    fabric.leave_out_shm(monkeypatch)
+    monkeypatch.setattr(over_fabric, "_has_warned", False)
+    monkeypatch.setattr(providers, "RDMA", ("efa",))
+    monkeypatch.setattr(providers, "adapters", list)
+    wire = Wire(cleanup, "auto")
+    assert wire.pair()[0].transport == "socket" and not caplog.messages
+    monkeypatch.setattr(providers, "adapters", lambda: ["mlx5_0"])
+    assert wire.pair(transport="socket") and not caplog.messages
+    assert [wire.pair()[0].transport for _ in range(2)] == ["socket"] * 2
+    (warning,) = caplog.messages
+    assert re.search("card mlx5_0: libfabric offers none .* ibverbs-providers.* info", warning)
 
 
 @pytest.mark.parametrize("call", [pinwire.listen, pinwire.connect])
@@ -157,6 +170,16 @@ def test_a_forked_child_leaves_its_parents_connection_alone(wire):
     wire.fork(child).finish()
     exchange(near, far)
     assert far.stats()["fabric"]["bytes_read"] == 2 * LARGE
+
+
+def test_info_says_why_a_port_does_not_open(monkeypatch):
+    def refuse(*_):
+        raise pinwire.UnavailableError("no memory")
+
+    assert set(info.check().facts["ports"].values()) == {None}
+    monkeypatch.setattr(over_fabric, "open_packets", refuse)
+    finding = info.check()
+    assert finding.state == "limited" and "no memory" in finding.why
 
 
 def test_info_lists_the_providers_or_says_what_is_missing(monkeypatch):

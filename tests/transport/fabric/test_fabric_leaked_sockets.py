@@ -20,7 +20,7 @@ from pinwire._transport.fabric.packets import Packets
 def test_a_handshake_may_end_at_any_step(wire, steps):
     (choice,) = providers.candidates("127.0.0.1", True, wire.options["provider"])
     before = leaks.descriptors()
-    sides = [Packets(FabricDomain(choice)), Packets(FabricDomain(choice))]
+    sides = [Packets(FabricDomain(choice), dials) for dials in (True, False)]
     sides[0].set_peer(sides[1].card)
     sides[1].set_peer(sides[0].card)
     for step in range(steps):
@@ -48,7 +48,7 @@ def test_a_peer_may_fall_silent_as_it_dials_the_port_for_reads(wire):
 def test_a_descriptor_that_has_been_used_again_stays_open(wire, cleanup):
     (choice,) = providers.candidates("127.0.0.1", True, wire.options["provider"])
     domain = FabricDomain(choice)
-    Packets(domain)  # its port closes at once, and frees its descriptors
+    Packets(domain, True)  # its port closes at once, and frees its descriptors
     ours = [cleanup.enter_context(socket.socket()) for _ in range(20)]
     domain.close()
     for sock in ours:

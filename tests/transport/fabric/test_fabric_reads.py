@@ -37,11 +37,13 @@ def test_a_reused_buffer_is_read_and_registered_once(wire):
     assert (cache["misses"], cache["hits"], cache["entries"]) == (1, 9, 1)
     assert far.stats()["fabric"] == {
         "provider": wire.options["provider"],
+        "card": near.stats()["fabric"]["card"],
         "bytes_read": 10 * MIB,
         "restarts": 0,
         "failed": False,
     }
     needs_target = "hardware_mr" in wire.options.get("faults", "") and providers.version() >= (2, 0)
+    needs_target |= wire.options["provider"] == "verbs"
     assert far.stats()["registration_cache"]["misses"] == needs_target
 
 
@@ -108,6 +110,14 @@ def test_a_failed_read_is_streamed_within_the_same_message(cleanup):
     assert far.stats()["fabric"]["restarts"] > 0 and bytes_read(far) > 9 * MIB
 
 
+def test_a_packet_that_the_provider_loses_is_noticed_and_sent_again(wire):
+    near, far = wire.pair(faults="packet_lost=1:5:1", far={"faults": ""})
+    for number in range(50):
+        near.send(number)
+    assert [far.recv(timeout=PATIENCE) for _ in range(50)] == list(range(50))
+    assert far.stats()["fabric"]["failed"]
+
+
 def test_a_read_from_a_stopped_sender_is_withdrawn_and_never_lands(wire):
     size = 24 * MIB
     posted = Flag()
@@ -126,7 +136,8 @@ def test_a_read_from_a_stopped_sender_is_withdrawn_and_never_lands(wire):
     target = np.zeros(size, np.uint8)
     with pytest.raises(TimeoutError):
         conn.recv_into(target, timeout=0.05)
-    assert conn.stats()["fabric"]["restarts"] == 1
+    if wire.options["provider"] != "verbs":  # a card may have finished its reads by now
+        assert conn.stats()["fabric"]["restarts"] == 1
     target[:] = 7
     child.resume()
     assert same(conn.recv(timeout=PATIENCE), noise(size, 1))

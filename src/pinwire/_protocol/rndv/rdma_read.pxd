@@ -8,6 +8,7 @@ from pinwire._util.buffer cimport Buffer
 
 cdef enum:
     MAX_READ = 4 << 20
+    MIN_READ_WITH_REGISTRATION = 128 << 10  # a shorter run is quicker to copy than to register
     MAX_SOURCES = 1 << 20
 
 cdef struct ReadState:

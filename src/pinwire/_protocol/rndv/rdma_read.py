@@ -28,7 +28,12 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     landed,
     send_cts,
 )
-from cython.cimports.pinwire._protocol.rndv.rdma_read import MAX_READ, MAX_SOURCES, ReadState
+from cython.cimports.pinwire._protocol.rndv.rdma_read import (
+    MAX_READ,
+    MAX_SOURCES,
+    MIN_READ_WITH_REGISTRATION,
+    ReadState,
+)
 from cython.cimports.pinwire._protocol.wire import ControlFrame, RemoteRun
 from cython.cimports.pinwire._transport import mr_set
 from cython.cimports.pinwire._transport.mr_set import MrTable
@@ -52,6 +57,12 @@ class RdmaRead(Method):
             if other.method == self.number:
                 return NO
             other = other.next
+        # A target that is not registered yet, as that of `recv`, is registered for each read.
+        is_new: bint = channel.link.rdma is not None and channel.link.rdma.needs_target
+        if is_new and (op.recv.mr_table == NULL or not op.recv.mr_table.count):
+            runs = layout.count_runs(op.cursor.first, op.nbytes)
+            if op.nbytes < runs * MIN_READ_WITH_REGISTRATION:
+                return NO
         return YES if pays(channel, op.cursor.first, op.nbytes) else NO
 
     def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:

@@ -4,18 +4,21 @@ A thread must hold the domain's mutex to use the domain or any object in it.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_const_char, p_int, pointer, sizeof
+from cython import NULL, address, bint, cast, p_char, p_const_char, p_int, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.libc.string import memcpy, memset, strcmp
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._transport.fabric import library, ofi
-from cython.cimports.pinwire._transport.fabric.domain import MAX_NAME, Port, getrandom
-from cython.cimports.pinwire._transport.fabric.library import Provider
+from cython.cimports.pinwire._transport.fabric import cm, library, ofi
+from cython.cimports.pinwire._transport.fabric.cm import getrandom
+from cython.cimports.pinwire._transport.fabric.domain import MAX_NAME, Port
+from cython.cimports.pinwire._transport.fabric.library import QUEUE_DEPTH, Provider
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
 from cython.cimports.pinwire._transport.fabric.workarounds import leaked_sockets
 from cython.cimports.pinwire._transport.mr_set import Registered
 from cython.cimports.pinwire._util.buffer import free_buffer
+
+from pinwire._transport.fabric import providers
 
 
 @cython.final
@@ -30,10 +33,15 @@ class FabricDomain:
             wishes.mr_mode |= ofi.FI_MR_ALLOCATED | ofi.FI_MR_PROV_KEY
         self.needs_local = wishes.mr_mode & ofi.FI_MR_LOCAL != 0
         self.by_address = wishes.mr_mode & ofi.FI_MR_VIRT_ADDR != 0
+        self.by_hardware = choice.name in providers.RDMA
         saved = cython.declare(Signals)
         with cython.nogil:
             library.enter(address(saved))
-            code = library.open_fabric(choice, address(self.fabric))
+            if choice.is_connected:
+                code = cm.join(choice.info, address(self.shared))
+                self.fabric = NULL if code else self.shared.fabric
+            else:
+                code = library.open_fabric(choice.info, address(self.fabric))
             if code:
                 self.fabric = NULL
             else:
@@ -63,7 +71,9 @@ class FabricDomain:
         library.enter(address(saved))
         if self.domain != NULL:
             ofi.fi_close(address(self.domain.fid))
-        if self.fabric != NULL:
+        if self.shared != NULL:
+            cm.leave(self.shared)
+        elif self.fabric != NULL:
             ofi.fi_close(address(self.fabric.fid))
         library.leave(address(saved))
         self.domain, self.fabric = NULL, NULL
@@ -98,44 +108,91 @@ class FabricDomain:
                 return entries + index
         return NULL
 
-    def open_port(self, port: pointer[Port]) -> cython.int:
-        """Returns 0 or a negative code. A failure closes the port and sets its `failed_call`."""
+    def open_port(self, port: pointer[Port], dials: bint, beside: pointer[Port]) -> cython.int:
+        """Returns 0 or a negative code. A failure closes the port and sets its `failed_call`.
+
+        The port uses the completion queue of `beside`, unless that is NULL.
+        """
         saved = cython.declare(Signals)
+        code: cython.int = 0
+        port.dials, port.borrows_queue, port.connector.shared = dials, beside != NULL, self.shared
+        library.enter(address(saved))
+        port.failed_call = b"fi_cq_open"
+        if beside == NULL:
+            code = self.open_queue(port)
+        else:
+            port.cq = beside.cq
+        if not code and self.shared == NULL:
+            code = self.open_endpoint(port)
+        elif not code and dials:
+            port.name_size = 1  # the peer needs no address, but an empty name means a closed port
+        elif not code:
+            port.failed_call, port.name_size = b"fi_listen", MAX_NAME
+            info, size = self.choice.info, address(port.name_size)
+            code = cm.listen(address(port.connector), info, port.name, size)
+        library.leave(address(saved))
+        if code:
+            call, port.name_size = port.failed_call, 0
+            self.close_port(port)
+            port.failed_call = call
+        return code
+
+    def open_endpoint(self, port: pointer[Port]) -> cython.int:
+        """Opens an FI_EP_RDM endpoint, with its address vector."""
         table = cython.declare(ofi.fi_av_attr)
         memset(address(table), 0, sizeof(table))
         table.type, table.count = ofi.FI_AV_TABLE, 1
-        library.enter(address(saved))
-        call: p_const_char = b"fi_av_open"
+        port.failed_call = b"fi_av_open"
         code = ofi.fi_av_open(self.domain, address(table), address(port.av), NULL)
         if code:
             port.av = NULL
-        else:
-            call, code = b"fi_cq_open", self.open_queue(port)
         if not code:
-            call = b"fi_endpoint"
+            port.failed_call = b"fi_endpoint"
             code = ofi.fi_endpoint(self.domain, self.choice.info, address(port.ep), NULL)
             if code:
                 port.ep = NULL
         if not code:
-            call, port.name_size = b"fi_enable", MAX_NAME
+            port.failed_call, port.name_size = b"fi_enable", MAX_NAME
             code = (
                 ofi.fi_ep_bind(port.ep, address(port.av.fid), 0)
                 or ofi.fi_ep_bind(port.ep, address(port.cq.fid), ofi.FI_TRANSMIT | ofi.FI_RECV)
                 or ofi.fi_enable(port.ep)
                 or ofi.fi_getname(address(port.ep.fid), port.name, address(port.name_size))
             )
-        library.leave(address(saved))
-        if code:
-            port.name_size = 0
-            self.close_port(port)
-            port.failed_call = call
+        return code
+
+    def introduce(self, port: pointer[Port], name: p_const_char, size: cython.size_t) -> cython.int:
+        """Makes `name` the port's peer. Returns 0 or a negative code."""
+        padded = cython.declare(uint64_t[32])  # the provider may read more than `size` bytes
+        if not 0 < size <= MAX_NAME:
+            return -ofi.FI_EINVAL
+        memset(padded, 0, sizeof(padded))
+        memcpy(padded, name, size)
+        if self.shared == NULL:
+            count = ofi.fi_av_insert(port.av, padded, 1, address(port.peer), 0, NULL)
+            return 0 if count == 1 else -ofi.FI_EINVAL
+        if not port.dials:
+            return 0
+        connector, info, ep = address(port.connector), self.choice.info, address(port.ep)
+        return cm.dial(connector, self.domain, info, port.cq, ep, cast(p_char, padded), size)
+
+    def connect(self, port: pointer[Port]) -> cython.int:
+        """Returns 0 once operations may be posted, -FI_EAGAIN until then, or another code."""
+        if self.shared == NULL or port.is_connected:
+            return 0
+        code = cm.advance(address(port.connector), self.domain, port.cq, address(port.ep))
+        port.is_connected = code == 0
         return code
 
     def open_queue(self, port: pointer[Port]) -> cython.int:
         wishes = cython.declare(ofi.fi_cq_attr)
         memset(address(wishes), 0, sizeof(wishes))
-        wishes.size, wishes.format, wishes.wait_obj = 256, ofi.FI_CQ_FORMAT_DATA, ofi.FI_WAIT_FD
-        if not ofi.fi_cq_open(self.domain, address(wishes), address(port.cq), NULL):
+        # Two ports may share the queue, and verbs reserves a place for each possible receive.
+        wishes.size = 4 * QUEUE_DEPTH
+        wishes.format, wishes.wait_obj = ofi.FI_CQ_FORMAT_DATA, ofi.FI_WAIT_FD
+        # EFA's `fi_trywait` never clears the descriptor, so a wait on it would spin.
+        is_efa: bint = strcmp(self.choice.info.fabric_attr.prov_name, b"efa") == 0
+        if not (is_efa or ofi.fi_cq_open(self.domain, address(wishes), address(port.cq), NULL)):
             if not ofi.fi_control(address(port.cq.fid), ofi.FI_GETWAIT, address(port.descriptor)):
                 port.has_descriptor = True
                 return 0
@@ -149,16 +206,19 @@ class FabricDomain:
     def close_port(self, port: pointer[Port]) -> cython.void:
         """Drops what either side has posted, so that the provider stops using that memory."""
         saved = cython.declare(Signals)
-        if port.av == NULL:
+        if port.cq == NULL:
             return
-        if port.name_size and self.choice.by_ip and not port.is_connected:
+        if port.name_size and self.choice.by_ip and not (port.is_connected or self.by_hardware):
             leaked_sockets.find(address(self.suspects), port.name, port.name_size)
         library.enter(address(saved))
-        if port.ep != NULL:
+        if self.shared != NULL:
+            cm.close(address(port.connector), port.ep)
+        elif port.ep != NULL:
             ofi.fi_close(address(port.ep.fid))
-        if port.cq != NULL:
+        if not port.borrows_queue:
             ofi.fi_close(address(port.cq.fid))
-        ofi.fi_close(address(port.av.fid))
+        if port.av != NULL:
+            ofi.fi_close(address(port.av.fid))
         library.leave(address(saved))
         memset(port, 0, sizeof(Port))
 
@@ -168,16 +228,6 @@ class FabricDomain:
             return True
         queue = address(port.cq.fid)
         return ofi.fi_trywait(self.fabric, address(queue), 1) == 0
-
-
-def introduce(port: pointer[Port], name: p_const_char, size: cython.size_t) -> bint:
-    """Inserts `name` into the port's address vector as its peer. Returns False on failure."""
-    padded = cython.declare(cython.char[256])  # the provider may read more than `size` bytes
-    if not 0 < size <= MAX_NAME:
-        return False
-    memset(padded, 0, sizeof(padded))
-    memcpy(padded, name, size)
-    return ofi.fi_av_insert(port.av, padded, 1, address(port.peer), 0, NULL) == 1
 
 
 def complete(

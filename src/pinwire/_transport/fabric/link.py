@@ -27,9 +27,9 @@ from cython.cimports.pinwire._transport.mr_set import MrSet, Registered
 from cython.cimports.pinwire._transport.stream import send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
 from cython.cimports.pinwire._transport.stream.framing import Prefix
+from cython.cimports.pinwire._util.fault import load_injector
 
 from pinwire._options import Options
-from pinwire._transport.fabric import providers
 
 
 @cython.final
@@ -53,6 +53,7 @@ class FabricLink(StreamLink):
             self.close()
             wait_set.release()
             raise
+        load_injector(address(packets.losses), options.faults.get("packet_lost"))
         self.byte_stream.incoming = address(self.incoming)
         self.byte_stream.outgoing = address(self.outgoing)
         self.rdma = FabricRdma(self.byte_stream, self.registrar)
@@ -80,6 +81,7 @@ class FabricLink(StreamLink):
     def stats(self) -> dict:
         counters = {
             "provider": self.byte_stream.domain.choice.name,
+            "card": self.byte_stream.domain.choice.card,
             "bytes_read": self.byte_stream.reads.nbytes,
             "restarts": self.byte_stream.reads.restarts,
             "failed": bool(
@@ -166,6 +168,20 @@ class FabricLink(StreamLink):
         unlock(self.mutex)
         return has_event
 
+    def tick(self) -> cython.void:
+        StreamLink.tick(self)
+        if not self.byte_stream.domain.by_hardware:  # it takes the same path as the socket
+            return
+        lock(self.mutex)
+        is_pending: bint = self.byte_stream.packets.in_flight or self.byte_stream.reads.pending
+        if is_pending and not self.byte_stream.sends_by_socket:
+            self.byte_stream.progress(False)
+            # Half of the timeout is left for the ticks, and for resending over the socket.
+            self.byte_stream.check_path(self.silence.timeout_ns // 2)
+            if self.is_awaited():
+                self.byte_stream.arm()
+        unlock(self.mutex)
+
     def read_socket(self) -> cython.void:
         self.slept = True
         StreamLink.read_socket(self)
@@ -227,8 +243,7 @@ class FabricRdma(RdmaOps):
         domain = byte_stream.domain
         self.byte_stream, self.registrar = byte_stream, registrar
         self.mutex = address(domain.mutex)
-        by_hardware: bint = domain.choice.name in providers.RDMA
-        self.min_read = MIN_READ_BY_HARDWARE if by_hardware else MIN_READ_BY_SOFTWARE
+        self.min_read = MIN_READ_BY_HARDWARE if domain.by_hardware else MIN_READ_BY_SOFTWARE
         self.needs_target = domain.needs_local and not byte_stream.reads.asks
 
     def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:

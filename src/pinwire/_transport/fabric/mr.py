@@ -22,6 +22,8 @@ from pinwire._memory.device import registry
 from pinwire._memory.rcache import monitor
 from pinwire._memory.rcache.cache import RegistrationCache
 from pinwire._memory.rcache.keys import DmaBuf, Span
+from pinwire._transport.fabric import pinned
+from pinwire._transport.fabric.library import children_lose_registered_pages
 from pinwire.errors import PinwireError, UnavailableError
 
 INTERFACES = {
@@ -89,6 +91,9 @@ def register(domain: FabricDomain, for_peer: bint, backend: object, key: object)
         if made.undo is not None:
             made.undo()
         raise library.error_of("fi_mr_regattr", code)
+    if backend is None and domain.by_hardware:
+        made.budget = pinned.budget.get()
+        made.budget.nbytes += made.entry.end - made.entry.start
     return made
 
 
@@ -99,6 +104,8 @@ def deregister(made: FabricMr) -> None:
             lock(address(domain.mutex))
             domain.deregister(made.region)
             unlock(address(domain.mutex))
+        if made.budget is not None:
+            made.budget.nbytes -= made.entry.end - made.entry.start
         if made.undo is not None:
             made.undo()
 
@@ -113,7 +120,11 @@ def check_cache(cache: str) -> None:
 @cython.cclass
 class Registrar:
     def __init__(self, domain: FabricDomain, cache: str) -> None:
-        self.domain, self.caches, self.most_idle = domain, {}, 0 if cache == "no" else 1024
+        # A child would crash on an array that was once sent, if its pages were left out.
+        keeps: bint = cache != "no" and not (
+            domain.by_hardware and children_lose_registered_pages()
+        )
+        self.domain, self.caches, self.most_idle = domain, {}, 1024 if keeps else 0
 
     def hold(self, pieces: pointer[Piece], count: cython.size_t, for_peer: bint) -> MrSet:
         """Returns None if the memory cannot be registered, or a key would expose gaps in it."""
@@ -136,11 +147,33 @@ class Registrar:
         mrs.leases = []
         try:
             for device, start, end in spans:
-                mrs.leases.append(self.cache(device, for_peer).acquire(Span(start, end - start)))
+                mrs.leases.append(self.acquire(device, for_peer, Span(start, end - start)))
         except (PinwireError, MemoryError) as error:
             warn_once(str(error))
             return None
         return list_entries(mrs)
+
+    def acquire(self, device: cython.int, for_peer: bint, span: object) -> object:
+        cache = self.cache(device, for_peer)
+        if device:
+            return cache.acquire(span)
+        if not self.most_idle:
+            lease = cache.acquire(span)
+            cache.invalidate(span)  # no monitor watches it, so no other message may use it
+            return lease
+        if not self.domain.by_hardware:
+            return cache.acquire(span)
+        budget = pinned.budget.get()
+        budget.note_use(cache)
+        before = budget.nbytes
+        try:
+            lease = cache.acquire(span)
+        except UnavailableError:
+            budget.shrink_to(0)  # what other connections keep may have used up `ulimit -l`
+            lease, before = cache.acquire(span), 0
+        if budget.nbytes > before and not budget.shrink_to(pinned.limit()):
+            cache.invalidate(span)  # the registration ends with this lease
+        return lease
 
     def cache(self, device: cython.int, for_peer: bint) -> object:
         if (device, for_peer) not in self.caches:
@@ -151,7 +184,7 @@ class Registrar:
                 deregister,
                 page_size=1 if device else None,
                 max_entries=0 if device else self.most_idle,
-                monitor="none" if device else "auto",
+                monitor="auto" if self.most_idle and not device else "none",
             )
             self.caches.setdefault((device, for_peer), cache)
         return self.caches[device, for_peer]

@@ -29,6 +29,25 @@ typedef struct {
     char spare[64];
 } pw_cq_error;
 
+typedef struct {
+    struct fi_eq_err_entry entry;
+    char spare[64];
+} pw_eq_error;
+
+/* A struct fi_eq_cm_entry, with room for the data of a request. */
+typedef struct {
+    fid_t fid;
+    struct fi_info *info;
+    char data[256];
+} pw_cm_event;
+
+/* The file from which a symbol was loaded. */
+static inline const char *pw_file_of(void *symbol) {
+    Dl_info found = {0};
+    dladdr(symbol, &found);
+    return found.dli_fname;
+}
+
 #define PW_MR_DMABUF (1ULL << 40)
 
 static inline void pw_ask_for_span(pw_mr_request *r, uint64_t address, uint64_t length) {

@@ -7,18 +7,19 @@ from libc.stdint cimport uint32_t, uint64_t
 cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
     const uint64_t FI_MSG, FI_RMA, FI_HMEM, FI_SEND, FI_RECV, FI_READ, FI_REMOTE_READ, FI_TRANSMIT
     const uint64_t FI_CONTEXT, FI_CONTEXT2, FI_SOURCE, FI_ORDER_SAS, FI_ADDR_UNSPEC
-    const uint64_t FI_REMOTE_COMM, FI_WRITE, FI_REMOTE_WRITE, FI_REMOTE_CQ_DATA
+    const uint64_t FI_REMOTE_COMM, FI_WRITE, FI_REMOTE_WRITE, FI_REMOTE_CQ_DATA, FI_RX_CQ_DATA
 
     enum:
         FI_MR_LOCAL, FI_MR_VIRT_ADDR, FI_MR_ALLOCATED, FI_MR_PROV_KEY, FI_MR_HMEM
         FI_EP_RDM, FI_THREAD_DOMAIN, FI_RM_ENABLED, FI_PROGRESS_MANUAL, FI_AV_TABLE
+        FI_EP_MSG, FI_THREAD_SAFE, FI_CONNREQ, FI_CONNECTED, FI_SHUTDOWN
         FI_CQ_FORMAT_DATA, FI_WAIT_NONE, FI_WAIT_FD, FI_GETWAIT
         FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6
         FI_HMEM_SYSTEM, FI_HMEM_CUDA, FI_HMEM_ROCR, FI_HMEM_NEURON
         FI_EAGAIN, FI_EAVAIL, FI_EINTR, FI_EINVAL, FI_EIO
 
     struct fid:
-        pass
+        void* context
     struct fid_fabric:
         fid fid
     struct fid_domain:
@@ -29,6 +30,10 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
         fid fid
     struct fid_ep:
         fid fid
+    struct fid_pep:
+        fid fid
+    struct fid_eq:
+        fid fid
     struct fid_mr:
         fid fid
     struct fi_context2:
@@ -37,25 +42,33 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
     struct fi_tx_attr:
         uint64_t msg_order
         size_t inject_size
+        size_t size
     struct fi_rx_attr:
         uint64_t msg_order
+        size_t size
     struct fi_ep_attr:
         int type
         uint32_t protocol
         uint32_t protocol_version
     struct fi_domain_attr:
+        char* name
         int threading
         int data_progress
         int resource_mgmt
         int mr_mode
         size_t mr_key_size
     struct fi_fabric_attr:
+        char* name
         char* prov_name
     struct fi_info:
         fi_info* next
         uint64_t caps
         uint64_t mode
         uint32_t addr_format
+        size_t src_addrlen, dest_addrlen
+        void* src_addr
+        void* dest_addr
+        fid* handle
         fi_tx_attr* tx_attr
         fi_rx_attr* rx_attr
         fi_ep_attr* ep_attr
@@ -77,6 +90,11 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
     struct fi_cq_err_entry:
         void* op_context
         int err
+    struct fi_eq_attr:
+        int wait_obj
+    struct fi_eq_err_entry:
+        fid* fid
+        int err
     struct fi_mr_attr:
         uint64_t access
         uint64_t requested_key
@@ -86,6 +104,12 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
         uint64_t flags
     ctypedef struct CqError "pw_cq_error":
         fi_cq_err_entry entry
+    ctypedef struct EqError "pw_eq_error":
+        fi_eq_err_entry entry
+    ctypedef struct CmEvent "pw_cm_event":
+        fid* fid
+        fi_info* info
+        char data[256]
     ctypedef struct Signals "pw_signals":
         pass
 
@@ -94,6 +118,7 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
         MrRequest* request, int fd, uint64_t offset, uint64_t length, uint64_t base
     )
     void name_device "pw_name_device"(MrRequest* request, int iface, int number)
+    const char* file_of "pw_file_of"(void* symbol)
     void save_signals "pw_save_signals"(Signals* saved)
     void restore_signals "pw_restore_signals"(Signals* saved)
 
@@ -110,6 +135,15 @@ cdef extern from "pinwire/_transport/fabric/ofi.h" nogil:
     int fi_ep_bind(fid_ep* ep, fid* object, uint64_t flags)
     int fi_enable(fid_ep* ep)
     int fi_getname(fid* object, void* name, size_t* size)
+    int fi_eq_open(fid_fabric* fabric, fi_eq_attr* attr, fid_eq** eq, void* context)
+    ssize_t fi_eq_read(fid_eq* eq, uint32_t* kind, void* event, size_t size, uint64_t flags)
+    ssize_t fi_eq_readerr(fid_eq* eq, fi_eq_err_entry* entry, uint64_t flags)
+    int fi_passive_ep(fid_fabric* fabric, fi_info* info, fid_pep** pep, void* context)
+    int fi_pep_bind(fid_pep* pep, fid* object, uint64_t flags)
+    int fi_listen(fid_pep* pep)
+    int fi_connect(fid_ep* ep, void* peer, void* data, size_t size)
+    int fi_accept(fid_ep* ep, void* data, size_t size)
+    int fi_reject(fid_pep* pep, fid* request, void* data, size_t size)
     int fi_mr_regattr(fid_domain* domain, fi_mr_attr* attr, uint64_t flags, fid_mr** mr)
     void* fi_mr_desc(fid_mr* mr)
     uint64_t fi_mr_key(fid_mr* mr)

@@ -8,16 +8,12 @@ import os
 
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
+from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._transport.fabric import library, ofi
-from cython.cimports.pinwire._transport.fabric.domain import (
-    MAX_NAME,
-    FabricDomain,
-    complete,
-    introduce,
-)
+from cython.cimports.pinwire._transport.fabric.domain import MAX_NAME, FabricDomain, complete
 from cython.cimports.pinwire._transport.fabric.packets import (
     ASK,
     BYTES,
@@ -25,46 +21,55 @@ from cython.cimports.pinwire._transport.fabric.packets import (
     KEPT,
     MAX_ASKS,
     MAX_INJECTED,
+    MAX_READS,
     NAME,
     NOTHING,
     OUTBOUND,
     PACKET,
+    PINNED_PACKET,
     READY,
     WINDOW,
     PacketHeader,
     ReadRequest,
     Slot,
 )
+from cython.cimports.pinwire._util.fault import fires
 from cython.cimports.posix import mman
 
 from pinwire.errors import ProtocolError
-
-SIZE = cython.declare(cython.size_t, (INBOUND + OUTBOUND + 1) * PACKET)
 
 
 @cython.final
 @cython.cclass
 class Packets:
-    def __init__(self, domain: FabricDomain) -> None:
-        """Takes no lock, because no other thread can be using the domain yet."""
+    def __init__(self, domain: FabricDomain, dials: bint) -> None:
+        """Takes no lock, because no other thread can be using the domain yet.
+
+        `dials` is true on one of the two sides.
+        """
         self.domain = domain
         self.token = int.from_bytes(os.urandom(8))
-        self.most_injected = min(
-            domain.choice.info.tx_attr.inject_size, cast(cython.size_t, MAX_INJECTED)
-        )
+        # Only a completion shows that a card's path works, and an injected packet has none.
+        if not domain.by_hardware:
+            most = domain.choice.info.tx_attr.inject_size
+            self.most_injected = min(most, cast(cython.size_t, MAX_INJECTED))
+        self.packet_size = PINNED_PACKET if domain.by_hardware else PACKET
+        size = self.memory_size = (INBOUND + OUTBOUND + 1) * self.packet_size
         access = mman.PROT_READ | mman.PROT_WRITE
-        memory = mman.mmap(NULL, SIZE, access, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1, 0)
+        memory = mman.mmap(NULL, size, access, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1, 0)
         if memory == mman.MAP_FAILED:
-            raise MemoryError(f"cannot allocate {SIZE} bytes for a connection's packets")
+            raise MemoryError(f"cannot allocate {size} bytes for a connection's packets")
         self.memory = cast(p_char, memory)
-        self.spare = self.memory + SIZE - PACKET
+        self.spare = self.memory + size - self.packet_size
+        if domain.by_hardware:  # a fork would have to copy these pages, or share them with the card
+            mman.madvise(memory, size, mman.MADV_DONTFORK)
         index: cython.int
         for index in range(INBOUND):
-            self.inbound[index].data = self.memory + index * PACKET
+            self.inbound[index].data = self.memory + index * self.packet_size
         for index in range(OUTBOUND):
-            self.outbound[index].data = self.memory + (INBOUND + index) * PACKET
+            self.outbound[index].data = self.memory + (INBOUND + index) * self.packet_size
         request = cython.declare(ofi.MrRequest)
-        ofi.ask_for_span(address(request), cast(uint64_t, memory), SIZE)
+        ofi.ask_for_span(address(request), cast(uint64_t, memory), size)
         request.attr.access = ofi.FI_SEND | ofi.FI_RECV
         code = domain.register(address(request), address(self.region))
         if code:
@@ -72,10 +77,9 @@ class Packets:
             raise library.error_of("fi_mr_regattr", code)
         self.descriptor = ofi.fi_mr_desc(self.region)
         with cython.nogil:
-            code = domain.open_port(address(self.port))
+            code = domain.open_port(address(self.port), dials, NULL)
         if code:
             raise library.error_of(self.port.failed_call.decode(), code)
-        self.tidy()
 
     def __dealloc__(self) -> None:
         if self.domain is not None and self.domain.generation == fork.generation:
@@ -86,7 +90,7 @@ class Packets:
         if self.region != NULL:
             self.domain.deregister(self.region)
         if self.memory != NULL:
-            mman.munmap(self.memory, SIZE)
+            mman.munmap(self.memory, self.memory_size)
         self.region, self.memory = NULL, NULL
 
     @property
@@ -96,8 +100,13 @@ class Packets:
 
     def set_peer(self, card: bytes) -> None:
         self.peer_token, name = int.from_bytes(card[:8]), card[8:]
-        if not introduce(address(self.port), name, len(name)):
+        start: p_char = name
+        size: cython.size_t = len(name)
+        with cython.nogil:
+            code = self.domain.introduce(address(self.port), start, size)
+        if code and self.domain.shared == NULL:
             raise ProtocolError("the peer sent an address that libfabric does not accept")
+        self.error = -code
 
     def greet(self) -> bool:
         """Advances the first exchange of packets, and returns True once it is done.
@@ -105,13 +114,20 @@ class Packets:
         Providers connect on demand, and only while both sides drive progress.
         """
         with cython.nogil:
-            self.poll()
-            if not self.others:
-                self.post(NOTHING, b"", 0)
+            code = -self.error or self.domain.connect(address(self.port))
+            if not code:
+                self.poll()
+                if not self.others:
+                    self.post(NOTHING, b"", 0)
+            elif code == -ofi.FI_EAGAIN and self.port.ep != NULL:
+                self.tidy()  # a card that finds no receive posted retries only much later
+        if code and code != -ofi.FI_EAGAIN:
+            raise library.error_of("fi_connect", code)
         if self.error:
             raise library.error_of("first message", self.error)
-        self.port.is_connected = self.has_heard and self.others and not self.in_flight
-        return bool(self.port.is_connected)
+        is_done: bint = self.has_heard and self.others and not self.in_flight
+        self.port.is_connected |= is_done
+        return bool(is_done)
 
     def write(self, data: p_char, size: uint64_t) -> uint64_t:
         """Returns how many of the bytes it took, perhaps 0."""
@@ -119,7 +135,7 @@ class Packets:
         if not self.is_writable():
             self.poll()
         while done < size and self.is_writable():
-            part: uint64_t = min(size - done, cast(uint64_t, PACKET - sizeof(PacketHeader)))
+            part: uint64_t = min(size - done, self.packet_size - sizeof(PacketHeader))
             if not self.post(BYTES, data + done, part):
                 break
             self.sent += 1
@@ -137,7 +153,7 @@ class Packets:
         if slot.busy or self.error:
             return False
         cast(pointer[PacketHeader], slot.data)[0] = PacketHeader(
-            self.peer_token, self.epoch, self.taken, kind
+            self.peer_token, self.epoch, self.taken, self.sent, kind
         )
         memcpy(slot.data + sizeof(PacketHeader), data, size)
         size += sizeof(PacketHeader)
@@ -145,7 +161,10 @@ class Packets:
         # An injected packet has no completion to wait for, so it must be sure to find room.
         injects: bint = size <= self.most_injected and not self.large_unread and self.others
         port = address(self.port)
-        if injects:
+        code: cython.ssize_t = 0
+        if kind == BYTES and fires(address(self.losses)):
+            injects = True  # so that nothing waits for its completion
+        elif injects:
             code = ofi.fi_inject(port.ep, slot.data, size, port.peer)
         else:
             code = ofi.fi_send(port.ep, slot.data, size, self.descriptor, port.peer, slot)
@@ -186,26 +205,39 @@ class Packets:
         return done
 
     def poll(self) -> cython.void:
+        self.reap()
+        self.tidy()
+
+    def reap(self) -> cython.int:
+        """Handles some completions, and returns how many."""
         entries = cython.declare(ofi.fi_cq_data_entry[32])
         error: cython.int = 0
-        for index in range(complete(address(self.port), entries, 32, address(error))):
+        is_connected: bint = self.domain.shared != NULL
+        count = complete(address(self.port), entries, 32, address(error))
+        for index in range(count):
             slot = cast(pointer[Slot], entries[index].op_context)
             self.completions += 1
             if self.inbound <= slot < self.inbound + INBOUND:
-                # A failed receive is ignored: a third party may have caused it, and a failure of
-                # the peer is detected elsewhere.
+                # On an FI_EP_RDM endpoint anyone can make a receive fail, so that is ignored.
+                self.error = self.error or (error if is_connected else 0)
                 self.arrive(slot, entries[index].len)
-                continue
-            self.error = self.error or error
-            if self.outbound <= slot < self.outbound + OUTBOUND and slot.busy:
+            elif self.outbound <= slot < self.outbound + OUTBOUND:
+                self.error = self.error or error
+                self.in_flight -= slot.busy
+                self.sends_ended += 1
                 slot.busy = False
-                self.in_flight -= 1
-        self.tidy()
+            elif is_connected and slot != NULL and self.ended_read_count < MAX_READS:
+                self.read_error = self.read_error or error
+                self.ended_reads[self.ended_read_count] = entries[index]
+                self.ended_read_count += 1
+            else:
+                self.error = self.error or error
+        return count
 
     def arrive(self, slot: pointer[Slot], size: cython.size_t) -> cython.void:
         header = cast(pointer[PacketHeader], slot.data)
         slot.busy = slot.counted = slot.start = slot.end = 0
-        if not sizeof(PacketHeader) <= size <= PACKET or header.token != self.token:
+        if not sizeof(PacketHeader) <= size <= self.packet_size or header.token != self.token:
             return
         self.has_heard, self.peer_epoch = True, max(self.peer_epoch, header.epoch)
         freed: uint16_t = header.taken - self.acknowledged
@@ -215,6 +247,7 @@ class Packets:
         name = address(self.peer_name)
         if header.kind == BYTES:
             slot.start, slot.end, slot.counted = sizeof(PacketHeader), size, True
+            slot.number = header.sent
         elif header.kind == ASK and size == sizeof(PacketHeader) + sizeof(ReadRequest):
             memcpy(self.asks + self.asks_heard % MAX_ASKS, header + 1, sizeof(ReadRequest))
             self.asks_heard += 1
@@ -237,10 +270,13 @@ class Packets:
             self.taken += slot.counted
             self.first += 1
             slot = self.inbound + self.first % INBOUND
+        if self.first < self.posted and not (slot.busy or self.is_readable()):
+            self.error = self.error or errno.EILSEQ  # a packet was lost or overtaken
+        size = self.packet_size
         while self.posted < self.first + INBOUND and not self.error:
             slot = self.inbound + self.posted % INBOUND
             code = ofi.fi_recv(
-                self.port.ep, slot.data, PACKET, self.descriptor, ofi.FI_ADDR_UNSPEC, slot
+                self.port.ep, slot.data, size, self.descriptor, ofi.FI_ADDR_UNSPEC, slot
             )
             if code:
                 self.error = 0 if code == -ofi.FI_EAGAIN else -code
@@ -252,7 +288,10 @@ class Packets:
             self.post(NOTHING, b"", 0)
 
     def is_readable(self) -> bint:
-        return self.first < self.posted and not self.inbound[self.first % INBOUND].busy
+        slot: pointer[Slot] = self.inbound + self.first % INBOUND
+        if self.first == self.posted or slot.busy:
+            return False
+        return not slot.counted or slot.number == self.taken
 
     def is_writable(self) -> bint:
         unread: uint16_t = self.sent - self.acknowledged

@@ -2,12 +2,11 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from pinwire._util.fault cimport FaultInjector
 from pinwire._transport.fabric.domain cimport FabricDomain, Port
 from pinwire._transport.fabric.ofi cimport fi_context2, fid_mr
-from pinwire._transport.fabric.packets cimport Packets
+from pinwire._transport.fabric.packets cimport MAX_READS, Packets
 from pinwire._transport.fabric.wait_set cimport FabricWaitSet
 from pinwire._transport.mr_set cimport Registered
 
 cdef enum:
-    MAX_READS = 64
     MAX_PENDING_BYTES = 8 << 20  # bounds the work of one call to a software provider
     MAX_FAILURES = 8             # after this many failures in a row, the connection only streams
     MAX_REST_NS = 2_000_000_000
@@ -59,5 +58,6 @@ cdef class Reads:
     cdef int refuse(self) noexcept nogil
     cdef void connect(self) noexcept nogil
     cdef void tell(self) noexcept nogil
+    cdef bint is_connecting(self) noexcept nogil
     cdef bint is_dialling(self) noexcept nogil
     cdef void close(self) noexcept nogil

@@ -11,15 +11,22 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.string import memcpy
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._transport.fabric import ofi
-from cython.cimports.pinwire._transport.fabric.domain import complete, introduce
-from cython.cimports.pinwire._transport.fabric.packets import ASK, NAME, READY, Packets, ReadRequest
+from cython.cimports.pinwire._transport.fabric.domain import complete
+from cython.cimports.pinwire._transport.fabric.packets import (
+    ASK,
+    MAX_READS,
+    NAME,
+    READY,
+    Packets,
+    ReadRequest,
+)
 from cython.cimports.pinwire._transport.fabric.rma import (
     CONNECTING_NS,
     MAX_FAILURES,
     MAX_PENDING_BYTES,
-    MAX_READS,
     MAX_REST_NS,
     Read,
 )
@@ -50,11 +57,13 @@ class Reads:
 
     def open(self) -> bint:
         port = address(self.port)
-        if port.ep == NULL and self.failures < MAX_FAILURES:
-            failed: bint = self.domain.open_port(port) != 0
+        if not port.name_size and self.failures < MAX_FAILURES:
+            # A completion queue takes three descriptors on verbs, so there both ports use one.
+            beside = NULL if self.domain.shared == NULL else address(self.packets.port)
+            failed: bint = self.domain.open_port(port, self.dials, beside) != 0
             if not failed:
                 self.wait_set.add(port)
-            if not (failed or self.dials):
+            if not (failed or self.dials or port.borrows_queue):
                 spare, descriptor = self.packets.spare, self.packets.descriptor
                 context = address(self.greeting)
                 failed = (
@@ -77,11 +86,16 @@ class Reads:
         self.follow()
         if self.told != READY and self.failures < MAX_FAILURES:
             self.connect()
-        if self.port.ep == NULL or not (thorough or self.is_busy()):
+        if not self.port.name_size or not (thorough or self.is_busy()):
             return
         entries = cython.declare(ofi.fi_cq_data_entry[MAX_READS])
         error: cython.int = 0
-        count = complete(address(self.port), entries, MAX_READS, address(error))
+        if self.port.borrows_queue:
+            count, error = self.packets.ended_read_count, self.packets.read_error
+            memcpy(entries, self.packets.ended_reads, count * sizeof(ofi.fi_cq_data_entry))
+            self.packets.ended_read_count = 0
+        else:
+            count = complete(address(self.port), entries, MAX_READS, address(error))
         if self.pushes and self.readable and self.told == READY and not error:
             error = not read_by_write.serve(self.packets, address(self.port), address(self.port))
         if error:
@@ -107,11 +121,15 @@ class Reads:
     def connect(self) -> cython.void:
         port, name = address(self.port), address(self.packets.peer_name)
         if name.kind and name.port == self.packets.epoch >> 32 and not self.knows_peer:
-            self.knows_peer = self.open() and introduce(port, name.bytes, name.size)
+            self.knows_peer = self.open() and not self.domain.introduce(port, name.bytes, name.size)
             if not self.knows_peer:
                 self.failures = MAX_FAILURES
                 self.restart()
                 return
+        code: cython.ssize_t = self.domain.connect(port) if self.knows_peer else 0
+        if code and code != -ofi.FI_EAGAIN:
+            self.fail()
+            return
         self.tell()
         if self.is_dialling():
             spare, descriptor = self.packets.spare, self.packets.descriptor
@@ -120,7 +138,7 @@ class Reads:
 
     def tell(self) -> cython.void:
         kind: cython.int = READY if self.knows_peer and self.port.is_connected else NAME
-        if self.port.ep == NULL or self.told == kind or self.failures >= MAX_FAILURES:
+        if not self.port.name_size or self.told == kind or self.failures >= MAX_FAILURES:
             return
         if self.packets.post(kind, self.port.name, self.port.name_size):
             self.told = kind
@@ -129,7 +147,15 @@ class Reads:
         return self.pending or self.readable or self.refused_since != 0
 
     def is_dialling(self) -> bint:
-        return self.dials and self.knows_peer and not self.has_dialled and self.is_busy()
+        """Whether an FI_EP_RDM port has yet to send the message that makes it connect."""
+        is_due: bint = self.dials and self.knows_peer and not self.has_dialled
+        return is_due and not self.port.borrows_queue and self.is_busy()
+
+    def is_connecting(self) -> bint:
+        """Whether the port needs progress that no event will ask for."""
+        if self.port.borrows_queue:
+            return self.knows_peer and self.told != READY and self.is_busy()
+        return self.is_dialling()
 
     def is_ready(self) -> bint:
         """Both sides must have sent READY, as EFA serves only peers whose address it has."""
@@ -176,6 +202,8 @@ class Reads:
             self.refused_since = 0
             return 0
         self.end(read)
+        if code == -errno.ENOMEM and self.pending:  # their targets may be using up `ulimit -l`
+            return -errno.EAGAIN
         if code == -ofi.FI_EAGAIN:
             return -errno.EAGAIN if self.pending else self.refuse()
         self.fail()
@@ -251,7 +279,11 @@ class Reads:
 
     def close(self) -> cython.void:
         self.wait_set.remove(address(self.port))
+        borrowed_queue = self.port.borrows_queue
         self.domain.close_port(address(self.port))
+        while borrowed_queue and self.packets.reap():  # the closed port's reads end with errors
+            pass
+        self.packets.ended_read_count = self.packets.read_error = 0
         index: cython.int
         for index in range(MAX_READS):
             self.end(self.reads + index)

@@ -12,6 +12,11 @@ cdef enum:
     MIN_NAP = 50000
     MAX_NAP = 10000000
 
+# Times a counter of completions while operations are pending.
+cdef struct Stall:
+    uint64_t count
+    int64_t since  # when `count` was first seen with something pending, or 0
+
 cdef class FabricStream:
     cdef FabricDomain domain
     cdef Packets packets
@@ -25,9 +30,11 @@ cdef class FabricStream:
     cdef int64_t listen_at, active_at
     cdef bint called  # the socket has something to read
     cdef uint64_t noted_reads
+    cdef Stall stalled_sends, stalled_reads
 
     cdef void progress(self, bint thorough) noexcept nogil
     cdef bint poll(self) noexcept nogil
+    cdef void check_path(self, int64_t timeout) noexcept nogil
     cdef void take_note(self) noexcept nogil
     cdef uint64_t state_of_reads(self) noexcept nogil
     cdef void fill(self) noexcept nogil

@@ -6,7 +6,7 @@ data starts. The same happens if the provider fails. The caller holds the domain
 """
 
 import cython
-from cython import address, bint, cast, p_char, sizeof
+from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memmove
@@ -19,6 +19,7 @@ from cython.cimports.pinwire._transport.fabric.stream import (
     LISTEN_EVERY,
     MAX_NAP,
     MIN_NAP,
+    Stall,
 )
 from cython.cimports.pinwire._transport.fabric.wait_set import FabricWaitSet
 from cython.cimports.pinwire._transport.link import CLOSED, GARBLED
@@ -71,6 +72,18 @@ class FabricStream:
             return True
         return not self.has_ended and self.packets.is_readable()
 
+    def check_path(self, timeout: int64_t) -> cython.void:
+        """Gives up on a card that has completed nothing for `timeout` ns.
+
+        The peer's card answers even if its process is stopped. Should a provider need that process,
+        the connection merely goes on over its socket.
+        """
+        ended, pending = self.packets.sends_ended, self.packets.in_flight
+        if has_stalled(address(self.stalled_sends), ended, pending, timeout):
+            self.packets.error = self.packets.error or errno.ETIMEDOUT
+        if has_stalled(address(self.stalled_reads), self.reads.ended, self.reads.pending, timeout):
+            self.reads.fail()
+
     def take_note(self) -> cython.void:
         self.noted_reads = self.state_of_reads()
         self.wait_set.silence()
@@ -83,14 +96,16 @@ class FabricStream:
         """Whether data that was sent still needs this side to make progress."""
         if send_buffer.unsent(self.outgoing) and not self.outgoing.error:
             return True
-        return not self.sends_by_socket and (self.packets.in_flight or self.packets.refused)
+        # A queue pair finishes its sends by itself.
+        in_flight: bint = self.packets.in_flight and self.domain.shared == NULL
+        return not self.sends_by_socket and (in_flight or self.packets.refused)
 
     def must_retry(self) -> bint:
         if self.sends_by_socket:
             return False
         if self.reads.readable and self.packets.asks_served < self.packets.asks_heard:
             return True
-        return self.packets.refused or self.reads.refused_since != 0 or self.reads.is_dialling()
+        return self.packets.refused or self.reads.refused_since != 0 or self.reads.is_connecting()
 
     def arm(self) -> cython.void:
         """Makes the wait set's descriptor readable at the next event, or now if one is pending."""
@@ -107,7 +122,7 @@ class FabricStream:
             if quiet:
                 break
         blind: bint = not port.has_descriptor or (
-            self.reads.is_busy() and not reading.has_descriptor
+            self.reads.is_busy() and not (reading.has_descriptor or reading.borrows_queue)
         )
         if blind or not quiet or self.must_retry():
             nap: int64_t = max((now() - self.active_at) // 8, cast(int64_t, MIN_NAP))
@@ -222,3 +237,18 @@ class FabricStream:
             self.has_ended = True
             self.reads.give_up()
             self.wait_set.remove(address(self.packets.port))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def has_stalled(
+    stall: pointer[Stall], count: uint64_t, pending: uint32_t, timeout: int64_t
+) -> bint:
+    time = now()
+    if count != stall.count or not pending or not stall.since:
+        stall.count, stall.since = count, time if pending else 0
+    elif time - stall.since > timeout:
+        stall.since = 0
+        return True
+    return False

@@ -10,6 +10,7 @@ import signal
 from pinwire._linux.free_memory import headroom
 from pinwire._linux.huge_pages import setting as huge_page_setting
 from pinwire._memory.rcache import monitor
+from pinwire._transport.fabric import providers
 from pinwire.cli import host, text
 from pinwire.cli.children import ChildError, in_child
 from pinwire.cli.info.finding import Finding
@@ -17,6 +18,7 @@ from pinwire.cli.info.finding import Finding
 _FEW_DESCRIPTORS = 1024
 _LITTLE_MEMORY = 512 << 20
 _LOCK_TRIAL = 4 << 20
+_LITTLE_FOR_RDMA = 256 << 20
 
 
 def cores() -> Finding:
@@ -118,6 +120,12 @@ def lockable_memory() -> Finding:
         return finding.limited(
             f"mlock failed: {os.strerror(code)}. Messages over shared memory do not need it.",
             "To pin memory, raise ulimit -l (Docker: --ulimit memlock=-1) and allow mlock.",
+        )
+    if limit is not None and limit < _LITTLE_FOR_RDMA and providers.has_adapter():
+        return finding.limited(
+            "Each connection over an RDMA card pins at least 1 MiB, and a message that does not "
+            "fit in the rest is copied.",
+            "Raise ulimit -l (Docker: --ulimit memlock=-1).",
         )
     return finding
 
