@@ -63,7 +63,7 @@ def call(connection: Connection, name: str, obj: object, timeout: Timeout) -> An
     deadline = None if timeout is None else Deadline(timeout)
     sent, reply = start_call(connection, name, obj)
     try:
-        if not sent._finish_by(None if deadline is None else deadline.left()):
+        if deadline is not None and not sent._finish_by(deadline.left()):
             raise no_reply(name, reply, timeout)
         sent.wait()
         if not reply._finish_by(None if deadline is None else deadline.left()):

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinwire._api.endpoint import CALLS, REPLIES
@@ -50,12 +50,16 @@ TIMEOUT = 1.0  # seconds that a close waits for a running handler
 RETRY = 0.1  # seconds between tries when a call cannot arrive for lack of memory or descriptors
 _STALLED = 0.05  # seconds that a caller has to start receiving its reply
 _ENDED = (ClosedError, PeerClosedError, PeerLostError, ProtocolError)
+# The usual results, for which this spares each call the slow test of an abstract class.
+_NEVER_AWAITABLE = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 
 _serving: ContextVar[tuple[Service, object] | None] = ContextVar("pinwire_serving", default=None)
 
 
 def check_name(name: object) -> str:
     """Returns the name as a plain str, converting a subclass such as a StrEnum member."""
+    if type(name) is str:
+        return name
     if not isinstance(name, str):
         raise TypeError(f"a handler's name must be a str; got {type(name).__name__}")
     return str.__str__(name)
@@ -111,7 +115,8 @@ class Handler(NamedTuple):
     concurrency: int
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     connection: Connection
     number: int  # 0 for a notification
     name: str
@@ -122,29 +127,31 @@ class Call(NamedTuple):
 
     def run(
         self, handler: Handler, on_reply: Callable[[Reply], None], on_end: Callable[[], None]
-    ) -> None:
+    ) -> bool:
         """Runs the handler and answers. `on_reply` gets a reply that is still being sent.
 
-        `on_end` is called once, perhaps later and from the thread of the handler's loop.
+        Returns False if the call goes on in the handler's loop, which will then call `on_end`.
         """
         try:
             result = handler.function(self.obj)
-            if inspect.isawaitable(result):
+            if type(result) not in _NEVER_AWAITABLE and inspect.isawaitable(result):
                 self._continue_on(handler.loop, result, on_end)
-                return
+                return False
             if self.number:
                 self._reply(result, on_reply)
         except BaseException as error:  # even SystemExit harms only its own call
             self.fail(error)
-        on_end()
+        return True
 
     def _reply(self, result: object, on_reply: Callable[[Reply], None]) -> None:
-        with suppress(*_ENDED):
+        try:
             sent = self.connection._isend_named(REPLIES, self.number, "", result, defer=False)
             if sent.done():
                 sent.wait()
             else:
                 on_reply(Reply(self.connection, sent, self.number, self.name, result))
+        except _ENDED:
+            pass  # the caller is gone
 
     def _continue_on(
         self,
@@ -222,7 +229,8 @@ class Service:
             self.request = self.connection._irecv_named(CALLS, None)
         except ClosedError:
             self._runner.remove(self)
-        self._announce_change()
+        if self.on_change:
+            self._announce_change()
 
     def serve(self, request: Request) -> None:
         self.request = None
@@ -245,7 +253,8 @@ class Service:
             self.listen()
         elif handler.concurrency == 1:
             self.turn = object()
-            self._run(call, handler, self.turn, self._runner.keep_reply, self._end_turn)
+            if self._run(call, handler, self.turn, self._runner.keep_reply, self._end_turn):
+                self.listen()
         elif len(self._overlapping.get(call.name, ())) >= handler.concurrency:
             self._runner.waiting[self] = call
         else:
@@ -260,8 +269,11 @@ class Service:
             self._runner.changed()
             self._announce_change()
 
+        def run() -> None:
+            if self._run(call, handler, token, Reply.finish, end):
+                end()
+
         tokens.add(token)
-        run = partial(self._run, call, handler, token, Reply.finish, end)
         if inspect.iscoroutinefunction(handler.function):
             run()
             return
@@ -278,17 +290,16 @@ class Service:
         token: object,
         on_reply: Callable[[Reply], None],
         on_end: Callable[[], None],
-    ) -> None:
+    ) -> bool:
         before = _serving.set((self, token))
         try:
-            call.run(handler, on_reply, on_end)
+            return call.run(handler, on_reply, on_end)
         finally:
             _serving.reset(before)
 
     def _end_turn(self) -> None:
         self.listen()
-        if not _is_runner():
-            self._runner.changed()
+        self._runner.changed()
 
     def _handle_error(self, request: Request, error: BaseException) -> None:
         if request._is_last or request._endpoint.closed:
@@ -357,24 +368,25 @@ class Runner(Waitable):
 
     def _serve_ready(self) -> None:
         self._changed = False
-        while self._held_up and not self._retry_at.left():
-            self._held_up.pop().listen()
-        self._start_waiting_calls()
+        timeout = self._resume() if self._held_up or self.waiting else None
         services = {request: each for each in list(self._services) if (request := each.request)}
         replies = [self._reply.request] if self._reply else []
         try:
-            ready = wait([*replies, *services, self], self._timeout())
+            ready = wait([*replies, *services, self], timeout)
         except OSError as error:
             log.warning("handlers are held up: %s", error)
             time.sleep(TIMEOUT)
             return
         for item in ready:
-            if item is not self:
+            if self._reply is not None and item is not self:
                 self._finish_reply()
             if isinstance(item, Request) and item in services:
                 services[item].serve(item)
 
-    def _start_waiting_calls(self) -> None:
+    def _resume(self) -> float | None:
+        """Retries what was put off, and returns the seconds until that is next due."""
+        while self._held_up and not self._retry_at.left():
+            self._held_up.pop().listen()
         for service in list(self.waiting):
             call = self.waiting.pop(service)
             self._finish_reply()
@@ -382,6 +394,7 @@ class Runner(Waitable):
                 service.listen()
             else:
                 service.start(call)
+        return self._timeout()
 
     def _finish_reply(self) -> None:
         reply, self._reply = self._reply, None
