@@ -140,6 +140,11 @@ class Connection(Waitable):
         status = new_status(whole.tag, path, whole.nbytes, None)
         return request.finished_with(self.endpoint, status, False)
 
+    def _try_send(self, obj: object, tag: object) -> bool:
+        """Sends by the fast path, which needs no request, or else returns False."""
+        whole = cython.declare(Whole)
+        return fast_path.send(self.use(), obj, tag, address(whole)) >= 0
+
     def irecv(self, tag: object = None, *, mask: object = None, device: object = None) -> Request:
         """Starts a `recv`."""
         selector = cython.declare(Selector)

@@ -48,7 +48,10 @@ async def _complete(start: Callable[[], Request], timeout: Timeout) -> Any:
         # call and its assignment.
         started += map(operator.call, [start])
         request = started[0]
-        if not request._finished() and not await reactor.finished(request, timeout):
+        if timeout is None:  # the usual case, which is spared a coroutine
+            while not request._finished():
+                await reactor.sleep(request, None)
+        elif not await reactor.finished(request, timeout):
             request._time_out(timeout)
         return request.wait()  # the last step, after which nothing can cancel the task
     except BaseException:
@@ -185,6 +188,9 @@ class Connection:
         writable: bool = False,
         timeout: Timeout = None,
     ) -> None:
+        is_plain = copy and not (sync or replace or writable) and timeout is None
+        if is_plain and self._inner._try_send(obj, tag):
+            return
         await _complete(
             functools.partial(
                 self._inner.isend,

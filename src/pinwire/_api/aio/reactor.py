@@ -49,7 +49,7 @@ class _Waiters:
 
     def __init__(self, driver: _Driver, source: AwaitedSource) -> None:
         self.driver, self.source, self.fd = driver, source, -1
-        self.requests: dict[Request, set[asyncio.Future[None]]] = {}
+        self.sleepers: set[asyncio.Future[None]] = set()  # those that wait for a request
         # Coroutines that wait for the same condition share one test, as do those that probe for the
         # same exact tag.
         self.tests: dict[Hashable, tuple[Test, set[asyncio.Future[None]]]] = {}
@@ -57,7 +57,7 @@ class _Waiters:
         self._mark: object = None
 
     def is_empty(self) -> bool:
-        return not (self.requests or self.tests or self.probes)
+        return not (self.sleepers or self.tests or self.probes)
 
     def look(self) -> None:
         """Wakes the coroutines that are ready, and watches the source again if any are left."""
@@ -89,12 +89,12 @@ class _Waiters:
                     _wake(future)
                 del waiting[key]
 
-    def on_finished(self, request: Request) -> None:
+    def on_finished(self, future: asyncio.Future[None]) -> None:
         if threading.get_ident() != self.driver.thread:
-            self.driver.soon(self.on_finished, request)
+            self.driver.soon(self.on_finished, future)
             return
-        for future in self.requests.pop(request, ()):
-            _wake(future)
+        self.sleepers.discard(future)
+        _wake(future)
 
     def on_closed(self) -> None:
         self.driver.soon(self.look)
@@ -158,14 +158,15 @@ def _waiters(source: AwaitedSource) -> _Waiters:
     return driver.waiters(source)
 
 
-async def _sleep(request: Request, timeout: float | None) -> None:
+async def sleep(request: Request, timeout: float | None) -> None:
     """Waits for the request but takes no result, which a cancelled task would lose."""
     waiters = _waiters(request._endpoint)
-    loop, callback = waiters.driver.loop, partial(waiters.on_finished, request)
+    loop = waiters.driver.loop
     future = loop.create_future()
+    callback = partial(waiters.on_finished, future)
     timer = None if timeout is None else loop.call_later(timeout, _wake, future)
     try:
-        waiters.requests.setdefault(request, set()).add(future)
+        waiters.sleepers.add(future)
         request._when_finished(callback)
         waiters.listen()
         if not request._finished():
@@ -174,10 +175,7 @@ async def _sleep(request: Request, timeout: float | None) -> None:
         if timer is not None:
             timer.cancel()
         request._forget(callback)
-        if (futures := waiters.requests.get(request)) is not None:
-            futures.discard(future)
-            if not futures:
-                del waiters.requests[request]
+        waiters.sleepers.discard(future)
         waiters.tidy()
 
 
@@ -216,7 +214,7 @@ async def _finishes_now(request: Request) -> bool:
         left = start + allowed - time.monotonic()
         if left <= 0:
             return False
-        await _sleep(request, left)
+        await sleep(request, left)
     return True
 
 
@@ -228,7 +226,7 @@ async def finished(request: Request, timeout: float | None = None) -> bool:
         return True
     deadline = None if timeout is None else Deadline(timeout)
     while True:  # uvloop's timers round to a millisecond, and so may fire early
-        await _sleep(request, None if deadline is None else deadline.left())
+        await sleep(request, None if deadline is None else deadline.left())
         if request._finished():
             return True
         if deadline is not None and deadline.left() == 0:
