@@ -146,6 +146,21 @@ async def test_keys_that_differ_are_a_fatal_error_that_says_how(listeners, ours,
 
 
 @awaited
+async def test_a_late_listener_with_a_key_is_a_fatal_error_too(monkeypatch):
+    monkeypatch.setenv("PINWIRE_PROVIDER", "missing")  # which is no matter without a key
+    async with listen(ANY_PORT, refuse) as listener:
+        address = listener.contact_address
+    connecting = asyncio.create_task(connect(address, timeout=1000))
+    await asyncio.sleep(0.1)
+    monkeypatch.delenv("PINWIRE_PROVIDER")
+    with keyed(KEY):
+        listener = await listen(address, refuse)
+    with pytest.raises(FatalCommClosedError, match="it has a key"):
+        await connecting
+    listener.stop()
+
+
+@awaited
 async def test_dasks_setting_wins_over_the_variable_unless_it_is_blank(monkeypatch):
     monkeypatch.setenv("PINWIRE_AUTHKEY", "from the variable")
     for setting, used in (KEY, KEY), ("", "from the variable"), (b"\xff", b"\xff"):

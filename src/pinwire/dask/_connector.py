@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from contextlib import suppress
+from collections.abc import Coroutine
 from typing import Any
 
 from distributed.comm.addressing import parse_host_port
@@ -24,15 +24,16 @@ class PinwireConnector(Connector):
         name, key = _settings.dask_address(host, port), _settings.authkey()
         ip = await _look_up(host)
         try:
-            if _settings.is_loopback(ip):
-                await _check_that_keys_agree(ip, port, key)
             if key is None:
                 _settings.check_without_key(ip)
                 where, options = _settings.shm_address(ip, port), {}
             else:
                 where = _settings.tcp_address(ip, port)
                 options = _settings.tcp_options(key, connection_args)
-            connection = await aio.connect(where, timeout=None, name=name, **options)
+            connecting = aio.connect(where, timeout=None, name=name, **options)
+            if _settings.is_loopback(ip):
+                connecting = _first_of(connecting, _find_key_mismatch(ip, port, key))
+            connection = await connecting
         except PinwireError as error:
             reason = f"cannot connect to {name}: {_cause_of(error)}"
             _report_once(reason)
@@ -51,11 +52,12 @@ async def _look_up(host: str) -> str:
     return ip
 
 
-async def _check_that_keys_agree(ip: str, port: int, key: str | bytes | None) -> None:
-    """Raises if only one side has a key.
+async def _find_key_mismatch(ip: str, port: int, key: str | bytes | None) -> aio.Connection:
+    """Raises if only one side has a key, and otherwise waits until it is cancelled.
 
-    The listener is then at the other kind of address, and this side would wait for it in vain.
+    Such a listener is at the other kind of address, so this side would wait for it in vain.
     """
+    await asyncio.sleep(0.05)  # most connections are made by then, and so pay nothing for this
     if key is None:
         elsewhere = _settings.tcp_address(ip, port)
         problem = f"it has a key and this process has none: {_settings.HOW_TO_SET_KEY}"
@@ -63,10 +65,23 @@ async def _check_that_keys_agree(ip: str, port: int, key: str | bytes | None) ->
         elsewhere = _settings.shm_address(ip, port)
         problem = "this process has a key and the listener has none: give both the same, or neither"
     try:
-        with suppress(TimeoutError):  # nothing listens there, which is as it should be
-            await aio.connect(elsewhere, timeout=0, authkey=os.urandom(32), transport="auto")
+        # Any listener refuses a random key, and so shows that it is there.
+        return await aio.connect(
+            elsewhere, timeout=None, authkey=os.urandom(32), transport="auto", provider="none"
+        )
     except AuthError:
         raise AuthError(problem) from None
+
+
+async def _first_of(*attempts: Coroutine[Any, Any, aio.Connection]) -> aio.Connection:
+    """Returns or raises what the first attempt to end does, and cancels the others."""
+    tasks = [asyncio.create_task(attempt) for attempt in attempts]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _cause_of(error: PinwireError) -> str:
