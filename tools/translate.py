@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 # The others are imported here so that no child has to.
 from Cython.Compiler import Main, ModuleNode, Optimize, ParseTreeTransforms, Pipeline  # noqa: F401
@@ -19,7 +20,7 @@ DIRECTIVES = (
 
 
 def is_current(generated: Path) -> bool:
-    """Cython's depfile names every .pxd that the module reads. A space in a path rebuilds it."""
+    """The depfile names every .pxd that the module reads. A space in a path rebuilds it."""
     try:
         listed = Path(f"{generated}.dep").read_text().partition(": ")[2].replace("\\\n", " ")
         inputs = [Path(name) for name in listed.split()] + [Path(__file__)]
@@ -31,14 +32,23 @@ def is_current(generated: Path) -> bool:
 def translate(sources: Path, module: str, generated: Path) -> bool:
     generated.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{generated}.dep").unlink(missing_ok=True)
-    options = ["-X", DIRECTIVES, "--warning-errors", "--depfile", "-I", str(sources)]
+    options = ["-X", DIRECTIVES, "--warning-errors", "-I", str(sources)]
     sys.argv = ["cython", *options, f"{sources / module}.py", "-o", str(generated)]
+    # Cython's own depfile misses the modules in `from cython.cimports.package import module`.
+    inputs, process_pxd = [f"{sources / module}.py"], Main.Context.process_pxd
+
+    def note_pxd(context: Main.Context, source: Any, *rest: object) -> object:
+        inputs.append(source.filename)
+        return process_pxd(context, source, *rest)
+
+    Main.Context.process_pxd = note_pxd
     try:
         Main.main(command_line=True)
     except SystemExit as stop:
         if stop.code:
             generated.unlink(missing_ok=True)
             return False
+    Path(f"{generated}.dep").write_text(f"{module}.c: {' '.join(map(os.path.relpath, inputs))}\n")
     return True
 
 
