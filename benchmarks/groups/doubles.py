@@ -23,7 +23,7 @@ SETTING_UP = (
     *("cuIpcGetMemHandle", "cuIpcOpenMemHandle_v2", "cuMemImportFromShareableHandle"),
     *("cuMemHostAlloc", "cuMemHostRegister_v2", "cuMemAlloc_v2"),
     *("hsa_amd_ipc_memory_create", "hsa_amd_ipc_memory_attach"),
-    *("hsa_amd_memory_lock", "hsa_amd_memory_pool_allocate"),
+    *("hsa_amd_memory_lock", "hsa_amd_memory_pool_allocate", "hipMalloc"),
 )
 TENSORS, TENSOR_BYTES, SEGMENTS = 18_432, KIB, 9
 BOUNCE = 4 * MIB
@@ -130,12 +130,17 @@ def in_one_piece(link, count, kind, permuted):
     return {"copies": copies}
 
 
-def framework_arrays(link, count):
-    """CuPy's arrays, small and large, into targets and into new arrays."""
-    from support import stand_ins
+def cupy_on(kind):
+    from support import gear, stand_ins
 
-    conn, tally, cupy = link.conn, counter("cuda"), stand_ins.cupy()
-    memory = [place(filled(size, link.first), "cuda") for size in (KIB, 8 * MIB)]
+    gear.user_of(f"{kind}:0")  # the library that a framework would have loaded
+    return stand_ins.cupy(kind)
+
+
+def framework_arrays(link, count, kind):
+    """CuPy's arrays, small and large, into targets and into new arrays."""
+    conn, tally, cupy = link.conn, counter(kind), cupy_on(kind)
+    memory = [place(filled(size, link.first), kind) for size in (KIB, 8 * MIB)]
     before = tally("device_waits")
     for array in [cupy.from_dlpack(one) for one in memory] * count:
         if link.first:
@@ -149,19 +154,17 @@ def framework_arrays(link, count):
     return {"waits": waits}
 
 
-def inspection(link, count):
-    from support import stand_ins
-
-    whole = stand_ins.cupy().from_dlpack(place(filled(2 * TENSORS * 64, 1), "cuda"))
+def inspection(link, count, kind):
+    whole = cupy_on(kind).from_dlpack(place(filled(2 * TENSORS * 64, 1), kind))
     return gpu.inspection(link, count, [whole[at : at + 64] for at in range(0, whole.size, 128)])
 
 
-def shared_host(link, count, upload):
+def shared_host(link, count, kind, upload):
     """The bytes of 8 MiB that the device did not copy from or to the shared array itself."""
     import pinwire
 
-    tally, size = counter("cuda"), 8 * MIB
-    array = place(filled(size, link.first), "cuda")
+    tally, size = counter(kind), 8 * MIB
+    array = place(filled(size, link.first), kind)
     if upload == link.first:
         array = pinwire.empty(size, "uint8")
         array[:] = filled(size, link.first)
@@ -267,33 +270,35 @@ ROWS += [
     )
 ]
 ROWS += [
-    row("device-waits", "Device-wide waits for CuPy arrays", framework_arrays, "waits", 0, "0", 5),
-    row(
-        "inspect-cupy",
-        "The processor's time to inspect one",
-        inspection,
-        "seconds",
-        2e-6,
-        "2 µs",
-        5,
-    ),
-    row(
-        "shared-upload",
-        "Host copies from a shared array",
-        shared_host,
-        "bytes",
-        0,
-        "0",
-        upload=True,
-    ),
-    row(
-        "shared-download",
-        "Host copies to a shared array",
-        shared_host,
-        "bytes",
-        0,
-        "0",
-        upload=False,
-    ),
+    row(f"{name}-{kind}", title.format(kind), *details, kind=kind)
+    for kind in SONAMES
+    for name, title, *details in (
+        (
+            "device-waits",
+            "Device-wide waits for CuPy's {} arrays",
+            framework_arrays,
+            "waits",
+            0,
+            "0",
+            5,
+        ),
+        (
+            "inspect-cupy",
+            "The processor's time to inspect a {} array",
+            inspection,
+            "seconds",
+            2e-6,
+            "2 µs",
+            5,
+        ),
+    )
+]
+ROWS += [
+    row(f"shared-{name}-{kind}", title, shared_host, "bytes", 0, "0", kind=kind, upload=upload)
+    for kind in SONAMES
+    for name, title, upload in (
+        ("upload", f"Host copies from a shared array to {kind}", True),
+        ("download", f"Host copies from {kind} to a shared array", False),
+    )
 ]
 GROUPS = [Group("doubles", "Device transfers, counted on the doubles", ROWS)]

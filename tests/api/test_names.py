@@ -26,7 +26,7 @@ MODULES = {
         group Group Connection Listener Message Pool Request Status Tensor Window RemoteWindow
         Transfer""",
     aio: "listen connect pair Connection Listener Message",
-    memory: "Span DmaBuf RegistrationCache Lease open_domain query",
+    memory: "Span DmaBuf RegistrationCache Lease from_handle open_domain query",
     errors: ERRORS,
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call
@@ -49,7 +49,7 @@ CLASSES = {
     pinwire.Window: "key close",
     pinwire.RemoteWindow: "shape dtype writable read write iread iwrite",
     pinwire.Pool: "get",
-    pinwire.Tensor: "shape dtype strides device nbytes address numpy",
+    pinwire.Tensor: "shape dtype strides device nbytes address handle numpy",
     memory.Span: "address length",
     memory.DmaBuf: "fd offset length base_address",
     memory.RegistrationCache: "acquire lookup insert invalidate flush entries stats close",

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from cuda.bindings import driver as cu
 
+from support.doubles import stalled
+
 # Runs until a word of host memory is set, or for 20 s, so that a failed test frees the GPU.
 SPIN = b"""
 .version 7.0
@@ -109,11 +111,11 @@ class User:
     @contextmanager
     def holding(self, stream):
         """Meanwhile, the work that is queued on the stream does not run."""
-        if os.environ.get("TEST_DEVICES") == "hardware":
-            release = self._spin(stream)
-        else:
-            os.environ["DOUBLE_STALL"] = "1"
-            release = functools.partial(os.environ.pop, "DOUBLE_STALL")
+        if os.environ.get("TEST_DEVICES") != "hardware":
+            with stalled():
+                yield
+            return
+        release = self._spin(stream)
         try:
             yield
         finally:

@@ -6,6 +6,7 @@ A driver does not survive a fork, so the test runner's own process never loads o
 import ctypes
 import functools
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 from support.peers import Child
@@ -43,6 +44,16 @@ class Double:
     def failed(self):
         call = self.library.double_failed()
         return call and call.decode()
+
+
+@contextmanager
+def stalled():
+    """Meanwhile, the work that is queued on a double's streams does not run."""
+    os.environ["DOUBLE_STALL"] = "1"
+    try:
+        yield
+    finally:
+        os.environ["DOUBLE_STALL"] = "0"
 
 
 def checked(function):

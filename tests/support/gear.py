@@ -53,13 +53,13 @@ def holdings(device):
 
 
 @contextmanager
-def counting(*names):
-    """Gives a list that ends up with what the CUDA double has counted, or on hardware zeros."""
-    before = [0 if ON_HARDWARE else double("cuda").count(name) for name in names]
+def counting(*names, device="cuda"):
+    """Gives a list that ends up with what the device's double has counted, or on hardware zeros."""
+    before = [0 if ON_HARDWARE else double(device).count(name) for name in names]
     counts = [0] * len(names)
     yield counts
     if not ON_HARDWARE:
-        counts[:] = [double("cuda").count(name) - n for name, n in zip(names, before, strict=True)]
+        counts[:] = [double(device).count(name) - n for name, n in zip(names, before, strict=True)]
 
 
 @functools.cache

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
-TO_DEVICE, TO_HOST, NON_BLOCKING = 1, 2, 1
+from support.doubles import stalled
+
+TO_DEVICE, TO_HOST, NON_BLOCKING, DISABLE_TIMING = 1, 2, 1, 2
 
 
 @functools.cache
@@ -64,6 +66,25 @@ class User:
 
     def fill_later(self, address, byte, nbytes, stream):
         self.call("hipMemsetAsync", c_void_p(address), byte, c_size_t(nbytes), c_void_p(stream))
+
+    def order(self, first, second):
+        """Makes the second stream wait for the first, as a DLPack producer does."""
+        event = c_void_p()
+        self.call("hipEventCreateWithFlags", byref(event), DISABLE_TIMING)
+        self.call("hipEventRecord", event, c_void_p(first))
+        self.call("hipStreamWaitEvent", c_void_p(second), event, 0)
+        self.call("hipEventDestroy", event)
+
+    def holding(self, stream):
+        """Meanwhile, no queued work runs. This needs the double."""
+        return stalled()
+
+    @contextmanager
+    def capturing(self, stream):
+        """Captures a graph in the global mode, and fails if anything spoiled that."""
+        self.call("hipStreamBeginCapture", c_void_p(stream), 0)
+        yield
+        self.call("hipStreamEndCapture", c_void_p(stream), byref(c_void_p()))
 
     def read_on(self, address, nbytes, stream):
         data = ctypes.create_string_buffer(nbytes)

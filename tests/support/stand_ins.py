@@ -40,7 +40,7 @@ class Wrapper:
         return self.inner.__dlpack_device__()
 
 
-def cupy():
+def cupy(kind="cuda"):
     """The real CuPy, but for the calls that need CUDA's runtime, which cannot use a double.
 
     `module.stream` is the current stream, and `module.allocations` counts what its pool gave.
@@ -52,24 +52,25 @@ def cupy():
 
         def __init__(self, non_blocking):
             super().__init__()
-            self.ptr = gear.user_of("cuda:0").new_stream()
+            self.ptr = gear.user_of(f"{kind}:0").new_stream()
 
     def alloc(nbytes):
         module.allocations += 1
-        return SimpleNamespace(ptr=gear.user_of("cuda:0").allocate(nbytes))
+        return SimpleNamespace(ptr=gear.user_of(f"{kind}:0").allocate(nbytes))
 
     def from_dlpack(tensor):
         number = int(tensor.device[-1])
         memory = module.cuda.UnownedMemory(tensor.address, tensor.nbytes, tensor, number)
         return module.ndarray(tensor.shape, tensor.dtype, module.cuda.MemoryPointer(memory, 0))
 
+    module.cuda.runtime.is_hip = kind == "rocm"
     module.stream = module.allocations = 0
     module.from_dlpack, module.cuda.Stream, module.cuda.alloc = from_dlpack, Stream, alloc
     module.cuda.get_current_stream = lambda number: SimpleNamespace(ptr=module.stream)
     return module
 
 
-def jax(has_gpus=True):
+def jax(has_gpus=True, kind="cuda"):
     class Array(Wrapper):
         spread = 1
         weak_type = False
@@ -95,14 +96,19 @@ def jax(has_gpus=True):
             raise RuntimeError("Unknown backend: 'gpu' requested")
         return [platform]
 
+    def local_devices(backend):
+        if backend != kind:
+            raise RuntimeError(f"Unknown backend {backend}")
+        return [SimpleNamespace(local_hardware_id=number) for number in range(2)]
+
     def zeros(size, dtype, device):
-        return Zeros(pinwire.empty(size, dtype, device=f"cuda:{device.local_hardware_id}"))
+        return Zeros(pinwire.empty(size, dtype, device=f"{kind}:{device.local_hardware_id}"))
 
     return install(
         "jax",
         Array=Array,
         devices=devices,
-        local_devices=lambda backend: [SimpleNamespace(local_hardware_id=n) for n in range(2)],
+        local_devices=local_devices,
         device_put=lambda array, device: (device, array),
         dlpack=Array,
         numpy=SimpleNamespace(zeros=zeros),

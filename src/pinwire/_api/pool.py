@@ -56,6 +56,20 @@ def empty(shape: object, dtype: object = "float32", *, device: object = CPU) -> 
     return array_of(holder, address(wanted), dtype)
 
 
+def from_handle(
+    handle: object, shape: object, dtype: object, *, device: object = "neuron:0"
+) -> object:
+    """Returns a `Tensor` over the start of the application's `nrt_tensor_t`, without a copy.
+
+    The application must not free that tensor until the `Tensor` and its views have been dropped.
+    """
+    dtype = read_dtype(dtype)
+    wanted = cython.declare(Shape)
+    read_shape(address(wanted), shape, cast(cnp.dtype, dtype).itemsize)
+    lengths = tuple([wanted.lengths[axis] for axis in range(wanted.ndim)])
+    return tensor_of(strided.borrow(backend_for(device), handle, lengths, dtype))
+
+
 @cython.final
 @cython.no_gc
 @cython.cclass

@@ -3,6 +3,7 @@ from typing import Any, SupportsIndex, final
 
 import numpy as np
 
+from pinwire._memory.device.tensor import Tensor
 from pinwire._util.deadline import Timeout
 
 MAX_IN_POOL: int
@@ -10,6 +11,13 @@ MAX_IN_POOL: int
 def empty(
     shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32", *, device: Any = "cpu"
 ) -> Any: ...
+def from_handle(
+    handle: Any,
+    shape: SupportsIndex | Iterable[SupportsIndex],
+    dtype: Any,
+    *,
+    device: Any = "neuron:0",
+) -> Tensor: ...
 
 @final
 class Pool:

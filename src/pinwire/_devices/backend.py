@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pinwire._devices.names import Device
+from pinwire._devices.polling import poll
 from pinwire.errors import PinwireError, UnavailableError
 
 if TYPE_CHECKING:
@@ -122,17 +123,15 @@ class Backend(ABC):
         """Waits for the work that is queued now on a stream, numbered as DLPack does.
 
         A `stream` of None stands for all work on the device. The wait ends early with
-        `TimeoutError` or on Ctrl-C, though for None both may be delayed until the work is done.
-        `context` is that of the memory's `Allocation`.
+        `TimeoutError` or on Ctrl-C. `context` is that of the memory's `Allocation`.
         """
-        return
+        event = self.record_event(stream, context)
+        if event is not None and not poll(lambda: event.is_complete(self), timeout):
+            busy = "a stream" if stream is None else f"stream {stream:#x}"
+            raise TimeoutError(f"{busy} of {self.device} is still busy after {timeout} s")
 
     def record_event(self, stream: int | None, context: int = 0) -> "Event | None":
-        """Returns an event for the work that `wait_for_stream` waits for, or None if it is done.
-
-        A back end without events waits for the work here.
-        """
-        self.wait_for_stream(stream, None, context)
+        """Returns an event for the work that `wait_for_stream` waits for, or None if it is done."""
         return None
 
     def new_stream(self) -> int:
@@ -150,6 +149,17 @@ class Backend(ABC):
     def free_memory(self) -> int | None:
         """Returns the free bytes on the device, or None if the driver does not report them."""
         return None
+
+    def borrow(self, handle: int) -> tuple[int, int, object]:
+        """Returns the address and size of the memory behind the application's handle.
+
+        The back end can reach that memory for as long as the third result lives.
+        """
+        raise self._lacks("handles")
+
+    def handle_for(self, address: int, length: int, memory: object) -> tuple[int, object]:
+        """Returns a vendor's handle for a range, and its owner, which keeps `memory` alive."""
+        raise self._lacks("handles")
 
     def new_engine(self) -> "Engine":
         raise self._lacks("engine")
@@ -190,7 +200,7 @@ class Runtime(ABC):
         """Returns the number of the address's device, or None for host memory, pinned or not."""
 
     def is_in_use(self, number: int) -> bool:
-        """Returns whether anything in this process is known to have a context on the device."""
+        """Returns whether anything in this process is known to use the device."""
         return False
 
     @abstractmethod

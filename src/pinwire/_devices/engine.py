@@ -5,7 +5,7 @@ thread may call any method, whatever context is current there, and finds that co
 """
 
 import cython
-from cython import NULL, bint, p_char, p_int, pointer
+from cython import NULL, address, bint, p_char, p_int, pointer
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._devices.engine import Outcome, Release, Rows, outcome_of
 
@@ -80,6 +80,13 @@ class Event:
 
     def query(self, complete: pointer[bint]) -> Outcome:
         """Sets `complete` to whether the work has ended, without waiting."""
+
+    def is_complete(self, backend: object) -> bool:
+        complete: bint = False
+        outcome = self.query(address(complete))
+        if outcome.code:
+            raise backend.error(outcome.call.decode(), outcome.code)
+        return complete
 
 
 @cython.cclass

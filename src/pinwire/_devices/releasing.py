@@ -1,4 +1,4 @@
-"""Releases mappings and pins on a helper thread, which runs only while there are any to release.
+"""Releases memory, mappings and pins on a helper thread, which runs only while it has work.
 
 Such a driver call may wait for all the work on the device. On the progress thread it would stall
 every connection of the process, even those that carry only host arrays.

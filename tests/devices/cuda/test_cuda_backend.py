@@ -224,3 +224,16 @@ def test_dmabuf_is_optional(variant, no_dmabuf):
     assert not domain.caps.dmabuf
     with pytest.raises(UnavailableError, match="no dma-buf export"):
         domain.register(domain.allocate(9)).export_dmabuf()
+
+
+@isolated
+def test_a_timeout_ends_a_wait_for_the_whole_device_on_an_old_driver():
+    Double("cuda", "cuda-old")
+    backend, user = backend_for("cuda"), User()
+    address, stream = user.allocate(4), user.new_stream()
+    with user.holding(stream):
+        user.fill_later(address, 7, 4, stream)
+        with pytest.raises(TimeoutError):
+            backend.wait_for_stream(None, 0.02)
+    backend.wait_for_stream(None, None)
+    assert user.read(address, 4) == bytes([7] * 4)

@@ -104,7 +104,7 @@ def test_an_old_library_cannot_write_by_address():
 
 @isolated
 def test_a_failure_stops_the_rows():
-    double, engine = Double("neuron"), Engine()
+    double, engine = Double("neuron", "neuron-no-dmabuf"), Engine()  # which has no batches
     address, _owner = engine.backend.allocate(100)
     double.fail("nrt_tensor_write", 11, nth=3)
     with pytest.raises(MemoryError, match=r"nrt_tensor_write .*NRT_FAIL_HOST_MEM_ALLOC"):

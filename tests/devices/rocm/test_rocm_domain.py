@@ -12,6 +12,7 @@ from support.peers import Child
 from support.rocm_user import User
 
 import pinwire
+from pinwire._devices import releasing
 from pinwire._memory.device.backends import backend_for, runtime_for
 from pinwire._memory.rcache import monitor
 from pinwire.memory import open_domain, query
@@ -50,6 +51,7 @@ def test_copies_in_every_direction_and_layout():
     domain.copy(back[::2], other)
     assert back[::2].tobytes() == data[::-1].tobytes() and not back[1::2].any()
     del first, second, other
+    releasing.settle()
     assert double.count("allocations") == 0
 
 

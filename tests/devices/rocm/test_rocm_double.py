@@ -23,7 +23,7 @@ class Rig:
             self.agents.cpus[0],
         )
         self.memory, self.host = self.user.allocate(64), ctypes.create_string_buffer(64)
-        self.signal = self.hsa.get("hsa_signal_create", c_uint64, 1, 0, None)
+        self.signal = self.hsa.get("hsa_amd_signal_create", c_uint64, 1, 0, None, 0)
 
     def status(self, name, *args):
         return self.hsa.functions[name](*args)

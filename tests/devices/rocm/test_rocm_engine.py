@@ -24,7 +24,7 @@ def test_the_bounce_buffer_is_copied_later_and_other_host_memory_at_once(same):
     engine.bounced[-100:] = DATA[:100]
     engine.copy(UPLOAD, address, engine.bounce + BOUNCE_SIZE - 100, 100)
     engine.copy(UPLOAD, address + 100, HOST + 100, 100)
-    assert (double.count("queued"), double.count("hsa_memory_copy")) == (1, 1)
+    assert (double.count("copies"), double.count("hsa_memory_copy")) == (1, 1)
     engine.finish()
     assert user.read(address, 200) == engine.read(address, 200) == DATA[:200].tobytes()
     assert (double.count("uploaded"), double.count("downloaded")) == (200, 200)
@@ -61,9 +61,13 @@ def test_a_run_may_span_allocations_but_not_leave_them():
     assert double.count("queued") == 0
 
 
+@pytest.mark.parametrize(
+    ("variant", "switches", "calls"),
+    [("", {}, 20), ("", {"no_lists": 1}, 20_480), ("rocm-no-dmabuf", {}, 20_480)],
+)
 @isolated
-def test_many_copies_wait_seldom_and_then_create_nothing():
-    double, engine, user = Double("rocm"), Engine(), User()
+def test_many_copies_wait_once_and_take_none_of_the_drivers_events(variant, switches, calls):
+    double, engine, user = Double("rocm", variant, **switches), Engine(), User()
     source, target = user.allocate(20_480), user.allocate(20_480)
     data = np.random.default_rng(3).bytes(20_480)
     user.write(source, data)
@@ -71,29 +75,34 @@ def test_many_copies_wait_seldom_and_then_create_nothing():
         engine.copy(WITHIN, target + 20_479, source, 1, 20_480, -1, 1)
         engine.finish()
     assert user.read(target, 20_480) == data[::-1]
-    assert (double.count("syncs"), double.count("hsa_signal_create")) == (2 * 20, 1024)
+    counts = [double.count(name) for name in ("syncs", "hsa_amd_signal_create", "driver_events")]
+    assert counts == [2, calls, 0]
 
 
-@pytest.mark.parametrize("divided", ["source", "target"])
+@pytest.mark.parametrize("no_sdma", [0, 1])
+@pytest.mark.parametrize(("offset", "step", "suits"), [(0, 8, 1), (1, 8, 0), (0, 6, 0)])
 @isolated
-def test_copies_that_lie_end_to_end_are_joined_within_their_allocations(divided):
-    double, engine, user = Double("rocm"), Engine(), User()
-    low, high, whole = user.allocate(4096), user.allocate(4096), user.allocate(8192)
-    source, target = (low, whole) if divided == "source" else (whole, low)
-    engine.copy(UPLOAD, source, HOST, 8192)
-    before = double.count("syncs")
-    for offset in range(0, 8192, 2):
-        engine.copy(WITHIN, target + offset, source + offset, 2)
-    engine.finish()
-    assert (double.count("hsa_amd_memory_async_copy"), double.count("syncs") - before) == (2, 1)
-    halves = user.read(target, 4096) + user.read(target + 4096, 4096)
-    assert high == low + 4096 and halves == DATA.tobytes()
+def test_aligned_rows_take_one_call(offset, step, suits, no_sdma):
+    double, engine, user = Double("rocm", no_sdma=no_sdma), Engine(), User()
+    first, second = user.allocate(8192), user.allocate(8192)
+    engine.bounced[:4000] = DATA[:4000]
+    for direction, target, source, steps in [
+        (UPLOAD, first + offset, engine.bounce, (step, 4)),
+        (WITHIN, second, first + offset, (8, step)),
+        (DOWNLOAD, engine.bounce + 4000 + offset, second, (step, 8)),
+    ]:
+        engine.copy(direction, target, source, 3, 1000, *steps)
+        engine.finish()
+    found = engine.bounced[4000 + offset :][: 1000 * step].reshape(-1, step)
+    assert np.array_equal(found[:, :3], DATA[:4000].reshape(-1, 4)[:, :3])
+    assert double.count("hsa_amd_memory_async_copy_rect") == suits * (1 if no_sdma else 3)
+    assert double.count("hsa_amd_memory_async_batch_copy") == (0 if suits > no_sdma else 3)
 
 
 @pytest.mark.parametrize("nth", [1, 2])
 @isolated
 def test_a_copy_that_was_kept_back_reports_its_failure_and_leaves_nothing(nth):
-    double, engine, user = Double("rocm"), Engine(), User()
+    double, engine, user = Double("rocm", no_lists=True), Engine(), User()
     source, target = user.allocate(100), user.allocate(100)
     double.fail("hsa_amd_memory_async_copy", 0x1000, nth=nth)
     with pytest.raises(PinwireError, match="hsa_amd_memory_async_copy failed"):
@@ -106,7 +115,7 @@ def test_a_copy_that_was_kept_back_reports_its_failure_and_leaves_nothing(nth):
 
 @isolated
 def test_no_copy_outlasts_a_failure():
-    double, engine, user = Double("rocm"), Engine(), User()
+    double, engine, user = Double("rocm", "rocm-no-dmabuf"), Engine(), User()
     source, target = user.allocate(100), user.allocate(100)
     engine.copy(WITHIN, target, source, 1, 10, 2, 2)
     double.fail("hsa_signal_wait_scacquire", 1, nth=5)

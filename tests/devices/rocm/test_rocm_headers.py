@@ -9,7 +9,7 @@ import pytest
 from support.doubles import FOLDER
 from support.peers import PATIENCE
 
-from pinwire._devices.rocm import hip, hsa
+from pinwire._devices.rocm import calls, hip, hsa, streams
 
 ROOT = Path(__file__).parents[3]
 DEBIAN = FOLDER.parent / "rocm/usr/include"
@@ -17,7 +17,8 @@ NEWER = FOLDER.parent / "rocm/newer/triton/backends/amd/include"
 HSA = "#include <hsa/hsa.h>\n#include <hsa/hsa_ext_amd.h>\n"
 HIP = "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h>\n"
 PXD = (ROOT / "src/pinwire/_devices/rocm/calls.pxd").read_text()
-FOUR_BYTES = ("int", "uint32_t")
+HIP_PXD = (ROOT / "src/pinwire/_devices/rocm/streams.pxd").read_text()
+FOUR_BYTES = ("int", "unsigned", "uint32_t")
 
 
 def compile_c(source, folder, flag="-fsyntax-only"):
@@ -57,6 +58,17 @@ def signature_checks(signatures, includes, folder):
     return checks
 
 
+def compiled_calls(pxd, prefix=""):
+    return {
+        prefix + name: [result, *filter(None, map(str.strip, listed.split(",")))]
+        for result, name, listed in re.findall(r"(?m)^    (\w+) \(\*(\w+)\)\(([^)]*)\)", pxd)
+    }
+
+
+def compiled_constants(pxd):
+    return dict(re.findall(r"(?m)^    ([A-Z_]+) = (\w+)", pxd))
+
+
 def constants(module):
     return {
         name: value
@@ -67,18 +79,18 @@ def constants(module):
 
 @pytest.mark.parametrize("folder", [DEBIAN, NEWER], ids=["debian", "newer"])
 def test_the_hsa_bindings(folder):
-    values, signatures = constants(hsa), hsa.REQUIRED | (hsa.DMABUF if folder == NEWER else {})
+    values = constants(hsa) | compiled_constants(PXD)
+    signatures = hsa.REQUIRED | (hsa.DMABUF if folder == NEWER else {})
     if folder == DEBIAN:
         del values["AMD_SYSTEM_INFO_DMABUF_SUPPORTED"], values["EXT_POINTER_TYPE_RESERVED_ADDR"]
-    pairs = [*values.items(), *re.findall(r"(?m)^    ([A-Z_]+) = (\w+)", PXD)]
+        del values["EXT_POINTER_TYPE_HSA_VMEM"]
+    pairs = [*values.items(), *(pair for pair in constants(hsa).items() if pair[0] in values)]
     source = HSA + "".join(holds(f"(int)HSA_{name} == {value}") for name, value in pairs)
     source += signature_checks(signatures, HSA, folder)
 
-    compiled = {
-        f"hsa_{name}": [result, *map(str.strip, listed.split(","))]
-        for result, name, listed in re.findall(r"ctypedef (\w+) \(\*([a-z_]+)\)\(([^)]*)\)", PXD)
-    }
-    assert len(compiled) == PXD.count("ctypedef") - 1 and len(pairs) > len(values) >= 20
+    compiled = compiled_calls(PXD, "hsa_")
+    assert tuple(compiled) == calls.CALLS and len(values) > len(constants(hsa)) >= 20
+    del compiled[hsa.BATCH_COPY]  # which is newer than both sets of headers
     source += signature_checks(compiled, HSA, folder)
 
     fields = re.findall(r"    (.*)\n", re.search(r"PointerInfo:\n((?: .*\n)+)", PXD)[1])
@@ -94,11 +106,14 @@ def test_the_hsa_bindings(folder):
 
 def test_the_hip_bindings():
     source = HIP + signature_checks(hip.REQUIRED, HIP, DEBIAN)
-    for name, value in constants(hip).items():
+    assert tuple(compiled_calls(HIP_PXD)) == streams.CALLS
+    source += signature_checks(compiled_calls(HIP_PXD), HIP, DEBIAN)
+    for name, value in (constants(hip) | compiled_constants(HIP_PXD)).items():
         source += holds(f"hip{name.title().replace('_', '')} == {value}")
     compile_c(source, DEBIAN)
 
 
 def test_the_doubles_newer_declarations():
     same = holds("SYSTEM_INFO_DMABUF_SUPPORTED == HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED")
+    same += holds("POINTER_TYPE_VMEM == HSA_EXT_POINTER_TYPE_HSA_VMEM")
     compile_c(f'#include "rocm/state.h"\n{same}', NEWER)

@@ -18,6 +18,7 @@ from support.rocm_engine import UPLOAD, Engine
 from support.rocm_user import User
 
 from pinwire import PinwireError, UnavailableError
+from pinwire._devices import releasing
 from pinwire._devices.rocm import hsa
 from pinwire._devices.rocm.runtime import load
 from pinwire.memory import open_domain
@@ -151,6 +152,14 @@ def use_everything(stream):
         assert engine.read(tensor.address, 4) == bytes([7, 1, 7, 3])
 
 
+# These only release something or are tried twice, so their failure need not reach the caller.
+HARMLESS = (
+    *("hsa_signal_destroy", "hsa_amd_memory_unlock", "hipEventDestroy", "hipFree"),
+    *("hipThreadExchangeStreamCaptureMode", "hipGetLastError", "hsa_amd_pointer_info"),
+    *("hsa_amd_signal_create", "hsa_amd_memory_async_batch_copy"),  # a batch is then split up
+)
+
+
 @isolated
 def test_a_failure_of_each_call_in_use():
     double, hit, warnings = Double("rocm"), set(), []
@@ -159,6 +168,7 @@ def test_a_failure_of_each_call_in_use():
     sys.unraisablehook = lambda failure: warnings.append(str(failure.exc_value))
     gc.freeze()
     use_everything(stream)
+    releasing.settle()
     for nth in itertools.count(1):
         warnings.clear()
         double.fail(None, 0x1004, nth)
@@ -169,13 +179,14 @@ def test_a_failure_of_each_call_in_use():
         else:
             told = ""
         gc.collect()
+        releasing.settle()
         if not (call := double.failed()):
             break
         hit.add(call)
         told += "".join(each if isinstance(each, str) else each.getMessage() for each in warnings)
         if call.endswith(("scacquire", "screlease")):
             assert "signal reported an error" in told
-        elif call not in ("hsa_signal_destroy", "hsa_amd_memory_unlock"):  # an engine's own end
+        elif told or call not in HARMLESS:
             assert call in told
         assert not any(map(double.count, GAUGES)), call
     assert {"hsa_amd_memory_async_copy", "hsa_amd_ipc_memory_create", "hipEventQuery"} <= hit

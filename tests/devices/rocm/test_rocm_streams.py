@@ -5,8 +5,10 @@ import shutil
 import signal
 
 import pytest
-from support.doubles import FOLDER, Double, isolated
+from support.doubles import FOLDER, Double, isolated, stalled
+from support.peers import PATIENCE, eventually
 from support.rocm_user import User
+from support.stage import within
 
 from pinwire import PinwireError, UnavailableError
 from pinwire._devices.rocm.hip import match_devices
@@ -59,7 +61,7 @@ def test_waits_for_the_named_stream_alone():
 
 @isolated
 def test_a_timeout_or_ctrl_c_ends_the_wait():
-    double, backend, user = Double("rocm", stuck_streams=True), backend_for("rocm:0"), User()
+    double, backend, user = Double("rocm", stall=True), backend_for("rocm:0"), User()
     filled_later(user, stream := user.new_stream())
     for timeout in (0, 0.02):
         with pytest.raises(TimeoutError):
@@ -72,14 +74,46 @@ def test_a_timeout_or_ctrl_c_ends_the_wait():
 
 
 @isolated
+def test_a_stream_that_is_being_captured_is_refused_without_harm():
+    Double("rocm")
+    backend, user = backend_for("rocm:0"), User()
+    with user.capturing(stream := user.new_stream()), pytest.raises(PinwireError, match="captur"):
+        backend.wait_for_stream(stream, 1)
+
+
+@isolated
+def test_dropping_memory_does_not_wait_for_a_busy_device():
+    double, backend = Double("rocm"), backend_for("rocm:0")
+    blocks = [backend.allocate(4)]  # from HSA, and the next from HIP
+    user = User()
+    blocks.append(backend.allocate(4))
+    with stalled():
+        for block in blocks:
+            user.fill_later(block[0], 0, 4, user.new_stream())
+        with within(5):
+            del block, blocks
+        assert double.count("allocations") == 2
+    assert eventually(lambda: not double.count("allocations"), PATIENCE)
+
+
+@isolated
+def test_another_gpu_can_use_what_was_allocated():
+    Double("rocm")
+    other = User(1)
+    address, _owner = backend_for("rocm:0").allocate(4)
+    other.fill_later(address, ord("n"), 4, 0)
+    assert other.read(address, 4) == b"nnnn"
+
+
+@isolated
 def test_wrong_streams():
     Double("rocm")
     backend, foreign = backend_for("rocm:0"), User(1).new_stream()
     for stream in (1, 2, -2, 2**64):
         with pytest.raises(ValueError, match="not a stream"):
             backend.wait_for_stream(stream, 1)
-    for stream in (foreign, 12345):
-        with pytest.raises(PinwireError, match="hipEventRecord failed: no such handle"):
+    for stream, call in ((foreign, "hipEventRecord"), (12345, "hipStreamIsCapturing")):
+        with pytest.raises(PinwireError, match=f"{call} failed: no such handle"):
             backend.wait_for_stream(stream, 1)
 
 

@@ -145,14 +145,14 @@ def test_a_stuck_stream_ends_by_timeout_or_ctrl_c(duet, device):
         array = Producer(
             device, address, LARGE, pending=lambda s: user.fill_later(address, 1, 9, s)
         )
-        double(device).set(stall=1, stuck_streams=1)
+        double(device).set(stall=1)
         for call in (conn.send, conn.recv_into):
             with pytest.raises(TimeoutError, match="stream"), within(5):
                 call(array, timeout=0.02)
             with pytest.raises(KeyboardInterrupt):
                 interrupt_soon()
                 call(array)
-        double(device).set(stall=0, stuck_streams=0)
+        double(device).set(stall=0)
         conn.recv_into(array, timeout=PATIENCE)
         assert user.read(address, LARGE) == pattern(LARGE).tobytes()
         array.shape = (9,)

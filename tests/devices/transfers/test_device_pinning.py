@@ -13,12 +13,15 @@ from support.stage import MIB, pattern
 import pinwire
 from pinwire._memory.host.allocation import trim
 
-GPU, SIZE = "cuda:0", 6 * MIB + 5
+SIZE = 6 * MIB + 5
+PIN = {"cuda:0": "cuMemHostRegister_v2", "rocm:0": "hsa_amd_memory_lock"}
+only_cuda = pytest.mark.parametrize("gpu", ["cuda:0"], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def gpu():
-    need(GPU)
+@pytest.fixture(params=gear.GPUS)
+def gpu(request):
+    need(request.param)
+    return request.param
 
 
 def shared_copy(data):
@@ -27,7 +30,12 @@ def shared_copy(data):
     return array
 
 
-def test_uploads_from_a_shared_array_pin_it_once(duet):
+def prepare(conn, target):
+    """Makes the connection pin its bounce buffer, so that later pins are those of arrays."""
+    assert conn.irecv_into(target, tag=98).cancel()
+
+
+def test_uploads_from_a_shared_array_pin_it_once(duet, gpu):
     def sender(conn):
         source = pinwire.empty(SIZE, "u1")
         for seed in range(3):
@@ -35,9 +43,10 @@ def test_uploads_from_a_shared_array_pin_it_once(duet):
             conn.send(source)
 
     def receiver(conn):
-        target = tensor(np.zeros(SIZE, np.uint8), GPU)
+        target = tensor(np.zeros(SIZE, np.uint8), gpu)
+        prepare(conn, target)
         for seed in range(3):
-            with counting("in_place", "cuMemHostRegister_v2") as counts:
+            with counting("in_place", PIN[gpu], device=gpu) as counts:
                 assert conn.recv_into(target).path == "mapped"
             assert gear.ON_HARDWARE or counts == [SIZE, seed == 0]
             assert holds(target, pattern(SIZE, seed))
@@ -46,17 +55,17 @@ def test_uploads_from_a_shared_array_pin_it_once(duet):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_receiver_that_uses_the_gpu_downloads_by_itself(duet, shared):
+def test_a_receiver_that_uses_the_gpu_downloads_by_itself(duet, gpu, shared):
     def sender(conn):
         for seed in range(3):
-            conn.send(tensor(pattern(SIZE, seed), GPU))
+            conn.send(tensor(pattern(SIZE, seed), gpu))
 
     def receiver(conn):
-        user_of(GPU)
+        user_of(gpu)
         whole = (pinwire.empty if shared else np.empty)(SIZE + 2, "u1")
         for seed in range(3):
             whole[:] = 0
-            with counting("in_place") as counts:
+            with counting("in_place", device=gpu) as counts:
                 path = conn.recv_into(whole[1:-1]).path
             assert path == ("device-ipc" if seed else "bounce")
             assert gear.ON_HARDWARE or counts == [SIZE * shared * bool(seed)]
@@ -66,22 +75,23 @@ def test_a_receiver_that_uses_the_gpu_downloads_by_itself(duet, shared):
 
 
 @on_doubles
-def test_a_receiver_that_does_not_use_the_gpu_gets_no_context(duet):
+@only_cuda
+def test_a_receiver_that_does_not_use_the_gpu_gets_no_context(duet, gpu):
     def sender(conn):
         for _ in range(3):
-            conn.send(tensor(pattern(SIZE), GPU))
+            conn.send(tensor(pattern(SIZE), gpu))
 
     def receiver(conn):
         target = pinwire.empty(SIZE, "u1")
         for _ in range(3):
             assert conn.recv_into(target).path == "bounce"
         assert holds(target, pattern(SIZE))
-        assert not double(GPU).count("cuDevicePrimaryCtxRetain")
+        assert not double(gpu).count("cuDevicePrimaryCtxRetain")
 
     duet(sender, receiver)
 
 
-def test_pages_that_were_given_back_are_pinned_anew(duet):
+def test_pages_that_were_given_back_are_pinned_anew(duet, gpu):
     def sender(conn):
         for seed in range(4):
             source = shared_copy(pattern(SIZE, seed))
@@ -91,9 +101,10 @@ def test_pages_that_were_given_back_are_pinned_anew(duet):
             trim()
 
     def receiver(conn):
-        target = tensor(np.zeros(SIZE, np.uint8), GPU)
+        target = tensor(np.zeros(SIZE, np.uint8), gpu)
+        prepare(conn, target)
         for seed in range(4):
-            with counting("cuMemHostRegister_v2") as pins:
+            with counting(PIN[gpu], device=gpu) as pins:
                 conn.recv_into(target)
             assert gear.ON_HARDWARE or pins == [1]
             assert holds(target, pattern(SIZE, seed))
@@ -102,11 +113,12 @@ def test_pages_that_were_given_back_are_pinned_anew(duet):
     duet(sender, receiver)
 
 
-def test_the_application_can_still_pin_and_copy_its_shared_array(looped):
+@only_cuda
+def test_the_application_can_still_pin_and_copy_its_shared_array(looped, gpu):
     @looped
     def _(carry):
-        user, array = user_of(GPU), shared_copy(pattern(SIZE))
-        target = tensor(np.zeros(SIZE, np.uint8), GPU)
+        user, array = user_of(gpu), shared_copy(pattern(SIZE))
+        target = tensor(np.zeros(SIZE, np.uint8), gpu)
         carry(array, target)
         user.pin(array.ctypes.data, SIZE)
         array[:] = pattern(SIZE, 1)
@@ -116,33 +128,35 @@ def test_the_application_can_still_pin_and_copy_its_shared_array(looped):
 
 
 @on_doubles
-def test_a_refused_pin_is_not_tried_again_and_pins_go_with_the_sender(duet):
+def test_a_refused_pin_is_not_tried_again_and_pins_go_with_the_sender(duet, gpu):
     def sender(conn):
         refused, pinned = shared_copy(pattern(SIZE)), shared_copy(pattern(SIZE, 1))
         for array in (refused, refused, pinned):
             conn.send(array)
 
     def receiver(conn):
-        target = tensor(np.zeros(SIZE, np.uint8), GPU)
-        before = gear.holdings(GPU)["pins"]
-        double(GPU).fail("cuMemHostRegister_v2", 2)
+        target = tensor(np.zeros(SIZE, np.uint8), gpu)
+        before = gear.holdings(gpu)["pins"]
+        prepare(conn, target)
+        tried = double(gpu).count(PIN[gpu])
+        double(gpu).fail(PIN[gpu], 2)
         for seed in (0, 0, 1):
             conn.recv_into(target)
             assert holds(target, pattern(SIZE, seed))
-        assert double(GPU).count("cuMemHostRegister_v2") == 2
+        assert double(gpu).count(PIN[gpu]) == tried + 2
         conn.close()
         gc.collect()
-        assert eventually(lambda: gear.holdings(GPU)["pins"] == before, PATIENCE)
+        assert eventually(lambda: gear.holdings(gpu)["pins"] == before, PATIENCE)
 
     duet(sender, receiver)
 
 
-def test_a_domain_pins_host_memory_and_copies_both_ways(solo):
+def test_a_domain_pins_host_memory_and_copies_both_ways(solo, gpu):
     @solo
     def _():
         host = np.frombuffer(mmap.mmap(-1, SIZE), np.uint8)
-        with pinwire.memory.open_domain(GPU) as domain, domain.register(host):
-            domain.copy(host, tensor(pattern(SIZE), GPU))
+        with pinwire.memory.open_domain(gpu) as domain, domain.register(host):
+            domain.copy(host, tensor(pattern(SIZE), gpu))
             assert holds(host, pattern(SIZE))
             memory = domain.allocate(SIZE)
             domain.copy(memory, host)

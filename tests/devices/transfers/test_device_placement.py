@@ -25,6 +25,7 @@ from support.peers import PATIENCE
 from support.stage import MIB, Flag, pattern
 
 import pinwire
+from pinwire._devices import releasing
 from pinwire._memory.device import allocators, recv_pool
 
 
@@ -72,16 +73,20 @@ def test_devices_are_matched_by_identity_and_not_by_number(duet, kind, seen, goa
 
 @on_doubles
 @pytest.mark.parametrize("denied", [0, 1])
-def test_a_gpu_that_the_receiver_cannot_list_is_tried_once(duet, denied):
+@pytest.mark.parametrize(
+    ("kind", "call"), [("cuda", "cuIpcOpenMemHandle_v2"), ("rocm", "hsa_amd_ipc_memory_attach")]
+)
+def test_a_gpu_that_the_receiver_cannot_list_is_tried_once(duet, kind, call, denied):
     def receiver(conn):
         for _ in range(3):
             request = conn.irecv()
             assert holds(request.wait(PATIENCE), pattern(4 * MIB))
             assert request.status.path == ("bounce" if denied else "device-ipc")
-        assert double("cuda").count("cuIpcOpenMemHandle_v2") == (1 if denied else 3)
+        # ROCm's refusal reads as a shortage, after which the first open is repeated.
+        assert double(kind).count(call) == (1 + (kind == "rocm") if denied else 3)
 
     hidden = {"first_device": 2, "no_peer_access": denied}
-    duet(sends("cuda:0", *[4 * MIB] * 3), receiver, ({}, hidden))
+    duet(sends(f"{kind}:0", *[4 * MIB] * 3), receiver, ({}, hidden))
 
 
 @on_doubles
@@ -232,6 +237,7 @@ def test_a_kernel_on_dropped_memory_does_not_reach_the_next_array(duet, device, 
         address = old.address
         user.fill_later(address, 0, size, stream)
         del old
+        releasing.settle()
         got = conn.recv()
         assert got.address == address != neighbour.address
         assert holds(got, pattern(size))

@@ -208,12 +208,15 @@ def test_pytorch_tensors_follow_the_current_stream_and_keep_their_kind(looped, d
 
 @on_doubles
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_pytorch_tensors_come_from_its_allocator_and_need_no_wait_for_the_device(looped, size):
+@pytest.mark.parametrize("device", GPUS)
+def test_pytorch_tensors_come_from_its_allocator_and_need_no_wait_for_the_device(
+    looped, device, size
+):
     @looped
     def _(carry):
-        torch, user, data = stand_ins.torch("cuda"), user_of("cuda:0"), pattern(size)
-        source, torch.stream = torch.Tensor(tensor(data, "cuda:0")), user.new_stream()
-        with counting("device_waits") as waits:
+        torch, user, data = stand_ins.torch(gear.kind_of(device)), user_of(device), pattern(size)
+        source, torch.stream = torch.Tensor(tensor(data, device)), user.new_stream()
+        with counting("device_waits", device=device) as waits:
             got = carry(source)
             carry(source, got)
         assert (got.streams, waits) == ([torch.stream, 0], [0])
@@ -225,17 +228,18 @@ def test_pytorch_tensors_come_from_its_allocator_and_need_no_wait_for_the_device
 
 @on_doubles
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_cupy_arrays_follow_the_current_stream_and_keep_their_kind(looped, size):
+@pytest.mark.parametrize("device", GPUS)
+def test_cupy_arrays_follow_the_current_stream_and_keep_their_kind(looped, device, size):
     @looped
     def _(carry):
-        cupy, user, data = stand_ins.cupy(), user_of("cuda:0"), pattern(size)
-        memory, cupy.stream = tensor(data, "cuda:0"), user.new_stream()
+        cupy, user, data = stand_ins.cupy(gear.kind_of(device)), user_of(device), pattern(size)
+        memory, cupy.stream = tensor(data, device), user.new_stream()
         source = cupy.from_dlpack(memory)
         for sent in (source[::-1], {"a": source[::-1]}):
             got = carry(sent, device="cpu")
             assert holds(got["a"] if type(sent) is dict else got, data[::-1])
         user.fill_later(memory.address, 7, size, cupy.stream)
-        with counting("device_waits") as waits:
+        with counting("device_waits", device=device) as waits:
             got = carry(source)
         assert (type(got), cupy.allocations, waits) == (cupy.ndarray, 1, [0])
         assert user.read(got.data.ptr, size) == bytes([7]) * size
@@ -246,13 +250,15 @@ def test_cupy_arrays_follow_the_current_stream_and_keep_their_kind(looped, size)
 
 @on_doubles
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_jax_arrays_keep_their_kind(looped, size):
+@pytest.mark.parametrize("device", ["cuda:1", "rocm:1"])
+def test_jax_arrays_keep_their_kind(looped, device, size):
     @looped
     def _(carry):
-        jax, data = stand_ins.jax(), pattern(size)
-        source = jax.Array(tensor(data, "cuda:1"))
+        user_of(device)
+        jax, data = stand_ins.jax(kind=gear.kind_of(device)), pattern(size)
+        source = jax.Array(tensor(data, device))
         got = carry(source)
-        assert (type(got), got.inner.device, holds(got.inner, data)) == (jax.Array, "cuda:1", True)
+        assert (type(got), got.inner.device, holds(got.inner, data)) == (jax.Array, device, True)
         with pytest.raises(ValueError, match="read-only"):
             carry(data, source)
         source.spread = 2

@@ -64,6 +64,37 @@ int nrt_tensor_copy(const Tensor *source, size_t from, Tensor *target, size_t to
 #endif
 
 #if DMABUF_FORMS
+typedef struct {
+    const Tensor *tensor;
+    const struct op {
+        uint64_t offset, size;
+        void *buffer;
+    } *ops;
+    uint32_t count;
+} Batch;
+
+static int copy_batches(const char *call, const Batch *batches, uint64_t count, bool writes) {
+    int status = enter(call);
+    for (const Batch *batch = batches; batch < batches + count && !status; batch++)
+        for (const struct op *op = batch->ops; op < batch->ops + batch->count; op++) {
+            if ((status = check(call, batch->tensor, op->offset, op->size)))
+                break;
+            void *bytes = batch->tensor->bytes + op->offset;
+            scramble(writes ? bytes : op->buffer, writes ? op->buffer : bytes, op->size);
+            double_add("copies", 1);
+            double_add(writes ? "uploaded" : "downloaded", op->size);
+        }
+    return leave(status);
+}
+
+int nrt_tensor_read_batch(const Batch *batches, uint64_t count, bool unsafe) {
+    return unsafe ? INVALID : copy_batches(__func__, batches, count, false);
+}
+
+int nrt_tensor_write_batch(const Batch *batches, uint64_t count, bool unsafe) {
+    return unsafe ? INVALID : copy_batches(__func__, batches, count, true);
+}
+
 int nrt_memcpy_to_device(void *target, const void *source, size_t size) {
     int status = enter(__func__);
     if (status)

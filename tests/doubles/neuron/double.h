@@ -10,12 +10,14 @@
 enum { SUCCESS, FAILURE, INVALID, INVALID_HANDLE, RESOURCE, UNINITIALIZED = 13, CLOSED };
 
 /* A tensor's address faults; its bytes lie elsewhere. */
-typedef struct {
+typedef struct tensor {
     uint64_t mark; /* not a pointer, so that a handle is told from the address of one */
     uintptr_t address;
     size_t size;
     unsigned char *bytes;
     int core; /* -1 for the host */
+    struct tensor *whole; /* for a slice */
+    int slices;
 } Tensor;
 
 #pragma GCC visibility push(hidden)

@@ -58,7 +58,7 @@ int nrt_tensor_allocate(int placement, int core, size_t size, const char *name, 
         munmap(address, size);
         return leave(RESOURCE);
     }
-    *tensor = (Tensor){MARK, (uintptr_t)address, size, bytes, core};
+    *tensor = (Tensor){MARK, (uintptr_t)address, size, bytes, core, NULL, 0};
     if (!tsearch(tensor, &by_address, order_ranges) || !tsearch(tensor, &by_handle, order_handles))
         abort();
     if (on_device)
@@ -69,12 +69,36 @@ int nrt_tensor_allocate(int placement, int core, size_t size, const char *name, 
     return leave(SUCCESS);
 }
 
+int nrt_tensor_allocate_slice(Tensor *whole, size_t offset, size_t size, const char *name,
+                              Tensor **result) {
+    (void)name;
+    int status = enter(__func__);
+    if (status)
+        return leave(status);
+    if (!is_live(whole, __func__) || offset > whole->size || size > whole->size - offset)
+        return leave(INVALID);
+    Tensor *slice = *result = malloc(sizeof *slice);
+    *slice = (Tensor){MARK, whole->address + offset, size, whole->bytes + offset, whole->core, whole, 0};
+    whole->slices++;
+    tsearch(slice, &by_handle, order_handles);
+    double_add("handles", 1);
+    return leave(SUCCESS);
+}
+
 /* It cannot report a failure, so an injected one is ignored. The handle is left dangling. */
 void nrt_tensor_free(Tensor **handle) {
     enter(__func__);
     if ((uintptr_t)*handle == MARK) {
         double_violation("nrt_tensor_free was given a handle, not the address of one");
-    } else if (is_live(*handle, __func__)) {
+    } else if (!is_live(*handle, __func__)) {
+    } else if ((*handle)->slices) {
+        double_violation("a tensor is freed before its slices");
+    } else if ((*handle)->whole) {
+        tdelete(*handle, &by_handle, order_handles);
+        (*handle)->whole->slices--;
+        double_add("handles", -1);
+        free(*handle);
+    } else {
         Tensor *tensor = *handle;
         tdelete(tensor, &by_address, order_ranges);
         tdelete(tensor, &by_handle, order_handles);

@@ -2,6 +2,7 @@
 #include <hip/hip_runtime_api.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "state.h"
 
@@ -10,6 +11,8 @@ struct fill {
     void *address;
     size_t size;
     int byte;
+    hipStream_t awaited; /* if this is a wait for another stream instead */
+    long position;
 };
 
 struct ihipStream_t {
@@ -29,6 +32,9 @@ struct ihipEvent_t {
 static hipStream_t streams, null_streams[16];
 static __thread int ordinal;
 static __thread hipError_t last_error;
+static __thread hipStreamCaptureMode own_mode = hipStreamCaptureModeGlobal;
+static hipStream_t captured; /* in the global mode; nothing is recorded */
+static bool spoiled;
 static int hidden; /* HIP skips this many devices, as under HIP_VISIBLE_DEVICES */
 
 static hipStream_t new_stream(int device, bool blocking) {
@@ -61,10 +67,30 @@ static hipError_t resolve(hipStream_t *stream) {
     return hipErrorInvalidHandle;
 }
 
+static hipError_t spoil_capture(void) {
+    spoiled |= captured != NULL;
+    return captured ? hipErrorStreamCaptureUnsupported : hipSuccess;
+}
+
+static hipError_t check_capture(void) {
+    return own_mode == hipStreamCaptureModeRelaxed ? hipSuccess : spoil_capture();
+}
+
+static void enqueue(hipStream_t stream, struct fill given) {
+    struct fill *fill = memcpy(malloc(sizeof given), &given, sizeof given);
+    *(stream->first ? &stream->last->next : &stream->first) = fill;
+    stream->last = fill;
+    stream->queued++;
+}
+
 static void run(hipStream_t stream, long position) {
     for (struct fill *fill; stream->done < position; stream->done++, free(fill)) {
         fill = stream->first;
         stream->first = fill->next;
+        if (fill->awaited) {
+            run(fill->awaited, fill->position);
+            continue;
+        }
         char *bytes = bytes_at(fill->address, fill->size, stream->device);
         if (bytes)
             memset(bytes, fill->byte, fill->size);
@@ -77,6 +103,18 @@ static void run_all(int device, bool only_blocking) {
             run(stream, stream->queued);
 }
 
+/* The caller holds the lock, which this gives up for as long as the device's work is stalled. */
+static void wait_for_device(int device) {
+    double_add("device_waits", 1);
+    for (hipStream_t stream = streams; stream; stream = stream->next)
+        while (stream->device == device && stream->first && double_switch("STALL", 0)) {
+            drop_lock(NULL);
+            usleep(1000);
+            take_lock();
+        }
+    run_all(device, false);
+}
+
 static void drain(hipStream_t stream, long position) {
     run(stream, position);
     if (stream == null_streams[stream->device - hidden])
@@ -85,6 +123,8 @@ static void drain(hipStream_t stream, long position) {
 
 const char *hipGetErrorString(hipError_t error) {
     double_enter(__func__);
+    if (error == hipErrorStreamCaptureUnsupported)
+        return "not while a stream is capturing";
     return error == hipErrorInvalidHandle ? "no such handle" : "something went wrong in HIP";
 }
 
@@ -126,7 +166,18 @@ hipError_t hipSetDevice(int number) {
 
 hipError_t hipMalloc(void **pointer, size_t size) {
     BEGIN;
-    return allocate_on(ordinal + hidden, size, pointer) ? hipErrorOutOfMemory : hipSuccess;
+    TRY(check_capture());
+    if (allocate_on(ordinal + hidden, size, pointer))
+        return last_error = hipErrorOutOfMemory;
+    find_block(*pointer)->reach = ~0u; /* as once peer access has been enabled */
+    return hipSuccess;
+}
+
+hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total) {
+    BEGIN;
+    *total = double_switch("MEMORY", 16l << 30);
+    *free_bytes = *total - double_count("bytes");
+    return hipSuccess;
 }
 
 hipError_t hipHostMalloc(void **pointer, size_t size, unsigned flags) {
@@ -139,16 +190,18 @@ static hipError_t release(void *pointer) {
     {
         LOCKED;
         struct block *block = find_block(pointer);
+        TRY(check_capture());
         if (block)
-            run_all(block->device, false);
+            wait_for_device(block->device);
     }
     return free_block(pointer) ? hipErrorInvalidValue : hipSuccess;
 }
 
 hipError_t hipFree(void *pointer) {
-    TRY(double_enter(__func__));
+    int injected = double_enter(__func__);
     TRY(ready());
-    return release(pointer);
+    TRY(release(pointer));
+    return injected;
 }
 
 hipError_t hipHostFree(void *pointer) {
@@ -163,14 +216,55 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
     return hipSuccess;
 }
 
+hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int priority) {
+    (void)priority;
+    TRY(double_enter(__func__));
+    return hipStreamCreateWithFlags(stream, flags);
+}
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    BEGIN;
+    (void)flags;
+    TRY(resolve(&stream));
+    if (event->stream && event->stream != stream && event->stream->done < event->position)
+        enqueue(stream, (struct fill){.awaited = event->stream, .position = event->position});
+    return hipSuccess;
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    BEGIN;
+    hipStreamCaptureMode before = own_mode;
+    own_mode = *mode, *mode = before;
+    return hipSuccess;
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    BEGIN;
+    if (captured || mode != hipStreamCaptureModeGlobal)
+        return hipErrorNotSupported;
+    captured = stream, spoiled = false;
+    return hipSuccess;
+}
+
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
+    BEGIN;
+    if (stream != captured)
+        return hipErrorIllegalState;
+    captured = NULL, *graph = NULL;
+    return spoiled ? hipErrorStreamCaptureInvalidated : hipSuccess;
+}
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
+    BEGIN;
+    TRY(resolve(&stream));
+    *status = stream == captured ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    return hipSuccess;
+}
+
 hipError_t hipMemsetAsync(void *address, int byte, size_t size, hipStream_t stream) {
     BEGIN;
     TRY(resolve(&stream));
-    struct fill given = {NULL, address, size, byte};
-    struct fill *fill = memcpy(malloc(sizeof given), &given, sizeof given);
-    *(stream->first ? &stream->last->next : &stream->first) = fill;
-    stream->last = fill;
-    stream->queued++;
+    enqueue(stream, (struct fill){.address = address, .size = size, .byte = byte});
     return hipSuccess;
 }
 
@@ -185,6 +279,10 @@ hipError_t hipMemcpyWithStream(
     const char *from = kind == hipMemcpyHostToDevice ? source : bytes_at(source, size, CPU);
     if (!to || !from)
         return hipErrorInvalidValue;
+    struct block *block = find_block(source);
+    if (block && block->device >= 0 && block->written_in > acquires[block->device] &&
+        double_switch("STALE_CACHES", 0))
+        double_violation("HIP reads %p through caches that are older than HSA's copy", source);
     memmove(to, from, size);
     return hipSuccess;
 }
@@ -198,7 +296,8 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
 
 hipError_t hipDeviceSynchronize(void) {
     BEGIN;
-    run_all(ordinal + hidden, false);
+    TRY(spoil_capture());
+    wait_for_device(ordinal + hidden);
     double_add("syncs", 1);
     return hipSuccess;
 }
@@ -218,20 +317,34 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
     TRY(resolve(&stream));
     if (event->device != stream->device)
         return hipErrorInvalidHandle;
+    if (stream == captured)
+        double_violation("an event becomes part of the user's graph");
     event->stream = stream, event->position = stream->queued, event->polls = 0;
     double_add("syncs", 1);
     return hipSuccess;
 }
 
+static hipError_t complete(hipEvent_t event) {
+    drain(event->stream, event->position);
+    acquires[event->device]++;
+    return hipSuccess;
+}
+
 hipError_t hipEventQuery(hipEvent_t event) {
     BEGIN;
+    TRY(check_capture());
     if (!event->stream)
         return hipSuccess;
     bool pending = event->stream->done < event->position;
-    if (pending && (++event->polls < 3 || double_switch("STUCK_STREAMS", 0)))
+    if (pending && (++event->polls < 3 || double_switch("STALL", 0)))
         return last_error = hipErrorNotReady;
-    drain(event->stream, event->position);
-    return hipSuccess;
+    return complete(event);
+}
+
+hipError_t hipEventSynchronize(hipEvent_t event) {
+    BEGIN;
+    TRY(check_capture());
+    return event->stream ? complete(event) : hipSuccess;
 }
 
 hipError_t hipEventDestroy(hipEvent_t event) {

@@ -114,6 +114,19 @@ hsa_status_t allocate_on(int device, size_t size, void **pointer) {
     return 0;
 }
 
+/* For tests: maps `count` chunks of virtual memory side by side, as an expandable segment has. */
+void *double_map_chunks(int device, size_t chunk, size_t count) {
+    LOCKED;
+    void *pointer = NULL;
+    fresh_addresses(3 * PAGE); /* the reservation's other addresses are not mapped */
+    if (allocate_on(device, chunk * count, &pointer))
+        return NULL;
+    fresh_addresses(chunk);
+    find_block(pointer)->chunk = chunk;
+    find_block(pointer)->type = POINTER_TYPE_VMEM;
+    return pointer;
+}
+
 /* Takes the lock itself, since callbacks run without it. */
 hsa_status_t free_block(void *pointer) {
     struct block *block;
@@ -191,6 +204,10 @@ hsa_status_t hsa_amd_pointer_info(const void *pointer, hsa_amd_pointer_info_t *i
         found.agentBaseAddress = block->address + skipped;
         found.hostBaseAddress = block->host ? block->host : block->address;
         found.sizeInBytes = block->claimed ? block->claimed : block->size - skipped;
+        if (block->chunk) { /* the runtime repeats the address, beside the size of a whole chunk */
+            found.agentBaseAddress = found.hostBaseAddress = (void *)pointer;
+            found.sizeInBytes = block->chunk;
+        }
         found.userData = NULL;
         found.agentOwner = agent_of(block->device);
         found.global_flags = HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED;

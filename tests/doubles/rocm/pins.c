@@ -13,23 +13,24 @@ struct block *find_pin(const void *host, size_t size) {
     return NULL;
 }
 
-static bool is_writable(uintptr_t start, uintptr_t end) {
+/* Whether a mapping in the range has that letter at that place in its rights, such as "rw-s". */
+static bool find_mapping(uintptr_t start, uintptr_t end, int place, char letter) {
     FILE *maps = fopen("/proc/self/maps", "re");
-    bool writable = true;
+    bool found = false;
     uintptr_t low, high;
     char rights[5];
     while (fscanf(maps, "%lx-%lx %4s%*[^\n]", &low, &high, rights) == 3)
-        if (low < end && start < high && rights[1] != 'w')
-            writable = false;
+        if (low < end && start < high && rights[place] == letter)
+            found = true;
     fclose(maps);
-    return writable;
+    return found;
 }
 
 bool can_lock(const void *host, size_t size) {
     uintptr_t start = (uintptr_t)host & ~(PAGE - 1), end = (uintptr_t)host + size;
     if (is_device_address(host) || msync((void *)start, end - start, MS_ASYNC))
         return false;
-    return !double_switch("REFUSE_READ_ONLY", 0) || is_writable(start, end);
+    return !double_switch("REFUSE_READ_ONLY", 0) || !find_mapping(start, end, 1, '-');
 }
 
 hsa_status_t hsa_amd_memory_lock(
@@ -53,6 +54,7 @@ hsa_status_t hsa_amd_memory_lock(
             return OUT_OF_RESOURCES;
         pins = add_block(block);
     }
+    pins->is_shared = find_mapping((uintptr_t)host, (uintptr_t)host + size, 3, 's');
     double_add("pins", 1);
     double_add("pinned", size);
     *agent_pointer = block.address + skipped;

@@ -54,6 +54,8 @@ hsa_status_t hsa_amd_ipc_memory_create(void *pointer, size_t size, hsa_amd_ipc_m
         block->type != HSA_EXT_POINTER_TYPE_HSA || block->device == CPU ||
         double_switch("NO_IPC", 0))
         return INVALID_ARGUMENT;
+    if (double_switch("NO_IPC_SOCKET", 0))
+        return HSA_STATUS_ERROR;
     struct header *header = header_of(block);
     if (block->exported) {
         double_violation("%p is exported again, which can break a peer's attach", pointer);
@@ -118,6 +120,10 @@ hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t *given, size_t
         return INVALID_ARGUMENT;
     if (handle.pid == (unsigned)getpid() && !double_switch("SELF_ATTACH", 0))
         return INVALID_ARGUMENT;
+    if (double_switch("UNREACHABLE_EXPORTER", 0)) { /* the real runtime tries for 10 s */
+        usleep(1600 * 1000);
+        return INVALID_ARGUMENT;
+    }
     int file = open_file(handle.pid, handle.file);
     if (file < 0)
         return INVALID_ARGUMENT;

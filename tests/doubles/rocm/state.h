@@ -40,10 +40,12 @@ struct block {
     size_t size, span;     /* as requested, and as reserved */
     size_t claimed;        /* for an import: the length that its importer gave */
     hsa_amd_pointer_type_t type;
+    size_t chunk;          /* for mapped virtual memory: the size of each of its chunks */
+    long written_in;       /* the device's count of acquires, plus 1, at HSA's last copy into it */
     int device;
     unsigned reach; /* a bit for each device that may touch it */
     uint64_t offset; /* of its header in the file */
-    bool exported;
+    bool exported, is_shared; /* the second for a pin of shared memory */
     struct notice *notices;
     char *host; /* for a pin: the pointer that was locked */
     struct block *next;
@@ -86,7 +88,11 @@ void check_idle(struct block *block, const char *what);
 /* The bytes behind a range that `device` is to touch. NULL, and a violation, if it may not. */
 char *bytes_at(const void *address, size_t size, int device);
 
+/* How often HIP has invalidated each device's caches. */
+extern long acquires[];
+
 /* Newer than Debian's headers. */
+#define POINTER_TYPE_VMEM ((hsa_amd_pointer_type_t)6)
 #define SYSTEM_INFO_DMABUF_SUPPORTED 0x204
 hsa_status_t hsa_amd_portable_export_dmabuf(const void *, size_t, int *, uint64_t *);
 hsa_status_t hsa_amd_portable_close_dmabuf(int);

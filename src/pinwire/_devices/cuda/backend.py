@@ -17,8 +17,8 @@ from pinwire._devices.cuda.engine import CudaEngine
 from pinwire._devices.cuda.heap import Heap
 from pinwire._devices.cuda.kernel import Kernel
 from pinwire._devices.cuda.pins import Pins, Registration
+from pinwire._devices.engine import Event
 from pinwire._devices.names import DEFAULT_STREAMS, Device
-from pinwire._devices.polling import poll
 from pinwire.errors import UnavailableError
 
 T = TypeVar("T")
@@ -140,22 +140,13 @@ class CudaBackend(Backend):
         if not self._driver.inherited:
             self._pins.unpin(cast(list[Registration], pin.token))
 
-    def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
-        event = self.record_event(stream, context)
-        if event is not None and not poll(event.is_complete, timeout):
-            busy = "a stream" if stream is None else f"stream {stream:#x}"
-            raise TimeoutError(f"{busy} of {self.device} is still busy after {timeout} s")
-
-    def record_event(self, stream: int | None, context: int = 0) -> streams.CudaEvent | None:
+    def record_event(self, stream: int | None, context: int = 0) -> Event | None:
         context = context or self._context.address
         if stream is None:
-            if "cuCtxRecordEvent" in self._driver.functions:
-                return streams.record(self, context, 0)
-            if code := self._context.attempt("cuCtxSynchronize", context=context):
-                raise self.error("cuCtxSynchronize", code)
-        elif 0 <= stream < 1 << 64:
+            return streams.record(self, context, 0)
+        if 0 <= stream < 1 << 64:
             return streams.record(self, context, stream or DEFAULT_STREAMS["cuda"])
-        elif stream != -1:
+        if stream != -1:
             raise ValueError(f"a CUDA stream is -1, 1, 2 or a handle; got {stream}")
         return None
 

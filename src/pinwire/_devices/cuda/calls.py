@@ -4,13 +4,13 @@
 
 import cython
 from cython import NULL, address, bint, cast, p_int, p_void, pointer
-from cython.cimports.libc.stdint import intptr_t
 from cython.cimports.pinwire._devices.cuda.calls import (
     CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_NOT_INITIALIZED,
     CUDA_ERROR_OUT_OF_MEMORY,
 )
 from cython.cimports.pinwire._devices.engine import NO_DEVICE_MEMORY, Outcome, outcome_of
+from cython.cimports.pinwire._devices.functions import store_addresses
 from cython.cimports.pinwire._linux import fork
 
 CALLS = (
@@ -60,9 +60,7 @@ CALLS = (
 def bind(addresses: dict) -> None:
     """Stores the function addresses of a driver that has just been started."""
     global generation
-    slots = cast(pointer[p_void], address(cu))
-    for index, name in enumerate(CALLS):
-        slots[cast(cython.int, index)] = cast(p_void, cast(intptr_t, addresses.get(name, 0)))
+    store_addresses(cast(pointer[p_void], address(cu)), CALLS, addresses)
     generation = fork.generation
 
 

@@ -37,7 +37,6 @@ cdef class CudaEngine(Engine):
     cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
 
     cdef void free_host(self, char* base) noexcept nogil
-    cdef bint has_pitches(self, Rows* rows) noexcept nogil
     cdef Outcome copy_by_kernel(self, Rows* rows) noexcept nogil
     cdef Outcome copy_by_driver(self, Rows* rows, int direction, bint may_stop) noexcept nogil
     cdef Outcome copy_pitched(self, Rows* rows, int direction) noexcept nogil

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import cython
 from cython import NULL, address, bint, cast, declare, p_char, p_int, p_void, pointer, sizeof
-from cython.cimports.libc.stdint import int64_t, intptr_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import intptr_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.cuda import calls, releases, streams
@@ -25,6 +25,7 @@ from cython.cimports.pinwire._devices.engine import (
     Release,
     Rows,
 )
+from cython.cimports.pinwire._devices.rows import has_pitches, simplify
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.posix.fcntl import F_SETFD, FD_CLOEXEC, fcntl
 
@@ -106,7 +107,7 @@ class CudaEngine(Engine):
         simplify(address(left))
         host = rows.source if direction == UPLOAD else rows.target
         reachable: bint = direction == WITHIN or self.bounce <= host < self.bounce + BOUNCE_SIZE
-        one_call: bint = left.count == 1 or self.has_pitches(address(left))
+        one_call: bint = left.count == 1 or has_pitches(address(left), self.max_pitch)
         by_driver: bint = one_call and (not self.started or left.run * left.count >= MIN_LARGE)
         if reachable and not by_driver and self.table.tasks != NULL and self.kernel.is_ready():
             return self.copy_by_kernel(address(left))
@@ -247,14 +248,6 @@ class CudaEngine(Engine):
             leave(mode)
         return page != NULL and self.mappings.write(page, addr, source, size)
 
-    def has_pitches(self, rows: pointer[Rows]) -> bint:
-        """Returns whether one 2-D copy of the driver can describe the rows."""
-        least, most = (
-            min(rows.target_step, rows.source_step),
-            max(rows.target_step, rows.source_step),
-        )
-        return cast(int64_t, rows.run) <= least and most <= self.max_pitch
-
     def copy_by_kernel(self, rows: pointer[Rows]) -> Outcome:
         outcome = status(NULL, 0)
         done: uint64_t = 0
@@ -268,7 +261,7 @@ class CudaEngine(Engine):
         With `may_stop`, it stops once the copy kernel is ready to take the rest.
         """
         outcome = status(NULL, 0)
-        pitched: bint = rows.count > 1 and self.has_pitches(rows)
+        pitched: bint = rows.count > 1 and has_pitches(rows, self.max_pitch)
         while rows.count and not outcome.code:
             self.started += 1
             if may_stop and self.started % FEW == 0 and self.kernel.prepare(address(self.table)):
@@ -439,17 +432,3 @@ def buffer_id_at(addr: uint64_t) -> uint64_t:
         return 0
     code = cu.cuPointerGetAttributes(1, address(attribute), address(slot), addr)
     return 0 if code else buffer_id
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def simplify(rows: pointer[Rows]) -> cython.void:
-    """Makes the steps positive if both are negative, and merges contiguous runs into one."""
-    run, last = cast(int64_t, rows.run), cast(int64_t, rows.count - 1)
-    if rows.target_step < 0 and rows.source_step < 0:
-        rows.target += last * rows.target_step
-        rows.source += last * rows.source_step
-        rows.target_step, rows.source_step = -rows.target_step, -rows.source_step
-    if rows.target_step == run and rows.source_step == run:
-        rows.run, rows.count = rows.run * rows.count, 1

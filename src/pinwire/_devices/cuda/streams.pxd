@@ -5,7 +5,6 @@ cdef enum:
     PER_THREAD = 2
 
 cdef class CudaEvent(Event):
-    cdef object backend
     cdef void* context
     cdef void* handle
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cython
 from cython import NULL, address, bint, cast, p_const_char, p_void, pointer
 from cython.cimports.libc.stdint import uintptr_t
+from cython.cimports.pinwire._devices import device_wait
 from cython.cimports.pinwire._devices.cuda import calls
 from cython.cimports.pinwire._devices.cuda.calls import cu, enter, leave, status
 from cython.cimports.pinwire._devices.cuda.streams import LEGACY, PER_THREAD
@@ -23,21 +24,16 @@ class CudaEvent(Event):
             leave(mode)
         return outcome
 
-    def is_complete(self) -> bool:
-        complete: bint = False
-        outcome = self.query(address(complete))
-        if outcome.code:
-            raise self.backend.error(outcome.call.decode(), outcome.code)
-        return complete
-
     def __dealloc__(self) -> None:
         if self.handle != NULL and calls.generation == fork.generation:
             cu.cuEventDestroy_v2(self.handle)  # this needs no current context
 
 
-def record(backend: object, context: uintptr_t, stream: uintptr_t) -> CudaEvent | None:
+def record(backend: object, context: uintptr_t, stream: uintptr_t) -> object:
     """Returns an event for the stream's work, or None if it is idle. Stream 0 means all streams."""
     owner = cast(p_void, context)
+    if not stream and cu.cuCtxRecordEvent == NULL:
+        return device_wait.start(backend, synchronize, owner)
     handle: p_void = NULL
     outcome = record_unless_idle(cast(p_void, stream), address(owner), address(handle))
     if outcome.code:
@@ -45,7 +41,7 @@ def record(backend: object, context: uintptr_t, stream: uintptr_t) -> CudaEvent 
     if handle == NULL:
         return None
     event: CudaEvent = CudaEvent.__new__(CudaEvent)
-    event.backend, event.context, event.handle = backend, owner, handle
+    event.context, event.handle = owner, handle
     return event
 
 
@@ -59,6 +55,18 @@ def order(context: uintptr_t, first: uintptr_t, second: uintptr_t) -> None:
         cu.cuStreamWaitEvent(cast(p_void, second), event, 0)
         cu.cuEventDestroy_v2(event)
         leave(mode)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def synchronize(context: p_void) -> Outcome:
+    mode: cython.int = 0
+    outcome = enter(context, address(mode))
+    if not outcome.code:
+        outcome = status("cuCtxSynchronize", cu.cuCtxSynchronize())
+        leave(mode)
+    return outcome
 
 
 @cython.cfunc

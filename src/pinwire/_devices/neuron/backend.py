@@ -1,6 +1,7 @@
 """The back end for one Neuron core."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class Neuron(Backend):
     def __init__(self, library: Library, driver: Driver, number: int) -> None:
         self.device = Device("neuron", number)
         self._library, self._driver = library, driver
+        self._borrowed = weakref.WeakValueDictionary[tuple[int, int, int], object]()
         self._exports_whole = bool(library.addresses["nrt_get_dmabuf_fd"])
         self._exports_part = bool(library.addresses["nrt_get_dmabuf_fd_v2"])
 
@@ -52,6 +54,22 @@ class Neuron(Backend):
             return self._call(self._driver.allocate, self.device.number, max(nbytes, 1))
         except MemoryError as error:
             raise MemoryError(f"cannot allocate {nbytes} bytes: {error}") from None
+
+    def borrow(self, handle: int) -> tuple[int, int, object]:
+        base, size = self._call(self._driver.describe, handle)
+        if not (base and size):
+            raise ValueError(f"the tensor {handle:#x} has no memory with an address")
+        key = handle, base, size
+        owner = self._borrowed.get(key) or self._driver.borrow(*key, self.device.number)
+        if owner is None:
+            raise ValueError(
+                f"the tensor {handle:#x} shares its memory with a pinwire.Tensor; use that one"
+            )
+        self._borrowed[key] = owner
+        return base, size, owner
+
+    def handle_for(self, address: int, length: int, memory: object) -> tuple[int, object]:
+        return self._call(self._driver.slice, address, length, memory)
 
     def find(self, address: int) -> Allocation | None:
         found = self._driver.find(address)

@@ -25,16 +25,20 @@ from cython.cimports.pinwire._devices.neuron.driver import (
     PLACEMENT_DEVICE,
     UNINITIALIZED,
     Access,
+    AccessBatch,
     Allocate,
+    Batch,
     Copy,
     Export,
     ExportPart,
     Free,
     GetAddress,
+    GetSize,
     Init,
+    Slice,
     Store,
 )
-from cython.cimports.pinwire._devices.neuron.table import TensorEntry, insert, look_up, peek, remove
+from cython.cimports.pinwire._devices.table import RangeEntry, insert, look_up, peek, remove
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 
@@ -44,7 +48,7 @@ OWN_FAILURES = {
     NO_HANDLE: (
         ValueError,
         "the memory was freed, or pinwire did not allocate it, and libnrt reaches a tensor only "
-        "by its handle; use pinwire.empty(device=...)",
+        "by its handle; use pinwire.empty(device=...) or pinwire.memory.from_handle",
     ),
     NO_ADDRESS: (PinwireError, "libnrt gave the new tensor no address"),
     NOT_LISTED: (
@@ -75,6 +79,14 @@ class Driver:
         self.nrt_tensor_get_va = cast(GetAddress, function(addresses, "nrt_tensor_get_va"))
         self.nrt_tensor_read = cast(Access, function(addresses, "nrt_tensor_read"))
         self.nrt_tensor_write = cast(Access, function(addresses, "nrt_tensor_write"))
+        self.nrt_tensor_get_size = cast(GetSize, function(addresses, "nrt_tensor_get_size"))
+        self.nrt_tensor_allocate_slice = cast(
+            Slice, function(addresses, "nrt_tensor_allocate_slice")
+        )
+        self.nrt_tensor_read_batch = cast(AccessBatch, function(addresses, "nrt_tensor_read_batch"))
+        self.nrt_tensor_write_batch = cast(
+            AccessBatch, function(addresses, "nrt_tensor_write_batch")
+        )
         self.nrt_tensor_copy = cast(Copy, function(addresses, "nrt_tensor_copy"))
         self.nrt_memcpy_to_device = cast(Store, function(addresses, "nrt_memcpy_to_device"))
         self.nrt_get_dmabuf_fd = cast(Export, function(addresses, "nrt_get_dmabuf_fd"))
@@ -103,7 +115,7 @@ class Driver:
     def allocate(self, core: cython.int, nbytes: uint64_t) -> tuple[int, object]:
         owner: Owner = Owner.__new__(Owner)
         self.allocations += 1
-        owner.entry = TensorEntry(0, nbytes, self.allocations, NULL, core)
+        owner.entry = RangeEntry(0, nbytes, self.allocations, NULL, core)
         self.started_in = fork.generation
         with cython.nogil:
             outcome = self.create(address(owner.entry))
@@ -112,8 +124,44 @@ class Driver:
                 self.destroy(address(owner.entry))
             outcome = outcome_of("nrt_tensor_allocate", NOT_LISTED)
         raise_failure(outcome)
-        owner.driver = self
+        owner.driver, owner.is_listed = self, True
         return owner.entry.base, owner
+
+    def describe(self, handle: uintptr_t) -> tuple[int, int]:
+        """Returns the address and the size of the application's tensor."""
+        self.started_in = fork.generation
+        with cython.nogil:
+            lock(address(self.turn))
+            base = cast(uintptr_t, self.nrt_tensor_get_va(cast(p_void, handle)))
+            size = self.nrt_tensor_get_size(cast(p_void, handle))
+            unlock(address(self.turn))
+        return base, size
+
+    def borrow(self, handle: uintptr_t, base: uint64_t, size: uint64_t, core: cython.int) -> object:
+        """Lists the application's tensor for as long as the result lives. None if it overlaps."""
+        owner: Owner = Owner.__new__(Owner)
+        self.allocations += 1
+        owner.entry = RangeEntry(base, size, self.allocations, cast(p_void, handle), core)
+        if not insert(address(self.table), address(owner.entry)):
+            return None
+        owner.driver, owner.is_listed, owner.is_borrowed = self, True, True
+        return owner
+
+    def slice(self, start: uint64_t, length: uint64_t, memory: object) -> tuple[int, object]:
+        """Returns a new handle for a part of a listed tensor, and an owner that frees it."""
+        whole = look_up(address(self.table), start, 1)
+        if whole.handle == NULL:
+            raise Failure("nrt_tensor_allocate_slice", NO_HANDLE)
+        owner: Owner = Owner.__new__(Owner)
+        handle = address(owner.entry.handle)
+        with cython.nogil:
+            lock(address(self.turn))
+            offset = start - whole.base
+            status = self.nrt_tensor_allocate_slice(whole.handle, offset, length, "pinwire", handle)
+            unlock(address(self.turn))
+        raise_failure(outcome_of("nrt_tensor_allocate_slice", status))
+        owner.driver, owner.memory = self, memory
+        return cast(uintptr_t, handle[0]), owner
 
     def copy(
         self,
@@ -150,7 +198,7 @@ class Driver:
         raise_failure(outcome)
         return fd, offset
 
-    def create(self, entry: pointer[TensorEntry]) -> Outcome:
+    def create(self, entry: pointer[RangeEntry]) -> Outcome:
         handle = address(entry.handle)
         lock(address(self.turn))
         # Only a failed call can show that the application has not initialised the runtime.
@@ -173,7 +221,7 @@ class Driver:
         unlock(address(self.turn))
         return outcome
 
-    def destroy(self, entry: pointer[TensorEntry]) -> cython.void:
+    def destroy(self, entry: pointer[RangeEntry]) -> cython.void:
         lock(address(self.turn))
         self.nrt_tensor_free(address(entry.handle))
         unlock(address(self.turn))
@@ -195,13 +243,21 @@ class Driver:
         unlock(address(self.turn))
         return outcome
 
+    def copy_batches(self, batches: pointer[Batch], count: uint64_t, direction: cython.int) -> bint:
+        """Returns whether the copies were made. The caller has checked that libnrt has the call."""
+        call = self.nrt_tensor_write_batch if direction == UPLOAD else self.nrt_tensor_read_batch
+        lock(address(self.turn))
+        status = call(batches, count, False)
+        unlock(address(self.turn))
+        return not status
+
     def copy_run(
         self, target: p_char, source: p_char, length: uint64_t, direction: cython.int
     ) -> Outcome:
         """Copies one run, with a call for each tensor that it crosses."""
         table = address(self.table)
         outcome = outcome_of(NULL, 0)
-        to = origin = TensorEntry(0, 0, 0, NULL, 0)
+        to = origin = RangeEntry(0, 0, 0, NULL, 0)
         to_offset: uint64_t = 0
         offset: uint64_t = 0
         done: uint64_t = 0
@@ -247,15 +303,16 @@ class Driver:
 @cython.no_gc_clear
 @cython.cclass
 class Owner:
-    """Frees its tensor when it is dropped."""
+    """Frees its tensor when it is dropped, unless that is the application's."""
 
     def __dealloc__(self) -> None:
         if self.driver is None:
             return
         if self.driver.forked():  # the tensor is the parent's
             self.driver.table.guard.state = self.driver.table.guard.waiters = 0
-        remove(address(self.driver.table), address(self.entry))
-        if not self.driver.forked():
+        if self.is_listed:
+            remove(address(self.driver.table), address(self.entry))
+        if not (self.is_borrowed or self.driver.forked()):
             with cython.nogil:
                 self.driver.destroy(address(self.entry))
 

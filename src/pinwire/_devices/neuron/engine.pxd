@@ -1,15 +1,15 @@
-from libc.stdint cimport uint32_t, uint64_t
-
 from pinwire._devices.engine cimport Engine, Outcome, Rows
-from pinwire._devices.neuron.driver cimport Driver
+from pinwire._devices.neuron.driver cimport Batch, BatchOp, Driver
+
+cdef enum:
+    MAX_BATCH = 1024
 
 cdef class NeuronEngine(Engine):
     cdef Driver driver
+    # The copies that wait for a batch, all in one direction, in pinwire's form and in libnrt's.
+    cdef int listed, tensors, direction
+    cdef Rows runs[MAX_BATCH]
+    cdef BatchOp ops[MAX_BATCH]
+    cdef Batch batches[MAX_BATCH]
 
-    cdef Outcome copy(self, Rows* rows, int direction) noexcept nogil
-    cdef Outcome finish(self) noexcept nogil
-    cdef Outcome export_descriptor(self, uint64_t base, uint64_t length, int* fd) noexcept nogil
-    cdef bint is_current(self, uint64_t base, uint64_t generation) noexcept nogil
-    cdef Outcome open(
-        self, char* handle, uint32_t handle_size, int fd, uint64_t length, char** base
-    ) noexcept nogil
+    cdef Outcome add(self, Rows run, int direction) noexcept nogil

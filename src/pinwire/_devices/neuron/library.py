@@ -13,11 +13,19 @@ REQUIRED = (
     "nrt_tensor_allocate",
     "nrt_tensor_free",
     "nrt_tensor_get_va",
+    "nrt_tensor_get_size",
+    "nrt_tensor_allocate_slice",
     "nrt_tensor_read",
     "nrt_tensor_write",
     "nrt_tensor_copy",
 )
-OPTIONAL = ("nrt_memcpy_to_device", "nrt_get_dmabuf_fd", "nrt_get_dmabuf_fd_v2")
+OPTIONAL = (
+    "nrt_tensor_read_batch",
+    "nrt_tensor_write_batch",
+    "nrt_memcpy_to_device",
+    "nrt_get_dmabuf_fd",
+    "nrt_get_dmabuf_fd_v2",
+)
 # One of these is required. The best comes first; "nc" is the older spelling.
 COUNTERS = (
     "nrt_get_visible_vnc_count",

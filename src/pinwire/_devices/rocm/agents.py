@@ -2,10 +2,11 @@
 
 import ctypes
 import mmap
+from bisect import bisect_left
 from ctypes import byref, c_bool, c_int, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import NamedTuple
 
-from pinwire._devices.rocm import allocation_ids, hsa
+from pinwire._devices.rocm import allocation_ids, calls, hsa
 from pinwire._linux.fork import current_generation
 from pinwire.errors import PinwireError, UnavailableError
 
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     base: int
     length: int
     owner: int
+    is_chunk: bool = False  # a part of a range of mapped virtual memory
 
 
 class Agents:
@@ -38,6 +40,7 @@ class Agents:
     def __init__(self) -> None:
         self.hsa = hsa.Hsa()
         self._fork_generation = current_generation()
+        calls.bind(self.hsa.addresses)
         allocation_ids.start()
         if status := self.hsa.functions["hsa_init"]():
             absent = status == hsa.STATUS_ERROR_OUT_OF_RESOURCES
@@ -64,6 +67,32 @@ class Agents:
             )
 
     def block_at(self, address: int) -> Block | None:
+        block = self._describe(address)
+        return self._chunk_around(address, block) if block and block.is_chunk else block
+
+    def _chunk_around(self, address: int, chunk: Block) -> Block:
+        """Returns a range of mapped virtual memory that holds the address.
+
+        For such memory, as in PyTorch's expandable segments, the runtime gives the size of a chunk
+        but not where it starts. So the range is cut at multiples of that size instead, and where
+        the mapped memory ends.
+        """
+
+        def is_mapped(page: int) -> bool:
+            found = self._describe(page)
+            return found is not None and found.is_chunk and found.owner == chunk.owner
+
+        start, page = address - address % chunk.length, address - address % mmap.PAGESIZE
+        before = range(start, page, mmap.PAGESIZE)
+        after = range(page, start + chunk.length, mmap.PAGESIZE)
+        low, high = start, after.stop
+        if before and not is_mapped(before[0]):
+            low += bisect_left(before, True, key=is_mapped) * mmap.PAGESIZE
+        if not is_mapped(after[-1]):
+            high = after[bisect_left(after, True, key=lambda page: not is_mapped(page))]
+        return Block(low, high - low, chunk.owner, True)
+
+    def _describe(self, address: int) -> Block | None:
         self.check()
         if not address:
             return None
@@ -72,17 +101,19 @@ class Agents:
         base = info.agentBaseAddress or 0
         if info.type in _NOT_ALLOCATED or not base <= address < base + info.sizeInBytes:
             return None
-        return Block(base, info.sizeInBytes, info.agentOwner)
+        is_chunk = info.type == hsa.EXT_POINTER_TYPE_HSA_VMEM
+        return Block(base, info.sizeInBytes, info.agentOwner, is_chunk)
 
     def generation_of(self, block: Block) -> int:
         """Returns the block's generation, or 0 if the runtime would not report its free.
 
         That is the case for imported memory, and for mapped virtual memory.
         """
-        call = "hsa_amd_register_deallocation_callback"
-        status, generation = allocation_ids.generation_of(block.base, self.hsa.addresses[call])
+        if block.is_chunk:
+            return 0
+        status, generation = allocation_ids.generation_of(block.base)
         if status and status != hsa.STATUS_ERROR_INVALID_ALLOCATION:
-            raise self.hsa.error(call, status)
+            raise self.hsa.error("hsa_amd_register_deallocation_callback", status)
         return generation
 
     def _survey(self) -> None:

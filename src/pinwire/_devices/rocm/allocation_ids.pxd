@@ -1,5 +1,6 @@
 from libc.stdint cimport uint64_t
 
+from pinwire._devices.engine cimport Locator
 from pinwire._devices.rocm.calls cimport IpcHandle
 
 cdef enum:
@@ -11,5 +12,8 @@ cdef struct Watched:
     uint64_t generation
     bint exported
     IpcHandle handle
+
+cdef class RocmLocator(Locator):
+    cdef uint64_t generation_at(self, uint64_t addr) noexcept nogil
 
 cpdef bint is_current(uint64_t base, uint64_t generation) noexcept nogil

@@ -8,33 +8,50 @@ import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, size_t
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.pinwire._devices.engine import Locator
 from cython.cimports.pinwire._devices.rocm.allocation_ids import BUCKET_BITS, Watched
 from cython.cimports.pinwire._devices.rocm.calls import (
+    EXT_POINTER_TYPE_HSA,
     STATUS_ERROR_INVALID_ALLOCATION,
     STATUS_ERROR_OUT_OF_RESOURCES,
     IpcHandle,
-    amd_ipc_memory_create,
-    amd_register_deallocation_callback,
+    PointerInfo,
+    hsa,
+    is_inherited,
 )
-from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
 
 guard = cython.declare(Mutex)
 buckets = cython.declare(pointer[pointer[Watched]], NULL)
 newest = cython.declare(uint64_t, 0)
-owner = cython.declare(uint32_t, 0)  # the fork generation that filled the table
+
+
+@cython.final
+@cython.cclass
+class RocmLocator(Locator):
+    def generation_at(self, addr: uint64_t) -> uint64_t:
+        info = cython.declare(PointerInfo)
+        info.size = cython.sizeof(info)
+        if not addr or is_inherited():
+            return 0
+        if hsa.amd_pointer_info(cast(p_void, addr), address(info), NULL, NULL, NULL):
+            return 0
+        return (
+            current(cast(uint64_t, info.agentBaseAddress))
+            if info.type == EXT_POINTER_TYPE_HSA
+            else 0
+        )
 
 
 def start() -> None:
-    global buckets, owner
+    global buckets
     if buckets == NULL:
         buckets = cast(pointer[pointer[Watched]], calloc(1 << BUCKET_BITS, cython.sizeof(p_void)))
     if buckets == NULL:
         raise MemoryError("cannot allocate the table of ROCm allocations")
-    owner = fork.generation
 
 
-def generation_of(base: uint64_t, register_callback: size_t) -> tuple:
+def generation_of(base: uint64_t) -> tuple:
     """Returns a status and, if that is 0, the allocation's generation.
 
     The status is an error for memory whose free the runtime cannot report.
@@ -45,14 +62,14 @@ def generation_of(base: uint64_t, register_callback: size_t) -> tuple:
         lock(address(guard))
         link = link_to(base)
         if link[0] == NULL:
-            status = add(link, base, cast(amd_register_deallocation_callback, register_callback))
+            status = add(link, base)
         if not status:
             generation = link[0].generation
         unlock(address(guard))
     return status, generation
 
 
-def export(base: uint64_t, length: size_t, generation: uint64_t, create: size_t) -> tuple:
+def export(base: uint64_t, length: size_t, generation: uint64_t) -> tuple:
     """Returns a status and the IPC handle.
 
     The handle is cached, since a second export could break a peer's attach.
@@ -65,8 +82,9 @@ def export(base: uint64_t, length: size_t, generation: uint64_t, create: size_t)
         if watched != NULL and watched.generation == generation:
             status = 0
             if not watched.exported:
-                call = cast(amd_ipc_memory_create, create)
-                status = call(cast(p_void, base), length, address(watched.handle))
+                status = hsa.amd_ipc_memory_create(
+                    cast(p_void, base), length, address(watched.handle)
+                )
                 watched.exported = not status
             handle = watched.handle
         unlock(address(guard))
@@ -74,13 +92,21 @@ def export(base: uint64_t, length: size_t, generation: uint64_t, create: size_t)
 
 
 def is_current(base: uint64_t, generation: uint64_t) -> bint:
-    if buckets == NULL or owner != fork.generation:
-        return False
+    return generation != 0 and current(base) == generation
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def current(base: uint64_t) -> uint64_t:
+    """Returns the generation of the allocation that starts at `base`, or 0 if none is listed."""
+    if buckets == NULL or is_inherited():
+        return 0
     lock(address(guard))
     watched = link_to(base)[0]
-    current: bint = watched != NULL and watched.generation == generation
+    generation: uint64_t = 0 if watched == NULL else watched.generation
     unlock(address(guard))
-    return current
+    return generation
 
 
 @cython.cfunc
@@ -98,14 +124,12 @@ def link_to(base: uint64_t) -> pointer[pointer[Watched]]:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def add(
-    link: pointer[pointer[Watched]], base: uint64_t, ask: amd_register_deallocation_callback
-) -> cython.int:
+def add(link: pointer[pointer[Watched]], base: uint64_t) -> cython.int:
     global newest
     watched = cast(pointer[Watched], calloc(1, cython.sizeof(Watched)))
     if watched == NULL:
         return STATUS_ERROR_OUT_OF_RESOURCES
-    status = ask(cast(p_void, base), on_free, NULL)
+    status = hsa.amd_register_deallocation_callback(cast(p_void, base), on_free, NULL)
     if status:
         free(watched)
         return status
@@ -119,7 +143,7 @@ def add(
 @cython.nogil
 @cython.exceptval(check=False)
 def on_free(base: p_void, data: p_void) -> cython.void:
-    if owner != fork.generation:  # a thread of the parent's may have held the lock
+    if is_inherited():  # a thread of the parent's may have held the lock
         return
     lock(address(guard))
     link = link_to(cast(uint64_t, base))

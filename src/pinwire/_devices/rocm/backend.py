@@ -3,12 +3,16 @@
 import ctypes
 import os
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from ctypes import byref, c_int, c_uint64, c_void_p
+from typing import TypeVar
 
+from pinwire._devices import releasing
 from pinwire._devices.backend import Allocation, Backend, Capabilities, Pin
-from pinwire._devices.engine import Engine
+from pinwire._devices.engine import Engine, Event
 from pinwire._devices.names import HOST, Device
-from pinwire._devices.rocm import allocation_ids, hsa
+from pinwire._devices.rocm import allocation_ids, hsa, streams
 from pinwire._devices.rocm.agents import Agents
 from pinwire._devices.rocm.engine import RocmEngine
 from pinwire._devices.rocm.hip import Hip, find_hip
@@ -17,26 +21,17 @@ from pinwire._linux import maps
 from pinwire._log import log
 from pinwire.errors import PinwireError, UnavailableError
 
+T = TypeVar("T")
 _STAGE_SIZE = 4 << 20
+# The kernel lacks the runtime's IPC mode, or the runtime cannot bind that mode's socket.
+_UNSHAREABLE = (hsa.STATUS_ERROR, hsa.STATUS_ERROR_INVALID_ARGUMENT)
 
 
 class Owner:
     """Frees an allocation when it is dropped. At exit, that is left to the driver."""
 
-    def __init__(self, backend: Backend, agents: Agents, address: int) -> None:
-        weakref.finalize(self, _free, backend, agents, address).atexit = False
-
-
-def _free(backend: Backend, agents: Agents, address: int) -> None:
-    # A framework drops a tensor while its kernels are still queued, and HSA does not wait for them.
-    try:
-        if not agents.inherited:
-            backend.wait_for_stream(None, None)
-    except (PinwireError, MemoryError) as error:
-        log.warning("%s", error)
-    call = "hsa_amd_memory_pool_free"
-    if not agents.inherited and (status := agents.hsa.functions[call](address)):
-        log.warning("%s", agents.hsa.error(call, status))
+    def __init__(self, free: Callable[[int, bool], None], address: int, is_hips: bool) -> None:
+        weakref.finalize(self, free, address, is_hips).atexit = False
 
 
 class Rocm(Backend):
@@ -45,6 +40,7 @@ class Rocm(Backend):
         self._agents, self._hsa, self._pins = agents, agents.hsa, pins
         self._gpu = agents.gpus[number]
         self._hip: Hip | None = None
+        self._fence = streams.Fence()
 
     def capabilities(self) -> Capabilities:
         own = frozenset({self.device.kind})
@@ -64,6 +60,8 @@ class Rocm(Backend):
         self._agents.check()
 
     def error(self, call: str, code: int) -> Exception:
+        if self._hip is not None and call.startswith("hip"):
+            return self._hip.error(call, code)
         return self._hsa.error(call, code, f" on {self.device}")
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
@@ -74,20 +72,21 @@ class Rocm(Backend):
             raise MemoryError(
                 f"cannot allocate {nbytes} bytes on {self.device}, which has {self._gpu.capacity}"
             )
-        call, address = "hsa_amd_memory_pool_allocate", c_void_p()
-        status = self._hsa.functions[call](self._gpu.pool, max(nbytes, 1), 0, byref(address))
-        if status in (hsa.STATUS_ERROR_INVALID_ALLOCATION, hsa.STATUS_ERROR_OUT_OF_RESOURCES):
-            reason = self.error(call, status)
-            raise MemoryError(f"cannot allocate {nbytes} bytes: {reason}")
-        if status or not address.value:
-            raise self.error(call, status)
-        return address.value, Owner(self, self._agents, address.value)
+        with suppress(MemoryError):
+            return self._allocate(nbytes)
+        releasing.settle()  # memory that was dropped may not have been freed yet
+        try:
+            return self._allocate(nbytes)
+        except MemoryError as error:
+            raise MemoryError(f"cannot allocate {nbytes} bytes: {error}") from None
 
     def find(self, address: int) -> Allocation | None:
         block = self._agents.block_at(address)
         if block is None or block.owner != self._gpu.agent:
             return None
-        return Allocation(block.base, block.length, self._agents.generation_of(block))
+        return Allocation(
+            block.base, block.length, self._agents.generation_of(block), block.is_chunk
+        )
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to, origin = self._pieces(target, nbytes), self._pieces(source, nbytes)
@@ -108,6 +107,8 @@ class Rocm(Backend):
                     raise self.error("hsa_memory_copy", status)
                 self._upload_staged(target + done, source + done, end - done)
             done = end
+        if to:
+            self._fence.wait(self)
 
     def pin(self, address: int, length: int) -> Pin:
         return self._pins.pin(address, length)
@@ -143,40 +144,93 @@ class Rocm(Backend):
             raise UnavailableError(f"HIP does not see {self.device}; check HIP_VISIBLE_DEVICES")
         return ordinal
 
-    def wait_for_stream(self, stream: int | None, timeout: float | None, context: int = 0) -> None:
+    def record_event(self, stream: int | None, context: int = 0) -> Event | None:
         if stream is not None and (stream in (1, 2) or not -1 <= stream < 2**64):
             raise ValueError(f"{stream} is not a stream that DLPack allows for rocm memory")
+        if self._loaded_hip() is None or stream == -1:
+            return None
+        if not stream and self._ordinal() is None:
+            return None  # HIP has no work on a device that it does not see
+        return streams.record(self, self.dlpack_number, stream)
+
+    def new_stream(self) -> int:
+        if (hip := self._loaded_hip()) is None:
+            raise self._lacks("streams until HIP is loaded")
+        return streams.run(self, self.dlpack_number, hip.new_stream, ())
+
+    def order_streams(self, first: int, second: int) -> None:
+        if not self._agents.inherited and (ordinal := self._ordinal()) is not None:
+            streams.order(ordinal, first, second)
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        if (ordinal := self._ordinal()) is None:
+            return function(*arguments)
+        return streams.run(self, ordinal, function, arguments)
+
+    def free_memory(self) -> int | None:
         hip = self._loaded_hip()
-        if hip is None or stream == -1:
-            return
-        if not stream and hip.ordinal_of(self._gpu.bus_id) is None:
-            return  # HIP has no work on a device that it does not see
-        hip.wait(self.dlpack_number, stream, timeout)
+        return None if hip is None or self._ordinal() is None else self.run(hip.free_memory)
 
     def new_engine(self) -> Engine:
-        self.check()
-        return RocmEngine(self, self._hsa.addresses, self._gpu.agent, self._agents.cpus[0])
+        self._loaded_hip()
+        return RocmEngine(self, self._fence, self._gpu.agent, self._agents.cpus[0])
 
     def export_ipc(self, allocation: Allocation) -> bytes | None:
         self.check()
         if not allocation.generation:  # a peer's stale mapping could not be detected
             return None
-        call = "hsa_amd_ipc_memory_create"
         status, handle = allocation_ids.export(
-            allocation.base, allocation.length, allocation.generation, self._hsa.addresses[call]
+            allocation.base, allocation.length, allocation.generation
         )
-        if status == hsa.STATUS_ERROR_INVALID_ARGUMENT:  # or the kernel lacks this IPC mode
+        if status in _UNSHAREABLE:
             return None
         if status and not allocation_ids.is_current(allocation.base, allocation.generation):
             raise ValueError(f"the memory at {allocation.base:#x} on {self.device} has been freed")
         if status:
-            raise self.error(call, status)
+            raise self.error("hsa_amd_ipc_memory_create", status)
         return handle
+
+    def _allocate(self, nbytes: int) -> tuple[int, object]:
+        """Takes the memory from HIP if it can, since HIP opens only its own to other GPUs."""
+        hip = self._loaded_hip()
+        if hip is not None and self._ordinal() is not None:
+            base = self.run(hip.allocate, max(nbytes, 1))
+            return base, Owner(self._free, base, True)
+        call, address = "hsa_amd_memory_pool_allocate", c_void_p()
+        status = self._hsa.functions[call](self._gpu.pool, max(nbytes, 1), 0, byref(address))
+        if status == hsa.STATUS_ERROR_INVALID_ALLOCATION:
+            raise MemoryError(self.error(call, status))
+        if status or not address.value:
+            raise self.error(call, status)
+        return address.value, Owner(self._free, address.value, False)
+
+    def _free(self, address: int, is_hips: bool) -> None:
+        """A framework drops a tensor while its kernels are still queued, so with HIP this waits."""
+        if self._agents.inherited:
+            return
+        try:
+            ordinal = self._ordinal()
+        except (PinwireError, MemoryError) as error:
+            log.warning("%s", error)
+            ordinal = None
+        call = "hsa_amd_memory_pool_free"
+        if ordinal is not None:
+            streams.free_later(ordinal, address, is_hips)
+        elif status := self._hsa.functions[call](address):
+            log.warning("%s", self._hsa.error(call, status))
+
+    def _ordinal(self) -> int | None:
+        """Returns HIP's number for the GPU, or None if HIP is not loaded or does not see it."""
+        hip = self._loaded_hip()
+        return None if hip is None else hip.ordinal_of(self._gpu.bus_id)
 
     def _loaded_hip(self) -> Hip | None:
         self.check()
         if self._hip is None:
-            self._hip = find_hip(self._hsa, [gpu.bus_id for gpu in self._agents.gpus])
+            hip = find_hip(self._hsa, [gpu.bus_id for gpu in self._agents.gpus])
+            if hip is not None and (ordinal := hip.ordinal_of(self._gpu.bus_id)) is not None:
+                self._fence.arm(ordinal, streams.run(hip, ordinal, hip.new_stream, ()))
+            self._hip = hip
         return self._hip
 
     def _pieces(self, address: int, nbytes: int) -> list[int]:

@@ -1,13 +1,11 @@
-"""Waits for the user's streams, which HSA cannot see. HIP is used only if already loaded."""
+"""The HIP library, which is used only if the application has loaded it."""
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from pinwire._devices.polling import poll
+from pinwire._devices.rocm import streams
 from pinwire._devices.rocm.hsa import Hsa, address_of, bind
 from pinwire._devices.rocm.libraries import loaded_library
 from pinwire.errors import PinwireError, UnavailableError
@@ -15,28 +13,27 @@ from pinwire.errors import PinwireError, UnavailableError
 # These are the vendor's constants, without the hip prefix.
 ERROR_OUT_OF_MEMORY = 2
 ERROR_NO_DEVICE = 100
-ERROR_NOT_READY = 600
-EVENT_DISABLE_TIMING = 2
+STREAM_NON_BLOCKING = 1
+
+_LOW_PRIORITY = 1
 
 REQUIRED: dict[str, tuple[Any, ...]] = {
     "hipGetErrorString": (c_char_p, c_int),
     "hipGetLastError": (c_int,),
     "hipGetDeviceCount": (c_int, c_void_p),
     "hipDeviceGetPCIBusId": (c_int, c_void_p, c_int, c_int),
-    "hipGetDevice": (c_int, c_void_p),
-    "hipSetDevice": (c_int, c_int),
-    "hipDeviceSynchronize": (c_int,),
-    "hipEventCreateWithFlags": (c_int, c_void_p, c_uint),
-    "hipEventRecord": (c_int, c_void_p, c_void_p),
-    "hipEventQuery": (c_int, c_void_p),
-    "hipEventDestroy": (c_int, c_void_p),
+    "hipMalloc": (c_int, c_void_p, c_size_t),
+    "hipMemGetInfo": (c_int, c_void_p, c_void_p),
+    "hipStreamCreateWithPriority": (c_int, c_void_p, c_uint, c_int),
 }
 
 
 class Hip:
+    """The methods that name no device act on the current one."""
+
     def __init__(self, path: str, hsa: Hsa, bus_ids: list[str]) -> None:
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-        self._functions = bind(library, REQUIRED)
+        self._functions = bind(library, dict.fromkeys(streams.CALLS, (c_int,)) | REQUIRED)
         # The lookup also searches the libraries that HIP links to.
         own = getattr(library, "hsa_init", None)
         if own is not None and address_of(own) != hsa.addresses["hsa_init"]:
@@ -44,46 +41,36 @@ class Hip:
                 f"{path} uses another copy of the HSA runtime than the one that was loaded first; "
                 "import the framework before pinwire first uses ROCm"
             )
+        streams.bind({name: address_of(call) for name, call in self._functions.items()})
         self._ordinals = match_devices([self._bus_id(n) for n in range(self._count())], bus_ids)
 
     def ordinal_of(self, bus_id: str) -> int | None:
         """Returns HIP's number for the GPU, or None. HIP_VISIBLE_DEVICES affects only HIP."""
         return self._ordinals.get(bus_id)
 
-    def wait(self, ordinal: int, stream: int | None, timeout: float | None) -> None:
-        with self._on(ordinal):
-            if stream is None:
-                self._call("hipDeviceSynchronize")
-                return
-            # An event ignores work that is queued later, and flushes the GPU's caches.
-            event = c_void_p()
-            self._call("hipEventCreateWithFlags", byref(event), EVENT_DISABLE_TIMING)
-            try:
-                self._call("hipEventRecord", event, stream)
-                if not poll(lambda: self._has_ended(event), timeout):
-                    raise TimeoutError(f"the HIP stream's work did not end within {timeout:g} s")
-            finally:
-                self._call("hipEventDestroy", event)
+    def allocate(self, nbytes: int) -> int:
+        address = c_void_p()
+        self._call("hipMalloc", byref(address), nbytes)
+        return address.value or 0
 
-    def _has_ended(self, event: c_void_p) -> bool:
-        status = self._functions["hipEventQuery"](event)
-        if status == ERROR_NOT_READY:
-            self._functions["hipGetLastError"]()  # clear it, or the user's next check would see it
-            return False
-        self._check("hipEventQuery", status)
-        return True
+    def free_memory(self) -> int:
+        free = c_size_t()
+        self._call("hipMemGetInfo", byref(free), byref(c_size_t()))
+        return free.value
 
-    @contextmanager
-    def _on(self, ordinal: int) -> Iterator[None]:
-        before = c_int()
-        self._call("hipGetDevice", byref(before))
-        try:
-            if before.value != ordinal:
-                self._call("hipSetDevice", ordinal)
-            yield
-        finally:
-            if before.value != ordinal:
-                self._call("hipSetDevice", before)
+    def new_stream(self) -> int:
+        """Creates a stream that the user's work does not hold up.
+
+        Streams of one priority share a few hardware queues, and frameworks do not use the lowest.
+        """
+        stream = c_void_p()
+        self._call("hipStreamCreateWithPriority", byref(stream), STREAM_NON_BLOCKING, _LOW_PRIORITY)
+        return stream.value or 0
+
+    def error(self, call: str, status: int) -> Exception:
+        text = (self._functions["hipGetErrorString"](status) or b"").decode(errors="replace")
+        kind = MemoryError if status == ERROR_OUT_OF_MEMORY else PinwireError
+        return kind(f"{call} failed: {text} (status {status})")
 
     def _count(self) -> int:
         count = c_int()
@@ -103,10 +90,8 @@ class Hip:
 
     def _check(self, name: str, status: int) -> None:
         if status:
-            text = (self._functions["hipGetErrorString"](status) or b"").decode(errors="replace")
-            self._functions["hipGetLastError"]()
-            kind = MemoryError if status == ERROR_OUT_OF_MEMORY else PinwireError
-            raise kind(f"{name} failed: {text} (status {status})")
+            self._functions["hipGetLastError"]()  # clear it, or the user's next check would see it
+            raise self.error(name, status)
 
 
 def match_devices(of_hip: list[str], of_hsa: list[str]) -> dict[str, int]:

@@ -34,6 +34,7 @@ AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED = 4
 EXT_POINTER_TYPE_UNKNOWN = 0
 EXT_POINTER_TYPE_LOCKED = 2
 EXT_POINTER_TYPE_RESERVED_ADDR = 5
+EXT_POINTER_TYPE_HSA_VMEM = 6
 
 
 class PointerInfo(ctypes.Structure):
@@ -71,7 +72,11 @@ REQUIRED: dict[str, tuple[Any, ...]] = {
         *(c_int, c_void_p, Handle, c_void_p, Handle, c_size_t),
         *(c_uint32, c_void_p, Handle),
     ),
-    "hsa_signal_create": (c_int, c_int64, c_uint32, c_void_p, c_void_p),
+    "hsa_amd_memory_async_copy_rect": (
+        *(c_int, *[c_void_p] * 5, Handle, c_int),
+        *(c_uint32, c_void_p, Handle),
+    ),
+    "hsa_amd_signal_create": (c_int, c_int64, c_uint32, c_void_p, c_uint64, c_void_p),
     "hsa_signal_destroy": (c_int, Handle),
     "hsa_signal_store_screlease": (None, Handle, c_int64),
     "hsa_signal_wait_scacquire": (c_int64, Handle, c_int, c_int64, c_uint64, c_int),
@@ -86,6 +91,15 @@ DMABUF: dict[str, tuple[Any, ...]] = {
     "hsa_amd_portable_export_dmabuf": (c_int, c_void_p, c_size_t, c_void_p, c_void_p),
     "hsa_amd_portable_close_dmabuf": (c_int, c_int),
 }
+BATCH_COPY = "hsa_amd_memory_async_batch_copy"  # optional, and called only from compiled code
+
+
+def is_started() -> bool:
+    """Returns whether anything in this process has started the runtime, without loading it."""
+    if (path := loaded_library(b"libhsa-runtime64")) is None:
+        return False
+    library = ctypes.CDLL(os.fsdecode(path))
+    return not library.hsa_system_get_info(SYSTEM_INFO_VERSION_MAJOR, byref(c_uint64()))
 
 
 def bind(library: ctypes.CDLL, signatures: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
@@ -114,6 +128,8 @@ class Hsa:
         self.has_dmabuf = all(hasattr(library, name) for name in DMABUF)
         self.functions = bind(library, REQUIRED | DMABUF if self.has_dmabuf else REQUIRED)
         self.addresses = {name: address_of(call) for name, call in self.functions.items()}
+        if hasattr(library, BATCH_COPY):
+            self.addresses[BATCH_COPY] = address_of(library[BATCH_COPY])
 
     def call(self, name: str, *args: object) -> None:
         if status := self.functions[name](*args):

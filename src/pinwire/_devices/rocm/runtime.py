@@ -4,6 +4,7 @@ import hashlib
 
 from pinwire._devices.backend import Backend, Runtime
 from pinwire._devices.rocm.agents import Agents
+from pinwire._devices.rocm.allocation_ids import RocmLocator
 from pinwire._devices.rocm.backend import Rocm
 from pinwire._devices.rocm.pins import Pins
 from pinwire.errors import UnavailableError
@@ -13,6 +14,7 @@ class RocmRuntime(Runtime):
     def __init__(self) -> None:
         self._agents = Agents()
         self._pins = Pins(self._agents)
+        self.locator = RocmLocator()
         self._numbers = {gpu.agent: number for number, gpu in enumerate(self._agents.gpus)}
         self.version, self.count = self._agents.version, len(self._agents.gpus)
 
@@ -28,6 +30,9 @@ class RocmRuntime(Runtime):
         if block.owner not in self._numbers:
             raise UnavailableError(f"{address:#x} is on an AMD GPU that this process does not see")
         return self._numbers[block.owner]
+
+    def is_in_use(self, number: int) -> bool:
+        return True  # HSA has no contexts, and has opened every GPU that it sees
 
     def open(self, number: int) -> Backend:
         return Rocm(self._agents, self._pins, number)

@@ -59,7 +59,7 @@ def empty_caches(backend: Backend) -> None:
         return
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
-    if (cupy := sys.modules.get("cupy")) and backend.device.kind == "cuda":
+    if cupy := sys.modules.get("cupy"):
         with suppress(RuntimeError):  # if CuPy cannot use this driver, it has nothing cached
             cupy.get_default_memory_pool().free_all_blocks()
 
@@ -73,6 +73,11 @@ def explain_tensor(tensor: Any) -> Exception:
     """Returns the error for a tensor that is not dense memory on the host or a GPU."""
     if tensor.is_meta:
         return TypeError("a tensor on the meta device, which has no data")
+    if tensor.device.type in ("neuron", "xla"):
+        return UnavailableError(
+            f"pinwire has no back end for PyTorch's tensors on {tensor.device}, which do not give "
+            "out their memory; send tensor.cpu(), and receive on the host"
+        )
     if not (tensor.is_cpu or tensor.is_cuda):
         return refuse_device(tensor.device)
     quantized = numpy_dtype(tensor.dtype) is None

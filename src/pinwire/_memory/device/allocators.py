@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinwire._devices.backend import Backend
+from pinwire._devices.names import DEFAULT_STREAMS
 from pinwire._memory.array import frameworks
 from pinwire._memory.array.interfaces import EVERY_STREAM
 from pinwire._memory.device.recv_pool import Recycler, size_class
 from pinwire._memory.device.strided import Strided, c_strides
+from pinwire.errors import UnavailableError
 
 recycler = Recycler()
 os.register_at_fork(after_in_child=recycler.reset)
@@ -50,14 +52,14 @@ def allocate(requests: Requests, exact: bool = False) -> tuple[Made, set[Stream]
     """Returns the memory, and the streams whose queued work must finish before it is written."""
     groups: dict[tuple[Backend, str], dict[int, Request]] = {}
     for number, request in requests.items():
-        if request.framework and request.backend.device.kind == "cuda" and request.nbytes:
+        if request.framework and request.backend.device.kind in DEFAULT_STREAMS and request.nbytes:
             groups.setdefault((request.backend, request.framework), {})[number] = request
     made: Made = {}
     streams: set[Stream] = set()
     for (backend, framework), group in groups.items():
         # If the framework cannot allocate, the driver does. Whether the framework can wrap that
         # memory is decided later.
-        with suppress(ImportError, MemoryError):
+        with suppress(ImportError, MemoryError, UnavailableError):
             arrays, stream = backend.run(_ALLOCATORS[framework], backend, group)
             made |= arrays
             streams.add((backend, stream))
@@ -95,8 +97,9 @@ def allocate_in_shortage(requests: Requests) -> tuple[Made, set[Stream]]:
 
 def _from_torch(backend: Backend, requests: Requests) -> tuple[Made, int]:
     """Allocates tensors. `placement.wrap` later records the user's streams on them."""
-    torch, stream = _with_gpus("torch"), _torch_stream(backend)
-    made = {}
+    torch = _with_gpus("torch")
+    _check_vendor(backend, bool(torch.version.hip))
+    made, stream = {}, _torch_stream(backend)
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         for number, request in requests.items():
             dtype = frameworks.torch_dtype(request.dtype)
@@ -133,8 +136,9 @@ class CupyLease:
 
 
 def _from_cupy(backend: Backend, requests: Requests) -> tuple[Made, int]:
-    cupy, stream = importlib.import_module("cupy"), _cupy_stream(backend)
-    made = {}
+    cupy = importlib.import_module("cupy")
+    _check_vendor(backend, cupy.cuda.runtime.is_hip)
+    made, stream = {}, _cupy_stream(backend)
     with stream:
         for number, request in requests.items():
             memory = cupy.cuda.alloc(request.nbytes)
@@ -153,7 +157,11 @@ def _from_jax(backend: Backend, requests: Requests) -> tuple[Made, int]:
     JAX allocates only by running a computation, and compiles one for each size and dtype.
     """
     jax = _with_gpus("jax")
-    gpus = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="gpu")}
+    gpus = {}
+    with suppress(RuntimeError):  # JAX was built for the other vendor
+        gpus = {
+            one.local_hardware_id: one for one in jax.local_devices(backend=backend.device.kind)
+        }
     if backend.dlpack_number not in gpus:
         raise ImportError(f"JAX does not use {backend.device}")
     made = {}
@@ -175,6 +183,11 @@ def _from_jax(backend: Backend, requests: Requests) -> tuple[Made, int]:
 @cache
 def _jax_stream(backend: Backend) -> int:
     return backend.new_stream()
+
+
+def _check_vendor(backend: Backend, uses_hip: bool) -> None:
+    if uses_hip != (backend.device.kind == "rocm"):
+        raise ImportError(f"the framework was not built for {backend.device}")
 
 
 def _with_gpus(framework: str) -> Any:

@@ -141,7 +141,7 @@ def locate(
         backends.backend_for(Device(kind, 0))  # raises a clearer error in a forked child
         cause = f"is not {kind} memory"
         if kind == "neuron":
-            cause = "is not from pinwire.empty, and libnrt reads a tensor only by its handle"
+            cause = "is not a pinwire.Tensor, and libnrt reads a tensor only by its handle"
         raise ValueError(f"an array at {cast(object, start):#x}, which is freed or {cause}")
     array.accelerator = first.accelerator
     # Each axis uses up some of the room before or after the first item.

@@ -2,19 +2,20 @@
 
 import importlib
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from pinwire._devices.backend import Backend
-from pinwire._devices.names import KINDS, Device
+from pinwire._devices.names import DEFAULT_STREAMS, HOST, KINDS, Device
 from pinwire._memory.array import frameworks
-from pinwire._memory.device import backends, registry
+from pinwire._memory.device import backends, registry, strided
 from pinwire._memory.device.allocators import CupyLease
 from pinwire._memory.device.strided import Strided
-from pinwire._memory.device.tensor import tensor_of
+from pinwire._memory.device.tensor import Tensor, tensor_of
 from pinwire.errors import UnavailableError
 
-_CUDA = "pinwire._devices.cuda.driver"
+_BINDINGS = {"cuda": "pinwire._devices.cuda.driver", "rocm": "pinwire._devices.rocm.hsa"}
 _by_device_id: dict[bytes, Backend | None] = {}
 
 
@@ -41,16 +42,38 @@ def default_for(device_id: bytes) -> Backend | None:
 
 
 def in_use(device_id: bytes) -> Backend | None:
-    """Returns the sender's device if this process has a context on it. Never starts a driver."""
+    """Returns the sender's device if this process already uses it. Never starts a driver."""
     kind, _, identity = registry.DEVICE_ID.unpack(device_id)
-    if KINDS[kind] != "cuda" or not importlib.import_module(_CUDA).is_started():
+    name = KINDS[kind]
+    if name not in _BINDINGS or not importlib.import_module(_BINDINGS[name]).is_started():
         return None
     with suppress(UnavailableError):
-        runtime = backends.runtime_for("cuda")
+        runtime = backends.runtime_for(name)
         for number in range(runtime.count):
             if runtime.identity(number) == identity and runtime.is_in_use(number):
-                return backends.backend_for(Device("cuda", number))
+                return backends.backend_for(Device(name, number))
     return None
+
+
+def reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    """Pickles a snapshot of a Tensor, which arrives where `recv` would put it."""
+    backend = tensor._array.backend
+    on_gpu = backend.device.kind in DEFAULT_STREAMS
+    return _upload, (
+        tensor.numpy(),
+        registry.register_backend(backend).device_id if on_gpu else b"",
+    )
+
+
+def _upload(array: np.ndarray[Any, Any], device_id: bytes) -> object:
+    backend = default_for(device_id) if device_id else None
+    if backend is None:
+        return array
+    host = backends.backend_for(HOST)
+    source = Strided(host, array, array.ctypes.data, array.shape, array.strides, array.dtype)
+    target = strided.allocate(backend, array.shape, array.dtype)
+    strided.copy(target, source)
+    return tensor_of(target)
 
 
 def wrap(array: Strided, framework: str) -> object:

@@ -1,6 +1,8 @@
 """Describes a strided array on any device, and copies between such arrays."""
 
+import ctypes
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +61,21 @@ def allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
     nbytes = math.prod(shape) * dtype.itemsize
     address, owner = backend.allocate(nbytes) if nbytes else (0, None)
     return Strided(backend, owner, address, shape, c_strides(shape, dtype), dtype)
+
+
+def borrow(backend: Backend, handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Strided:
+    """Describes the memory behind a vendor's handle, which is an integer or a `c_void_p`."""
+    if isinstance(handle, ctypes.c_void_p):
+        handle = handle.value or 0
+    if not 0 < operator.index(handle) < 1 << 64:
+        raise ValueError(f"a handle is a pointer that is not NULL; got {handle}")
+    address, size, owner = backend.borrow(operator.index(handle))
+    array = Strided(backend, owner, address, shape, c_strides(shape, dtype), dtype)
+    if array.nbytes > size:
+        raise ValueError(
+            f"{shape} of {dtype} takes {array.nbytes} bytes, and the tensor has {size}"
+        )
+    return array
 
 
 def host_copy(source: Strided) -> Strided:

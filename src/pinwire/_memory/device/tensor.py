@@ -1,25 +1,29 @@
 """An array in memory that pinwire allocated, on any device."""
 
 import operator
+import threading
 from typing import Any, NoReturn, final
 
 import numpy as np
 
+from pinwire._linux.fork import PerProcess
 from pinwire._memory.array import capsules
 from pinwire._memory.device.strided import Strided, allocate, copy, host_copy
 
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "rocm": 10, "neuron": 18}
 _DLPACK_HOST = (1, 0)
 _FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}  # other kinds have no streams
+_handle_guard = PerProcess(threading.RLock)
 
 
 @final
 class Tensor:
     """An array on any device. Its slices and DLPack imports share its memory without a copy."""
 
-    __slots__ = ("__weakref__", "_array")
+    __slots__ = ("__weakref__", "_array", "_handle")
     __module__ = "pinwire"
     _array: Strided
+    _handle: tuple[int, object]  # with its owner; unset until it is asked for
 
     def __init__(self, *args: object, **keywords: object) -> None:
         raise TypeError("a Tensor cannot be made directly; use empty() or a domain's allocate()")
@@ -53,6 +57,19 @@ class Tensor:
     def address(self) -> int:
         """The address of the first element."""
         return self._array.address
+
+    @property
+    def handle(self) -> int | None:
+        """On Neuron, an `nrt_tensor_t*` for these bytes, which is valid while this object lives."""
+        array = self._array
+        if array.backend.device.kind != "neuron":
+            return None
+        if not (array.contiguous and array.nbytes):
+            raise ValueError("only a contiguous Tensor that is not empty has a handle")
+        with _handle_guard.get():  # a second handle would free the first
+            if not hasattr(self, "_handle"):
+                self._handle = array.backend.handle_for(array.address, array.nbytes, array.owner)
+        return self._handle[0]
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy in host memory, in C order."""

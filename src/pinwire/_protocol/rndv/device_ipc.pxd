@@ -10,6 +10,7 @@ cdef enum:
     MAX_ROWS = 1 << 16  # the most rows in one of those copies
     # One step downloads at most this much, since the driver blocks on a copy to unpinned memory.
     MAX_DOWNLOADED = 8 << 20
+    SLOW_FAILURE = 1500000000  # ns
     AWAITED = -2  # stands for a descriptor that the sender has been asked for
 
 cdef struct IpcState:

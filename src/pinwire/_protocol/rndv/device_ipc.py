@@ -19,6 +19,7 @@ from cython.cimports.pinwire._devices.engine import (
 )
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._memory.cache import mappings
@@ -40,6 +41,7 @@ from cython.cimports.pinwire._protocol.rndv.device_ipc import (
     MAX_MAPPINGS,
     MAX_PARTS,
     MAX_ROWS,
+    SLOW_FAILURE,
     IpcState,
 )
 from cython.cimports.pinwire._protocol.rndv.method import (
@@ -366,13 +368,15 @@ def reach_at(
     if channel.link.is_self and cast(cython.int, record.device_id.index) != device:
         return STREAMED  # only a mapping gives one device access to another's memory
     # A launcher may hide all but one device from each process. Hidden ones may still be mappable.
-    failed_before: bint = channel.devices.unmappable >> record.device_id.index % MAX_DEVICES & 1
+    bit: uint64_t = cast(uint64_t, 1) << record.device_id.index % MAX_DEVICES
+    failed_before: bint = channel.devices.unmappable & bit != 0
     if cast(DeviceCopier, device_copier).engine.maps_hidden and not failed_before:
         return extent.reach
-    if cast(DeviceCopier, device_copier).sees(address(record.device_id)):
+    seen = cast(DeviceCopier, device_copier).sees(address(record.device_id))
+    if seen and not failed_before:
         return extent.reach
     record.handle_size = UNSHARED
-    count_fallback(channel, wire.IPC_UNSEEN, True)
+    count_fallback(channel, wire.IPC_FAILED if seen else wire.IPC_UNSEEN, True)
     return STREAMED
 
 
@@ -434,6 +438,7 @@ def map_record(
     held = cast(pointer[pointer[Mapping]], extend(address(state.mappings), sizeof(p_void)))
     error: cython.int = errno.ENOMEM
     misses: uint64_t = 0
+    began: int64_t = now()
     if held != NULL:
         held[0] = NULL
         if channel.devices.device_cache != NULL:
@@ -461,7 +466,10 @@ def map_record(
             address(record.device_id)
         )
         count_fallback(channel, wire.IPC_UNSEEN if hidden else wire.IPC_FAILED, True)
-        if hidden and error == errno.EIO and channel.link.is_rndv_open(envelope.slot, envelope.id):
+        # ROCm tries for 10 s if it cannot reach the sender, as from another network namespace.
+        will_recur: bint = hidden or now() - began > SLOW_FAILURE
+        is_refusal: bint = error in (errno.EIO, errno.ENOMEM)  # ROCm gives either
+        if will_recur and is_refusal and channel.link.is_rndv_open(envelope.slot, envelope.id):
             channel.devices.unmappable |= cast(uint64_t, 1) << record.device_id.index % MAX_DEVICES
     return NULL
 

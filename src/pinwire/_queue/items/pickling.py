@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from pinwire._codec.values import pickled_tensors
+from pinwire._memory.device import placement
+from pinwire._memory.device.tensor import Tensor
 from pinwire._queue.items import tensors
 from pinwire._queue.items.shared_arrays import Loans, view_of
 
@@ -41,7 +43,8 @@ class _Writer:
         self.lends_writable = False
         self.chunks: list[bytes] = []
         self.reducers = dict(copyreg.dispatch_table), dict(_reducers)
-        table = {np.ndarray: self._reduce_array} | self.reducers[0] | self.reducers[1]
+        table = {np.ndarray: self._reduce_array, Tensor: placement.reduce_tensor}
+        table |= self.reducers[0] | self.reducers[1]
         if (torch := sys.modules.get("torch")) and getattr(torch, "Tensor", None) in table:
             table[torch.Tensor] = table[torch.nn.Parameter] = self._reduce_tensor
             table[torch.UntypedStorage] = _reduce_storage

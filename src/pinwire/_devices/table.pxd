@@ -9,19 +9,19 @@ cdef extern from "<search.h>" nogil:
     void* tfind(const void* key, void** root, Order order)
     void* tdelete(const void* key, void** root, Order order)
 
-cdef struct TensorEntry:
+cdef struct RangeEntry:
     uint64_t base
     uint64_t length
     uint64_t generation
     void* handle
-    int core
+    int core  # Neuron's
 
 # All zeros is an empty table.
-cdef struct TensorTable:
+cdef struct RangeTable:
     Mutex guard
     void* root
 
-cdef bint insert(TensorTable* table, TensorEntry* entry) noexcept
-cdef void remove(TensorTable* table, TensorEntry* entry) noexcept
-cdef TensorEntry* peek(TensorTable* table, uint64_t start, uint64_t length) noexcept nogil
-cdef TensorEntry look_up(TensorTable* table, uint64_t start, uint64_t length) noexcept nogil
+cdef bint insert(RangeTable* table, RangeEntry* entry) noexcept nogil
+cdef void remove(RangeTable* table, RangeEntry* entry) noexcept nogil
+cdef RangeEntry* peek(RangeTable* table, uint64_t start, uint64_t length) noexcept nogil
+cdef RangeEntry look_up(RangeTable* table, uint64_t start, uint64_t length) noexcept nogil

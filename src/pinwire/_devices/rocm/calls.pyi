@@ -1,0 +1,3 @@
+CALLS: tuple[str, ...]
+
+def bind(addresses: dict[str, int]) -> None: ...
