@@ -7,6 +7,9 @@ endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(Threads REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(Python_SOABI "${SKBUILD_SOABI}")  # the target's, and not that of the interpreter found above
+endif()
 
 # libfabric is loaded at run time, so only its headers are needed, and only for that transport.
 find_path(FABRIC_HEADERS rdma/fi_rma.h NO_CACHE)

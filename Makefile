@@ -72,7 +72,7 @@ build: .venv/build.stamp
 
 include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \
 	tests/devices/gpu.mk tests/support/compiled/compiled.mk tests/api/group/launchers.mk \
-	tests/pytorch/torch.mk
+	tests/guest/arm.mk tests/pytorch/torch.mk
 
 clean:
 	rm -rf .venv .venv-* build

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 # By Debian's name of the architecture. A plain processor is quicker to emulate than the newest.
 MACHINES = {
     "amd64": Machine("qemu-system-x86", "qemu-system-x86_64 -cpu Nehalem", "ttyS0"),
-    "arm64": Machine("qemu-system-arm", "qemu-system-aarch64 -M virt -cpu cortex-a72", "ttyAMA0"),
+    "arm64": Machine("qemu-system-arm", "qemu-system-aarch64 -M virt -cpu neoverse-n1", "ttyAMA0"),
 }
 
 

@@ -111,3 +111,17 @@ static inline void pw_restore_gil(void *thread) {
     if (thread)
         PyEval_RestoreThread(thread);
 }
+
+#if defined(__aarch64__)
+/* Callers rely on a read-modify-write being a full fence, as it is on x86-64. On Arm even a
+ * sequentially consistent one may let a later access pass its write. The __sync builtins do not,
+ * but they have no swap. The mutex above needs only to acquire and release. */
+#undef pw_swap
+#undef pw_add
+#undef pw_set_bits
+#define pw_swap(p, v) \
+    ({ uint32_t pw_old = __atomic_exchange_n((p), (v), __ATOMIC_SEQ_CST); pw_fence(); pw_old; })
+#define pw_add(p, v) __sync_add_and_fetch((p), (v))
+#define pw_set_bits(p, v) __sync_or_and_fetch((p), (v))
+#define pw_replace(p, expected, v) __sync_val_compare_and_swap((p), (expected), (v))
+#endif

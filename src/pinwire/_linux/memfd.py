@@ -10,7 +10,8 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdio import SEEK_SET
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux import syscalls
-from cython.cimports.pinwire._linux.syscalls import F_GET_SEALS, F_SEAL_SHRINK, HUGE_PAGE
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE
+from cython.cimports.pinwire._linux.syscalls import F_GET_SEALS, F_SEAL_SHRINK
 from cython.cimports.posix import fcntl as c_fcntl
 from cython.cimports.posix import mman
 from cython.cimports.posix.stat import fstat, struct_stat

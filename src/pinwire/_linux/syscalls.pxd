@@ -103,7 +103,6 @@ cdef extern from "<fcntl.h>" nogil:
 
 
 cdef enum:
-    HUGE_PAGE = 2 << 20
     # Older headers lack these.
     MADV_POPULATE_WRITE = 23  # from Linux 5.14
     MADV_COLLAPSE = 25        # from Linux 6.1

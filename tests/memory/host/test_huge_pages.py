@@ -13,7 +13,7 @@ from support import arenas
 from support.stage import MIB, status_bytes
 
 import pinwire
-from pinwire._linux import huge_pages
+from pinwire._linux import pages
 from pinwire._memory.host import allocation
 
 SIZE = 5 * MIB + 1
@@ -38,7 +38,7 @@ def kernel_grants():
 
 
 def are_expected():
-    return kernel_grants() and huge_pages.setting() != "never"
+    return kernel_grants() and pages.huge_setting() != "never"
 
 
 @pytest.mark.parametrize("source", ["empty", "pool"])
@@ -49,7 +49,7 @@ def test_the_whole_huge_pages_of_an_array_and_no_more_memory(wire, source, refus
         if refusal == "process":
             ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
         elif refusal == "system":
-            huge_pages.setting = lambda: "never"
+            pages.huge_setting = lambda: "never"
         before = huge_bytes()
         pool = pinwire.Pool(SIZE, "uint8", 2) if source == "pool" else None
         arrays = [pool.get() if pool else pinwire.empty(SIZE, "uint8") for _ in range(2)]

@@ -13,13 +13,13 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import INT64_MAX, SIZE_MAX, int64_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import lock, unlock
-from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE
 from cython.cimports.pinwire._memory.array.ndarray import array_over
 from cython.cimports.pinwire._memory.host import arenas, heap, recv_pool
 from cython.cimports.pinwire._memory.host.arenas import Cell
 from cython.cimports.pinwire._memory.host.heap import SizeClass
 
-from pinwire._linux import huge_pages
+from pinwire._linux import pages
 from pinwire._linux.free_memory import headroom
 from pinwire._util.fd_limit import explain_descriptors, explain_file_size
 
@@ -101,7 +101,7 @@ def give_pages(cell: pointer[Cell]) -> cython.int:
     """
     error: cython.int
     step: uint64_t = 32 << 20
-    huge: cython.bint = cell.size >= HUGE_PAGE and huge_pages.setting() in ("always", "madvise")
+    huge: cython.bint = cell.size >= HUGE_PAGE and pages.huge_setting() in ("always", "madvise")
     while True:
         check_rest(cell.size, cell.committed)
         with cython.nogil:

@@ -14,6 +14,7 @@ from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import add, store
 from cython.cimports.pinwire._linux.memfd import map_shared
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._memory.host import pinning
@@ -128,14 +129,14 @@ def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
     """Backs the range of the next `commit` with huge pages. Returns False if the kernel declines.
 
     Few systems give shared memory huge pages by default, so this allocates a small page in each and
-    collapses it. Collapsing moves the pages, so the cell must be newly taken. It must also start on
-    a huge page boundary.
+    collapses it. Collapsing moves the pages, so the cell must be newly taken.
     """
-    step: uint64_t = syscalls.HUGE_PAGE
+    step: uint64_t = HUGE_PAGE
     base = cast(p_char, cell.arena.header)
-    first: uint64_t = cell.data - base + cell.committed
+    start: uint64_t = cell.data - base
+    first: uint64_t = start + cell.committed
     end: uint64_t = (first + min(cell.size - cell.committed, most)) // step * step
-    first -= first % step
+    first = max(first - first % step, start + -start % step)  # never a neighbour's pages
     for number in range(first // step, end // step):
         if take_pages(cell.arena.fd, number * step, 1):
             return False

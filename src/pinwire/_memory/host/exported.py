@@ -15,6 +15,7 @@ from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, store
 from cython.cimports.pinwire._linux.memfd import lock_byte
+from cython.cimports.pinwire._linux.pages import PAGE
 from cython.cimports.pinwire._linux.syscalls import O_CLOEXEC
 from cython.cimports.pinwire._memory.host import arenas
 from cython.cimports.pinwire._memory.host.arenas import WORDS, Arena, Borrower, Cell, Loan
@@ -123,7 +124,7 @@ def new_loan(arena: pointer[Arena]) -> pointer[Loan]:
         arena.spare_loans = loan.next
         return loan
     offset = cast(p_char, arena.header.returned + arena.words) - cast(p_char, arena.header)
-    if arena.words == WORDS or (offset % 4096 == 0 and arenas.take_pages(arena.fd, offset, 1)):
+    if arena.words == WORDS or (offset % PAGE == 0 and arenas.take_pages(arena.fd, offset, 1)):
         return NULL
     loan = cast(pointer[Loan], calloc(1, sizeof(Loan)))
     if loan != NULL:

@@ -4,7 +4,6 @@ from pinwire._memory.host.arenas cimport Arena, Cell
 cdef enum:
     MIN_BITS = 6
     SIZES = 56                 # the number of size classes, each a power of two
-    PAGE = 4096                # smaller cells share pages, which are freed only with their arena
     MAX_IDLE_BYTES = 256 << 20
     MIN_ARENA = 1 << 20
     MAX_ARENA = 1 << 30    # exceeded only if one cell or one pool needs more

@@ -13,8 +13,8 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._linux.atomics import load, lock, swap, unlock
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE, PAGE
 from cython.cimports.pinwire._linux.syscalls import (
-    HUGE_PAGE,
     eventfd_write,
     futex_wait,
     now,
@@ -28,7 +28,6 @@ from cython.cimports.pinwire._memory.host.heap import (
     MAX_IDLE_BYTES,
     MIN_ARENA,
     MIN_BITS,
-    PAGE,
     SIZES,
     SizeClass,
 )
@@ -371,7 +370,7 @@ def unlock_and_tidy() -> cython.void:
             lock(address(arenas.guard))
             continue
         move(cell, arenas.UNUSED)
-        if cell.arena.cell_size >= PAGE:
+        if cell.arena.cell_size >= PAGE:  # smaller cells share pages, which go with their arena
             unlock(address(arenas.guard))
             arenas.punch(cell)
             lock(address(arenas.guard))

@@ -33,7 +33,6 @@ cdef extern from "<sys/mman.h>" nogil:
 
 cdef extern from "<unistd.h>" nogil:
     enum:
-        _SC_PAGESIZE
         _SC_PHYS_PAGES
 
     long sysconf(int name)

@@ -16,12 +16,12 @@ from cython.cimports.libc.string import memset
 from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.engine import Engine
 from cython.cimports.pinwire._linux.atomics import Mutex, load, lock, unlock
+from cython.cimports.pinwire._linux.pages import PAGE
 from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory.cache import interval_tree, lru
 from cython.cimports.pinwire._memory.cache.interval_tree import Index
 from cython.cimports.pinwire._memory.cache.lru import INVALIDATED, LruTable, Stats
 from cython.cimports.pinwire._memory.host.pinning import (
-    _SC_PAGESIZE,
     _SC_PHYS_PAGES,
     MAX_PINS,
     MREMAP_MAYMOVE,
@@ -36,8 +36,7 @@ guard = cython.declare(Mutex)
 arenas = cython.declare(Index)
 pins = cython.declare(LruTable)
 stats = cython.declare(Stats)
-page = cython.declare(uint64_t, sysconf(_SC_PAGESIZE))
-most_bytes = cython.declare(uint64_t, sysconf(_SC_PHYS_PAGES) * page // 4)
+most_bytes = cython.declare(uint64_t, sysconf(_SC_PHYS_PAGES) * PAGE // 4)
 
 
 def enrol(base: p_char, length: uint64_t, epoch: pointer[uint32_t]) -> cython.void:
@@ -45,7 +44,7 @@ def enrol(base: p_char, length: uint64_t, epoch: pointer[uint32_t]) -> cython.vo
     mapped = cast(pointer[Mapped], calloc(1, sizeof(Mapped)))
     if mapped != NULL:
         mapped.range.start, mapped.epoch = cast(uint64_t, base), epoch
-        mapped.range.end = mapped.range.start + (length + page - 1) // page * page
+        mapped.range.end = mapped.range.start + (length + PAGE - 1) // PAGE * PAGE
         lock(address(guard))
         interval_tree.add(address(arenas), address(mapped.range))
         unlock(address(guard))
@@ -69,8 +68,8 @@ def acquire(engine: Engine, start: p_char, size: uint64_t) -> pointer[Pin]:
     The caller keeps the memory mapped. A full cache evicts nothing, since unpinning waits for the
     whole device.
     """
-    low: uint64_t = cast(uint64_t, start) // page * page
-    high: uint64_t = (cast(uint64_t, start) + size + page - 1) // page * page
+    low: uint64_t = cast(uint64_t, start) // PAGE * PAGE
+    high: uint64_t = (cast(uint64_t, start) + size + PAGE - 1) // PAGE * PAGE
     lock(address(guard))
     pin = cast(pointer[Pin], lru.containing(address(pins), 0, low, high))
     if pin != NULL and pin.pinned_in == load(pin.epoch):

@@ -10,7 +10,8 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux.atomics import Mutex, lock, unlock
-from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE, now, pthread_atfork
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE
+from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork
 from cython.cimports.pinwire._memory.host.recv_pool import (
     ALIGNMENT,
     MAX_IDLE,

@@ -14,6 +14,7 @@ from cython.cimports.libc.errno import EAGAIN, EINTR, EINVAL, ENOMEM
 from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from cython.cimports.pinwire._linux import userfault
 from cython.cimports.pinwire._linux.atomics import add, load, load64, pause, store, store64, swap
+from cython.cimports.pinwire._linux.pages import PAGE
 from cython.cimports.pinwire._linux.syscalls import now, pthread_atfork, start_thread
 from cython.cimports.pinwire._memory.rcache.monitor import (
     KNOWN,
@@ -27,8 +28,6 @@ from cython.cimports.posix.unistd import close, usleep
 
 from pinwire._linux import maps
 from pinwire._util.interrupts import reraise_interrupt
-
-PAGE = cython.declare(uint64_t, os.sysconf("SC_PAGESIZE"))
 
 descriptor = cython.declare(cython.int, -1)
 probe_page = cython.declare(p_void, NULL)

@@ -11,10 +11,10 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add, load, lock, replace, unlock
 from cython.cimports.pinwire._linux.memfd import map_shared
+from cython.cimports.pinwire._linux.pages import PAGE
 from cython.cimports.pinwire._linux.syscalls import pthread_atfork
 from cython.cimports.pinwire._memory.host import arenas, exported
 from cython.cimports.pinwire._memory.host.arenas import HEADER_SIZE, Borrower, Cell, Header, Loan
-from cython.cimports.pinwire._queue.memory.header import PAGE
 from cython.cimports.pinwire._queue.memory.heap import map_part
 from cython.cimports.pinwire._queue.memory.segment import is_unlocked
 from cython.cimports.posix import mman

@@ -9,7 +9,6 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
 
 
 cdef enum:
-    PAGE = 4096
     MIN_BITS = 7          # size class n has blocks of 2**n bytes
     RECORD_BITS = 6       # this class holds no items: only its `Block`s are used
     SIZE_CLASSES = 47

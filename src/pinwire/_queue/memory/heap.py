@@ -15,7 +15,7 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import syscalls
 from cython.cimports.pinwire._linux.atomics import load, load64, replace
 from cython.cimports.pinwire._linux.memfd import map_shared
-from cython.cimports.pinwire._linux.syscalls import HUGE_PAGE
+from cython.cimports.pinwire._linux.pages import HUGE_PAGE, PAGE
 from cython.cimports.pinwire._memory.host.allocation import check_room
 from cython.cimports.pinwire._memory.host.arenas import take_pages
 from cython.cimports.pinwire._queue.memory.header import (
@@ -24,7 +24,6 @@ from cython.cimports.pinwire._queue.memory.header import (
     FREE,
     GROUP,
     OWNED,
-    PAGE,
     SIZE_CLASSES,
     Block,
     Header,
@@ -41,7 +40,7 @@ from cython.cimports.pinwire._queue.memory.header import (
 from cython.cimports.pinwire._queue.memory.heap import block_of, data_of, floor_log2
 from cython.cimports.posix import mman
 
-from pinwire._linux import huge_pages
+from pinwire._linux import pages
 from pinwire._linux.free_memory import headroom
 from pinwire._util.interrupts import reraise_interrupt
 
@@ -130,7 +129,7 @@ class Heap:
         block: pointer[Block] = block_of(self, block_id)
         wanted: uint64_t = (size + PAGE - 1) // PAGE * PAGE
         wanted = min(wanted, cast(uint64_t, 1) << bits_of(block_id))
-        huge: bint = wanted >= HUGE_PAGE and huge_pages.setting() in ("always", "madvise")
+        huge: bint = wanted >= HUGE_PAGE and pages.huge_setting() in ("always", "madvise")
         fd = self.segment.fd
         error: cython.int
         while block.committed < wanted:
@@ -200,7 +199,7 @@ def map_part(fd: cython.int, offset: uint64_t, size: uint64_t) -> p_char:
 @cython.nogil
 @cython.exceptval(check=False)
 def collapse(fd: cython.int, offset: uint64_t, data: p_char, length: uint64_t) -> bint:
-    """Backs each whole 2 MiB of the range with a huge page. False if the kernel declines."""
+    """Backs the range with the huge pages that fit into it. False if the kernel declines."""
     step: uint64_t = HUGE_PAGE
     skipped: uint64_t = -offset % step
     count: uint64_t = (length - min(skipped, length)) // step

@@ -16,12 +16,12 @@ from cython.cimports.libc.stdio import snprintf
 from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.atomics import add, load, replace
 from cython.cimports.pinwire._linux.memfd import lock_byte, map_shared
+from cython.cimports.pinwire._linux.pages import PAGE
 from cython.cimports.pinwire._memory.host.arenas import take_pages
 from cython.cimports.pinwire._queue.memory.header import (
     EXTENT_UNIT,
     FIRST_NODE,
     MAX_MEMBER,
-    PAGE,
     UNSEEN,
     Root,
 )

@@ -50,6 +50,7 @@ class Waker:
             self.armed = wanted
             tcp.epoll_change(self.epoll, self.descriptor, wanted)
         unlock(address(self.guard))
+        fence()  # pairs with the one in `sleep`; on Arm the lock is no full fence
         if self.wants_room and self.blind_to_room:
             syscalls.eventfd_write(self.alarm, 1)
 

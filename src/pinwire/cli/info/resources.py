@@ -7,8 +7,8 @@ import os
 import resource
 import signal
 
+from pinwire._linux import pages
 from pinwire._linux.free_memory import headroom
-from pinwire._linux.huge_pages import setting as huge_page_setting
 from pinwire._memory.rcache import monitor
 from pinwire._transport.fabric import providers
 from pinwire.cli import host, text
@@ -48,9 +48,8 @@ def spans(numbers: list[int]) -> str:
 
 
 def huge_pages() -> Finding:
-    folder = host.SYS / "kernel/mm/transparent_hugepage"
-    setting = huge_page_setting()
-    granted = in_child(_get_huge_page, host.number(folder / "hpage_pmd_size") or 2 << 20)
+    setting = pages.huge_setting()
+    granted = in_child(_get_huge_page, pages.huge_size())
     facts = {"setting": setting, "granted": granted}
     if granted:
         return Finding(f"granted on request (setting: {setting or 'unknown'})", facts)
@@ -62,7 +61,7 @@ def huge_pages() -> Finding:
         )
     return finding.limited(
         f"Transparent huge pages are {'off' if setting else 'absent or hidden'}.",
-        f"As root on the host: echo madvise > {folder}/enabled",
+        "As root on the host: echo madvise > /sys/kernel/mm/transparent_hugepage/enabled",
     )
 
 
