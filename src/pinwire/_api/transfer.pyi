@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from typing import Never, final
+from typing import final
 
 from pinwire._api.ops.status import Status
 from pinwire._api.request import Request
@@ -7,7 +7,7 @@ from pinwire._util.deadline import Timeout
 
 @final
 class Transfer:
-    def __init__(self, *args: Never, **keywords: Never) -> None: ...
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     def run(self, timeout: Timeout = None) -> Status: ...
     def start(self) -> Request: ...
 

@@ -62,7 +62,7 @@ cdef struct SendSide:
     bint small_first    # whether a send that overtakes goes first in the next pass
     int eager_method    # how the current eager message is being copied
     int64_t eager_ns    # the time spent on it so far, excluding waits for room
-    Tuner eager_tuner
+    int eager_key       # its class, for the tuner
     Queue replaceable   # the unfinished sends that a later one would replace
     bint awaits_ack     # a message with WANTS_ACK may still be unread
 
@@ -96,7 +96,6 @@ cdef struct ReceiveSide:
     Op fetch                   # the internal receive that fetches a held-back message
     Piece fetch_piece
     Imports imports
-    Tuner tuner
     bint has_replacements      # a message with REPLACES has come at some time
     bint fetches_replacements  # their sender is closing, so their payloads are fetched at once
     bint is_posting            # `post_receive` is making this pass
@@ -178,6 +177,7 @@ cdef class Channel:
     cdef bint runs_hooks
     cdef ReadyFd ready
     cdef Spin spin
+    cdef Tuner tuner
     cdef uint64_t order     # counts operations and messages, to tell which is older
     cdef Buffer control_queue
     cdef size_t controls_sent

@@ -111,15 +111,24 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
             flags |= wire.WANTS_ACK
             channel.sending.awaits_ack = True
         if is_timed(channel, op):
-            candidates: cython.int = 1 << wire.STREAM | 1 << wire.STREAM_NONTEMPORAL
-            channel.sending.eager_method = tuner.choose(
-                address(channel.sending.eager_tuner), op.nbytes, candidates
-            )
-            channel.sending.eager_ns = 0
+            choose_copy(channel, op)
     fill_label(address(head.label), op, wire.START, flags)
     fill_body(op, cast(p_char, head + 1), size, layout.GATHER)
     channel.link.commit(MESSAGES, sizeof(Head) + size)
     return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def choose_copy(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Chooses between cached and non-temporal stores for an eager payload."""
+    key = tuner.key_for(tuner.EAGER_SEND, op.nbytes, layout.count_runs(op.cursor.first, op.nbytes))
+    candidates: cython.int = 1 << wire.STREAM | 1 << wire.STREAM_NONTEMPORAL
+    channel.sending.eager_key, channel.sending.eager_ns = key, 0
+    channel.sending.eager_method = tuner.choose(
+        address(channel.tuner), key, candidates, wire.STREAM
+    )
 
 
 @cython.cfunc
@@ -164,9 +173,10 @@ def write_rest(channel: Channel, op: pointer[Op]) -> bint:
     channel.sending.eager_ns += (now() - began) * (3 if nontemporal else 2)
     if done:
         tuner.measure(
-            address(channel.sending.eager_tuner),
-            op.nbytes,
+            address(channel.tuner),
+            channel.sending.eager_key,
             channel.sending.eager_method,
+            op.nbytes,
             channel.sending.eager_ns,
         )
     return done

@@ -13,6 +13,7 @@ from pinwire._api import reports
 
 SETTINGS = ["auto", "get", "put", "off"]
 SEVERAL_CALLS = 13 << 20  # one CMA call moves 4 MiB at most
+UNTIL_TRIED = 32  # messages, after which a new process has tried every method
 FIRST_FAILS = "cma_err=1:2:8"  # and the next call would succeed
 SECOND_FAILS = "cma_err=1:2:0"
 THIRD_FAILS = "cma_err=1:2:1"
@@ -67,11 +68,11 @@ def test_the_senders_eager_limit_decides(wire):
 @pytest.mark.parametrize(("sender", "receiver"), list(itertools.product(SETTINGS, repeat=2)))
 def test_off_wins_and_then_the_receivers_setting(wire, sender, receiver):
     def receive(conn):
-        for _ in range(8):
+        for _ in range(UNTIL_TRIED):
             assert same(conn.recv(), noise(LARGE))
 
     conn, child = wire.spawn(receive, cma=sender, strict=True, far={"cma": receiver})
-    for _ in range(8):
+    for _ in range(UNTIL_TRIED):
         conn.send(noise(LARGE))
     child.finish()
     way = sender if receiver == "auto" else receiver
@@ -83,11 +84,15 @@ def test_off_wins_and_then_the_receivers_setting(wire, sender, receiver):
 
 @pytest.mark.parametrize("size", [100_000, 8 << 20])
 def test_auto_tries_each_way_for_each_size(wire, size):
-    a, b = wire.pair()
-    for _ in range(10):
-        move(a, b)
-    assert {move(a, b, size) for _ in range(10)} == {"stream", "cma-get"}
-    assert fallbacks(b) == {}
+    def check():
+        a, b = wire.pair()
+        for _ in range(UNTIL_TRIED):
+            move(a, b)
+        paths = [move(a, b, size) for _ in range(UNTIL_TRIED)]
+        assert len(set(paths[:16])) == 1 and set(paths) == {"stream", "cma-get"}
+        assert fallbacks(b) == {}
+
+    wire.fork(check).finish()
 
 
 def test_auto_keeps_trying_the_slower_way(wire):

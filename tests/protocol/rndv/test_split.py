@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,23 +16,24 @@ from support.stage import MIB, Flag, pattern, same
 import pinwire
 
 SIZE, GUARD = 6 * MIB + 123, 4096
-MESSAGES = 8  # `auto` tries the split on the seventh and eighth of this size
+MESSAGES = 8  # in a new process `auto` splits all of these, unless they are strided
+UNTIL_TRIED = 32
 
 
-def sender(conn, action, sources):
+def sender(conn, action, sources, count=MESSAGES):
     """`action(number)` runs at the door of each process_vm_writev."""
     calls = itertools.count(1)
     seccomp.before_each("process_vm_writev", lambda: action(next(calls)))
-    for number in range(MESSAGES):
+    for number in range(count):
         conn.send(sources[number % 2])
     conn.recv()
 
 
-def with_sender(wire, action, receive, sources=None):
+def with_sender(wire, action, receive, sources=None, count=MESSAGES):
     sources = sources or [pattern(SIZE, seed) for seed in (0, 1)]
 
     def run():
-        conn, child = wire.spawn(sender, action, sources)
+        conn, child = wire.spawn(sender, action, sources, count)
         # Slow reads leave the sender time to start on its share.
         brake = seccomp.before_each("process_vm_readv", lambda: time.sleep(0.005), wire.fork)
         try:
@@ -56,7 +58,8 @@ def receive_all(conn, child, sources, count=MESSAGES, start=0):
 def test_the_sender_writes_some_of_a_message(wire, layout):
     wrote = Flag()
     strided = [pattern(1200 * 6000, seed).reshape(1200, 6000)[::-1, :5001] for seed in (0, 1)]
-    with_sender(wire, lambda _: wrote.set(), receive_all, strided if layout == "strided" else None)
+    sources, count = (strided, UNTIL_TRIED) if layout == "strided" else (None, MESSAGES)
+    with_sender(wire, lambda _: wrote.set(), partial(receive_all, count=count), sources, count)
     assert wrote.is_set()
 
 
@@ -80,15 +83,18 @@ def test_the_receiver_reads_what_the_sender_may_not_write(wire, call):
 def test_a_sender_denied_from_the_start_costs_nothing(wire):
     def send(conn):
         seccomp.deny(errno.EPERM, "process_vm_writev")
-        for number in range(MESSAGES):
+        for number in range(UNTIL_TRIED):
             conn.send(sources[number % 2])
 
+    def receive():
+        conn, child = wire.spawn(send)
+        receive_all(conn, child, sources, UNTIL_TRIED)
+        assert conn.stats()["fallbacks"] == {}
+        assert conn.stats()["received"]["paths"]["cma-get"]["messages"] >= 2
+        child.finish()
+
     sources = [pattern(SIZE, seed) for seed in (0, 1)]
-    conn, child = wire.spawn(send)
-    receive_all(conn, child, sources)
-    assert conn.stats()["fallbacks"] == {}
-    assert conn.stats()["received"]["paths"]["cma-get"]["messages"] >= 2
-    child.finish()
+    wire.fork(receive).finish()
 
 
 def test_the_receiver_takes_back_the_share_of_a_sender_that_stopped_earlier(wire):
@@ -99,14 +105,17 @@ def test_the_receiver_takes_back_the_share_of_a_sender_that_stopped_earlier(wire
                 os.kill(os.getpid(), signal.SIGSTOP)
             request.wait(PATIENCE)
 
+    def receive():
+        conn, child = wire.spawn(send)
+        receive_all(conn, child, sources, MESSAGES - 2)
+        for number in range(MESSAGES - 2, MESSAGES):
+            assert eventually(lambda: os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG))
+            receive_all(conn, child, sources, number + 1, number)
+            child.resume()
+        child.finish()
+
     sources = [pattern(SIZE, seed) for seed in (0, 1)]
-    conn, child = wire.spawn(send)
-    receive_all(conn, child, sources, MESSAGES - 2)
-    for number in range(MESSAGES - 2, MESSAGES):
-        assert eventually(lambda: os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG))
-        receive_all(conn, child, sources, number + 1, number)
-        child.resume()
-    child.finish()
+    wire.fork(receive).finish()
 
 
 @pytest.mark.parametrize("ending", ["resumes", "dies"])

@@ -1,13 +1,13 @@
 from libc.stdint cimport uint64_t
 from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.channel cimport Channel
-from pinwire._protocol.op cimport Op
 from pinwire._protocol.rndv.method cimport Method
 
 cdef enum:
     MAX_RUNS = 256
     SPLIT_STEP = 256 << 10  # one read of a split; the sender may idle that long between shares
-    MIN_SHARE = 64 << 10
+    MIN_HUGE_ARRAY = 2 << 20
+    MIN_SHARE = 32 << 10
     MAX_SHARE = 4 << 20
 
 # The state of a put or a split.
@@ -20,7 +20,6 @@ cdef struct Shares:
     bint awaited      # the sender is writing its share, and the receiver has nothing left
 
 cdef int wanted(Channel channel, int flags) noexcept nogil
-cdef bint is_too_scattered(Op* op, uint64_t source_runs) noexcept nogil
 
 cdef class CmaGet(Method):
     pass

@@ -16,9 +16,11 @@ from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
 from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import Channel, fail, send_control
 from cython.cimports.pinwire._protocol.op import MALFORMED, VIA_GET, VIA_MAPPING, VIA_PUT, Op
+from cython.cimports.pinwire._protocol.rndv import tuner
 from cython.cimports.pinwire._protocol.rndv.cma import (
     MAX_RUNS,
     MAX_SHARE,
+    MIN_HUGE_ARRAY,
     MIN_SHARE,
     SPLIT_STEP,
     Shares,
@@ -27,6 +29,7 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     COPYING,
     IF_FASTEST,
     LIGHT_WORK,
+    LIKELY_FASTEST,
     NO,
     NO_WORK,
     SENT_ALL,
@@ -56,6 +59,8 @@ from cython.cimports.posix.uio import iovec
 @cython.cclass
 class CmaGet(Method):
     def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if transfer.source == SOURCE_SHARED:
+            return NO
         if transfer.cma == wire.CMA_GET:
             return YES
         if transfer.cma != wire.CMA_AUTO or transfer.cma_obstacle:
@@ -140,15 +145,17 @@ class CmaPut(Method):
 @cython.final
 @cython.cclass
 class CmaSplit(CmaPut):
-    """Splits a copy from private memory or, as MAPPED_SPLIT, from a window of shared arrays."""
+    """Splits a copy from private memory or, as MAPPED_SPLIT, from shared arrays."""
 
     def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
-        if channel.receiving.cannot_split:
+        is_mapped: bint = self.number == wire.MAPPED_SPLIT
+        if is_mapped != (transfer.source == SOURCE_SHARED) or transfer.op.nbytes < MIN_SPLIT:
             return NO
-        if self.number == wire.MAPPED_SPLIT:
-            return YES if is_large_window(channel, transfer) else NO
-        is_allowed: bint = transfer.cma == wire.CMA_AUTO and not transfer.cma_obstacle
-        return IF_FASTEST if is_allowed and transfer.op.nbytes >= MIN_SPLIT else NO
+        if transfer.cma != wire.CMA_AUTO or transfer.cma_obstacle or channel.receiving.cannot_split:
+            return NO
+        # The kernel pins each page that it copies, which costs little only with huge pages.
+        has_huge_pages: bint = transfer.op.nbytes // transfer.runs >= MIN_HUGE_ARRAY
+        return LIKELY_FASTEST if is_mapped or has_huge_pages else IF_FASTEST
 
     def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
         error = locate_source(channel, transfer)
@@ -178,7 +185,7 @@ class CmaSplit(CmaPut):
         shares = shares_of(transfer)
         if not end_put(channel, transfer, control):
             return landed(0)
-        shares.awaited = False
+        was_awaited, shares.awaited = shares.awaited, False
         if control.value <= 0:
             channel.receiving.cannot_split = True  # a put may be denied where a get is allowed
             return landed(0)
@@ -186,6 +193,8 @@ class CmaSplit(CmaPut):
         layout.skip(address(shares.source), control.value)
         shares.share -= control.value
         deal(channel, transfer)
+        if channel.receiving.granted != transfer:
+            balance(channel, transfer, was_awaited)
         return landed(control.value)
 
 
@@ -198,32 +207,6 @@ def wanted(channel: Channel, flags: cython.int) -> cython.int:
     if flags & wire.SMALL or theirs == wire.CMA_OFF or channel.link.cma is None:
         return wire.CMA_OFF
     return theirs if channel.settings.cma == wire.CMA_AUTO else channel.settings.cma
-
-
-def is_too_scattered(op: pointer[Op], source_runs: uint64_t) -> bint:
-    """Whether the kernel's cost per run would outweigh CMA. `source_runs` is 0 if unknown."""
-    max_runs: uint64_t = max(op.nbytes // wire.MIN_RUN, 1)
-    return (
-        not 0 < source_runs <= max_runs or layout.count_runs(op.cursor.first, op.nbytes) > max_runs
-    )
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def is_large_window(channel: Channel, transfer: pointer[Transfer]) -> bint:
-    """Whether this is a window transfer that is large enough to split.
-
-    One core cannot saturate the memory bandwidth, so the sender puts part of such a payload.
-    """
-    op = transfer.op
-    if transfer.source != SOURCE_SHARED or transfer.peer_map.pieces == NULL:
-        return False
-    if op.on_device or op.nbytes < MIN_NONTEMPORAL or channel.receiving.cma_obstacle:
-        return False
-    if wanted(channel, transfer.envelope.flags) != wire.CMA_AUTO:
-        return False
-    return not is_too_scattered(op, layout.count_runs(transfer.peer_map.pieces, op.nbytes))
 
 
 @cython.cfunc
@@ -256,7 +239,7 @@ def on_error(channel: Channel, transfer: pointer[Transfer], code: int64_t) -> St
 @cython.exceptval(check=False)
 def locate_source(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
     """Builds pieces from the sender's runs. If there are several, it reads their list by CMA."""
-    if transfer.peer_map.pieces != NULL:
+    if transfer.peer_map.pieces != NULL or transfer.source == SOURCE_SHARED:
         return 0
     envelope = transfer.envelope
     size = envelope.runs * (sizeof(Piece) + sizeof(iovec))
@@ -338,10 +321,30 @@ def end_put(channel: Channel, transfer: pointer[Transfer], pushed: pointer[Contr
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def share_of(channel: Channel, transfer: pointer[Transfer]) -> cython.p_int:
+    """Returns the 64ths of a split that the sender writes, which start as a half."""
+    timings = tuner.timings_of(address(channel.tuner), transfer.tuner_key)
+    timings.share = timings.share or 32
+    return address(timings.share)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def balance(channel: Channel, transfer: pointer[Transfer], sender_was_late: bint) -> cython.void:
+    """Moves a little of the next split's work to the side that has finished first."""
+    share = share_of(channel, transfer)
+    share[0] = max(share[0] - 1, 8) if sender_was_late else min(share[0] + 1, 48)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def deal(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
     """Gives the sender its next share, if it has written the last."""
     shares = shares_of(transfer)
-    size: uint64_t = min((transfer.op.nbytes - shares.dealt) // 2, cast(uint64_t, MAX_SHARE))
+    size: uint64_t = (transfer.op.nbytes - shares.dealt) // 64 * share_of(channel, transfer)[0]
+    size = min(size - size % 64, cast(uint64_t, MAX_SHARE))
     if (
         shares.share
         or size < MIN_SHARE
@@ -396,7 +399,7 @@ def read(
 ) -> int64_t:
     if transfer.source != SOURCE_SHARED:
         return pull(channel, target, source, size)
-    layout.copy_between(target, source, size, True)
+    layout.copy_between(target, source, size, transfer.op.nbytes >= MIN_NONTEMPORAL)
     return size
 
 

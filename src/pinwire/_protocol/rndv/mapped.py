@@ -8,6 +8,7 @@ from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import Channel
 from cython.cimports.pinwire._protocol.op import VIA_MAPPING
 from cython.cimports.pinwire._protocol.rndv.method import (
+    LIKELY_FASTEST,
     NO,
     SOURCE_SHARED,
     STEP,
@@ -26,7 +27,9 @@ from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
 @cython.cclass
 class MappedCopy(Method):
     def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
-        return YES if transfer.source == SOURCE_SHARED else NO
+        if transfer.source != SOURCE_SHARED:
+            return NO
+        return LIKELY_FASTEST if transfer.is_tuned else YES
 
     def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
         op, source = transfer.op, address(transfer.remote)

@@ -22,7 +22,8 @@ cdef enum:
 cdef enum:
     NO
     YES
-    IF_FASTEST  # the tuner chooses among the methods that return this
+    IF_FASTEST      # the tuner chooses among the methods that return this or the next
+    LIKELY_FASTEST  # the first method that returns this is the tuner's first choice
 
 # What `next_work` returns.
 cdef enum:
@@ -58,6 +59,8 @@ cdef struct Transfer:
     int cma           # the `cma` setting that applies to it
     int cma_obstacle  # why CMA cannot move it, or NO_FALLBACK
     bint is_tuned     # no side has asked for a method, and it is worth timing
+    uint64_t runs     # how many runs the more scattered side has, if it is tuned
+    int tuner_key
     SourceMap peer_map
     Buffer remote_pieces
     Cursor remote     # the position in the source

@@ -299,8 +299,8 @@ def advance(channel: Channel, transfer: pointer[Transfer], size: uint64_t) -> cy
             transfer.streaming, channel.has_work = False, True  # the method goes on from here
         return
     if transfer.began:
-        elapsed = now() - transfer.began
-        tuner.measure(address(channel.receiving.tuner), transfer.moved, transfer.method, elapsed)
+        key, elapsed = transfer.tuner_key, now() - transfer.began
+        tuner.measure(address(channel.tuner), key, transfer.method, transfer.moved, elapsed)
     conclude(channel, transfer, OK)
 
 

@@ -11,7 +11,8 @@ from cython.cimports.pinwire._protocol.channel import Channel, count_fallback, f
 from cython.cimports.pinwire._protocol.op import MALFORMED, arrays_size, header_of
 from cython.cimports.pinwire._protocol.rndv import cma, source_map, tuner
 from cython.cimports.pinwire._protocol.rndv.method import (
-    IF_FASTEST,
+    LIKELY_FASTEST,
+    NO,
     SOURCE_DEVICE,
     SOURCE_HERE,
     SOURCE_HIDDEN,
@@ -29,7 +30,7 @@ from cython.cimports.pinwire._util.debug import check
 # Importing a method's module installs it.
 from pinwire._protocol.rndv import device_ipc, local_copy, mapped, rdma_read, stream  # noqa: F401
 
-# The first that says YES is taken. Failing that, the tuner picks among those that say IF_FASTEST.
+# The first that says YES is taken. Failing that, the tuner picks among the rest that apply.
 ORDER = cython.declare(cython.int[METHODS])
 ORDER[:] = [
     wire.LOCAL_COPY,
@@ -56,15 +57,20 @@ def choose(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
     transfer.source = find_source(channel, transfer)
     find_cma(channel, transfer)
     candidates: cython.int = 0
+    guess: cython.int = -1
     for index in range(cast(cython.int, wire.METHODS)):
         answer = cast(Method, methods[ORDER[index]]).applies(channel, transfer)
         if answer == YES:
             return ORDER[index]
-        if answer == IF_FASTEST:
+        if answer != NO:
             candidates |= 1 << ORDER[index]
-    check(candidates != 0, "streaming always applies")
+        if answer == LIKELY_FASTEST and guess < 0:
+            guess = ORDER[index]
+    check(guess >= 0, "a stream or a mapped copy always applies")
+    origin = tuner.FROM_SHARED if transfer.source == SOURCE_SHARED else tuner.FROM_PRIVATE
+    transfer.tuner_key = tuner.key_for(origin, transfer.op.nbytes, transfer.runs)
     transfer.began = now() if transfer.next == NULL else 0
-    return tuner.choose(address(channel.receiving.tuner), transfer.op.nbytes, candidates)
+    return tuner.choose(address(channel.tuner), transfer.tuner_key, candidates, guess)
 
 
 @cython.cfunc
@@ -119,7 +125,7 @@ def find_cma(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
     """Finds whether CMA is wanted for the payload, and whether it could move it."""
     op, envelope, peer_map = transfer.op, transfer.envelope, address(transfer.peer_map)
     transfer.cma, transfer.cma_obstacle, transfer.is_tuned = wire.CMA_OFF, wire.NO_FALLBACK, False
-    if transfer.source not in (SOURCE_PRIVATE, SOURCE_DEVICE):
+    if transfer.source not in (SOURCE_PRIVATE, SOURCE_SHARED, SOURCE_DEVICE):
         return
     # A fetch has no caller to whom `strict` could report a refusal, so it always streams.
     is_fetch: bint = op == address(channel.receiving.fetch)
@@ -130,11 +136,16 @@ def find_cma(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
         channel.receiving.cma_obstacle,
     )
     transfer.is_tuned = transfer.cma in (wire.CMA_AUTO, wire.CMA_OFF)
-    if transfer.cma == wire.CMA_OFF or transfer.cma_obstacle:
-        return
     runs = envelope.runs
-    if peer_map.pieces != NULL:
+    if transfer.source == SOURCE_SHARED:
+        runs = layout.count_runs(transfer.remote.first, op.nbytes)
+    elif peer_map.pieces != NULL:
         is_private: bint = peer_map.reach == source_map.PRIVATE
         runs = layout.count_runs(peer_map.pieces, op.nbytes) if is_private else 0
-    if cma.is_too_scattered(op, runs):
+    if not runs and transfer.cma != wire.CMA_OFF:
+        runs = op.nbytes  # a sender lists its runs unless they are too short for CMA
+    transfer.runs = max(runs, layout.count_runs(op.cursor.first, op.nbytes))
+    # With shorter runs, the kernel's cost for each would outweigh CMA.
+    is_too_scattered: bint = transfer.runs > max(op.nbytes // wire.MIN_RUN, 1)
+    if is_too_scattered and transfer.cma != wire.CMA_OFF and not transfer.cma_obstacle:
         transfer.cma_obstacle = wire.CMA_SCATTERED

@@ -9,7 +9,7 @@ cdef enum:
     FAILED = -2
 
 cdef class Stream(Method):
-    cdef bint is_worth_a_trial(self, uint64_t nbytes) noexcept nogil
+    pass
 
 cdef void request(
     Channel channel, Transfer* transfer, int method, uint64_t size, int reason

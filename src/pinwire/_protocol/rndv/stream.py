@@ -17,11 +17,13 @@ from cython.cimports.pinwire._protocol.op import VIA_STREAM, Op
 from cython.cimports.pinwire._protocol.rndv.method import (
     BLOCKED,
     IF_FASTEST,
+    LIKELY_FASTEST,
     NO,
     NO_WORK,
     SEND_FAILED,
     SENT_ALL,
     SENT_SOME,
+    SOURCE_SHARED,
     YES,
     Method,
     Step,
@@ -43,15 +45,17 @@ class Stream(Method):
     """Streams in one of three variants, which differ in which copy, if any, is non-temporal."""
 
     def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+        if transfer.source == SOURCE_SHARED:
+            return NO
         if not transfer.is_tuned:
             return YES if self.number == wire.STREAM else NO
-        return IF_FASTEST if self.is_worth_a_trial(transfer.op.nbytes) else NO
-
-    def is_worth_a_trial(self, nbytes: uint64_t) -> bint:
+        nbytes = transfer.op.nbytes
         if self.number == wire.STREAM:
-            return nbytes < MIN_NONTEMPORAL
+            return LIKELY_FASTEST if nbytes < MIN_NONTEMPORAL else NO
+        if self.number == wire.STREAM_NONTEMPORAL:
+            return IF_FASTEST
         # A smaller target could stay in the cache for its reader, a gain that timing misses.
-        return self.number == wire.STREAM_NONTEMPORAL or nbytes >= MIN_LARGE
+        return LIKELY_FASTEST if nbytes >= MIN_LARGE else NO
 
     def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
         request(channel, transfer, self.number, 0, transfer.fallback)
