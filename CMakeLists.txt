@@ -19,43 +19,49 @@ endif()
 
 set(source_root "${CMAKE_CURRENT_SOURCE_DIR}/src")
 
-# A module is compiled if a .pxd stands beside its .py.
+# A module is compiled if a .pxd stands beside its .py. All are linked into one library, from which
+# _util/finder.py imports them.
 file(GLOB_RECURSE declarations CONFIGURE_DEPENDS RELATIVE "${source_root}" "src/*.pxd")
 foreach(declaration IN LISTS declarations)
   string(REGEX REPLACE "\\.pxd$" "" module "${declaration}")
   if(NOT EXISTS "${source_root}/${module}.py")
     continue()
   endif()
-  cmake_path(GET module PARENT_PATH package)
-  set(headers "")
-  if(package MATCHES "^pinwire/_transport/fabric")
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${module}.c")
+  if(module MATCHES "^pinwire/_transport/fabric")
     if(NOT FABRIC_HEADERS)
       continue()
     endif()
-    set(headers "${FABRIC_HEADERS}")
+    set_property(SOURCE "${generated}" PROPERTY INCLUDE_DIRECTORIES "${FABRIC_HEADERS}")
   endif()
-  cmake_path(GET module FILENAME name)
-  string(REPLACE "/" "." target "${module}")
-  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${module}.c")
+  if(module STREQUAL "pinwire/_coll/kernels")
+    # A fused multiply-add would give other bits on processors that have it.
+    set_property(SOURCE "${generated}" PROPERTY COMPILE_OPTIONS -fopenmp-simd -ffp-contract=off)
+  endif()
   list(APPEND modules "${module}")
   list(APPEND translations "${generated}")
 
-  Python_add_library(${target} MODULE WITH_SOABI "${generated}")
-  add_dependencies(${target} translate)
-  set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME "${name}"
-    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${package}"
-    C_VISIBILITY_PRESET hidden)
-  target_include_directories(${target} PRIVATE "${source_root}" ${headers})
-  target_compile_definitions(${target} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
-  target_compile_options(${target} PRIVATE -O2 -fno-strict-aliasing -fwrapv -fno-plt)
-  if(module STREQUAL "pinwire/_coll/kernels")
-    # A fused multiply-add would give other bits on processors that have it.
-    target_compile_options(${target} PRIVATE -fopenmp-simd -ffp-contract=off)
-  endif()
-  target_link_libraries(${target} PRIVATE Python::NumPy Threads::Threads)
-  install(TARGETS ${target} DESTINATION "${package}")
+  # Modules in different packages share names, so each initialiser is named after the whole path.
+  cmake_path(GET module FILENAME name)
+  string(REPLACE "/" "__" initialiser "init/${module}")
+  string(REPLACE "/" "." dotted "${module}")
+  set_property(SOURCE "${generated}" PROPERTY COMPILE_DEFINITIONS "PyInit_${name}=${initialiser}")
+  string(APPEND table "MODULE(\"${dotted}\", ${initialiser})\n")
 endforeach()
+
+file(CONFIGURE OUTPUT table/modules.h CONTENT "${table}")
+set(entry "${source_root}/pinwire/_util/compiled.c")
+set_property(SOURCE "${entry}" PROPERTY INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}/table")
+
+Python_add_library(compiled MODULE WITH_SOABI "${entry}" ${translations})
+add_dependencies(compiled translate)
+set_target_properties(compiled PROPERTIES C_VISIBILITY_PRESET hidden)
+target_include_directories(compiled PRIVATE "${source_root}")
+target_compile_definitions(compiled PRIVATE
+  CYTHON_NO_PYINIT_EXPORT NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+target_compile_options(compiled PRIVATE -O2 -fno-strict-aliasing -fwrapv -fno-plt)
+target_link_libraries(compiled PRIVATE Python::NumPy Threads::Threads)
+install(TARGETS compiled DESTINATION pinwire/_util)
 
 # It always runs, and rewrites only the files whose sources have changed.
 add_custom_target(translate

@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
-SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.h')
+SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.[ch]')
 # A module with a .pxd is compiled: Cython checks its types, and mypy reads its stub.
 COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
 STUBS := $(shell find src -name '*.pyi')

@@ -27,8 +27,8 @@ def run(*command, **how):
     subprocess.run(list(map(str, command)), check=True, timeout=3600, cwd=ROOT, **how)
 
 
-def build(name, compiler, flags, modules=()):
-    """Returns the environment's Python. If `modules` are named, the rest stay as installed."""
+def build(name, compiler, flags):
+    """Returns the environment's Python."""
     folder, home = ROOT / "build" / name, ROOT / "build" / f"{name}-env"
     tools = os.environ | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
     settings = {
@@ -41,19 +41,13 @@ def build(name, compiler, flags, modules=()):
     # On finding another compiler in its cache, CMake would drop the flags too.
     (folder / "CMakeCache.txt").unlink(missing_ok=True)
     run("cmake", "-G", "Ninja", "-B", folder, *definitions, env=tools, stdout=subprocess.DEVNULL)
-    run("ninja", "-C", folder, "-j", len(os.sched_getaffinity(0)), *modules, env=tools)
+    run("ninja", "-C", folder, "-j", len(os.sched_getaffinity(0)), env=tools)
 
     venv.create(home, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
     shutil.copytree(ROOT / "src/pinwire", packages / "pinwire")
-    for source in (ROOT / "src").glob("pinwire/**/*.pxd"):
-        path = source.relative_to(ROOT / "src").with_suffix("")
-        module = ".".join(path.parts)
-        if source.with_suffix(".py").exists():
-            library = f"{path}{sysconfig.get_config_var('EXT_SUFFIX')}"
-            fresh = not modules or module in modules
-            origin = folder / library if fresh else importlib.util.find_spec(module).origin
-            shutil.copy(origin, packages / library)
+    library = f"compiled{sysconfig.get_config_var('EXT_SUFFIX')}"
+    shutil.copy(folder / library, packages / "pinwire/_util")
     compileall.compile_dir(packages, quiet=1)
     # As plain folders, so that the import hook of the editable install does not come along.
     others = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()

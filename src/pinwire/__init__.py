@@ -2,6 +2,9 @@
 
 import typing as _typing
 
+from pinwire._util import finder as _finder  # noqa: F401
+
+# isort: split
 from pinwire._api.connection import Connection
 from pinwire._api.message import Message
 from pinwire._api.ops.status import Status

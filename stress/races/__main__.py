@@ -1,4 +1,4 @@
-"""Builds the caches and the drivers with ThreadSanitizer, and runs them."""
+"""Builds pinwire and the drivers of its caches with ThreadSanitizer, and runs them."""
 
 import shutil
 import subprocess
@@ -8,14 +8,9 @@ import sysconfig
 from stress import ROOT, builds
 
 FLAGS = "-fsanitize=thread -g1 -Wno-tsan"
-CACHES = (
-    *(f"cache.{name}" for name in ("interval_tree", "lru", "mappings")),
-    *(f"rcache.{name}" for name in ("cache", "keys", "monitor", "table")),
-)
 HOME = ROOT / "build/races"
 
-modules = ["pinwire._linux.fork", *(f"pinwire._memory.{name}" for name in CACHES)]
-python = builds.build("tsan", "gcc", FLAGS, modules)
+python = builds.build("tsan", "gcc", FLAGS)
 
 shutil.rmtree(HOME, ignore_errors=True)
 HOME.mkdir()

@@ -1,9 +1,9 @@
 """An environment with only the declared dependencies: no framework, compiler or other program."""
 
 import importlib.metadata
-import importlib.util
 import json
 import re
+import shutil
 import subprocess
 import sysconfig
 import venv
@@ -15,6 +15,7 @@ from support.doubles import SONAMES
 from support.peers import PATIENCE
 
 import pinwire
+from pinwire._util import compiled
 
 PROGRAM = """
 import importlib.util, multiprocessing, shutil
@@ -53,6 +54,11 @@ if __name__ == "__main__":
     print(refusal(pinwire.listen, "tcp://127.0.0.1:0", authkey="key", transport="fabric"))
     print(refusal(pinwire.empty, 1, device="cuda:0"))
 """
+# A build without libfabric's headers has none of that transport's compiled modules.
+WITHOUT_FABRIC = (
+    "import pinwire._util.finder as finder; finder._INDICES = "
+    "{name: index for name, index in finder._INDICES.items() if '.fabric.' not in name}"
+)
 LOADABLE = """
 import contextlib, ctypes, sys
 for name in sys.argv[1:]:
@@ -82,13 +88,10 @@ def install(site, with_fabric):
         importlib.metadata.distribution("pinwire").read_text("METADATA")
     )
     root = Path(pinwire.__file__).parents[1]
-    for source in (root / "pinwire").rglob("*.py"):
-        path, files = source.relative_to(root), {source}
-        if source.with_suffix(".pxd").exists() and (with_fabric or path.parent.name != "fabric"):
-            files.add(Path(importlib.util.find_spec(".".join(path.with_suffix("").parts)).origin))
-        (site / path).parent.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            (site / path).with_name(file.name).symlink_to(file)
+    shutil.copytree(root / "pinwire", site / "pinwire")
+    shutil.copy(compiled.__file__, site / "pinwire/_util")
+    if not with_fabric:
+        (site / "without_fabric.pth").write_text(WITHOUT_FABRIC)
 
 
 @pytest.mark.parametrize("with_fabric", [True, False], ids=["with headers", "without headers"])
