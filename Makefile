@@ -6,6 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
+# WITH names another interpreter for the tests, which gets an environment of its own.
+TEST_ENV := $(if $(WITH),.venv-$(notdir $(WITH)),.venv)
+NO_TORCH := $(filter no,$(TORCH))
+TEST_GROUP := $(if $(NO_TORCH),test-without-torch,test)
 SOURCES := $(shell find src -name '*.py' -o -name '*.pxd' -o -name '*.[ch]')
 # A module with a .pxd is compiled: Cython checks its types, and mypy reads its stub.
 COMPILED := $(patsubst %.pxd,%.py,$(filter %.pxd,$(SOURCES)))
@@ -21,9 +25,12 @@ demo: build
 HEAVY = $(shell grep -rlE '^(import|from) (torch|jax|pandas|pyarrow)\b' --include 'test_*.py' tests)
 # Importing Dask changes how every exception is pickled, so its tests run apart too.
 DASK = tests/dask_comm
-PYTEST = $(call WITH_FABRIC) $(BIN)/pytest --numprocesses 3 --dist worksteal
+WORKERS ?= 4
+PYTEST = $(call WITH_FABRIC) $(TEST_ENV)/bin/pytest --numprocesses $(WORKERS) --dist worksteal \
+	$(if $(NO_TORCH),--without-torch)
 
-test: build .venv/test.stamp doubles support
+# make test [WITH=python3.14] [TORCH=no] [ARGS=PATH]
+test: $(TEST_ENV)/build.stamp $(TEST_ENV)/$(TEST_GROUP).stamp doubles support
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
@@ -34,10 +41,8 @@ endif
 
 # CPython's own tests, from its installed `test` package, on pinwire.multiprocessing.
 # make test-cpython [WITH=python3.13] [ARGS="--method fork -k Pool"]
-CPYTHON_ENV = $(if $(WITH),.venv-$(notdir $(WITH)),.venv)
-
-test-cpython: $(CPYTHON_ENV)/build.stamp
-	PYTHONPATH=tests $(CPYTHON_ENV)/bin/python -m support.cpython $(ARGS)
+test-cpython: $(TEST_ENV)/build.stamp
+	PYTHONPATH=tests $(TEST_ENV)/bin/python -m support.cpython $(ARGS)
 
 check: build .venv/test.stamp
 	$(BIN)/ruff check
@@ -66,8 +71,12 @@ build: .venv/build.stamp
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" $(@D)/bin/pip --quiet install --no-build-isolation --editable .
 	touch $@
 
-.venv/test.stamp: .venv/tools.stamp
-	$(PIP) install --group test
+.venv/test.stamp .venv/test-without-torch.stamp: .venv/%.stamp: .venv/tools.stamp
+	$(PIP) install --group $*
+	touch $@
+
+.venv-%/$(TEST_GROUP).stamp: pyproject.toml | .venv-%/build.stamp
+	$(@D)/bin/pip --quiet install --group $(TEST_GROUP)
 	touch $@
 
 include benchmarks/bench.mk stress/stress.mk tests/doubles/doubles.mk tests/transport/fabric/fabric.mk \

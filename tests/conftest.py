@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import hypothesis
 import pytest
-from support import leaks
+from support import leaks, missing_calls
 from support.peers import Wire, eventually, unique_address
 
 import pinwire
@@ -25,9 +25,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+missing_calls.fill_in()
 
 for variable in [name for name in os.environ if name.startswith("PINWIRE_")]:
     del os.environ[variable]
+# Each new interpreter would start threads for NumPy, which spin for a while.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+_last_holdings = []  # what the last test left, which is what the next one finds
 
 
 def pytest_configure(config):
@@ -40,6 +45,36 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--all-fabrics", action="store_true", help="run libfabric's slower variants")
     parser.addoption("--verbs", action="store_true", help="run what can run on verbs, and no more")
+    parser.addoption("--without-torch", action="store_true", help="skip what needs PyTorch")
+
+
+def skip_if_torch_was_missed(report, node):
+    """Many tests import PyTorch in a child, or in a program that they run."""
+    if not (report.failed and node.config.getoption("--without-torch")):
+        return report
+    if "No module named 'torch'" in report.longreprtext + report.capstderr:
+        report.outcome, report.longrepr = "skipped", (str(node.path), 0, "it needs PyTorch")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skip_if_torch_was_missed((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skip_if_torch_was_missed((yield), item)
+
+
+def pytest_fixture_setup(fixturedef):
+    """A fixture that outlives a test may take or give back something between two tests."""
+    if fixturedef.scope != "function":
+        _last_holdings.clear()
+
+
+def pytest_fixture_post_finalizer(fixturedef):
+    pytest_fixture_setup(fixturedef)
 
 
 def holdings():
@@ -73,12 +108,15 @@ def library_started():
 
 @pytest.fixture(autouse=True)
 def no_leaks(library_started):
-    before = holdings()
+    before = _last_holdings.pop() if _last_holdings else holdings()
     yield
-    if holdings() - before:
+    after = holdings()
+    if after - before:
         gc.collect()
         eventually(lambda: not holdings() - before, 3)
         assert not holdings() - before, "the test left these behind"
+    else:
+        _last_holdings.append(after)
 
 
 @pytest.fixture

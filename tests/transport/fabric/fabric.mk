@@ -10,9 +10,9 @@ FABRIC_TESTS := --all-fabrics -k fabric tests/transport tests/conformance tests/
 
 # The build finds the headers only if they are there first.
 ifneq ($(filter test test-fabric test-verbs% check bench bench-release stress stress-%,$(MAKECMDGOALS)),)
-.venv/build.stamp: $(FABRIC_STAMP)
+$(TEST_ENV)/build.stamp: $(FABRIC_STAMP)
 endif
-.venv/build.stamp $(STRESS_RUNS): export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)
+$(TEST_ENV)/build.stamp $(STRESS_RUNS): export CMAKE_INCLUDE_PATH := $(FABRIC_ROOT)/debian/usr/include:$(CMAKE_INCLUDE_PATH)
 
 .PHONY: test-fabric
 test-fabric: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp $(FABRIC_ROOT)/headers/stamp
