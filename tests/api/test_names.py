@@ -135,7 +135,8 @@ def test_asyncio_takes_the_same_arguments(name):
 def test_help_shows_each_method_of_a_connection_with_its_arguments_and_text():
     page = pydoc.render_doc(pinwire.Connection, renderer=pydoc.plaintext)
     flags = "copy=True, sync=False, replace=False, writable=False"
-    assert f"send(self, /, obj, tag=0, *, {flags}, timeout=None)\n" in page
+    unwrapped = re.sub(r"[\s|]", "", page)  # newer Pythons give each argument a line
+    assert f"send(self, /, obj, tag=0, *, {flags}, timeout=None)".replace(" ", "") in unwrapped
     for name in public(pinwire.Connection):
         assert inspect.getdoc(getattr(pinwire.Connection, name)).splitlines()[0] in page
 

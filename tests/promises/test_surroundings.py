@@ -50,8 +50,11 @@ def test_everything_works_in_a_process_that_gevent_has_patched(first):
 def test_a_python_without_memfd_create_works():
     run_script(
         """
-        import os
-        del os.memfd_create
+        import fcntl, os
+        for module in fcntl, os:
+            for name in dir(module):
+                if name.startswith(("memfd", "MFD", "pidfd", "F_OFD")) or "SEAL" in name:
+                    delattr(module, name)
         import pinwire
         near, far = pinwire.pair()
         near.send(pinwire.empty(4), copy=False)

@@ -13,17 +13,17 @@ import weakref
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import queue_users
 from support.peers import PATIENCE, eventually
 from support.queue_users import (
     CannotBePickled,
     CannotBeUnpickled,
+    die_before_a_child,
     die_if,
     fail,
     identity,
     keep,
+    make_large_result,
     nap,
 )
 from support.stage import MIB, linger, pattern, same
@@ -106,13 +106,6 @@ def test_a_worker_killed_while_it_unpickles_fails_that_task():
         pool.map_async(identity, [1, (pattern(MIB), KillsItsReader()), 3], 1).get(PATIENCE)
 
 
-def die_before_a_child():
-    if not os.fork():
-        queue_users.kept.poll(2 * PATIENCE)
-        os._exit(0)
-    die_if(True)
-
-
 def test_an_executor_notices_a_killed_worker_whose_child_lives():
     near, far = mp.Pipe()
     with mp.ProcessPoolExecutor(1, None, keep, (far,)) as executor:
@@ -155,11 +148,6 @@ def test_a_slow_callback_holds_the_workers_back():
         finally:
             resume.set()
         assert all(len(result.get(PATIENCE)) == 16 * MIB for result in results)
-
-
-def make_large_result():
-    queue_users.kept.put(None)
-    return np.zeros(16 * MIB, np.uint8)
 
 
 def test_workers_that_retire_fail_no_task():

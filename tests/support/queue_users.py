@@ -4,7 +4,10 @@ import os
 import signal
 import time
 
+import numpy as np
+
 import pinwire.multiprocessing as mp
+from support.peers import PATIENCE
 
 METHODS = ("fork", "spawn", "forkserver")
 
@@ -78,3 +81,15 @@ class CannotBePickled:
 class CannotBeUnpickled:
     def __reduce__(self):
         return fail, ("no unpickle",)
+
+
+def die_before_a_child():
+    if not os.fork():
+        kept.poll(2 * PATIENCE)
+        os._exit(0)
+    die_if(True)
+
+
+def make_large_result():
+    kept.put(None)
+    return np.zeros(16 << 20, np.uint8)

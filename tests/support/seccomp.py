@@ -1,11 +1,11 @@
 """A real seccomp filter, like a container runtime's, that makes chosen system calls fail."""
 
+import _thread
 import ctypes
 import fcntl
 import os
 import platform
 import struct
-import threading
 from contextlib import suppress
 
 # Each call's number on x86-64 and on aarch64.
@@ -55,7 +55,8 @@ def before_each(syscall_name, action, fork=None):
                 action()
                 fcntl.ioctl(listener, _IOCTL_SEND, notice[:8] + struct.pack("qiI", 0, 0, _CONTINUE))
 
-    return fork(supervise) if fork else threading.Thread(target=supervise, daemon=True).start()
+    # Since Python 3.14 a `Thread` names itself by prctl, and might so wait for its own answer.
+    return fork(supervise) if fork else _thread.start_new_thread(supervise, ())
 
 
 def _install(verdict, flags, syscall_names):

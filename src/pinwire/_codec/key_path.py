@@ -54,6 +54,8 @@ def _show(key: object) -> str:
     if isinstance(key, str):
         return json.dumps(key[:200], ensure_ascii=not key.isprintable())
     try:
+        if type(key) is int:
+            repr(key)  # since Python 3.14, reprlib hides this failure and shows an address
         return reprlib.repr(key)
     except ValueError as error:  # an integer has too many digits for repr
         reraise_interrupt(error)

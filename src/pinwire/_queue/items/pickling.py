@@ -41,7 +41,7 @@ class _Writer:
         self.tensors: list[pickled_tensors.Member] = []
         self.loans: Loans | None = None
         self.lends_writable = False
-        self.chunks: list[bytes] = []
+        self.chunks: list[Any] = []
         self.reducers = dict(copyreg.dispatch_table), dict(_reducers)
         table = {np.ndarray: self._reduce_array, Tensor: placement.reduce_tensor}
         table |= self.reducers[0] | self.reducers[1]
@@ -58,6 +58,8 @@ class _Writer:
         self.pickler.clear_memo()
         chunks = self.chunks.copy()
         self.chunks.clear()
+        if len(chunks) > 1:  # protocol 5 writes a large buffer as it is, whatever its shape
+            return [part.raw() if type(part) is pickle.PickleBuffer else part for part in chunks]
         return chunks
 
     def dump_tensors(self) -> list[bytes]:
@@ -79,7 +81,8 @@ class _Writer:
         if self.loans is not None and (place := self.loans.place_of(array)):
             return _view, (*place, array.shape, array.strides, dtype, self.lends_writable)
         if not dtype.isnative:
-            return array.__reduce__()  # which swaps the bytes
+            # NumPy swaps the bytes, unless the protocol is 5, as it is since Python 3.14.
+            return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if dtype.num in _PLAIN and dtype.metadata is None and dtype.names is None:
             self.arrays.append(array)
             return _array, (len(self.arrays) - 1,)
