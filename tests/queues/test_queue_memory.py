@@ -19,7 +19,7 @@ from pinwire._queue.memory import heap
 
 
 def is_lent(array):
-    return type(array.base).__name__ == "Lease"
+    return type(array.base).__name__ == "BlockLease"
 
 
 def test_an_empty_queue_is_small_and_steady_traffic_reuses_its_memory():

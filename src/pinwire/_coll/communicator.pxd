@@ -18,11 +18,11 @@ cdef enum:
     BY_CMA = 2
 
 # A row of a schedule, with the fields of `schedules.Step`.
-cdef struct Step:
+cdef struct ScheduleRow:
     int32_t host, send_from, send_to, receive_from, receive_to, reduces
 
 cdef struct Schedule:
-    Step* steps
+    ScheduleRow* steps
     int count
 
 cdef struct MappedArena:

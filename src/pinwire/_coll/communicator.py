@@ -36,7 +36,7 @@ from cython.cimports.pinwire._coll.communicator import (
     POLL_INTERVAL,
     Local,
     Schedule,
-    Step,
+    ScheduleRow,
     check_signals,
     restore_thread,
     save_thread,
@@ -130,7 +130,7 @@ class Communicator:
     def schedule(self, steps: list) -> Schedule:
         rows: bytes = array.array("i", itertools.chain(*steps)).tobytes()
         memory = memcpy(self.table(len(rows)), cast(p_char, rows), len(rows))
-        return Schedule(cast(pointer[Step], memory), len(steps))
+        return Schedule(cast(pointer[ScheduleRow], memory), len(steps))
 
     def plan_broadcast(self, root: cython.int) -> cython.int:
         """Makes the schedule for a broadcast from that rank, which the algorithm cannot do."""

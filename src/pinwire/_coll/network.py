@@ -15,7 +15,12 @@ from cython.cimports.pinwire._coll.call import (
     RANK_LOST,
     Part,
 )
-from cython.cimports.pinwire._coll.communicator import POLL_INTERVAL, Communicator, Schedule, Step
+from cython.cimports.pinwire._coll.communicator import (
+    POLL_INTERVAL,
+    Communicator,
+    Schedule,
+    ScheduleRow,
+)
 from cython.cimports.pinwire._coll.network import (
     IN_FLIGHT,
     MAX_CARRIED,
@@ -152,7 +157,7 @@ def join(
 @cython.exceptval(check=False)
 def run_step(
     comm: Communicator,
-    step: pointer[Step],
+    step: pointer[ScheduleRow],
     type: cython.int,
     data: p_char,
     size: uint64_t,

@@ -6,7 +6,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any
 
 
-class Descriptor:
+class OwnedDescriptor:
     """Closes `fd` when the last reference goes, so a call that is under way keeps it open."""
 
     __slots__ = ("fd",)
@@ -21,11 +21,11 @@ class Descriptor:
         close(self.fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Descriptor.from_copy, (DupFd(self.fd),)
+        return OwnedDescriptor.from_copy, (DupFd(self.fd),)
 
     @staticmethod
-    def from_copy(copy: Any) -> "Descriptor":
+    def from_copy(copy: Any) -> "OwnedDescriptor":
         """Takes what `DupFd` made in another process."""
-        descriptor = Descriptor(copy.detach())
+        descriptor = OwnedDescriptor(copy.detach())
         os.set_inheritable(descriptor.fd, False)
         return descriptor

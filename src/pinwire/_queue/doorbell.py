@@ -11,14 +11,14 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux.atomics import add, load, replace, swap
 from cython.cimports.pinwire._linux.syscalls import await_readable, eventfd_write, now
 from cython.cimports.pinwire._queue.memory import linked_list
-from cython.cimports.pinwire._queue.memory.heap import Heap
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap
 from cython.cimports.posix.unistd import read
 
 # After this long, in ns, a counted ring is given up: its producer has been killed or stopped.
 PATIENCE = cython.declare(int64_t, 250_000_000)
 
 
-def watch(heap: Heap, fd: cython.int) -> cython.int:
+def watch(heap: QueueHeap, fd: cython.int) -> cython.int:
     swap(address(heap.header.is_watched), 1)
     if not linked_list.is_empty(heap):
         ring(heap, fd)
@@ -26,7 +26,7 @@ def watch(heap: Heap, fd: cython.int) -> cython.int:
     return 0
 
 
-def append_and_ring(heap: Heap, fd: cython.int, block_id: cython.uint) -> cython.int:
+def append_and_ring(heap: QueueHeap, fd: cython.int, block_id: cython.uint) -> cython.int:
     """Returns 0 if the queue is full. It raises only if the block has not been appended."""
     if not load(address(heap.header.is_watched)):
         if not linked_list.append(heap, block_id):
@@ -46,7 +46,7 @@ def append_and_ring(heap: Heap, fd: cython.int, block_id: cython.uint) -> cython
     return is_appended
 
 
-def settle(heap: Heap, fd: cython.int) -> cython.int:
+def settle(heap: QueueHeap, fd: cython.int) -> cython.int:
     """Silences the doorbell if the queue is empty."""
     rings: pointer[uint32_t] = address(heap.header.rings)
     collected = cython.declare(uint64_t)
@@ -70,14 +70,14 @@ def settle(heap: Heap, fd: cython.int) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def ring(heap: Heap, fd: cython.int) -> cython.void:
+def ring(heap: QueueHeap, fd: cython.int) -> cython.void:
     add(address(heap.header.rings), 1)
     eventfd_write(fd, 1)
 
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def ring_late(heap: Heap, fd: cython.int) -> cython.void:
+def ring_late(heap: QueueHeap, fd: cython.int) -> cython.void:
     """For an item that was appended just as the watching began."""
     ring(heap, fd)
     settle(heap, fd)

@@ -1,19 +1,19 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._protocol.channel cimport Spin
 from pinwire._queue.items.encoding cimport Encoded
-from pinwire._queue.memory.header cimport Block
-from pinwire._queue.memory.heap cimport Heap
-from pinwire._queue.tasks cimport Tally
+from pinwire._queue.memory.header cimport ItemBlock
+from pinwire._queue.memory.heap cimport QueueHeap
+from pinwire._queue.tasks cimport TaskCounts
 
 cdef class Fifo:
-    cdef Heap heap
+    cdef QueueHeap heap
     cdef int side
     cdef readonly object doorbell
     cdef int doorbell_fd
     cdef object mailbox
     cdef Spin spinning
-    cdef Block* receipt
-    cdef Tally tally
+    cdef ItemBlock* receipt
+    cdef TaskCounts tally
     cdef object leave_tally
     cdef public uint32_t last_tag
 

@@ -19,16 +19,16 @@ from cython.cimports.pinwire._queue.memory.header import (
     FREE,
     RECORD_BITS,
     TAKEN,
-    Block,
+    ItemBlock,
     make_state,
 )
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, data_of
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of, data_of
 from cython.cimports.pinwire._queue.memory.lease import close_heap
 from cython.cimports.pinwire._queue.memory.segment import Segment
 from cython.cimports.pinwire._queue.waiting import ALL_DONE, HUNG_UP, ITEM, READY, ROOM, wait
 
 from pinwire._options import resolve
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._queue.items.shared_arrays import Loans
 
 NEVER = cython.declare(int64_t, 2**63 - 1)
@@ -46,9 +46,9 @@ class Fifo:
     def __cinit__(
         self, segment: Segment, side: cython.int, mailbox: object = None, bell: object = None
     ) -> None:
-        self.doorbell = bell or Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self.doorbell = bell or OwnedDescriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self.doorbell_fd, self.side, self.mailbox = self.doorbell.fd, side & 1, mailbox
-        heap: Heap = Heap.__new__(Heap)
+        heap: QueueHeap = QueueHeap.__new__(QueueHeap)
         heap.segment, heap.header, heap.users = segment, segment.root.headers + self.side, 1
         self.heap = heap
         seconds = resolve({}).spin
@@ -120,7 +120,7 @@ class Fifo:
         return block_id if is_posted else self.store(encoding.encode(value, None))
 
     def awaits_datagram(self, block_id: uint32_t, tag: uint32_t) -> bool:
-        block: pointer[Block] = block_of(self.heap, block_id)
+        block: pointer[ItemBlock] = block_of(self.heap, block_id)
         if load64(address(block.state)) == FREE or load(address(block.tag)) != tag:
             return False
         return not reclaim.recover(self.heap, block_id)
@@ -173,7 +173,7 @@ class Fifo:
 
     def load(self, block_id: uint32_t) -> object:
         """Returns the object in a block that was taken."""
-        block: pointer[Block] = block_of(self.heap, block_id)
+        block: pointer[ItemBlock] = block_of(self.heap, block_id)
         self.last_tag = tag = block.tag
         if self.receipt != NULL:
             store(address(self.receipt.tag), tag)

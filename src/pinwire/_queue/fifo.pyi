@@ -1,6 +1,6 @@
 from typing import Any, Self, final
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._queue.mailbox import Mailbox
 from pinwire._queue.memory.segment import Segment
 from pinwire._util.deadline import Timeout
@@ -13,10 +13,10 @@ class Fifo:
         segment: Segment,
         side: int,
         mailbox: Mailbox | None = None,
-        bell: Descriptor | None = None,
+        bell: OwnedDescriptor | None = None,
     ) -> Self: ...
     @property
-    def doorbell(self) -> Descriptor: ...
+    def doorbell(self) -> OwnedDescriptor: ...
     def limit(self, max_items: int, max_bytes: int) -> None: ...
     def awaits_datagram(self, block_id: int, tag: int) -> bool: ...
     def send(self, value: object, tag: int, peer: int) -> None: ...

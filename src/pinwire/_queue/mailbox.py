@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._queue.items import cells
 from pinwire._queue.items.shared_arrays import MAX_LOANS, Loans
 
@@ -88,7 +88,7 @@ class Mailbox:
         self._loans += loans.made
         return True
 
-    def collect(self, label: Label, is_awaited: IsAwaited) -> list[cells.Mapping]:
+    def collect(self, label: Label, is_awaited: IsAwaited) -> list[cells.ArenaMapping]:
         """Maps the cells that an item lends."""
         with self._locked() as receiver:
             try:
@@ -132,11 +132,11 @@ def _peek(receiver: _socket.socket, offset: int) -> bytes:
     return receiver.recv(_MAX_DATAGRAM, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
-def _peek_descriptors(receiver: _socket.socket, offset: int) -> list[Descriptor]:
+def _peek_descriptors(receiver: _socket.socket, offset: int) -> list[OwnedDescriptor]:
     receiver.setsockopt(socket.SOL_SOCKET, SO_PEEK_OFF, offset)
     flags = socket.MSG_PEEK | socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
     rights = receiver.recvmsg(_MAX_DATAGRAM, socket.CMSG_SPACE(4 * MAX_LOANS), flags)[1]
-    return [Descriptor(fd) for _, _, fds in rights for fd in array.array("i", fds)]
+    return [OwnedDescriptor(fd) for _, _, fds in rights for fd in array.array("i", fds)]
 
 
 def _drop_unwanted(receiver: _socket.socket, is_awaited: IsAwaited) -> None:

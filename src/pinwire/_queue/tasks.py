@@ -18,20 +18,20 @@ from cython.cimports.pinwire._queue.memory.header import (
     OWNED,
     RECORD_BITS,
     UNSEEN,
-    Block,
+    ItemBlock,
     compare_and_swap,
     first_number,
     make_id,
     make_state,
     owner_of,
 )
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of
 
 
 @cython.final
 @cython.no_gc
 @cython.cclass
-class Tally:
+class TaskCounts:
     def take(self) -> uint32_t:
         """Counts the task first, so that it is never both out of the queue and in no tally."""
         block_id: uint32_t = 0
@@ -49,14 +49,14 @@ class Tally:
             store64(address(self.block.state), make_state(OWNED, UNSEEN, 0))
 
 
-def open_tally(heap: Heap) -> Tally:
-    tally: Tally = Tally.__new__(Tally)
+def open_tally(heap: QueueHeap) -> TaskCounts:
+    tally: TaskCounts = TaskCounts.__new__(TaskCounts)
     tally.heap, tally.block = heap, block_of(heap, reclaim.claim(heap, RECORD_BITS))
     store(address(tally.block.tag), 0)
     return tally
 
 
-def finish(heap: Heap, tally: Tally | None) -> cython.int:
+def finish(heap: QueueHeap, tally: TaskCounts | None) -> cython.int:
     """Returns 0 if every item that was ever put has been reported as done already."""
     done: pointer[uint64_t] = address(heap.header.tasks_done)
     while True:
@@ -72,7 +72,7 @@ def finish(heap: Heap, tally: Tally | None) -> cython.int:
     return 1
 
 
-def are_done(heap: Heap) -> cython.int:
+def are_done(heap: QueueHeap) -> cython.int:
     done: uint32_t = cast(uint32_t, load64(address(heap.header.tasks_done)))
     appended = linked_list.appended(heap)
     if done == appended:
@@ -81,7 +81,7 @@ def are_done(heap: Heap) -> cython.int:
         return 0
     end: uint32_t = load(address(heap.header.classes[cast(uint32_t, RECORD_BITS)].used))
     for number in range(first_number(RECORD_BITS), end):
-        block: pointer[Block] = block_of(heap, make_id(RECORD_BITS, number))
+        block: pointer[ItemBlock] = block_of(heap, make_id(RECORD_BITS, number))
         state = load64(address(block.state))
         if (
             state != FREE

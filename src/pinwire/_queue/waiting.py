@@ -23,8 +23,8 @@ from cython.cimports.pinwire._protocol.progress.wait import MAX_SLEEP
 from cython.cimports.pinwire._queue import tasks
 from cython.cimports.pinwire._queue.event import notify, prepare_wait
 from cython.cimports.pinwire._queue.memory import linked_list, reclaim
-from cython.cimports.pinwire._queue.memory.header import Header
-from cython.cimports.pinwire._queue.memory.heap import Heap
+from cython.cimports.pinwire._queue.memory.header import QueueHeader
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap
 from cython.cimports.pinwire._queue.waiting import ALL_DONE, HUNG_UP, ITEM, READY, ROOM, TIMED_OUT
 
 from pinwire._util.deadline import FOREVER, check_timeout, seconds_in
@@ -40,7 +40,11 @@ Watch = cython.struct(word=pointer[uint64_t], value=uint64_t, event=pointer[uint
 
 
 def wait(
-    heap: Heap, spinning: pointer[Spin], awaited: cython.int, deadline: int64_t, peer: cython.int
+    heap: QueueHeap,
+    spinning: pointer[Spin],
+    awaited: cython.int,
+    deadline: int64_t,
+    peer: cython.int,
 ) -> cython.int:
     """`peer` is a socket whose end-of-file ends the wait, or -1."""
     watch = cython.declare(Watch)
@@ -100,9 +104,9 @@ def read_deadline(timeout: object) -> int64_t:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def has_come(heap: Heap, awaited: cython.int, watch: pointer[Watch]) -> cython.int:
+def has_come(heap: QueueHeap, awaited: cython.int, watch: pointer[Watch]) -> cython.int:
     """If it has not, this fills in `watch`."""
-    header: pointer[Header] = heap.header
+    header: pointer[QueueHeader] = heap.header
     if awaited == ITEM:
         watch.word = linked_list.end_of_empty(heap, address(watch.value))
         watch.event = address(header.not_empty)

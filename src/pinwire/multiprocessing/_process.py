@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._queue.items import cells, tensors
 from pinwire._queue.items.shared_arrays import array_in, span_of
 
@@ -56,8 +56,8 @@ class _InheritedArena(_Arena):
     """Keeps its descriptor, so that its arrays stay shared with this process's own children."""
 
     def __init__(self, copy: Any, length: int) -> None:
-        self._descriptor = Descriptor.from_copy(copy)
-        self.mapping = cells.Mapping(self._descriptor.fd, 0, length)
+        self._descriptor = OwnedDescriptor.from_copy(copy)
+        self.mapping = cells.ArenaMapping(self._descriptor.fd, 0, length)
         super().__init__(self._descriptor.fd, self.mapping.start, length)
         _inherited.add(self)
 

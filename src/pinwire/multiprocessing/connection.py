@@ -8,7 +8,7 @@ from multiprocessing import connection as _standard
 from multiprocessing.connection import Client, Listener
 from typing import Any, TypeVar
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._queue.ends import BaseConnection
 from pinwire._queue.fifo import Fifo
 from pinwire._queue.memory.segment import Segment
@@ -99,7 +99,7 @@ class Connection(BaseConnection, _standard.Connection):
 
 
 def _make_end(
-    incoming: Fifo | None, outgoing: Fifo | None, socket: Descriptor | None
+    incoming: Fifo | None, outgoing: Fifo | None, socket: OwnedDescriptor | None
 ) -> Connection:
     end: Connection = BaseConnection.__new__(Connection)
     end._directions = incoming is not None, outgoing is not None
@@ -112,7 +112,7 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     with explain_descriptors("a pipe", 5):
         segment = Segment()
         back, forth = Fifo(segment, 0), Fifo(segment, 1) if duplex else None
-        first, second = (Descriptor(end.detach()) for end in _socket.socketpair())
+        first, second = (OwnedDescriptor(end.detach()) for end in _socket.socketpair())
     for fifo in filter(None, (back, forth)):
         fifo.limit(0, _CAPACITY)
     return _make_end(back, forth, first), _make_end(forth, back, second)

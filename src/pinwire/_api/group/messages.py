@@ -9,28 +9,28 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Ballot = tuple[Count, Rank]
 
 
-class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+class GroupMessage(msgspec.Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
 # While a group forms, between rank 0 and each other rank.
 
 
-class Apply(Message, frozen=True):
+class Apply(GroupMessage, frozen=True):
     rank: Rank
     size: int
     transport: str
 
 
-class Admit(Message, frozen=True):
+class Admit(GroupMessage, frozen=True):
     token: bytes
 
 
-class Refuse(Message, frozen=True):
+class Refuse(GroupMessage, frozen=True):
     reason: str
 
 
-class Entry(Message, frozen=True):
+class Entry(GroupMessage, frozen=True):
     """How to reach a rank, and the random number that names the shared memory of its host."""
 
     address: str
@@ -39,19 +39,19 @@ class Entry(Message, frozen=True):
     wants_encryption: bool
 
 
-class Table(Message, frozen=True):
+class Table(GroupMessage, frozen=True):
     entries: list[Entry]
 
 
-class ApplyEncrypted(Message, frozen=True):
+class ApplyEncrypted(GroupMessage, frozen=True):
     """Another rank wants encryption, so this one is to apply again on an encrypted connection."""
 
 
-class WhoIsMissing(Message, frozen=True):
+class WhoIsMissing(GroupMessage, frozen=True):
     pass
 
 
-class Missing(Message, frozen=True):
+class Missing(GroupMessage, frozen=True):
     ranks: list[Rank]
     have_died: bool
     refusals: list[str]
@@ -60,7 +60,7 @@ class Missing(Message, frozen=True):
 Forming = Apply | Admit | Refuse | Entry | Table | ApplyEncrypted | WhoIsMissing | Missing
 
 
-class Hello(Message, frozen=True):
+class Hello(GroupMessage, frozen=True):
     """The first message on a connection between ranks. `rank` is the sender's in the mesh."""
 
     token: bytes
@@ -72,17 +72,17 @@ class Hello(Message, frozen=True):
 # Within one group, by its ranks.
 
 
-class Revoke(Message, frozen=True):
+class Revoke(GroupMessage, frozen=True):
     kind: Annotated[int, msgspec.Meta(ge=1, le=6)]
     ranks: tuple[Rank, ...]
     first_call: Count
 
 
-class WhoIsLate(Message, frozen=True):
+class WhoIsLate(GroupMessage, frozen=True):
     call: Count
 
 
-class Late(Message, frozen=True):
+class Late(GroupMessage, frozen=True):
     call: Count
     ranks: list[Rank]
 
@@ -98,47 +98,47 @@ class Membership(msgspec.Struct, array_like=True, frozen=True):
     offsets: tuple[Count, ...]
 
 
-class Ping(Message, frozen=True):
+class Ping(GroupMessage, frozen=True):
     asks_to_lead: bool
 
 
-class Pong(Message, frozen=True):
+class Pong(GroupMessage, frozen=True):
     pass
 
 
-class Prepare(Message, frozen=True):
+class Prepare(GroupMessage, frozen=True):
     ballot: Ballot
 
 
-class Promise(Message, frozen=True):
+class Promise(GroupMessage, frozen=True):
     ballot: Ballot
     seconds_left: float | None  # None unless its user is in `shrink`
     offset: Count
     accepted: tuple[Ballot, Membership] | None
 
 
-class Reject(Message, frozen=True):
+class Reject(GroupMessage, frozen=True):
     promised: Ballot
 
 
-class Accept(Message, frozen=True):
+class Accept(GroupMessage, frozen=True):
     ballot: Ballot
     value: Membership
 
 
-class Accepted(Message, frozen=True):
+class Accepted(GroupMessage, frozen=True):
     ballot: Ballot
 
 
-class Decide(Message, frozen=True):
+class Decide(GroupMessage, frozen=True):
     value: Membership
 
 
-class NoMajority(Message, frozen=True):
+class NoMajority(GroupMessage, frozen=True):
     absent: tuple[Rank, ...]
 
 
-class Closed(Message, frozen=True):
+class Closed(GroupMessage, frozen=True):
     """The answer of a rank that has closed the group."""
 
 

@@ -10,7 +10,7 @@ cdef class CellLoan:
     cdef readonly object descriptor
     cdef readonly tuple terms
 
-cdef class Mapping:
+cdef class ArenaMapping:
     cdef char* memory
     cdef uint64_t skipped
     cdef readonly uint64_t start

@@ -19,7 +19,7 @@ from cython.cimports.pinwire._queue.memory.heap import map_part
 from cython.cimports.pinwire._queue.memory.segment import is_unlocked
 from cython.cimports.posix import mman
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 
 forks = cython.declare(uint64_t, 0)  # how often this process has forked
 mapped_loans = cython.declare(cython.Py_ssize_t, 0)
@@ -73,7 +73,7 @@ def lend(addr: uint64_t) -> CellLoan | None:
         made.word, made.lent = loan.word, loan.lent
     unlock(address(arenas.guard))
     if fd >= 0:
-        made.descriptor = Descriptor(fd)
+        made.descriptor = OwnedDescriptor(fd)
     if loan == NULL:
         return None
     made.terms = cell.data - cast(p_char, cell.arena.header), cell.size, made.word, made.lent
@@ -97,7 +97,7 @@ def bequeath(addr: uint64_t) -> tuple | None:
 @cython.final
 @cython.no_gc
 @cython.cclass
-class Mapping:
+class ArenaMapping:
     """Part of another process's arena, as a buffer. It needs no descriptor to stay open."""
 
     def __cinit__(self, fd: cython.int, offset: uint64_t, length: uint64_t) -> None:
@@ -127,11 +127,11 @@ class Mapping:
 
 def borrow(
     fd: cython.int, offset: uint64_t, length: uint64_t, word: uint32_t, lent: uint32_t
-) -> Mapping:
+) -> ArenaMapping:
     """Maps a lent cell, which goes back to its owner when the result is dropped."""
     global mapped_loans
     forks_before = forks
-    made = Mapping(fd, offset, length)
+    made = ArenaMapping(fd, offset, length)
     made.word, made.lent, made.generation, made.forks = word, lent, fork.generation, forks_before
     made.header = cast(pointer[Header], map_shared(fd, HEADER_SIZE, True))
     if made.header == NULL:

@@ -1,5 +1,5 @@
 from libc.stdint cimport uint32_t
-from pinwire._queue.memory.heap cimport Heap
+from pinwire._queue.memory.heap cimport QueueHeap
 
-cdef object decode(Heap heap, uint32_t block_id, object cells)
-cdef bytes read_raw(Heap heap, uint32_t block_id)
+cdef object decode(QueueHeap heap, uint32_t block_id, object cells)
+cdef bytes read_raw(QueueHeap heap, uint32_t block_id)

@@ -15,10 +15,10 @@ from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory.array.layout import MAX_AXES
 from cython.cimports.pinwire._memory.array.ndarray import array_over
 from cython.cimports.pinwire._queue.items import encoding
-from cython.cimports.pinwire._queue.items.encoding import MAX_INLINE, Prefix
+from cython.cimports.pinwire._queue.items.encoding import MAX_INLINE, ItemPrefix
 from cython.cimports.pinwire._queue.memory import reclaim
-from cython.cimports.pinwire._queue.memory.header import Block
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, data_of
+from cython.cimports.pinwire._queue.memory.header import ItemBlock
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of, data_of
 from cython.cimports.pinwire._queue.memory.lease import lease
 
 from pinwire._queue.items import pickling
@@ -35,8 +35,8 @@ MAX_DISPROPORTION = cython.declare(uint64_t, 16)
 @cython.no_gc
 @cython.freelist(4)
 @cython.cclass
-class Reader:
-    heap: Heap
+class ItemReader:
+    heap: QueueHeap
     block_id: uint32_t
     at: p_char
     parts: p_char
@@ -45,19 +45,19 @@ class Reader:
     cells: object
 
 
-def decode(heap: Heap, block_id: uint32_t, cells: object) -> object:
+def decode(heap: QueueHeap, block_id: uint32_t, cells: object) -> object:
     """Takes over a block. `cells` are the mappings of the shared arrays that the item lends."""
     generation = fork.generation
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     data: p_char = data_of(heap, block_id)
-    reader: Reader = None
+    reader: ItemReader = None
     try:
         if block.is_raw:
             return pickle.loads(read_bytes(data, block.size))
-        prefix: pointer[Prefix] = cast(pointer[Prefix], data)
-        reader = Reader.__new__(Reader)
+        prefix: pointer[ItemPrefix] = cast(pointer[ItemPrefix], data)
+        reader = ItemReader.__new__(ItemReader)
         reader.heap, reader.block_id, reader.cells = heap, block_id, cells
-        reader.at, reader.parts = data + sizeof(Prefix), data + prefix.parts_start
+        reader.at, reader.parts = data + sizeof(ItemPrefix), data + prefix.parts_start
         reader.min_lent = max(MIN_LENT, prefix.largest_part // MAX_DISPROPORTION)
         return read_value(reader)
     finally:
@@ -65,7 +65,7 @@ def decode(heap: Heap, block_id: uint32_t, cells: object) -> object:
             reclaim.release(heap, block_id)
 
 
-def read_raw(heap: Heap, block_id: uint32_t) -> bytes:
+def read_raw(heap: QueueHeap, block_id: uint32_t) -> bytes:
     """Takes over the block of a raw item."""
     try:
         return read_bytes(data_of(heap, block_id), block_of(heap, block_id).size)
@@ -74,7 +74,7 @@ def read_raw(heap: Heap, block_id: uint32_t) -> bytes:
 
 
 @cython.cfunc
-def read_value(reader: Reader) -> object:
+def read_value(reader: ItemReader) -> object:
     kind: cython.int = reader.at[0]
     reader.at += 1
     if kind == encoding.NONE:
@@ -106,7 +106,7 @@ def read_value(reader: Reader) -> object:
 
 
 @cython.cfunc
-def read_array(reader: Reader) -> object:
+def read_array(reader: ItemReader) -> object:
     shape = cython.declare(int64_t[MAX_AXES])
     dtype = cnp.PyArray_DescrFromType(reader.at[0])
     is_fortran: bint = reader.at[1]
@@ -131,7 +131,7 @@ def read_array(reader: Reader) -> object:
 
 
 @cython.cfunc
-def read_pickles(reader: Reader) -> object:
+def read_pickles(reader: ItemReader) -> object:
     arrays = read_value(reader)
     start: p_char = reader.parts + read_number(reader)
     size = read_number(reader)
@@ -160,7 +160,7 @@ def read_bytes(data: p_char, size: uint64_t) -> bytes:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def find_payload(reader: Reader, size: uint64_t) -> p_char:
+def find_payload(reader: ItemReader, size: uint64_t) -> p_char:
     if size > MAX_INLINE:
         return reader.parts + read_number(reader)
     reader.at += size
@@ -170,7 +170,7 @@ def find_payload(reader: Reader, size: uint64_t) -> p_char:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def read_number(reader: Reader) -> uint64_t:
+def read_number(reader: ItemReader) -> uint64_t:
     number = cython.declare(uint64_t)
     memcpy(address(number), reader.at, 8)
     reader.at += 8

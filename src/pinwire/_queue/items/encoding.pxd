@@ -2,8 +2,8 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 from pinwire._util.buffer cimport Buffer
 
-# An item is a `Prefix`, one value, and then the parts: what was too large to copy twice.
-cdef struct Prefix:
+# An item is a `ItemPrefix`, one value, and then the parts: what was too large to copy twice.
+cdef struct ItemPrefix:
     uint64_t parts_start
     uint64_t largest_part
 

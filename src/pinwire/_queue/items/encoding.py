@@ -31,7 +31,7 @@ from cython.cimports.pinwire._queue.items.encoding import (
     STR,
     TRUE,
     TUPLE,
-    Prefix,
+    ItemPrefix,
     aligned,
 )
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
@@ -57,7 +57,7 @@ class Encoded:
 
     def write(self, target: p_char) -> cython.int:
         if not self.is_raw:
-            prefix: pointer[Prefix] = cast(pointer[Prefix], self.head.data)
+            prefix: pointer[ItemPrefix] = cast(pointer[ItemPrefix], self.head.data)
             prefix.parts_start, prefix.largest_part = aligned(self.head.size), self.largest_part
             memcpy(target, self.head.data, self.head.size)
         if self.parts is not None:
@@ -70,10 +70,10 @@ def encode(value: object, loans: object) -> Encoded:
     """Unless `loans` is None, shared arrays are lent through it instead of being copied."""
     item: Encoded = Encoded.__new__(Encoded)
     extend_or_raise(address(item.head), USUAL_SIZE)
-    item.head.size = sizeof(Prefix)
+    item.head.size = sizeof(ItemPrefix)
     if loans is None and add_value(item, value):
         return item
-    item.head.size, item.parts, item.parts_size, item.largest_part = sizeof(Prefix), None, 0, 0
+    item.head.size, item.parts, item.parts_size, item.largest_part = sizeof(ItemPrefix), None, 0, 0
     arrays, pickles = pickling.dump(value, loans)
     extend_or_raise(address(item.head), 1)[0] = PICKLED
     add_kind(item, LIST, len(arrays))

@@ -53,7 +53,7 @@ class _Writer:
         self.pickler = pickle.Pickler(file)
         self.pickler.dispatch_table = table
 
-    def dump(self, value: object) -> list[bytes]:
+    def dump(self, value: object) -> list[Any]:
         self.pickler.dump(value)
         self.pickler.clear_memo()
         chunks = self.chunks.copy()

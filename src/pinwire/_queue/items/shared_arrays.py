@@ -55,6 +55,6 @@ def array_in(
     return array
 
 
-def view_of(cell: cells.Mapping, *layout: Any) -> object:
+def view_of(cell: cells.ArenaMapping, *layout: Any) -> object:
     view = array_in(cell, *layout)
     return view if cells.count_borrowed() <= MAX_BORROWED else view.copy("K")

@@ -10,7 +10,7 @@ cdef extern from "pinwire/_linux/atomics.h" nogil:
 
 cdef enum:
     MIN_BITS = 7          # size class n has blocks of 2**n bytes
-    RECORD_BITS = 6       # this class holds no items: only its `Block`s are used
+    RECORD_BITS = 6       # this class holds no items: only its `ItemBlock`s are used
     SIZE_CLASSES = 47
     EXTENTS = 25          # extent n of a size class has the blocks numbered from 2**n to 2**(n+1)
     GROUP = 64            # the number of the first small block, and how many give up pages together
@@ -32,11 +32,11 @@ cdef enum:
     QUEUED  # in the list under that sequence number, or about to be
     TAKEN   # being read
 
-cdef struct Node:
+cdef struct ListNode:
     uint64_t next   # a position; at the end of the list it has this node's own sequence number
     uint64_t total  # the bytes of all items ever linked, up to and including this one
 
-cdef struct Block:
+cdef struct ItemBlock:
     uint64_t state
     uint64_t size
     uint64_t committed  # how many of its bytes have pages
@@ -44,11 +44,11 @@ cdef struct Block:
     unsigned char is_raw
     # The node that was taken last stays in the list as its head, so the next item uses the other.
     unsigned char last_node
-    Node nodes[2]
+    ListNode nodes[2]
 
 # All but the extents are hints. Only a block's state says whether it is free.
-cdef struct SizeClass:
-    int64_t resident # as in `Header`
+cdef struct BlockClass:
+    int64_t resident # as in `QueueHeader`
     uint32_t cursor  # where the next search starts
     uint32_t end     # where searches wrap around
     uint32_t used    # no block from here on has ever been used
@@ -56,7 +56,7 @@ cdef struct SizeClass:
     char padding[8]
 
 # Words that different processes write are a pair of cache lines apart.
-cdef struct Header:
+cdef struct QueueHeader:
     uint64_t head
     char after_head[120]
     uint64_t tail
@@ -77,16 +77,16 @@ cdef struct Header:
     uint32_t keeps_taken  # what a dead member had taken stays until someone asks for it
     uint32_t counts_tasks
     char after_settings[88]
-    Node first
+    ListNode first
     char after_first[112]
-    SizeClass classes[<int>SIZE_CLASSES]
+    BlockClass classes[<int>SIZE_CLASSES]
 
 # The start of the file. A duplex pipe has a queue for each direction.
 cdef struct Root:
     uint32_t units    # how much of the file has been given to extents
     uint32_t members  # how many member numbers have been given out
     char padding[120]
-    Header headers[2]
+    QueueHeader headers[2]
 
 
 cdef inline uint64_t make_state(uint64_t kind, uint64_t member, uint32_t sequence) noexcept nogil:

@@ -25,9 +25,9 @@ from cython.cimports.pinwire._queue.memory.header import (
     GROUP,
     OWNED,
     SIZE_CLASSES,
-    Block,
-    Header,
-    SizeClass,
+    BlockClass,
+    ItemBlock,
+    QueueHeader,
     add64,
     bits_of,
     compare_and_swap,
@@ -50,7 +50,7 @@ COMMIT_STEP = cython.declare(uint64_t, 32 << 20)
 @cython.final
 @cython.no_gc
 @cython.cclass
-class Heap:
+class QueueHeap:
     def __dealloc__(self) -> None:
         for bits in range(cast(uint32_t, SIZE_CLASSES)):
             for extent in range(cast(uint32_t, EXTENTS)):
@@ -63,7 +63,7 @@ class Heap:
         word: pointer[uint32_t] = address(self.header.classes[bits].extents[extent])
         if not load(word):
             start = self.segment.extend(size)
-            records: uint64_t = cast(uint64_t, sizeof(Block)) << extent
+            records: uint64_t = cast(uint64_t, sizeof(ItemBlock)) << extent
             check_memory(records, records)
             offset: uint64_t = cast(uint64_t, start) * EXTENT_UNIT + size - records
             if error := take_pages(self.segment.fd, offset, records):
@@ -84,7 +84,7 @@ class Heap:
         Blocks are mostly freed in the order of their claims, so the search goes round from where
         the last one ended. It starts over while the queue is short, to reuse cached memory.
         """
-        size_class: pointer[SizeClass] = address(self.header.classes[bits])
+        size_class: pointer[BlockClass] = address(self.header.classes[bits])
         first = first_number(bits)
         end: uint32_t = load(address(size_class.end))
         number: uint32_t = load(address(size_class.cursor))
@@ -98,7 +98,7 @@ class Heap:
         for _ in range(first, end):
             if number >= end:
                 number = first
-            block: pointer[Block] = block_of(self, make_id(bits, number))
+            block: pointer[ItemBlock] = block_of(self, make_id(bits, number))
             if load64(address(block.state)) == FREE and compare_and_swap(
                 address(block.state), FREE, owned
             ):
@@ -109,7 +109,7 @@ class Heap:
 
     def grow(self, bits: uint32_t) -> cython.int:
         """Doubles the number of blocks that `claim` looks at."""
-        size_class: pointer[SizeClass] = address(self.header.classes[bits])
+        size_class: pointer[BlockClass] = address(self.header.classes[bits])
         seen: uint32_t = load(address(size_class.end))
         end: uint32_t = max(seen, first_number(bits))
         if floor_log2(end) >= EXTENTS:
@@ -126,7 +126,7 @@ class Heap:
 
     def commit(self, block_id: uint32_t, size: uint64_t) -> cython.int:
         """Gives pages to the first `size` bytes of a block that this process owns."""
-        block: pointer[Block] = block_of(self, block_id)
+        block: pointer[ItemBlock] = block_of(self, block_id)
         wanted: uint64_t = (size + PAGE - 1) // PAGE * PAGE
         wanted = min(wanted, cast(uint64_t, 1) << bits_of(block_id))
         huge: bint = wanted >= HUGE_PAGE and pages.huge_setting() in ("always", "madvise")
@@ -157,7 +157,7 @@ class Heap:
 
     def punch(self, block_id: uint32_t, count: uint32_t) -> cython.void:
         """Frees the pages of `count` neighbouring blocks that this process owns."""
-        blocks: pointer[Block] = block_of(self, block_id)
+        blocks: pointer[ItemBlock] = block_of(self, block_id)
         committed: int64_t = 0
         for index in range(count):
             committed += blocks[index].committed
@@ -175,7 +175,9 @@ class Heap:
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def count_resident(header: pointer[Header], block_id: uint32_t, change: int64_t) -> cython.void:
+def count_resident(
+    header: pointer[QueueHeader], block_id: uint32_t, change: int64_t
+) -> cython.void:
     add64(address(header.resident), change)
     add64(address(header.classes[bits_of(block_id)].resident), change)
 
@@ -183,7 +185,7 @@ def count_resident(header: pointer[Header], block_id: uint32_t, change: int64_t)
 @cython.cfunc
 @cython.exceptval(check=False)
 def extent_size(bits: uint32_t, extent: uint32_t) -> uint64_t:
-    return ((cast(uint64_t, 1) << bits) + sizeof(Block)) << extent
+    return ((cast(uint64_t, 1) << bits) + sizeof(ItemBlock)) << extent
 
 
 def map_part(fd: cython.int, offset: uint64_t, size: uint64_t) -> p_char:

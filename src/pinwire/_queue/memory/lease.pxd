@@ -1,9 +1,9 @@
 from libc.stdint cimport uint32_t, uint64_t
-from pinwire._queue.memory.heap cimport Heap
+from pinwire._queue.memory.heap cimport QueueHeap
 
-cdef class Lease:
+cdef class BlockLease:
     cdef object __weakref__
-    cdef Heap heap
+    cdef QueueHeap heap
     cdef uint32_t block_id
     cdef uint32_t generation
     cdef char* data
@@ -14,5 +14,5 @@ cdef class Lease:
     cdef int make_private(self) except -1
     cdef int give_back(self) except -1
 
-cdef Lease lease(Heap heap, uint32_t block_id)
-cdef int close_heap(Heap heap) except -1
+cdef BlockLease lease(QueueHeap heap, uint32_t block_id)
+cdef int close_heap(QueueHeap heap) except -1

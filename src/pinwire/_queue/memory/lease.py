@@ -14,8 +14,14 @@ from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import store64
 from cython.cimports.pinwire._queue.memory import reclaim
-from cython.cimports.pinwire._queue.memory.header import OWNED, UNSEEN, Block, bits_of, make_state
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, data_of
+from cython.cimports.pinwire._queue.memory.header import (
+    OWNED,
+    UNSEEN,
+    ItemBlock,
+    bits_of,
+    make_state,
+)
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of, data_of
 from cython.cimports.posix import mman
 from cython.cimports.posix.unistd import close
 
@@ -29,12 +35,12 @@ forks_under_way = cython.declare(cython.int, 0)
 @cython.final
 @cython.no_gc
 @cython.cclass
-class Lease:
+class BlockLease:
     def make_private(self) -> cython.int:
         if self.is_private or self.generation != fork.generation:
             return 0
         segment = self.heap.segment
-        block: pointer[Block] = block_of(self.heap, self.block_id)
+        block: pointer[ItemBlock] = block_of(self.heap, self.block_id)
         member = segment.new_member()
         fd = segment.open_as(member)
         access, flags = mman.PROT_READ | mman.PROT_WRITE, mman.MAP_PRIVATE | mman.MAP_FIXED
@@ -75,16 +81,16 @@ class Lease:
         return 0
 
 
-def lease(heap: Heap, block_id: uint32_t) -> Lease:
+def lease(heap: QueueHeap, block_id: uint32_t) -> BlockLease:
     """Returns an object that frees the block when it goes, or None if the arrays must be copied."""
     if len(leases) >= MAX_LEASES or forks_under_way:
         return None
-    made: Lease = Lease.__new__(Lease)
+    made: BlockLease = BlockLease.__new__(BlockLease)
     leases[id(made)] = weakref.ref(made)
     if forks_under_way:  # allocating can run a collection, and so let another thread in
         del leases[id(made)]
         return None
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     store64(address(block.state), make_state(OWNED, heap.segment.member, 0))
     made.heap, made.block_id, made.generation = heap, block_id, fork.generation
     made.data, made.offset = data_of(heap, block_id), heap.offset_of(block_id)
@@ -92,12 +98,12 @@ def lease(heap: Heap, block_id: uint32_t) -> Lease:
     return made
 
 
-def close_heap(heap: Heap) -> cython.int:
+def close_heap(heap: QueueHeap) -> cython.int:
     """Lets go of the file. Arrays that are kept would keep its idle pages, so those are freed."""
     try:
-        kept = [one for one in current_leases() if cast(Lease, one).heap is heap]
+        kept = [one for one in current_leases() if cast(BlockLease, one).heap is heap]
         for one in kept:
-            cast(Lease, one).make_private()
+            cast(BlockLease, one).make_private()
         if kept:
             reclaim.trim(heap, 0, 0)
     finally:
@@ -107,7 +113,7 @@ def close_heap(heap: Heap) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def leave(heap: Heap) -> cython.void:
+def leave(heap: QueueHeap) -> cython.void:
     heap.users -= 1
     if not heap.users:
         heap.segment = None
@@ -116,14 +122,14 @@ def leave(heap: Heap) -> cython.void:
 @cython.cfunc
 def current_leases() -> list:
     found = [reference() for reference in list(leases.values())] if leases else []
-    return [one for one in found if one is not None and cast(Lease, one).heap is not None]
+    return [one for one in found if one is not None and cast(BlockLease, one).heap is not None]
 
 
 def _before_fork() -> None:
     global forks_under_way
     forks_under_way += 1
     for one in current_leases():
-        cast(Lease, one).make_private()
+        cast(BlockLease, one).make_private()
 
 
 def _in_parent() -> None:

@@ -17,30 +17,30 @@ from cython.cimports.pinwire._queue.memory.header import (
     NOTHING,
     QUEUED,
     TAKEN,
-    Block,
-    Header,
-    Node,
+    ItemBlock,
+    ListNode,
+    QueueHeader,
     compare_and_swap,
     kind_of,
     make_position,
     make_state,
     sequence_of,
 )
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of
 
 # What an item counts for at least, so that a limit on bytes also bounds the number of items.
 MIN_CHARGE = cython.declare(uint64_t, 16)
 
 # A place in the list, and what its node held.
-End = cython.struct(position=uint64_t, node=pointer[Node], next=uint64_t, total=uint64_t)
+End = cython.struct(position=uint64_t, node=pointer[ListNode], next=uint64_t, total=uint64_t)
 
 
-def append(heap: Heap, block_id: uint32_t) -> cython.int:
+def append(heap: QueueHeap, block_id: uint32_t) -> cython.int:
     """Appends a block that this process owns. Returns 0 if the queue is full."""
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     last = cython.declare(End)
     block_id |= not block.last_node
-    node: pointer[Node] = address(block.nodes[block_id & 1])
+    node: pointer[ListNode] = address(block.nodes[block_id & 1])
     while True:
         find_last(heap, address(last))
         if is_full_at(heap, address(last)):
@@ -55,12 +55,12 @@ def append(heap: Heap, block_id: uint32_t) -> cython.int:
             return 1
 
 
-def take(heap: Heap) -> uint32_t:
+def take(heap: QueueHeap) -> uint32_t:
     """Returns the id of the oldest item's block, which this process then owns, or 0."""
     head = cython.declare(End)
     while state := find_first(heap, address(head)):
         block_id: uint32_t = cast(uint32_t, head.next)
-        block: pointer[Block] = block_of(heap, block_id)
+        block: pointer[ItemBlock] = block_of(heap, block_id)
         if compare_and_swap(address(block.state), state, make_state(TAKEN, heap.segment.member, 0)):
             block.last_node = block_id & 1
             compare_and_swap(address(heap.header.head), head.position, head.next)
@@ -68,12 +68,12 @@ def take(heap: Heap) -> uint32_t:
     return 0
 
 
-def is_empty(heap: Heap) -> cython.int:
+def is_empty(heap: QueueHeap) -> cython.int:
     head = cython.declare(End)
     return not find_first(heap, address(head))
 
 
-def end_of_empty(heap: Heap, value: pointer[uint64_t]) -> pointer[uint64_t]:
+def end_of_empty(heap: QueueHeap, value: pointer[uint64_t]) -> pointer[uint64_t]:
     """Returns a word that has `value` until the next item comes, or NULL if there is one now."""
     head = cython.declare(End)
     if find_first(heap, address(head)):
@@ -82,13 +82,13 @@ def end_of_empty(heap: Heap, value: pointer[uint64_t]) -> pointer[uint64_t]:
     return address(head.node.next)
 
 
-def is_full(heap: Heap) -> cython.int:
+def is_full(heap: QueueHeap) -> cython.int:
     last = cython.declare(End)
     find_last(heap, address(last))
     return is_full_at(heap, address(last))
 
 
-def count(heap: Heap) -> cython.int:
+def count(heap: QueueHeap) -> cython.int:
     head = cython.declare(End)
     while True:
         find_first(heap, address(head))
@@ -97,7 +97,7 @@ def count(heap: Heap) -> cython.int:
             return last - sequence_of(head.position)
 
 
-def appended(heap: Heap) -> uint32_t:
+def appended(heap: QueueHeap) -> uint32_t:
     """How many items have ever been appended, modulo 2**32."""
     last = cython.declare(End)
     find_last(heap, address(last))
@@ -107,7 +107,7 @@ def appended(heap: Heap) -> uint32_t:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(-1, check=False)
-def read_end(heap: Heap, word: pointer[uint64_t], end: pointer[End]) -> cython.int:
+def read_end(heap: QueueHeap, word: pointer[uint64_t], end: pointer[End]) -> cython.int:
     while True:
         end.position = load64(word)
         block_id: uint32_t = cast(uint32_t, end.position)
@@ -122,7 +122,7 @@ def read_end(heap: Heap, word: pointer[uint64_t], end: pointer[End]) -> cython.i
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def find_last(heap: Heap, last: pointer[End]) -> cython.int:
+def find_last(heap: QueueHeap, last: pointer[End]) -> cython.int:
     """Moves `tail` to the last node. Nobody rewrites a node before that, so `tail`'s is whole."""
     while True:
         read_end(heap, address(heap.header.tail), last)
@@ -133,7 +133,7 @@ def find_last(heap: Heap, last: pointer[End]) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(0, check=True)
-def find_first(heap: Heap, head: pointer[End]) -> uint64_t:
+def find_first(heap: QueueHeap, head: pointer[End]) -> uint64_t:
     """Moves `head` past what has been taken. Returns the state of the next item's block, or 0."""
     while True:
         read_end(heap, address(heap.header.head), head)
@@ -147,8 +147,8 @@ def find_first(heap: Heap, head: pointer[End]) -> uint64_t:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def is_full_at(heap: Heap, last: pointer[End]) -> cython.int:
-    header: pointer[Header] = heap.header
+def is_full_at(heap: QueueHeap, last: pointer[End]) -> cython.int:
+    header: pointer[QueueHeader] = heap.header
     head = cython.declare(End)
     if not (header.max_items or header.max_bytes):
         return 0
@@ -162,7 +162,7 @@ def is_full_at(heap: Heap, last: pointer[End]) -> cython.int:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def exceeds(header: pointer[Header], head: pointer[End], last: pointer[End]) -> cython.bint:
+def exceeds(header: pointer[QueueHeader], head: pointer[End], last: pointer[End]) -> cython.bint:
     # This is negative if `head` has passed `last` since that was read.
     items = cast(cython.int, sequence_of(last.position) - sequence_of(head.position))
     if items <= 0:

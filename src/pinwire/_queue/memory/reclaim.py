@@ -18,8 +18,8 @@ from cython.cimports.pinwire._queue.memory.header import (
     QUEUED,
     SIZE_CLASSES,
     TAKEN,
-    Block,
-    SizeClass,
+    BlockClass,
+    ItemBlock,
     bits_of,
     compare_and_swap,
     first_number,
@@ -29,7 +29,7 @@ from cython.cimports.pinwire._queue.memory.header import (
     owner_of,
     sequence_of,
 )
-from cython.cimports.pinwire._queue.memory.heap import Heap, block_of, floor_log2
+from cython.cimports.pinwire._queue.memory.heap import QueueHeap, block_of, floor_log2
 from cython.cimports.pinwire._queue.memory.reclaim import MAX_IDLE_BYTES
 
 from pinwire._util.interrupts import reraise_interrupt
@@ -37,7 +37,7 @@ from pinwire._util.interrupts import reraise_interrupt
 MIN_RELEASED = cython.declare(int64_t, 2 << 20)
 
 
-def claim(heap: Heap, bits: uint32_t) -> uint32_t:
+def claim(heap: QueueHeap, bits: uint32_t) -> uint32_t:
     """Returns the id of a block of that class, which this process owns."""
     block_id = heap.claim(bits)
     while not block_id:
@@ -47,13 +47,13 @@ def claim(heap: Heap, bits: uint32_t) -> uint32_t:
     return block_id
 
 
-def allocate(heap: Heap, size: uint64_t) -> uint32_t:
+def allocate(heap: QueueHeap, size: uint64_t) -> uint32_t:
     """Returns the id of a block with pages for `size` bytes, which this process owns."""
     bits: uint32_t = floor_log2(size - 1) + 1 if size > 1 << MIN_BITS else MIN_BITS
     if bits >= SIZE_CLASSES:
         raise MemoryError(f"cannot allocate {size} bytes of shared memory for a queue")
     block_id = claim(heap, bits)
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     block.size, block.tag = size, 0
     if block.committed < size:
         try:
@@ -66,7 +66,7 @@ def allocate(heap: Heap, size: uint64_t) -> uint32_t:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def commit(heap: Heap, block_id: uint32_t, size: uint64_t) -> cython.int:
+def commit(heap: QueueHeap, block_id: uint32_t, size: uint64_t) -> cython.int:
     try:
         return heap.commit(block_id, size)
     except MemoryError as error:
@@ -75,9 +75,9 @@ def commit(heap: Heap, block_id: uint32_t, size: uint64_t) -> cython.int:
     return heap.commit(block_id, size)
 
 
-def release(heap: Heap, block_id: uint32_t) -> cython.int:
+def release(heap: QueueHeap, block_id: uint32_t) -> cython.int:
     """Frees a block that this process owns, and trims the heap now and then."""
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     heap.released += block.committed
     store64(address(block.state), FREE)
     resident: int64_t = heap.header.resident
@@ -94,7 +94,7 @@ def release(heap: Heap, block_id: uint32_t) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def give_up(heap: Heap, block_id: uint32_t) -> cython.int:
+def give_up(heap: QueueHeap, block_id: uint32_t) -> cython.int:
     """Frees a block that may have more pages than it has counted."""
     if first_number(bits_of(block_id)) == 1:
         heap.punch(block_id, 1)
@@ -102,9 +102,9 @@ def give_up(heap: Heap, block_id: uint32_t) -> cython.int:
     return 0
 
 
-def recover(heap: Heap, block_id: uint32_t) -> cython.int:
+def recover(heap: QueueHeap, block_id: uint32_t) -> cython.int:
     """Frees the block if its owner has died, unless it is in the list. Returns 1 if it did."""
-    block: pointer[Block] = block_of(heap, block_id)
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     state = load64(address(block.state))
     if state == FREE or (kind_of(state) == TAKEN and heap.header.keeps_taken):
         return 0
@@ -119,8 +119,8 @@ def recover(heap: Heap, block_id: uint32_t) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def free_for_owner(heap: Heap, block_id: uint32_t, state: uint64_t) -> cython.int:
-    block: pointer[Block] = block_of(heap, block_id)
+def free_for_owner(heap: QueueHeap, block_id: uint32_t, state: uint64_t) -> cython.int:
+    block: pointer[ItemBlock] = block_of(heap, block_id)
     linked_list.is_empty(heap)  # moves `head` on, in case the owner died just after it took this
     if not compare_and_swap(address(block.state), state, make_state(OWNED, heap.segment.member, 0)):
         return 0
@@ -133,19 +133,19 @@ def free_for_owner(heap: Heap, block_id: uint32_t, state: uint64_t) -> cython.in
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def recover_class(heap: Heap, bits: uint32_t) -> cython.int:
+def recover_class(heap: QueueHeap, bits: uint32_t) -> cython.int:
     recovered: bint = False
     for number in range(first_number(bits), load(address(heap.header.classes[bits].end))):
         recovered |= recover(heap, make_id(bits, number))
     return recovered
 
 
-def take_over(heap: Heap, member: uint32_t) -> list:
+def take_over(heap: QueueHeap, member: uint32_t) -> list:
     """Frees the blocks that a dead member had taken, and returns their tags."""
     tags = []
     for bits in range(cast(uint32_t, SIZE_CLASSES)):
         for number in range(first_number(bits), load(address(heap.header.classes[bits].used))):
-            block: pointer[Block] = block_of(heap, make_id(bits, number))
+            block: pointer[ItemBlock] = block_of(heap, make_id(bits, number))
             state = load64(address(block.state))
             if kind_of(state) == TAKEN and owner_of(state) & MAX_MEMBER == member:
                 tags.append(block.tag)
@@ -153,7 +153,7 @@ def take_over(heap: Heap, member: uint32_t) -> list:
     return tags
 
 
-def trim(heap: Heap, kept: int64_t, in_use: uint32_t) -> cython.int:
+def trim(heap: QueueHeap, kept: int64_t, in_use: uint32_t) -> cython.int:
     """Frees idle pages if they exceed `kept` bytes and as many again as wait in the queue.
 
     The size class `in_use` gives up only the excess. The others give up everything, or a burst of
@@ -164,10 +164,10 @@ def trim(heap: Heap, kept: int64_t, in_use: uint32_t) -> cython.int:
     heap.released = 0
     excess: int64_t = -kept
     for bits in range(cast(uint32_t, SIZE_CLASSES)):
-        size_class: pointer[SizeClass] = address(heap.header.classes[bits])
+        size_class: pointer[BlockClass] = address(heap.header.classes[bits])
         for number in range(first_number(bits), size_class.used if size_class.resident else 0):
             recover(heap, make_id(bits, number))
-            block: pointer[Block] = block_of(heap, make_id(bits, number))
+            block: pointer[ItemBlock] = block_of(heap, make_id(bits, number))
             kind = kind_of(load64(address(block.state)))
             if kind == FREE:
                 excess += block.committed
@@ -184,9 +184,9 @@ def trim(heap: Heap, kept: int64_t, in_use: uint32_t) -> cython.int:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def trim_class(heap: Heap, bits: uint32_t, wanted: int64_t) -> int64_t:
+def trim_class(heap: QueueHeap, bits: uint32_t, wanted: int64_t) -> int64_t:
     """Starts from the last block, which is the one that `claim` comes to last."""
-    size_class: pointer[SizeClass] = address(heap.header.classes[bits])
+    size_class: pointer[BlockClass] = address(heap.header.classes[bits])
     step = first_number(bits)
     number: uint32_t = load(address(size_class.used))
     freed: int64_t = 0
@@ -201,9 +201,9 @@ def trim_class(heap: Heap, bits: uint32_t, wanted: int64_t) -> int64_t:
 
 @cython.cfunc
 @cython.exceptval(-1, check=False)
-def trim_blocks(heap: Heap, block_id: uint32_t, count: uint32_t) -> int64_t:
+def trim_blocks(heap: QueueHeap, block_id: uint32_t, count: uint32_t) -> int64_t:
     """Frees the pages of up to GROUP neighbours if they are all free, and returns their size."""
-    blocks: pointer[Block] = block_of(heap, block_id)
+    blocks: pointer[ItemBlock] = block_of(heap, block_id)
     committed: int64_t = 0
     for index in range(count):
         committed += blocks[index].committed

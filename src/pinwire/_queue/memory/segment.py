@@ -29,7 +29,7 @@ from cython.cimports.pinwire._queue.memory.segment import ROOT_SIZE
 from cython.cimports.posix import fcntl, mman
 from cython.cimports.posix.unistd import close
 
-from pinwire._queue.descriptor import Descriptor
+from pinwire._queue.descriptor import OwnedDescriptor
 from pinwire._util.fd_limit import explain_file_size
 
 
@@ -112,7 +112,7 @@ def create_file() -> object:
     if fd < 0:
         code: cython.int = errno.errno
         raise OSError(code, f"cannot make a queue with memfd_create: {os.strerror(code)}")
-    descriptor = Descriptor(fd)
+    descriptor = OwnedDescriptor(fd)
     code = take_pages(fd, 0, ROOT_SIZE)
     if not code and fcntl.fcntl(fd, syscalls.F_ADD_SEALS, syscalls.F_SEAL_SHRINK):
         code = errno.errno

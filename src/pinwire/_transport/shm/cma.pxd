@@ -4,7 +4,7 @@ from pinwire._util.fault cimport FaultInjector
 from pinwire._transport.shm.segment cimport Grant
 from posix.uio cimport iovec
 
-cdef struct Peer:
+cdef struct CmaPeer:
     int pid             # reported by the kernel; 0 if the peer is outside our PID namespace
     LivenessPage* life  # NULL until the peer's greeting has been read
     bint probed
@@ -22,11 +22,11 @@ cdef int read_verified(
     int pid, LivenessPage* life, void* target, uint64_t source, uint64_t size
 ) noexcept nogil
 cdef int64_t pull(
-    Peer* peer, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
+    CmaPeer* peer, iovec* local, uint64_t local_count, iovec* remote, uint64_t remote_count
 ) noexcept nogil
-cdef int grant(Peer* peer, Grant* own, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
+cdef int grant(CmaPeer* peer, Grant* own, uint32_t attempt, iovec* runs, uint64_t count) noexcept nogil
 cdef bint recall(Grant* own) noexcept nogil
-cdef void revoke(Peer* peer, Grant* own) noexcept nogil
+cdef void revoke(CmaPeer* peer, Grant* own) noexcept nogil
 cdef int64_t push(
-    Peer* peer, Grant* theirs, uint32_t attempt, iovec* local, uint64_t count
+    CmaPeer* peer, Grant* theirs, uint32_t attempt, iovec* local, uint64_t count
 ) noexcept nogil

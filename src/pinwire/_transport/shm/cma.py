@@ -10,7 +10,7 @@ from cython.cimports.pinwire._linux.liveness import LivenessPage, has_ended
 from cython.cimports.pinwire._linux.process import is_halted, proc_is_ours
 from cython.cimports.pinwire._linux.syscalls import now, process_vm_readv, process_vm_writev
 from cython.cimports.pinwire._transport.link import MAX_GRANTED_RUNS
-from cython.cimports.pinwire._transport.shm.cma import GRANTED, IDLE, PHASE, WRITING, Peer
+from cython.cimports.pinwire._transport.shm.cma import GRANTED, IDLE, PHASE, WRITING, CmaPeer
 from cython.cimports.pinwire._transport.shm.segment import Grant
 from cython.cimports.pinwire._util.fault import fires
 from cython.cimports.posix.uio import iovec
@@ -41,7 +41,7 @@ def read_verified(
 
 
 def pull(
-    peer: pointer[Peer],
+    peer: pointer[CmaPeer],
     local: pointer[iovec],
     local_count: uint64_t,
     remote: pointer[iovec],
@@ -58,7 +58,7 @@ def pull(
 
 
 def grant(
-    peer: pointer[Peer],
+    peer: pointer[CmaPeer],
     own: pointer[Grant],
     attempt: uint32_t,
     runs: pointer[iovec],
@@ -81,7 +81,7 @@ def recall(own: pointer[Grant]) -> cython.bint:
     return state & PHASE == GRANTED and replace(address(own.state), state, IDLE) == state
 
 
-def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
+def revoke(peer: pointer[CmaPeer], own: pointer[Grant]) -> cython.void:
     """Ends the grant, and returns once the peer can no longer write.
 
     The peer passes our shared list of runs to the kernel, so clearing the list makes any later call
@@ -100,7 +100,7 @@ def revoke(peer: pointer[Peer], own: pointer[Grant]) -> cython.void:
 
 
 def push(
-    peer: pointer[Peer],
+    peer: pointer[CmaPeer],
     theirs: pointer[Grant],
     attempt: uint32_t,
     local: pointer[iovec],
@@ -122,7 +122,7 @@ def push(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def obstacle(peer: pointer[Peer]) -> cython.int:
+def obstacle(peer: pointer[CmaPeer]) -> cython.int:
     """Returns the errno that rules out the next CMA call, or 0."""
     if peer.pid == 0 or peer.life == NULL or has_ended(peer.life):
         return errno.ESRCH

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._util.buffer cimport Buffer
-from pinwire._transport.shm.cma cimport Peer
+from pinwire._transport.shm.cma cimport CmaPeer
 from pinwire._util.fault cimport FaultInjector
 from pinwire._transport.link cimport LANES, CmaOps, Link
 from pinwire._transport.shm.ring cimport Ring
@@ -22,7 +22,7 @@ cdef class ShmLink(Link):
     cdef Side* theirs
     cdef Ring outgoing[<int>LANES]
     cdef Ring incoming[<int>LANES]
-    cdef Peer peer
+    cdef CmaPeer peer
     cdef FaultInjector full_ring
     cdef int peer_event_fd
     cdef int expected_pid
@@ -39,7 +39,7 @@ cdef class ShmLink(Link):
 
 cdef class ShmCma(CmaOps):
     cdef void* link  # the owning ShmLink; a counted reference would make a cycle
-    cdef Peer* peer
+    cdef CmaPeer* peer
     cdef Grant* own
     cdef Grant* theirs
 
