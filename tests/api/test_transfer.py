@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,6 +46,25 @@ def test_one_that_another_thread_runs_is_refused(wire):
         receive.start()
     a.send(noise(TINY))
     assert same(running.result().value, noise(TINY))
+
+
+@pytest.mark.parametrize("size", [TINY, LARGE])
+def test_a_dropped_request_runs_on_and_fills_the_target(wire, size):
+    a, b = wire.pair()
+    source, targets = noise(size).copy(), np.zeros((2, size), np.uint8)
+    send, receive = a.send_init([source, source]), b.recv_init(list(targets))
+    receive.start()
+    with pytest.raises(ValueError, match="still running"):
+        receive.start()
+    send.run(PATIENCE)
+    assert not b.poll()  # which reads a small message, since that wakes no thread
+    assert eventually(lambda: same(targets[0], source) and same(targets[1], source))
+
+    def starts_again():
+        with suppress(ValueError):  # the thread that filled the target may not have finished
+            return receive.start().cancel()
+
+    assert eventually(starts_again)
 
 
 def test_a_closed_connection_is_refused(wire):
@@ -172,6 +192,16 @@ def test_arrays_inside_pickled_values_are_fixed_with_a_warning(wire):
     send.run(PATIENCE)
     live, fixed = b.recv(timeout=PATIENCE)
     assert live.tolist() == [1] * 5 and fixed.array.tolist() == [0] * 5
+
+
+def test_an_array_that_is_pickled_whole_is_fixed_with_a_warning(wire):
+    a, b = wire.pair(allow_pickle=True)
+    array = np.ma.zeros(5)
+    with pytest.warns(UserWarning, match="as they are now"):
+        send = a.send_init(array)
+    array[:] = 1
+    send.run(PATIENCE)
+    assert b.recv(timeout=PATIENCE).tolist() == [0] * 5
 
 
 def test_shared_arrays_are_mapped_at_each_start(wire):

@@ -18,11 +18,13 @@ cdef class Transfer:
     cdef bint is_busy       # a call of run, start or start_all is using it
     cdef bint is_small      # `whole` describes it, so the fast path may move it
     cdef Whole whole
-    cdef Request posted     # the latest request of the general path, until it is seen to be done
+    cdef object posted      # a weak reference to the general path's latest request, or None
+    cdef list unreaped      # holds that request's operation until the endpoint has reaped it
     cdef Request finished   # the fast path's latest request, which is reused as it cannot change
     cdef object __weakref__
 
     cdef int claim(self) except -1
+    cdef bint has_ended(self) except -1
     cdef bint may_batch(self) noexcept
     cdef Request try_fast_path(self, bint may_spin)
     cdef Request conclude(self, int path)

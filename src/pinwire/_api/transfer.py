@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import cython
 from cython import address, bint, cast, pointer
+from cython.cimports.cpython.weakref import PyWeakref_NewRef
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._api import request
 from cython.cimports.pinwire._api.arguments import read_deadline, read_tag, tag_to_int
@@ -21,7 +22,7 @@ from cython.cimports.pinwire._codec import template
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory import inspection
 from cython.cimports.pinwire._memory.array.layout import Piece
-from cython.cimports.pinwire._protocol import wire
+from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import path_of_eager
 from cython.cimports.pinwire._protocol.fast_path import Whole
 from cython.cimports.pinwire._protocol.fast_path import send as send_wholes
@@ -104,12 +105,12 @@ class Transfer:
         self.is_busy = True  # set first, since other threads may run during the checks
         try:
             if self.posted is not None:
-                if not self.posted.done():
+                if not self.has_ended():
                     raise still_running(endpoint)
                 self.posted = None
             self.template.refresh()
-            if packed.tensors is not None:
-                inspection.mark_written(packed.tensors)
+            if self.template.tensors is not None:
+                inspection.mark_written(self.template.tensors)
         except BaseException:
             self.is_busy = False
             raise
@@ -124,6 +125,17 @@ class Transfer:
         self.whole.header, self.whole.header_size = packed.header.data, packed.header.size
         self.whole.data, self.whole.nbytes = piece.base, packed.nbytes
         return 0
+
+    def has_ended(self) -> bint:
+        """Whether the latest operation of the general path has done with the arrays."""
+        posted = self.posted()
+        if posted is not None:
+            return posted.done()
+        if self.unreaped:
+            operation: Operation = self.unreaped[0]
+            post.make_progress(self.endpoint, address(operation.op))
+            self.endpoint.reap()
+        return not self.unreaped
 
     def may_batch(self) -> bint:
         if not (self.is_send and self.is_small):
@@ -156,12 +168,20 @@ class Transfer:
         finished = self.try_fast_path(False)
         if finished is not None:
             return finished
-        self.posted = request.start(self.new_operation(DEFER))
-        return self.posted
+        operation = self.new_operation(DEFER)
+        posted = request.start(operation)
+        # The reference is weak, since only a dropped request fills its target without a wait.
+        self.posted, self.unreaped = PyWeakref_NewRef(posted, None), [operation]
+        callbacks = [self.unreaped.clear]  # made first, as allocating can let another thread reap
+        if operation.op.held:
+            operation.callbacks = callbacks
+        else:
+            self.unreaped = None
+        return posted
 
     def new_operation(self, deadline: int64_t) -> Operation:
         operation = new_operation(self.endpoint, wire.USER)
-        operation.packed.copy_from(self.template.packed)
+        self.template.copy_to(operation.packed)
         if self.is_send:
             operation.op.node.tag = self.selector.tag
             operation.has_target = True  # so that its result is a Status, as a window's write has

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cython
+import numpy as np
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.libc.stdint import uint32_t, uint64_t
@@ -75,6 +76,8 @@ class Packed:
         view = cython.declare(View)
         holder = inspection.inspect_part(value, address(view), self.is_target, self.structure)
         if holder is None:
+            if self.is_template and isinstance(value, np.ndarray):
+                self.has_objects = True  # a subclass is pickled whole, which a Template warns of
             return -1
         if view.kind == inspection.NUMPY_SCALAR or view.kind == inspection.BYTES:
             if self.is_target:
@@ -92,7 +95,8 @@ class Packed:
             raise LimitError("the shapes and dtypes of this structure's arrays take over 2 GiB")
         self.holders.append(holder)
         source = self.find_source(piece, entry_at + sizeof(ArrayEntry))
-        if not may_tie:
+        # A template fixes the bytes of an unmatched entry, so those must be its own.
+        if not may_tie or (self.is_template and role == header.UNMATCHED):
             source = self.count
         cast(pointer[ArrayEntry], self.header.data + entry_at)[0] = ArrayEntry(
             key_hash, source, role
@@ -185,7 +189,7 @@ class Packed:
         return piece
 
     def copy_from(self, original: Packed) -> cython.int:
-        """Makes an empty instance a copy of a template's, since an operation changes its own."""
+        """Makes an empty instance a copy of a template's, which has no `root` or `arrays`."""
         size: size_t = original.header.size
         memcpy(extend_or_raise(address(self.header), size), original.header.data, size)
         size = original.offsets.size
@@ -204,12 +208,8 @@ class Packed:
             self.pieces.size += sizeof(Piece)
         self.count, self.nbytes = original.count, original.nbytes
         self.is_target, self.on_device = original.is_target, original.on_device
-        self.first, self.root, self.has_objects = (
-            original.first,
-            original.root,
-            original.has_objects,
-        )
-        self.holders, self.arrays = original.holders, original.arrays
+        self.first, self.holders = original.first, original.holders
+        self.has_objects = original.has_objects
         if original.to_stage is not None:
             self.to_stage, self.gapped = set(original.to_stage), original.gapped
         return 0

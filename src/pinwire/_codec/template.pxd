@@ -15,11 +15,13 @@ cdef class Template:
     cdef Packed packed
     cdef object root     # the message or the target, as the user gave it
     cdef list arrays     # by entry; None for one whose bytes are fixed
+    cdef list tensors    # those of a target, or None
     cdef Buffer states   # a TensorState for each entry
     cdef Buffer scratch
     cdef bint has_moved  # ties and overlaps have yet to be found again
 
     cdef int refresh(self) except -1
+    cdef int copy_to(self, Packed packed) except -1
 
     cdef int finish(self) except -1
     cdef int fix_unmatched(self) except -1

@@ -79,9 +79,21 @@ class Template:
             self.has_moved = False
         return 0
 
+    def copy_to(self, packed: Packed) -> cython.int:
+        """Fills in an operation's empty `Packed`, which the operation is then free to change."""
+        packed.copy_from(self.packed)
+        if packed.is_target and packed.holders is None:
+            packed.root = self.root
+        elif packed.is_target:
+            packed.arrays = self.arrays
+        return 0
+
     def finish(self) -> cython.int:
         packed = self.packed
-        self.arrays = [self.root] if packed.holders is None else list(packed.arrays)
+        # A tensor can refer back to its Transfer, as through a hook. The garbage collector cannot
+        # see into a Packed, so only the template may hold the arrays themselves.
+        self.arrays = [self.root] if packed.holders is None else packed.arrays
+        self.tensors, packed.tensors, packed.arrays, packed.root = packed.tensors, None, None, None
         size: size_t = packed.count * sizeof(TensorState)
         memset(extend_or_raise(address(self.states), size), 0, size)
         if packed.holders is not None and not packed.is_target:
@@ -96,10 +108,9 @@ class Template:
     def fix_unmatched(self) -> cython.int:
         """Copies the arrays that stand for other values, such as those inside a pickled object."""
         packed, pieces = self.packed, arrays_of(self.packed)
-        has_arrays: bint = False
+        has_arrays: bint = packed.has_objects
         for number in range(packed.count):
-            entry = self.entry_of(number)
-            if entry.role != header.UNMATCHED or entry.source != number:
+            if self.entry_of(number).role != header.UNMATCHED:
                 continue
             if pieces[number].device:
                 device_arrays.wait_for_streams([packed.holders[number]], None)
@@ -109,19 +120,18 @@ class Template:
                 inspection.TORCH,
                 inspection.CUPY,
             )
-        if packed.to_stage is None:
-            return 0
-        staging.snapshot(packed)
-        for number in packed.to_stage:
-            self.arrays[number], packed.holders[number] = None, packed.stand_ins
-        packed.to_stage, packed.on_device = None, False
-        for number in range(packed.count):
-            packed.on_device |= pieces[number].device != 0
+        if packed.to_stage is not None:
+            staging.snapshot(packed)
+            for number in packed.to_stage:
+                self.arrays[number], packed.holders[number] = None, packed.stand_ins
+            packed.to_stage, packed.on_device = None, False
+            for number in range(packed.count):
+                packed.on_device |= pieces[number].device != 0
         if has_arrays:
             warn(
-                "obj holds arrays of strings, or arrays inside pickled values, which its Transfer "
-                "will always send as they are now. To send a model's current weights, give "
-                "send_init its state_dict(); for another class, call pinwire.register"
+                "obj holds arrays of strings, or arrays that are pickled or inside pickled values, "
+                "which its Transfer will always send as they are now. To send a model's current "
+                "weights, give send_init its state_dict(); for another class, call pinwire.register"
             )
         return 0
 

@@ -1,5 +1,9 @@
 """Tensors that are moved again and again: on the fast path, and by a Transfer."""
 
+import gc
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.peers import PATIENCE
@@ -173,3 +177,27 @@ def test_a_transfer_sends_the_values_of_a_lazy_conjugate(warm):
     values *= 2
     send.run(PATIENCE)
     assert [one.tolist() for one in b.recv(timeout=PATIENCE)] == [[2 - 4j, 6 - 8j]] * 2
+
+
+def test_a_tensor_in_a_pickled_value_is_fixed_though_it_is_also_outside(wire):
+    a, b = wire.pair(allow_pickle=True)
+    tensor = torch.zeros(2)
+    with pytest.warns(UserWarning, match="as they are now"):
+        send = a.send_init([tensor, SimpleNamespace(tensor=tensor)])
+    tensor += 1
+    send.run(PATIENCE)
+    live, fixed = b.recv(timeout=PATIENCE)
+    assert live.tolist() == [1, 1] and fixed.tensor.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("is_bare", [True, False])
+def test_a_tensor_that_refers_to_its_transfer_is_collected(warm, is_bare):
+    a, b = warm
+    wrap = (lambda tensor: tensor) if is_bare else (lambda tensor: [tensor])
+    source, target = torch.ones(2), torch.zeros(2)
+    source.transfer, target.transfer = a.send_init(wrap(source)), b.recv_init(wrap(target))
+    carry(source.transfer, target.transfer)
+    held = weakref.ref(source), weakref.ref(target)
+    del source, target
+    gc.collect()
+    assert [one() for one in held] == [None, None]
