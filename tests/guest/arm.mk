@@ -44,5 +44,5 @@ build/arm/site.stamp: build/arm/wheel.stamp
 	rm -rf $(ARM)/site
 	$(PIP) install --target $(ARM)/site --only-binary :all: --platform linux_aarch64 \
 		--platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 \
-		$(ARM)/wheel/*.whl pytest pytest-timeout hypothesis
+		$(ARM)/wheel/*.whl pytest pytest-timeout hypothesis uvloop
 	touch $@

@@ -1,6 +1,7 @@
 """Device arrays of other libraries, sound and unsound."""
 
 import gc
+import importlib.util
 import sys
 
 import ml_dtypes
@@ -26,6 +27,9 @@ from support.stage import MIB, pattern
 
 import pinwire
 from pinwire.memory import RegistrationCache, Span
+
+# `make test` installs CuPy, but a machine that runs the bundle may lack it.
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
@@ -229,6 +233,7 @@ def test_pytorch_tensors_come_from_its_allocator_and_need_no_wait_for_the_device
 @on_doubles
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 @pytest.mark.parametrize("device", GPUS)
+@needs_cupy
 def test_cupy_arrays_follow_the_current_stream_and_keep_their_kind(looped, device, size):
     @looped
     def _(carry):
@@ -267,6 +272,7 @@ def test_jax_arrays_keep_their_kind(looped, device, size):
 
 
 @on_doubles
+@needs_cupy
 def test_a_receiver_whose_framework_cannot_use_the_device(duet):
     data = pattern(LARGE)
 
