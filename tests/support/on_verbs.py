@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         names = [value for value in given if isinstance(value, str)]
         is_named = any(name.endswith(("fabric-verbs", " sockets")) for name in names)
+        if "encrypt" in item.path.name:  # encryption rules out libfabric
+            return False
         return is_named or "fabric" in item.path.parent.parts[-2:]
 
     items[:] = filter(uses_verbs, items)

@@ -20,26 +20,30 @@ test-fabric: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROO
 	$(call WITH_FABRIC,$(FABRIC_ROOT)/conda/lib:) $(BIN)/pytest $(FABRIC_TESTS)
 
 VERBS := tests/transport/fabric/verbs
-VERBS_TESTS := $(VERBS) $(addprefix tests/transport/fabric/test_fabric_,reads.py neighbours.py) \
-	tests/conformance tests/api/group tests/coll/test_against_numpy.py
-VERBS_PYTEST = $(BIN)/pytest --disable-plugin-autoload -p timeout --verbs --timeout 600 \
-	$(or $(ARGS),$(VERBS_TESTS))
-# Collecting the tests on the host first leaves their bytecode for the guest, which compiles slowly.
+VERBS_HEAVY = $(filter tests/conformance/%,$(HEAVY))
+VERBS_TESTS = $(VERBS) $(addprefix tests/transport/fabric/test_fabric_,reads.py neighbours.py) \
+	tests/conformance tests/api/group tests/coll/test_against_numpy.py \
+	$(addprefix --ignore ,$(VERBS_HEAVY))
+VERBS_PYTEST := $(BIN)/pytest --disable-plugin-autoload -p timeout --verbs --timeout 600
+
+# $(1) goes before Debian's libraries, and $(2) chooses the tests. Collecting those on the host first
+# leaves their bytecode for the guest, which compiles slowly.
 define ON_VERBS
 	$(BIN)/python -m compileall -q src
-	PYTHONDONTWRITEBYTECODE= $(call WITH_FABRIC,$(1)) $(VERBS_PYTEST) --collect-only >/dev/null
-	$(BIN)/python tests/guest/run.py --env TEST_SLOWDOWN=4 \
+	PYTHONDONTWRITEBYTECODE= $(call WITH_FABRIC,$(1)) $(VERBS_PYTEST) $(2) --collect-only >/dev/null
+	$(BIN)/python tests/guest/run.py --cores 1 --env TEST_SLOWDOWN=4 \
 		--env LD_LIBRARY_PATH=$(1)$(FABRIC_ROOT)/debian/libraries -- \
-		sh $(VERBS)/soft_roce.sh $(FABRIC_ROOT)/debian $(VERBS_PYTEST) --no-header
+		sh $(VERBS)/soft_roce.sh $(FABRIC_ROOT)/debian $(VERBS_PYTEST) $(2)
 endef
 
 .PHONY: test-verbs test-verbs-quick test-verbs-1 test-verbs-2
 test-verbs: test-verbs-1 test-verbs-2
 test-verbs-quick: ARGS = $(VERBS) -m quick
-test-verbs-1 test-verbs-quick: build .venv/test.stamp doubles support $(FABRIC_STAMP)
-	$(call ON_VERBS)
-test-verbs-2: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROOT)/conda/stamp
-	$(call ON_VERBS,$(FABRIC_ROOT)/conda/lib:)
+test-verbs-2: NEWER = $(FABRIC_ROOT)/conda/lib:
+test-verbs-2: $(FABRIC_ROOT)/conda/stamp
+test-verbs-1 test-verbs-2 test-verbs-quick: build .venv/test.stamp doubles support $(FABRIC_STAMP)
+	$(call ON_VERBS,$(NEWER),$(or $(ARGS),$(VERBS_TESTS)))
+	$(if $(ARGS),,$(call ON_VERBS,$(NEWER),$(VERBS_HEAVY)))
 
 FABRIC_HELPERS := $(addprefix $(FABRIC_ROOT)/helpers/,neighbour.so verbs/break_qp.so)
 support: $(FABRIC_HELPERS)

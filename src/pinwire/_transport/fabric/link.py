@@ -176,8 +176,8 @@ class FabricLink(StreamLink):
         is_pending: bint = self.byte_stream.packets.in_flight or self.byte_stream.reads.pending
         if is_pending and not self.byte_stream.sends_by_socket:
             self.byte_stream.progress(False)
-            # Half of the timeout is left for the ticks, and for resending over the socket.
-            self.byte_stream.check_path(self.silence.timeout_ns // 2)
+            # A read may stall first and then a packet, and the rest is left for the ticks.
+            self.byte_stream.check_path(self.silence.timeout_ns // 3)
             if self.is_awaited():
                 self.byte_stream.arm()
         unlock(self.mutex)

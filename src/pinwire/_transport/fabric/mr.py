@@ -4,6 +4,7 @@ The peer may read the memory of a send or of a window. No cached key allows it t
 """
 
 import functools
+import mmap
 
 import cython
 from cython import NULL, address, bint, cast, pointer, sizeof
@@ -146,7 +147,7 @@ class Registrar:
         mrs: MrSet = MrSet.__new__(MrSet)
         mrs.leases = []
         try:
-            for device, start, end in spans:
+            for device, start, end in joined(spans):
                 mrs.leases.append(self.acquire(device, for_peer, Span(start, end - start)))
         except (PinwireError, MemoryError) as error:
             warn_once(str(error))
@@ -205,6 +206,23 @@ class Registrar:
     def close(self) -> None:
         for cache in list(self.caches.values()):
             cache.close()
+
+
+@cython.cfunc
+def joined(spans: list) -> list:
+    """Joins host spans that touch or share a page.
+
+    The cache would merge them one by one, and pin all the pages so far again each time.
+    """
+    found: list = []
+    for device, start, end in sorted(spans):
+        if found and not device:
+            first, last = found[-1][1:]
+            if start <= last or start // mmap.PAGESIZE == (last - 1) // mmap.PAGESIZE:
+                found[-1] = device, first, max(last, end)
+                continue
+        found.append((device, start, end))
+    return found
 
 
 @cython.cfunc

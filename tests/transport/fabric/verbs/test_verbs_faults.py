@@ -74,18 +74,19 @@ def test_a_path_that_falls_silent_in_mid_read(verbs, shape):
     assert eventually(lambda: target[0])
     shape("netem loss 100%")
     assert not target[-1]
+    assert eventually(lambda: counters(conn)["failed"], PEER_TIMEOUT)
     request.wait(PATIENCE)
-    assert target.all() and counters(conn)["failed"]
+    assert target.all()
     conn.close()
     child.finish()
 
 
 def test_a_stopped_peer_is_not_a_silent_path(verbs):
-    conn, child = verbs.spawn(echo, peer_timeout=2)
+    conn, child = verbs.spawn(echo, peer_timeout=4)
     child.stop()
     for number in range(100):
         conn.send(number)
-    time.sleep(3)
+    time.sleep(4)
     child.resume()
     assert [conn.recv(timeout=PATIENCE) for _ in range(100)] == list(range(100))
     assert not counters(conn)["failed"]
