@@ -38,7 +38,7 @@ def test_idle_waits_and_pending_requests_take_under_one_percent_of_a_core(wire):
             return (time.process_time() - start) / 0.3
 
         load()  # the threads above are still starting
-        assert statistics.median(load() for _ in range(3)) < 0.01
+        assert statistics.median(load() for _ in range(3)) < 0.01 * sanitizer.EMULATION
         os._exit(0)
 
     wire.fork(idle).finish()

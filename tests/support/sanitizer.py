@@ -10,7 +10,8 @@ VARIABLES = {
     if name in os.environ
 }
 ACTIVE = "ASAN_OPTIONS" in VARIABLES
-SLOWDOWN = 4 if ACTIVE else int(os.environ.get("TEST_SLOWDOWN", "1"))  # a guest sets it
+EMULATION = int(os.environ.get("TEST_SLOWDOWN", "1"))  # a guest sets it
+SLOWDOWN = 4 if ACTIVE else EMULATION
 
 
 def allocated_bytes():

@@ -49,7 +49,8 @@ FABRIC_HELPERS := $(addprefix $(FABRIC_ROOT)/helpers/,neighbour.so verbs/break_q
 support: $(FABRIC_HELPERS)
 $(FABRIC_ROOT)/helpers/%.so: tests/transport/fabric/%.c $(FABRIC_STAMP)
 	mkdir -p $(@D)
-	$(CC) -shared -fPIC -Wall -isystem $(FABRIC_ROOT)/debian/usr/include $< -o $@
+	$(CC) -shared -fPIC -Wall -isystem $(FABRIC_ROOT)/debian/usr/include $< -o $@ \
+		-Wl,--as-needed $(FABRIC_ROOT)/debian/libraries/libfabric.so.1
 
 $(FABRIC_STAMP): tests/transport/fabric/fetch.sh
 	sh $< $(@D)
