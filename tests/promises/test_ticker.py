@@ -61,16 +61,15 @@ def transfer(near, far, source, enough):
 
 def add_and_close_peers(wire, listener, source, enough):
     while True:
-        with (
-            pinwire.connect(listener.address, **wire.options) as client,
-            listener.accept(PATIENCE) as server,
-        ):
-            client.send("hello")
-            assert server.recv(timeout=PATIENCE) == "hello"
-            server.irecv(1)  # closing has this to end,
-            server.isend(source[: 16 * MIB])  # and this to finish
-            arriving = client.irecv()
-        assert same(arriving.wait(), source[: 16 * MIB])
+        with pinwire.connect(listener.address, **wire.options) as client:
+            with listener.accept(PATIENCE) as server:
+                client.send("hello")
+                assert server.recv(timeout=PATIENCE) == "hello"
+                server.irecv(1)  # closing has this to end,
+                server.isend(source[: 16 * MIB])  # and this to finish
+                arriving = client.irecv()
+            # The last bytes may still be in the client's kernel, so the client closes afterwards.
+            assert same(arriving.wait(PATIENCE), source[: 16 * MIB])
         if enough.is_set():
             return
 
