@@ -2,11 +2,10 @@
 
 import socket
 import ssl
-import subprocess
+
+import trustme
 
 from benchmarks.links.base import Link
-
-NEW_CERTIFICATE = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=localhost"
 
 
 class Ssl(Link):
@@ -15,10 +14,10 @@ class Ssl(Link):
     def open(self):
         pem = self.path("certificate")
         if self.first:
-            command = [*NEW_CERTIFICATE.split(), "-keyout", pem, "-out", pem]
-            subprocess.run(command, check=True, capture_output=True)
+            authority = trustme.CA()
+            authority.cert_pem.write_to_path(pem)
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(pem)
+            authority.issue_cert("localhost").configure_cert(context)
             with socket.create_server(("127.0.0.1", 0)) as door:
                 self.exchange(door.getsockname())
                 self.socket = context.wrap_socket(door.accept()[0], server_side=True)

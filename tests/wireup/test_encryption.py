@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import trustme
 from support import tcp_rogue
 from support.peers import ANY_PORT, KEY, PATIENCE, Wire, eventually, in_thread
 from support.proxy import Proxy
@@ -88,13 +89,10 @@ def test_a_changed_handshake_gives_no_connection(cleanup, wire, way, offset):
     assert not pinwire.wait([listener], 0)
 
 
-def test_a_certificate_is_no_substitute_for_the_key(cleanup, wire, tmp_path):
+def test_a_certificate_is_no_substitute_for_the_key(cleanup, wire):
     """The proofs pass between the real ends, and then another server answers in TLS."""
-    pem = tmp_path / "server.pem"
-    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=pinwire"
-    subprocess.run([*command.split(), "-keyout", pem, "-out", pem], check=True, timeout=PATIENCE)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
     door = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
     connecting = in_thread(pinwire.connect, door.getsockname(), encrypt=True, **wire.options)
     with door.accept()[0] as near, tcp_rogue.dial(wire.listen()) as far:
