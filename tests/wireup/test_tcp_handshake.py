@@ -1,5 +1,6 @@
 """Visitors that are refused, and those that never finish. The listener serves on."""
 
+import ctypes
 import socket
 import tracemalloc
 from contextlib import suppress
@@ -99,6 +100,16 @@ def test_a_slow_visitor_is_dropped_at_the_same_deadline_as_a_silent_one(visit, m
                 slow.sendall(bytes([byte]))
                 pinwire.wait([], 0.02)
         assert len(t.read_until_dropped(silent)) == len(t.GREETING)
+
+
+def test_a_visitor_is_not_dropped_for_the_listeners_own_delay(visit, monkeypatch):
+    monkeypatch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 1.0)
+    monkeypatch.setattr(acceptor, "_TICK", 0.05)
+    sock = visit()
+    assert sock.recv(1, socket.MSG_PEEK)  # its time is running
+    ctypes.PyDLL(None).usleep(1_100_000)  # which holds the GIL
+    pinwire.wait([], 0.1)  # the listener looks at its deadlines
+    t.authenticate(sock)
 
 
 def test_strangers_cost_little_memory_however_much_they_send(visit, monkeypatch):

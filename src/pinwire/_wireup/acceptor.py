@@ -12,9 +12,10 @@ from pinwire._log import log
 from pinwire._util.fd_limit import explain_descriptors
 from pinwire._util.unpatched import RLock, select, start_thread
 
-HANDSHAKE_TIMEOUT = 10.0
+HANDSHAKE_TIMEOUT = 10.0  # seconds of waiting for a client, which leaves out the listener's delays
 MAX_PENDING = 512  # above it, the oldest handshake is dropped; an honest client tries again
 _RETRY = 0.05  # seconds until accept is tried again, as after running out of descriptors
+_TICK = 0.5  # seconds between looks at the deadlines
 
 Steps = Generator[float | None, None, None]
 
@@ -29,7 +30,7 @@ class _Client(NamedTuple):
     sock: socket.socket
     listening: _Listening
     steps: Steps
-    deadline: float
+    deadline: float  # on the clock `Acceptor._waited`
 
 
 class Acceptor:
@@ -41,6 +42,7 @@ class Acceptor:
         self._listening: dict[int, _Listening] = {}
         self._clients: dict[int, _Client] = {}  # oldest first
         self._stuck: set[int] = set()
+        self._waited = 0.0  # the seconds for which the thread has had nothing to do
         self._thread_id = 0
         start_thread(self._run, "pinwire-listen")
 
@@ -60,8 +62,11 @@ class Acceptor:
     def _run(self) -> None:
         self._thread_id = threading.get_native_id()
         while True:
-            timeout = _RETRY if self._stuck else 1.0 if self._clients else None
+            timeout = _RETRY if self._stuck else _TICK if self._clients else None
+            start = time.monotonic()
             events = self._epoll.poll(timeout)
+            # Any time beyond the timeout went on waiting for the GIL, which is no client's fault.
+            self._waited += min(time.monotonic() - start, timeout or 0)
             with self._guard:
                 retries, self._stuck = self._stuck, set()
                 for fd in [*retries, *(fd for fd, _ in events)]:
@@ -86,7 +91,7 @@ class Acceptor:
                 return
             fd = fork.close_on_fork(sock.fileno())
             sock.setblocking(False)
-            deadline = time.monotonic() + HANDSHAKE_TIMEOUT
+            deadline = self._waited + HANDSHAKE_TIMEOUT
             self._clients[fd] = _Client(sock, listening, listening.greet(sock), deadline)
             self._step(fd)
             self._dismiss_stale()
@@ -114,7 +119,7 @@ class Acceptor:
     def _dismiss_stale(self) -> None:
         while self._clients:
             fd, oldest = next(iter(self._clients.items()))
-            if len(self._clients) <= MAX_PENDING and oldest.deadline > time.monotonic():
+            if len(self._clients) <= MAX_PENDING and oldest.deadline > self._waited:
                 return
             self._dismiss(fd)
 
