@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing, suppress
 from typing import Any
 
@@ -21,17 +21,34 @@ Frame = bytes | memoryview
 
 
 class PinwireComm(Comm):
+    """It is made from a connection, or from a function that its first write calls to get one.
+
+    That write is Dask's handshake, so Dask hands the comm to nobody before then.
+    """
+
     def __init__(
-        self, connection: aio.Connection, local_address: str, peer_address: str, deserialize: bool
+        self,
+        source: aio.Connection | Callable[[], Awaitable[aio.Connection]],
+        local_address: str,
+        peer_address: str,
+        deserialize: bool,
     ) -> None:
         super().__init__(deserialize=deserialize)
-        self._connection, self._is_reading = connection, False
-        self._extra_info = {
-            "transport": connection.transport,
-            "encrypted": "tls" in connection.stats(),
-        }
         # Dask's `connect` reads these two by name.
         self._local_addr, self._peer_addr = local_address, peer_address
+        self._extra_info: dict[str, Any] = {}
+        self._is_reading = False
+        self._connect: Callable[[], Awaitable[aio.Connection]] | None = None
+        if isinstance(source, aio.Connection):
+            self._adopt(source)
+        else:
+            self._connect = source
+
+    def _adopt(self, connection: aio.Connection) -> None:
+        self._connection, self._connect = connection, None
+        self._extra_info.update(
+            transport=connection.transport, encrypted="tls" in connection.stats()
+        )
 
     @property
     def local_address(self) -> str:
@@ -43,7 +60,7 @@ class PinwireComm(Comm):
 
     @property
     def same_host(self) -> bool:
-        return self._connection.transport == "shm" or super().same_host
+        return self._extra_info.get("transport") == "shm" or super().same_host
 
     @property
     def extra_info(self) -> dict[str, Any]:
@@ -70,6 +87,8 @@ class PinwireComm(Comm):
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> int:
         """Never waits for the peer, since in Dask both sides may write before they read."""
+        if self._connect is not None:
+            self._adopt(await self._connect())
         if self._connection.closed:
             raise CommClosedError(f"{self!r} is closed")
         options = self.handshake_options
@@ -110,6 +129,8 @@ class PinwireComm(Comm):
 
     def closed(self) -> bool:
         """Also true once the peer is gone and all is read, so that a pool drops an idle comm."""
+        if self._connect is not None:
+            return True  # it has yet to open
         connection = self._connection
         try:
             if not (connection.closed or self._is_reading) and connection.poll():

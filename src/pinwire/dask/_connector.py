@@ -3,11 +3,11 @@
 import asyncio
 import functools
 import os
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from distributed.comm.addressing import parse_host_port
-from distributed.comm.core import Connector, FatalCommClosedError
+from distributed.comm.core import CommClosedError, Connector, FatalCommClosedError
 from distributed.utils import ensure_ip, get_ip
 
 from pinwire import AuthError, PinwireError, aio
@@ -19,27 +19,60 @@ class PinwireConnector(Connector):
     async def connect(
         self, address: str, deserialize: bool = True, **connection_args: Any
     ) -> PinwireComm:
-        """Tries until Dask, which has the timeout, cancels it."""
+        """Raises TimeoutError, on which Dask tries again, unless a listener is there.
+
+        With TCP the listener's kernel answers, and Dask's handshake then has no timeout. pinwire's
+        handshake needs the listener's GIL, which a task may hold for minutes. So with a slow
+        listener, it is left to the comm's first write, which is beyond Dask's timeout.
+        """
         host, port = parse_host_port(address)
-        name, key = _settings.dask_address(host, port), _settings.authkey()
-        ip = await _look_up(host)
-        try:
-            if key is None:
-                _settings.check_without_key(ip)
-                where, options = _settings.shm_address(ip, port), {}
-            else:
-                where = _settings.tcp_address(ip, port)
-                options = _settings.tcp_options(key, connection_args)
-            connecting = aio.connect(where, timeout=None, name=name, **options)
-            if _settings.is_loopback(ip):
-                connecting = _first_of(connecting, _find_key_mismatch(ip, port, key))
-            connection = await connecting
-        except PinwireError as error:
-            reason = f"cannot connect to {name}: {_cause_of(error)}"
-            _report_once(reason)
-            raise FatalCommClosedError(reason) from None
+        ip, name = await _look_up(host), _settings.dask_address(host, port)
+        attempt = functools.partial(_attempt, ip, port, name, connection_args)
+        seconds = _settings.connect_timeout() / 6  # Dask cancels its first attempt after a fifth
+        source = await attempt(seconds) or functools.partial(_wait_for_answer, attempt, seconds)
         # A connecting end has no port, since over shared memory it has no TCP connection.
-        return PinwireComm(connection, _settings.dask_address(get_ip(ip), 0), name, deserialize)
+        return PinwireComm(source, _settings.dask_address(get_ip(ip), 0), name, deserialize)
+
+
+async def _attempt(
+    ip: str, port: int, name: str, connection_args: Mapping[str, Any], seconds: float
+) -> aio.Connection | None:
+    """Returns None if a listener is there, but has not finished the handshake in time."""
+    key = _settings.authkey()
+    try:
+        if key is None:
+            _settings.check_without_key(ip)
+            where, options = _settings.shm_address(ip, port), {}
+        else:
+            where = _settings.tcp_address(ip, port)
+            options = _settings.tcp_options(key, connection_args)
+        connecting = aio.connect(where, timeout=seconds, name=name, **options)
+        if _settings.is_loopback(ip):
+            connecting = _first_of(connecting, _find_key_mismatch(ip, port, key))
+        return await connecting
+    except TimeoutError as error:
+        if _cause_of(error) == "the listener does not answer":
+            return None
+        raise TimeoutError(f"cannot connect to {name}: {_cause_of(error)}") from None
+    except PinwireError as error:
+        reason = f"cannot connect to {name}: {_cause_of(error)}"
+        _report_once(reason)
+        raise FatalCommClosedError(reason) from None
+
+
+async def _wait_for_answer(
+    attempt: Callable[[float], Awaitable[aio.Connection | None]], seconds: float
+) -> aio.Connection:
+    """Tries for as long as the listener is there.
+
+    The attempts get longer, so that even a very slow handshake fits into one.
+    """
+    try:
+        while (connection := await attempt(seconds := 2 * seconds)) is None:
+            pass
+    except TimeoutError as error:
+        raise CommClosedError(str(error)) from None
+    return connection
 
 
 async def _look_up(host: str) -> str:
@@ -84,10 +117,10 @@ async def _first_of(*attempts: Coroutine[Any, Any, aio.Connection]) -> aio.Conne
             task.cancel()
 
 
-def _cause_of(error: PinwireError) -> str:
+def _cause_of(error: Exception) -> str:
     """Leaves out pinwire's own form of the address, which Dask's user has never seen."""
     text = str(error)
-    return text.partition(": ")[2] if text.startswith("cannot connect to ") else text
+    return text.partition(": ")[2] if text.startswith(("cannot connect", "could not ")) else text
 
 
 @functools.lru_cache(maxsize=64)

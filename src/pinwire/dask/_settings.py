@@ -36,6 +36,10 @@ def patience() -> float:
     return float(parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp")))
 
 
+def connect_timeout() -> float:
+    return float(parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
+
+
 def tcp_options(key: str | bytes, connection_args: Mapping[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"authkey": key}
     if connection_args.get("require_encryption"):
