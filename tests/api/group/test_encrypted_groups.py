@@ -1,25 +1,33 @@
 """One rank's wish for encryption holds for every connection of its group."""
 
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support import jobs
 from support.peers import PATIENCE
+from support.proxy import Proxy
 from support.stage import MIB
 
 import pinwire
 from pinwire._api.endpoint import open_endpoints
-from pinwire._api.group import bootstrap
-from pinwire._api.group.messages import Table
+from pinwire._api.group import bootstrap, mesh
+from pinwire._api.group.messages import Table, decode_hello
 
 
 def is_in_the_clear(conn):
     return conn.transport != "shm" and "tls" not in conn.stats()
 
 
-def use(group):
+def use_collective(group):
     array = np.full(MIB, group.rank + 1.0)
     group.allreduce(array)
     assert (array == group.size * (group.size + 1) / 2).all()
+
+
+def use(group):
+    use_collective(group)
     for other in range(group.size):
         if other != group.rank:
             group.connection(other).isend(group.rank)
@@ -71,3 +79,32 @@ def test_the_survivors_of_a_death_go_on_encrypted(cleanup):
             rest.barrier()
 
     jobs.run(cleanup, "abc", check, killed=[1], encrypt=True)
+
+
+@pytest.mark.parametrize(("size", "offset"), [(2, 2000), (3, MIB)])
+def test_a_changed_record_breaks_the_group_until_it_shrinks(cleanup, monkeypatch, size, offset):
+    """One bit changes in what rank 1 sends to rank 0."""
+    dial, proxies = mesh.dial, []
+
+    def dial_through_proxy(address, options, hello, is_users):
+        said = decode_hello(hello)
+        if (said.purpose, said.rank) == (mesh.Purpose.DATA, 1) and not proxies:
+            proxies.append(Proxy(ExitStack(), SimpleNamespace(address=address), up=offset))
+            address = proxies[0].address
+        return dial(address, options, hello, is_users)
+
+    def check(group):
+        with pytest.raises(pinwire.PinwireError) as caught:
+            use_collective(group)
+            group.barrier()
+        if group.rank == 0:
+            assert caught.type is pinwire.ProtocolError and caught.match("changed on its way")
+        else:
+            assert caught.type is pinwire.PeerLostError and caught.value.ranks
+        with group.shrink() as again:
+            use(again)
+            assert again.size == size and again.stats()["encrypted"]
+            again.barrier()
+
+    monkeypatch.setattr(mesh, "dial", dial_through_proxy)
+    jobs.run(cleanup, f"{size} sockets", check, encrypt=True)

@@ -39,7 +39,7 @@ _FAULTS: dict[int, tuple[type[PinwireError], str]] = {
 _OWN_ERRORS: dict[int, tuple[type[Exception], str]] = {
     Ending.NO_MEMORY: (MemoryError, "this rank ran out of memory"),
     Ending.TOO_LARGE: (LimitError, "an object for this rank is larger than max_message_bytes"),
-    Ending.MALFORMED: (ProtocolError, "a rank sent something malformed"),
+    Ending.MALFORMED: (ProtocolError, "a rank's message was malformed, or changed on its way"),
     Ending.MOVED: (ValueError, "a tensor's memory was moved or freed while its collective ran"),
 }
 
