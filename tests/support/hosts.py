@@ -99,7 +99,7 @@ def with_hosts(test):
 
         child = Child(inside)
         cleanup.callback(child.dispose)
-        child.finish()
+        child.finish(timeout=3 * PATIENCE)  # a whole test, with several waits of its own
 
     signature = inspect.signature(test)
     extra = inspect.Parameter("cleanup", inspect.Parameter.POSITIONAL_OR_KEYWORD)
