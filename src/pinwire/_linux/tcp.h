@@ -1,6 +1,7 @@
 /* Non-blocking I/O on TCP sockets, and the calls that wait for them. */
 #pragma once
 #include <errno.h>
+#include <linux/sock_diag.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -41,6 +42,16 @@ static inline int pw_await(int fd, int events, int alarm, int64_t ns) {
 static inline void pw_epoll_change(int epoll, int fd, int events) {
     struct epoll_event event = {.events = events | EPOLLRDHUP | EPOLLET, .data.fd = fd};
     epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event);
+}
+
+/* Returns about how many bytes a send would take now. A kernel that cannot say gives 0. */
+static inline int64_t pw_send_room(int socket) {
+    uint32_t memory[SK_MEMINFO_VARS];
+    socklen_t size = sizeof memory;
+    if (getsockopt(socket, SOL_SOCKET, SO_MEMINFO, memory, &size))
+        return 0;
+    int64_t unused = (int64_t)memory[SK_MEMINFO_SNDBUF] - memory[SK_MEMINFO_WMEM_QUEUED];
+    return unused - unused / 16; /* the kernel also counts its own records of the bytes */
 }
 
 /* Returns how many bytes the other host has not acknowledged. A TCP FIN counts as one. */

@@ -14,6 +14,7 @@ cdef extern from "pinwire/_linux/tcp.h" nogil:
     int look "pw_look"(int fd, int events)
     int await_events "pw_await"(int fd, int events, int alarm, int64_t ns)
     void epoll_change "pw_epoll_change"(int epoll, int fd, int events)
+    int64_t send_room "pw_send_room"(int socket)
     int unacknowledged "pw_unacknowledged"(int socket)
     bint awaits_answer "pw_awaits_answer"(int socket, uint32_t* received, uint32_t* silent_ms)
     int shutdown(int socket, int how)

@@ -47,9 +47,9 @@ cdef enum:
     MAX_ZCOPY_RUNS = 256
 
 cdef class ZeroCopyOps:
-    cdef uint64_t max_size  # the most bytes that one `send` takes
-    cdef uint64_t left      # payload still to come after the bulk frame that `peek` returned
+    cdef uint64_t left  # payload still to come after the bulk frame that `peek` returned
 
+    cdef uint64_t room(self) noexcept nogil
     cdef bint send(self, char* frame, iovec* runs, uint64_t count, uint32_t size) noexcept nogil
     cdef uint64_t recv(self, iovec* runs, uint64_t count) noexcept nogil
 

@@ -149,6 +149,9 @@ class Link:
 class ZeroCopyOps:
     """Moves payload between the user's memory and the kernel, through no buffer of the link."""
 
+    def room(self) -> uint64_t:
+        """Returns the most bytes that the next `send` should take, or 0 if it has to wait."""
+
     def send(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
         """Sends a bulk frame of FRAME_ALIGNMENT bytes, and the runs. False if there is no room."""
 

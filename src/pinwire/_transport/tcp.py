@@ -21,6 +21,7 @@ from cython.cimports.pinwire._transport.stream import recv_buffer, send_buffer
 from cython.cimports.pinwire._transport.stream.base import StreamLink
 from cython.cimports.pinwire._transport.stream.framing import MAX_ZCOPY, Prefix
 from cython.cimports.pinwire._transport.stream.send_buffer import MAX_UNSENT
+from cython.cimports.pinwire._transport.tcp import MIN_ROOM
 from cython.cimports.posix.uio import iovec
 
 from pinwire._faults import Fault
@@ -119,14 +120,24 @@ class SocketLink(StreamLink):
 @cython.cclass
 class SocketZeroCopy(ZeroCopyOps):
     def __init__(self, link: SocketLink) -> None:
-        self.link, self.max_size = cast(p_void, link), MAX_ZCOPY
+        self.link = cast(p_void, link)
+
+    def room(self) -> uint64_t:
+        """A frame's length is fixed, so whatever the kernel does not take of it must be copied."""
+        descriptor = cast(SocketLink, self.link).descriptor
+        room: int64_t = tcp.send_room(descriptor)
+        room -= send_buffer.unsent(address(cast(SocketLink, self.link).outgoing))
+        if room >= MAX_ZCOPY:
+            return MAX_ZCOPY
+        # Short frames cost more calls, so it waits until the kernel thinks the room worth using.
+        if tcp.look(descriptor, POLLOUT):
+            return max(room, cast(int64_t, MIN_ROOM))
+        cast(SocketLink, self.link).waker.wants_room = True
+        return 0
 
     def send(self, frame: p_char, runs: pointer[iovec], count: uint64_t, size: uint32_t) -> bint:
-        # Whatever the kernel does not take must be copied, so wait until the socket is writable.
         outgoing = address(cast(SocketLink, self.link).outgoing)
-        addr: p_char = NULL
-        if tcp.look(cast(SocketLink, self.link).descriptor, POLLOUT):
-            addr = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
+        addr = send_buffer.reserve(outgoing, FRAME_ALIGNMENT + size, MAX_UNSENT + size)
         if addr == NULL:
             cast(SocketLink, self.link).waker.wants_room = True
             return False

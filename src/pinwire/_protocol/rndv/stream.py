@@ -158,14 +158,17 @@ def send_chunk(channel: Channel, op: pointer[Op], left: uint64_t, how: layout.Co
 @cython.exceptval(check=False)
 def send_zcopy(channel: Channel, op: pointer[Op], left: uint64_t) -> int64_t:
     """Sends from the caller's memory. Returns the bytes sent, FULL, or 0 if a copy is better."""
-    size: uint64_t = min(left, channel.link.zcopy.max_size)
-    if op.on_device or size < MIN_ZCOPY:
-        return 0
     runs = cython.declare(iovec[MAX_ZCOPY_RUNS])
     count: uint64_t = MAX_ZCOPY_RUNS
-    size = layout.list_runs(op.cursor, size, runs, address(count))
-    if size < MIN_ZCOPY:
+    if op.on_device or left < MIN_ZCOPY:
         return 0
+    if layout.list_runs(op.cursor, MIN_ZCOPY, runs, address(count)) < MIN_ZCOPY:
+        return 0
+    size: uint64_t = min(left, channel.link.zcopy.room())
+    if not size:
+        return FULL
+    count = MAX_ZCOPY_RUNS
+    size = layout.list_runs(op.cursor, size, runs, address(count))
     frame = cython.declare(cython.char[FRAME_ALIGNMENT])
     control = op.send.cts
     control.value = size
