@@ -349,9 +349,11 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
         storage = tensor.untyped_storage()  # stays alive even after `tensor.data = ...`
     except RuntimeError:
         raise TypeError(NO_MEMORY) from None
-    extent += cast(int64_t, tensor.storage_offset()) * view.itemsize
-    if not empty and (found.data == NULL or extent > cast(int64_t, storage.nbytes())):
+    offset: int64_t = cast(int64_t, tensor.storage_offset()) * view.itemsize
+    if not empty and offset + extent > cast(int64_t, storage.nbytes()):
         raise TypeError("a tensor whose storage has been freed or shrunk")
+    if not empty and cast(int64_t, found.data) in (0, offset):
+        raise TypeError(NO_MEMORY)
     if found.device_type != DL_CPU:
         number = tensor.device.index if empty else 0
         array = inspect_device(view, torch_gpus, number, cast(uint64_t, found.data), strides, dtype)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.peers import PATIENCE
+from support.peers import PATIENCE, eventually
 
 import pinwire
 from pinwire._memory.array import frameworks
@@ -201,3 +201,37 @@ def test_a_tensor_that_refers_to_its_transfer_is_collected(warm, is_bare):
     del source, target
     gc.collect()
     assert [one() for one in held] == [None, None]
+
+
+def test_a_target_that_is_freed_before_the_wait_is_not_written_to(warm):
+    a, b = warm
+    source, targets = torch.ones(1 << 20), [torch.zeros(1 << 20), torch.zeros(1 << 20)]
+    request = b.irecv_into(targets)
+    a.send([source, source], timeout=PATIENCE)  # the second is filled only by the wait
+    assert eventually(request._finished)
+    targets[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="moved or freed"):
+        request.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("size", [8, 1 << 20])
+def test_a_functional_tensor_with_an_offset_is_refused(warm, size):
+    def send(tensor):
+        with pytest.raises(TypeError, match="without memory of its own"):
+            warm[0].isend((tensor + 1)[4:])
+        return tensor
+
+    torch.func.functionalize(send)(torch.zeros(size))
+
+
+def test_a_registered_tensor_class_leaves_the_fast_path(wire):
+    def check():
+        a, b = wire.pair()
+        parameter = torch.nn.Parameter(torch.ones(2))
+        a.send(parameter)
+        b.recv(timeout=PATIENCE)
+        pinwire.register(torch.nn.Parameter, lambda one: one.data, torch.nn.Parameter)
+        a.send(parameter)
+        assert type(b.recv(timeout=PATIENCE)) is torch.nn.Parameter
+
+    wire.fork(check).finish()

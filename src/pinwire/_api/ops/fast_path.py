@@ -35,11 +35,13 @@ from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.wire import MAX_WHOLE
 from cython.cimports.pinwire._util.buffer import Buffer
 
+from pinwire._codec.values import classes
 from pinwire._memory.array import frameworks
 from pinwire._util.interrupts import reraise_interrupt
 
 cnp.import_array()
 
+REGISTERED = cython.declare(dict, classes.by_class)
 BYTE_CODE = cython.declare(cython.int, inspection.code_of(cnp.PyArray_DescrFromType(cnp.NPY_UINT8)))
 
 
@@ -177,6 +179,8 @@ def describe_tensor(
     """Like `describe`. Returns the tensor's storage, which the caller holds on to, or None."""
     found = cython.declare(DLTensor)
     if not inspection.describe_tensor(value, address(found)) or found.device_type != DL_CPU:
+        return None
+    if len(REGISTERED) and type(value) in REGISTERED:
         return None
     items: cython.double = 1  # cannot overflow
     for axis in range(found.ndim):

@@ -251,6 +251,12 @@ class Operation(Held):
         return value
 
     def copy_rest(self) -> cython.int:
+        is_direct: bint = not (self.op.bounced or self.op.viewed or self.plan.message.is_structure)
+        if is_direct and self.packed.to_stage is None:
+            return 0
+        if storages.have_moved(self.op.storages):  # the owner's code has run since it finished
+            self.op.error = MOVED
+            raise self.failure()
         if self.op.bounced:
             try:
                 device_alloc.finish(self.plan, self.endpoint.settings.gdrcopy)
