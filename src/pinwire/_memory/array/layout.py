@@ -120,12 +120,13 @@ def list_runs(
 
 
 def count_runs(pieces: pointer[Piece], size: uint64_t) -> uint64_t:
-    """Counts the runs in pieces that total `size` bytes, without merging adjacent ones."""
+    """Counts the runs in the first `size` bytes of the pieces, without merging adjacent ones."""
     count: uint64_t = 0
     while size:
-        if pieces.nbytes:
-            count += (pieces.nbytes + pieces.run - 1) // pieces.run
-        size -= pieces.nbytes
+        part: uint64_t = min(size, pieces.nbytes)
+        if part:
+            count += (part + pieces.run - 1) // pieces.run
+        size -= part
         pieces += 1
     return count
 
