@@ -1,8 +1,10 @@
 """What only a network between two kernels' stacks can show."""
 
 import signal
+import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from support.hosts import FAR, NEAR, retransmitted, with_hosts
@@ -160,3 +162,20 @@ def test_connect_waits_for_a_silent_host_and_times_out(hosts):
     time.sleep(0.05)
     hosts.mend()
     assert not hosts.wire.own(connecting.result(PATIENCE)).closed
+
+
+def congestion_controls():
+    """Those of this host's connected TCP sockets."""
+    listing = subprocess.run(["ss", "-tiH"], capture_output=True, text=True, check=True).stdout
+    return {line.split()[0] for line in listing.splitlines() if line[0].isspace()}
+
+
+@pytest.mark.parametrize("hosts", [{"transport": "socket"}], ids=["socket"])
+@with_hosts
+def test_the_systems_congestion_control_is_replaced_only_within_one_host(hosts):
+    default = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    conn, _ = hosts.spawn(echo)
+    assert echoes(conn) and congestion_controls() == {default}
+    with pinwire.listen("tcp://127.0.0.1:0", **hosts.options) as listener:
+        hosts.wire.own(pinwire.connect(listener.address, **hosts.options))
+        assert congestion_controls() == {default, "reno"}

@@ -12,6 +12,7 @@ from cython.cimports.pinwire._linux.atomics import load, store, swap
 from cython.cimports.pinwire._linux.tcp import POLLOUT
 from cython.cimports.pinwire._transport.link import (
     BULK,
+    CONTROL,
     FRAME_ALIGNMENT,
     Lane,
     PeerState,
@@ -48,6 +49,7 @@ class SocketLink(StreamLink):
             return NULL
         frame = send_buffer.reserve(address(self.outgoing), size, send_buffer.limit_of(lane))
         self.waker.wants_room |= frame == NULL
+        self.incoming.expects_zcopy |= lane == CONTROL  # most control frames are a CTS
         return frame
 
     def peek(self, lane: Lane, size: pointer[uint32_t]) -> p_char:

@@ -78,7 +78,7 @@ def connect(
 
     It yields None to wait for the socket or, on the client only, a number of seconds to pause.
     """
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _tune(sock)
     terms = yield from handshake.greet(sock, options, role)
     prepare_process()
     connection = None
@@ -124,6 +124,15 @@ def _choose(exchange: Exchange) -> Generator[float | None, None, Callable[[], Li
             present.remove(name)
     forced = f"the {ours} transport" if ours != "auto" else f"the peer's forced {theirs:.20}"
     raise UnavailableError(f"cannot use {forced}: {reason}; those present: {', '.join(present)}")
+
+
+def _tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Within one host there is no network to share, and a system default that paces its packets, as
+    # BBR does, only delays them. Linux always has Reno, and lets any user choose it.
+    with suppress(OSError):
+        if sock.getsockname()[0] == sock.getpeername()[0]:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _peer_of(sock: socket.socket) -> str | None:

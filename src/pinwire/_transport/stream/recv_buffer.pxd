@@ -23,7 +23,7 @@ cdef struct RecvBuffer:
     uint32_t readable  # the kernel or the layer may have more
     uint32_t peer_state
     uint64_t zcopy_left
-    bint after_zcopy  # another zero-copy frame is likely, so reads into the buffer stay short
+    bint expects_zcopy  # a zero-copy frame is likely next, so reads into the buffer stay short
     bint ended
     int error
     char zcopy_frame[<int>FRAME_ALIGNMENT]

@@ -47,7 +47,7 @@ def next_frame(buffer: pointer[RecvBuffer]) -> p_char:
 
 def consume(buffer: pointer[RecvBuffer]) -> cython.void:
     buffer.head += footprint(buffer.prefix)
-    buffer.after_zcopy = False
+    buffer.expects_zcopy = False
     parse(buffer)
 
 
@@ -73,7 +73,7 @@ def parse(buffer: pointer[RecvBuffer]) -> cython.void:
                 memcpy(
                     buffer.zcopy_frame, buffer.data + buffer.head + sizeof(Prefix), FRAME_ALIGNMENT
                 )
-                buffer.zcopy_left, buffer.after_zcopy = prefix.zcopy_bytes, True
+                buffer.zcopy_left, buffer.expects_zcopy = prefix.zcopy_bytes, True
             else:
                 store(address(buffer.peer_state), prefix.kind - PEER_STATE)
             buffer.head += footprint(prefix)
@@ -107,7 +107,7 @@ def fill(buffer: pointer[RecvBuffer]) -> cython.void:
     if buffer.head:
         memmove(buffer.data, buffer.data + buffer.head, buffer.tail - buffer.head)
         buffer.head, buffer.tail = 0, buffer.tail - buffer.head
-    room: uint32_t = SHORT_READ if buffer.after_zcopy else LONG_READ
+    room: uint32_t = SHORT_READ if buffer.expects_zcopy else LONG_READ
     room = min(room, IN_CAPACITY - buffer.tail)
     run = iovec(buffer.data + buffer.tail, room)
     if buffer.layer == NULL:
