@@ -11,8 +11,7 @@ from cython.cimports.pinwire._devices import releasing
 from cython.cimports.pinwire._devices.device_wait import GRACE, Synchronize, Wait
 from cython.cimports.pinwire._devices.engine import Event, Outcome, Release, outcome_of
 from cython.cimports.pinwire._linux.atomics import load, store, swap
-from cython.cimports.pinwire._linux.syscalls import now
-from cython.cimports.posix.unistd import usleep
+from cython.cimports.pinwire._linux.syscalls import futex_wait, futex_wake
 
 
 @cython.final
@@ -39,9 +38,7 @@ def start(backend: object, synchronize: Synchronize, context: p_void) -> Event:
     wait.synchronize = synchronize
     with cython.nogil:
         releasing.later(Release(run, context), cast(p_char, wait), 0)
-        end = now() + GRACE
-        while not load(address(wait.has_ended)) and now() < end:
-            usleep(10)
+        futex_wait(address(wait.has_ended), 0, GRACE)
     return None if event.is_complete(backend) else event
 
 
@@ -54,6 +51,7 @@ def run(context: p_void, base: p_char, length: uint64_t) -> cython.void:
     wait.outcome = wait.synchronize(context)
     store(address(releasing.postponed), 0)
     store(address(wait.has_ended), 1)
+    futex_wake(address(wait.has_ended))
     let_go(wait)
 
 

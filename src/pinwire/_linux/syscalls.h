@@ -26,6 +26,11 @@ static inline int pw_futex_wait(uint32_t *word, uint32_t value, int64_t ns) {
     return syscall(SYS_futex, word, FUTEX_WAIT, value, &t, NULL, 0) < 0 && errno == EINTR;
 }
 
+/* The same without a time limit. It too can return early, so the caller looks again. */
+static inline void pw_futex_block(uint32_t *word, uint32_t value) {
+    syscall(SYS_futex, word, FUTEX_WAIT, value, NULL, NULL, 0);
+}
+
 static inline void pw_futex_wake(uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

@@ -19,6 +19,7 @@ cdef extern from "pinwire/_linux/syscalls.h" nogil:
     int64_t now "pw_now"()
     bint futex_wait "pw_futex_wait"(uint32_t* word, uint32_t value, int64_t ns)
     int64_t coarse_now "pw_coarse_now"()
+    void futex_block "pw_futex_block"(uint32_t* word, uint32_t value)
     void futex_wake "pw_futex_wake"(uint32_t* word)
     int epoll_create1(int flags)
     int epoll_add "pw_epoll_add"(int epoll, int fd)

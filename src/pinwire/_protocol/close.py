@@ -5,15 +5,15 @@ from cython import NULL, address, bint, cast, pointer
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.libc.stdlib import free
 from cython.cimports.pinwire._linux.atomics import load, lock
+from cython.cimports.pinwire._linux.syscalls import futex_block
 from cython.cimports.pinwire._protocol import cancel, match, rma, wire
 from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
 from cython.cimports.pinwire._protocol.op import CLOSED_HERE, Envelope, Op
-from cython.cimports.pinwire._protocol.progress import channel_set, engine
+from cython.cimports.pinwire._protocol.progress import channel_set, engine, wait
 from cython.cimports.pinwire._protocol.rndv.method import Transfer
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._util.buffer import free_buffer
 from cython.cimports.pinwire._util.debug import check
-from cython.cimports.posix.unistd import usleep
 
 
 def stop_receiving(channel: Channel) -> bint:
@@ -61,7 +61,7 @@ def part(channel: Channel, timeout_ns: int64_t) -> link.Delivery:
         unlock_channel(channel)
         channel.link.sleep(ticket, timeout_ns)
         lock(address(channel.mutex))
-        channel.waiters -= 1
+        wait.count_out(channel)
     unlock_channel(channel)
     return delivery
 
@@ -98,8 +98,8 @@ def shut(channel: Channel, complete: bint) -> cython.void:
         channel.receiving.spare_transfer = NULL
     unlock_channel(channel)
     channel_set.unregister(channel)
-    while load(address(channel.waiters)):
-        usleep(20)
+    while waiters := load(address(channel.waiters)):
+        futex_block(address(channel.waiters), waiters)
 
 
 def abandon(channel: Channel) -> bint:

@@ -5,9 +5,18 @@ import os
 import cython
 from cython import NULL, address, bint, cast, p_int, p_void, sizeof
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork, syscalls
-from cython.cimports.pinwire._linux.atomics import Mutex, load, load64, lock, store64, swap, unlock
+from cython.cimports.pinwire._linux.atomics import (
+    Mutex,
+    fence,
+    load,
+    load64,
+    lock,
+    store64,
+    swap,
+    unlock,
+)
 from cython.cimports.pinwire._memory.host import arenas, recv_pool
 from cython.cimports.pinwire._protocol.channel import Channel, hold_slot, slot_holder
 from cython.cimports.pinwire._protocol.progress import reaper
@@ -15,7 +24,6 @@ from cython.cimports.pinwire._protocol.progress.channel_set import KICKED, TICKI
 from cython.cimports.pinwire._protocol.rndv.device_export import AUDIT_ON_TICK
 from cython.cimports.pinwire._transport.link import CLOSED
 from cython.cimports.pinwire._util.buffer import Buffer
-from cython.cimports.posix.unistd import usleep
 
 epoll = -1
 kicks = -1
@@ -24,6 +32,7 @@ poll_guard = cython.declare(Mutex)
 channels = cython.declare(Buffer)
 count = cython.declare(cython.int, 0)
 borrowed = cython.declare(uint64_t, 0)  # the channel that the thread is serving
+is_awaited = cython.declare(uint32_t, 0)  # `unregister` sleeps until that changes
 
 
 def reset() -> cython.int:
@@ -83,7 +92,10 @@ def unregister(channel: Channel) -> cython.void:
         recv_pool.set_recycling(False)
     unlock(address(guard))
     while load64(address(borrowed)) == cast(uint64_t, cast(p_void, channel)):
-        usleep(20)
+        swap(address(is_awaited), 1)
+        fence()  # either we see that the thread has left, or `end_borrow` sees us
+        if load64(address(borrowed)) == cast(uint64_t, cast(p_void, channel)):
+            syscalls.futex_block(address(is_awaited), 1)
 
 
 def kick(channel: Channel) -> cython.void:
@@ -173,3 +185,7 @@ def is_due(channel: Channel, which: cython.int) -> bint:
 
 def end_borrow() -> cython.void:
     store64(address(borrowed), 0)
+    fence()
+    if load(address(is_awaited)):
+        swap(address(is_awaited), 0)
+        syscalls.futex_wake(address(is_awaited))

@@ -11,6 +11,7 @@ cdef void begin_driving(Channel channel) noexcept nogil
 cdef void end_driving(Channel channel) noexcept nogil
 cdef void add_waiter(Channel channel) noexcept nogil
 cdef void remove_waiter(Channel channel) noexcept nogil
+cdef void count_out(Channel channel) noexcept nogil
 cdef bint spin_poll(Channel channel, Op* op, int64_t end) noexcept nogil
 
 cdef bint idle(Channel channel, Op* op, int64_t deadline) noexcept nogil

@@ -14,7 +14,7 @@ from cython.cimports.pinwire._linux.atomics import (
     lock_releasing_gil,
     pause,
 )
-from cython.cimports.pinwire._linux.syscalls import now
+from cython.cimports.pinwire._linux.syscalls import futex_wake, now
 from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
 from cython.cimports.pinwire._protocol.op import POSTED, RECEIVING_EAGER, Op, is_finished
 from cython.cimports.pinwire._protocol.progress import deferred, spin
@@ -115,8 +115,15 @@ def add_waiter(channel: Channel) -> cython.void:
 
 
 def remove_waiter(channel: Channel) -> cython.void:
-    channel.waiters -= 1
+    count_out(channel)
     leave_to_async(channel)
+
+
+def count_out(channel: Channel) -> cython.void:
+    """Stops counting a thread as using the link. `close.shut` sleeps until none does."""
+    channel.waiters -= 1
+    if channel.shut:
+        futex_wake(address(channel.waiters))
 
 
 def idle(channel: Channel, op: pointer[Op], deadline: int64_t) -> bint:

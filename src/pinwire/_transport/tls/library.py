@@ -6,10 +6,9 @@ import cython
 from cython import NULL, address, cast, p_const_char, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t
 from cython.cimports.pinwire._linux.atomics import Mutex, add, fence, load, lock, swap, unlock
-from cython.cimports.pinwire._linux.syscalls import pthread_atfork
+from cython.cimports.pinwire._linux.syscalls import futex_block, futex_wake, pthread_atfork
 from cython.cimports.pinwire._transport.tls.library import OPENSSL_VERSION, OpenSslCalls
 from cython.cimports.posix.dlfcn import RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
-from cython.cimports.posix.unistd import usleep
 
 from pinwire.errors import UnavailableError
 
@@ -89,6 +88,9 @@ def enter() -> cython.void:
 
 def leave() -> cython.void:
     add(address(callers), -1)
+    fence()
+    if load(address(is_forking)):
+        futex_wake(address(callers))
 
 
 @cython.cfunc
@@ -98,8 +100,8 @@ def before_fork() -> cython.void:
     lock(address(guard))
     swap(address(is_forking), 1)
     fence()
-    while load(address(callers)):
-        usleep(20)
+    while count := load(address(callers)):
+        futex_block(address(callers), count)
 
 
 @cython.cfunc
