@@ -20,7 +20,7 @@ from cython.cimports.pinwire._api.request import Request
 from cython.cimports.pinwire._api.transfer import MAX_BATCH
 from cython.cimports.pinwire._codec import template
 from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array import tensors
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import path_of_eager
@@ -110,7 +110,7 @@ class Transfer:
                 self.posted = None
             self.template.refresh()
             if self.template.tensors is not None:
-                inspection.mark_written(self.template.tensors)
+                tensors.mark_written(self.template.tensors)
         except BaseException:
             self.is_busy = False
             raise

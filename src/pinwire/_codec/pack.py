@@ -22,6 +22,7 @@ from cython.cimports.pinwire._codec.pack import PyUnicode_AsUTF8AndSize, PyUnico
 from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.skeleton import has_exactly
 from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory.array import tensors
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
 
 from pinwire._codec import key_path
@@ -92,7 +93,7 @@ def pack_target(packed: Packed, target: object, may_pickle: bint) -> cython.int:
                 f"got {key_path.type_name(target)}{cure * (type(target).__module__ != 'builtins')}"
             )
     if packed.tensors is not None:
-        inspection.mark_written(packed.tensors)
+        tensors.mark_written(packed.tensors)
     return 0
 
 

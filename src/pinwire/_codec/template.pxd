@@ -9,7 +9,7 @@ cdef enum:
 # What shows quickly that a contiguous CPU tensor is as it was.
 cdef struct TensorState:
     int64_t storage_size  # 0 if the entry is no such tensor
-    uint32_t dtype        # DLPack's code, bits and lanes
+    int dtype             # PyTorch's number for it
 
 cdef class Template:
     cdef Packed packed

@@ -20,8 +20,10 @@ from cython.cimports.pinwire._codec.staging import arrays_of
 from cython.cimports.pinwire._codec.template import PREFETCH_DISTANCE, TensorState
 from cython.cimports.pinwire._linux.memcpy import prefetch
 from cython.cimports.pinwire._memory import inspection
-from cython.cimports.pinwire._memory.array.dlpack import DL_COMPLEX, DL_CPU, DLTensor
+from cython.cimports.pinwire._memory.array import tensors
+from cython.cimports.pinwire._memory.array.dlpack import DL_COMPLEX, DL_CPU
 from cython.cimports.pinwire._memory.array.layout import Piece
+from cython.cimports.pinwire._memory.array.tensors import TensorInfo
 from cython.cimports.pinwire._memory.device import device_arrays
 from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._util.buffer import extend_or_raise, free_buffer
@@ -153,19 +155,22 @@ class Template:
                 and (cnp.PyArray_ISWRITEABLE(ndarray) or not self.packed.is_target)
             )
         state = cast(pointer[TensorState], self.states.data)[number]
-        found = cython.declare(DLTensor)
-        if not (state.storage_size and inspection.describe_tensor(array, address(found))):
+        info = cython.declare(TensorInfo)
+        found = address(info.layout)
+        if not (state.storage_size and tensors.describe(array, address(info))) or info.is_negated:
             return False
         if found.data != piece.base or found.device_type != DL_CPU or found.ndim != known.ndim:
             return False
-        if dtype_of(address(found)) != state.dtype or not has_shape(found.shape, known):
+        if info.dtype != state.dtype or info.storage_size != state.storage_size:
+            return False
+        if not has_shape(found.shape, known):
             return False
         stride: int64_t = 1
         for axis in range(found.ndim - 1, -1, -1):
             if shape[axis] > 1 and found.strides[axis] != stride:
                 return False
             stride *= shape[axis]
-        # A storage that was freed and allocated again can have its old address, and be too small.
+        # If the storage that is held has been freed, the tensor has another at the old address.
         return cast(int64_t, self.holder_of(number).nbytes()) == state.storage_size
 
     def inspect_again(self, array: object, number: uint32_t) -> cython.int:
@@ -206,15 +211,13 @@ class Template:
         """Records what the quick check needs of a tensor that has just been inspected."""
         state = cast(pointer[TensorState], self.states.data) + number
         piece: pointer[Piece] = arrays_of(self.packed) + number
-        found = cython.declare(DLTensor)
+        info = cython.declare(TensorInfo)
         state.storage_size = 0
-        if not inspection.describe_tensor(array, address(found)) or found.data != piece.base:
+        if not tensors.describe(array, address(info)) or info.layout.data != piece.base:
             return 0
-        # DLPack does not show a lazy conjugation or negation. PyTorch's public calls give the first
-        # only to complex tensors, and the second only to strided ones or a single item.
-        if found.code != DL_COMPLEX and not piece.device and 8 * piece.run > found.bits:
-            state.dtype = dtype_of(address(found))
-            state.storage_size = self.holder_of(number).nbytes()
+        # The quick check cannot see a lazy conjugation.
+        if info.layout.code != DL_COMPLEX and not piece.device:
+            state.dtype, state.storage_size = info.dtype, info.storage_size
         return 0
 
     def untie(self) -> cython.int:
@@ -259,10 +262,3 @@ class Template:
 @cython.exceptval(check=False)
 def has_shape(shape: pointer[int64_t], known: pointer[ArrayHeader]) -> bint:
     return not known.ndim or not memcmp(shape, known + 1, 8 * known.ndim)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def dtype_of(tensor: pointer[DLTensor]) -> uint32_t:
-    return tensor.code | tensor.bits << 8 | tensor.lanes << 16

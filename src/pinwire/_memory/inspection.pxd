@@ -1,6 +1,5 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
-from pinwire._memory.array.dlpack cimport DLTensor
 from pinwire._memory.array.layout cimport MAX_AXES, Piece
 
 # The type that an array is received as. The values are part of the protocol.
@@ -33,8 +32,6 @@ cdef char codes[32]  # the dtype's wire code for each NumPy type number
 
 cdef object inspect(object value, View* view, bint as_target)
 cdef object inspect_part(object value, View* view, bint as_target, uint64_t structure)
-cdef bint describe_tensor(object value, DLTensor* tensor) except -1
-cdef int mark_written(object tensors) except -1
 
 cdef extern from "numpy/arrayobject.h":
     void* PyDataType_METADATA(cnp.dtype dtype)

@@ -9,18 +9,14 @@ from cython import NULL, address, bint, cast, p_char, pointer
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.buffer import PyObject_CheckBuffer
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
-from cython.cimports.cpython.exc import PyErr_Clear
 from cython.cimports.cpython.memoryview import PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cython.cimports.libc.stdint import int64_t, uint64_t, uintptr_t
-from cython.cimports.pinwire._memory.array import dlpack, layout
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.pinwire._memory.array import dlpack, layout, tensors
 from cython.cimports.pinwire._memory.array.dlpack import (
     DL_CPU,
-    DL_CUDA,
-    DL_ROCM,
-    Describe,
-    DLTensor,
 )
 from cython.cimports.pinwire._memory.array.layout import MAX_AXES
+from cython.cimports.pinwire._memory.array.tensors import TensorInfo
 from cython.cimports.pinwire._memory.device import device_arrays
 from cython.cimports.pinwire._memory.device.device_arrays import DeviceArray
 from cython.cimports.pinwire._memory.inspection import (
@@ -38,6 +34,7 @@ from cython.cimports.pinwire._memory.inspection import (
 )
 
 from pinwire._memory.array import dtypes, frameworks, gaps, interfaces
+from pinwire._memory.array.tensors import NO_MEMORY
 
 cnp.import_array()
 
@@ -45,13 +42,6 @@ for letter in "?bBhHiIlLqQefdFD":
     codes[np.dtype(letter).num] = dtypes.CODED.index(np.dtype(letter)) + 1
 BYTE_CODE = cython.declare(cython.int, codes[np.dtype("u1").num])
 
-NO_MEMORY = "a tensor without memory of its own, as inside vmap"
-
-tensor_types = cython.declare(set, set())
-torch_dtypes = cython.declare(dict, {})  # the results of frameworks.read_dtype
-describe_torch = cython.declare(Describe, NULL)
-increment_versions = cython.declare(object, None)
-strided = cython.declare(object, None)
 torch_gpus = cython.declare(str)  # the kind of device that PyTorch calls "cuda"
 cupy_types = cython.declare(set, set())
 cupy_gpus = cython.declare(str)
@@ -85,44 +75,14 @@ def inspect_part(
     if type(value) is bytes:
         view.writable = False
         return inspect_bytes(value, PyBytes_AS_STRING(value), len(value), view, BYTES)
-    if type(value) in tensor_types:
+    if type(value) in tensors.types:
         return inspect_torch(value, view, as_target)
     return inspect_other(value, view, as_target)
 
 
-def describe_tensor(value: object, tensor: pointer[DLTensor]) -> bint:
-    """Describes a PyTorch tensor by DLPack's C interface, without checking its storage.
-
-    Returns False for any other value, and if PyTorch lacks the interface or refuses the tensor.
-    """
-    if describe_torch == NULL or type(value) not in tensor_types:
-        return False
-    if describe_torch(cast(cython.p_void, value), tensor):
-        PyErr_Clear()
-        return False
-    tensor.data += tensor.byte_offset
-    return tensor.strides != NULL or not tensor.ndim
-
-
-def mark_written(tensors: object) -> cython.int:
-    """Does `frameworks.mark_written` for tensors that have been inspected."""
-    increment_versions(tensors)
-    return 0
-
-
-@cython.cfunc
-def add_tensor_type(kind: object) -> object:
-    global storage_type, strided, torch_gpus, describe_torch, increment_versions
-    torch = sys.modules["torch"]
-    strided, torch_gpus = torch.strided, "rocm" if torch.version.hip else "cuda"
-    storage_type, describe_torch = torch.UntypedStorage, dlpack.describer_of(kind)
-    increment_versions = frameworks.fastest_mark_written()
-    tensor_types.add(kind)
-
-
 @cython.cfunc
 def inspect_other(value: object, view: pointer[View], as_target: bint) -> object:
-    global cupy_gpus, own_type
+    global storage_type, torch_gpus, cupy_gpus, own_type
     if type(value) is own_type:
         return inspect_own(value, view)
     if type(value) in cupy_types:
@@ -145,7 +105,9 @@ def inspect_other(value: object, view: pointer[View], as_target: bint) -> object
     if frameworks.is_instance(value, "torch", "Tensor"):
         if not frameworks.is_plain_tensor(value):
             return None
-        add_tensor_type(type(value))
+        torch = sys.modules["torch"]
+        storage_type, torch_gpus = torch.UntypedStorage, "rocm" if torch.version.hip else "cuda"
+        tensors.add_type(value)
         return inspect_torch(value, view, as_target)
     if frameworks.is_instance(value, "jax", "Array"):
         array = frameworks.from_jax(value)
@@ -314,28 +276,22 @@ def inspect_buffer(value: object, view: pointer[View]) -> object:
 
 @cython.cfunc
 def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> object:
-    torch_dtype = tensor.dtype
-    known: tuple = torch_dtypes.get(torch_dtype)
-    if known is None:
-        known = torch_dtypes[torch_dtype] = frameworks.read_dtype(torch_dtype)
-    dtype, text, is_complex = known
+    info = cython.declare(TensorInfo)
+    strides = cython.declare(int64_t[MAX_AXES])
+    found = address(info.layout)
+    if not tensors.describe(tensor, address(info)):
+        found.shape, found.strides = view.shape, strides
+        tensors.describe_slowly(tensor, address(info))
+    dtype, text, is_complex = tensors.read_dtype(tensor, address(info))
     if dtype is None:
         raise frameworks.explain_tensor(tensor)
-    view.writable = True
-    if tensor.is_neg() or (is_complex and tensor.is_conj()):
-        # The negation or conjugation is lazy, so the memory does not hold the tensor's values.
+    # If the negation or conjugation is lazy, the memory does not hold the tensor's values.
+    is_lazy: bint = info.is_negated or (is_complex and tensor.is_conj())
+    if is_lazy and not as_target:
+        holder = inspect_torch(tensor.detach().resolve_conj().resolve_neg(), view, False)
         view.writable = False
-        if not as_target:
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-    found = cython.declare(DLTensor)
-    strides = cython.declare(int64_t[MAX_AXES])
-    if not describe_tensor(tensor, address(found)) or found.device_type not in (
-        DL_CPU,
-        DL_CUDA,
-        DL_ROCM,
-    ):
-        found.shape, found.strides = view.shape, strides
-        read_attributes(tensor, address(found))
+        return holder
+    view.writable = not is_lazy
     if found.ndim > MAX_AXES:
         raise TypeError(f"a tensor of more than {MAX_AXES} dimensions")
     view.kind, view.ndim, view.itemsize = TORCH, found.ndim, cast(cnp.dtype, dtype).itemsize
@@ -345,15 +301,12 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
         view.shape[axis], strides[axis] = found.shape[axis], found.strides[axis] * view.itemsize
         empty |= view.shape[axis] == 0
         extent += (view.shape[axis] - 1) * strides[axis]
-    try:
-        storage = tensor.untyped_storage()  # stays alive even after `tensor.data = ...`
-    except RuntimeError:
-        raise TypeError(NO_MEMORY) from None
-    offset: int64_t = cast(int64_t, tensor.storage_offset()) * view.itemsize
-    if not empty and offset + extent > cast(int64_t, storage.nbytes()):
+    offset: int64_t = info.offset * view.itemsize
+    if not empty and offset + extent > info.storage_size:
         raise TypeError("a tensor whose storage has been freed or shrunk")
     if not empty and cast(int64_t, found.data) in (0, offset):
         raise TypeError(NO_MEMORY)
+    storage = tensor.untyped_storage()  # stays alive even after `tensor.data = ...`
     if found.device_type != DL_CPU:
         number = tensor.device.index if empty else 0
         array = inspect_device(view, torch_gpus, number, cast(uint64_t, found.data), strides, dtype)
@@ -363,24 +316,6 @@ def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> objec
     view.text, view.text_size = PyBytes_AS_STRING(text), len(cast(bytes, text))
     layout.describe(address(view.piece), found.data, view.itemsize, view.ndim, view.shape, strides)
     return storage
-
-
-@cython.cfunc
-@cython.exceptval(-1, check=False)
-def read_attributes(tensor: object, found: pointer[DLTensor]) -> cython.int:
-    """Like `describe_tensor`, but through Python, and it says why a tensor is refused."""
-    on_host: bint = tensor.is_cpu
-    if not (on_host or tensor.is_cuda) or tensor.layout is not strided or tensor.is_nested:
-        raise frameworks.explain_tensor(tensor)
-    shape, steps = tensor.shape, tensor.stride()
-    found.device_type, found.ndim = DL_CPU if on_host else DL_CUDA, len(shape)
-    for axis in range(min(found.ndim, cast(cython.int, MAX_AXES))):
-        found.shape[axis], found.strides[axis] = shape[axis], steps[axis]
-    try:
-        found.data = cast(p_char, cast(uintptr_t, tensor.data_ptr()))
-    except RuntimeError:
-        raise TypeError(NO_MEMORY) from None
-    return 0
 
 
 @cython.cfunc

@@ -1,6 +1,8 @@
 """Tensors that are moved again and again: on the fast path, and by a Transfer."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -235,3 +237,28 @@ def test_a_registered_tensor_class_leaves_the_fast_path(wire):
         assert type(b.recv(timeout=PATIENCE)) is torch.nn.Parameter
 
     wire.fork(check).finish()
+
+
+UNKNOWN_LAYOUT = """
+import pinwire, torch
+torch.Tensor._cdata = 0  # as if the C++ tensor lay elsewhere in the Python object
+a, b = pinwire.pair()
+values = torch.arange(12.0).reshape(3, 4)
+for tensor in values, values, values.t(), values[1:], torch._neg_view(values):
+    target = torch.zeros(tensor.shape)
+    a.send(tensor)
+    b.recv_into(target)
+    assert target.equal(tensor)
+assert a._source().fast_path_count == 0
+"""
+
+
+def test_tensors_still_move_where_pytorch_cannot_be_read_in_c():
+    subprocess.run([sys.executable, "-c", UNKNOWN_LAYOUT], check=True, timeout=100)
+
+
+def test_a_tensor_is_inspected_without_the_call_that_gives_up_the_gil(warm, monkeypatch):
+    a, b = warm
+    monkeypatch.setattr(torch.Tensor, "is_neg", None)
+    a.send({"w": torch._neg_view(torch.ones(2)), "b": torch.ones(2)})
+    assert [one.tolist() for one in b.recv(timeout=PATIENCE).values()] == [[-1, -1], [1, 1]]

@@ -25,8 +25,10 @@ from cython.cimports.pinwire._codec.header import (
 )
 from cython.cimports.pinwire._linux.atomics import barrier
 from cython.cimports.pinwire._memory import inspection
-from cython.cimports.pinwire._memory.array.dlpack import DL_CPU, DLTensor
+from cython.cimports.pinwire._memory.array import tensors
+from cython.cimports.pinwire._memory.array.dlpack import DL_CPU
 from cython.cimports.pinwire._memory.array.ndarray import new_array
+from cython.cimports.pinwire._memory.array.tensors import TensorInfo
 from cython.cimports.pinwire._memory.inspection import View
 from cython.cimports.pinwire._protocol import fast_path
 from cython.cimports.pinwire._protocol.channel import path_of_eager
@@ -75,7 +77,7 @@ def fill(endpoint: Endpoint, target: object, selector: pointer[Selector], may_sp
         storage = describe_tensor(target, address(table), address(wanted), True)
         if storage is None:
             return None
-        inspection.mark_written((target,))
+        tensors.mark_written((target,))
     # The status is allocated early, to overlap with the wait.
     status = new_status(selector.tag, 0, wanted.nbytes, target)
     status.raw_path = fill_whole(endpoint, address(wanted), selector, may_spin)
@@ -177,8 +179,9 @@ def describe_tensor(
     value: object, table: pointer[SmallHeader], message: pointer[Whole], as_target: bint
 ) -> object:
     """Like `describe`. Returns the tensor's storage, which the caller holds on to, or None."""
-    found = cython.declare(DLTensor)
-    if not inspection.describe_tensor(value, address(found)) or found.device_type != DL_CPU:
+    info = cython.declare(TensorInfo)
+    found = address(info.layout)
+    if not tensors.describe(value, address(info)) or found.device_type != DL_CPU:
         return None
     if len(REGISTERED) and type(value) in REGISTERED:
         return None
