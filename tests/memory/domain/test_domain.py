@@ -51,7 +51,7 @@ def test_no_name_is_public_by_accident(domain):
         for value, names in [
             (domain, "allocate caps close copy register stats unpack_key"),
             (domain.register(b"key"), "close device_address export_dmabuf pack_key"),
-            (domain.allocate(1), "address device dtype nbytes numpy shape strides"),
+            (domain.allocate(1), "address device dtype handle nbytes numpy shape strides"),
             (cache, "acquire close entries flush insert invalidate lookup stats"),
             (lease, "address handle length release"),
         ]:
