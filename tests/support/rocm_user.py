@@ -42,6 +42,11 @@ class User:
         self.call("hipMalloc", byref(address), c_size_t(nbytes))
         return address.value
 
+    def allocate_managed(self, nbytes):
+        address = c_void_p()
+        self.call("hipMallocManaged", byref(address), c_size_t(nbytes), 1)
+        return address.value
+
     def free(self, address):
         self.call("hipFree", c_void_p(address))
 

@@ -41,7 +41,7 @@ def remove(table: pointer[RangeTable], entry: pointer[RangeEntry]) -> cython.voi
 def peek(table: pointer[RangeTable], start: uint64_t, length: uint64_t) -> pointer[RangeEntry]:
     """Returns an entry that overlaps the range, or NULL.
 
-    The caller holds the mutex, or else the GIL if every writer of this table holds that too.
+    The caller holds the mutex, or else another lock that every writer of this table holds too.
     """
     key = RangeEntry(start, length, 0, NULL, 0)
     node = cast(pointer[pointer[RangeEntry]], tfind(address(key), address(table.root), compare))

@@ -99,6 +99,40 @@ def test_aligned_rows_take_one_call(offset, step, suits, no_sdma):
     assert double.count("hsa_amd_memory_async_batch_copy") == (0 if suits > no_sdma else 3)
 
 
+@isolated
+def test_many_runs_take_few_calls():
+    double, engine, user = Double("rocm"), Engine(), User()
+    data = np.resize(DATA, 40_000)
+    source, target = user.allocate(data.size), user.allocate(data.size)
+    user.write(source, data)
+    for _ in range(2):
+        before = double.count("calls")
+        engine.copy(WITHIN, target, source + 1, 1, 20_000, 1, 2)
+        engine.finish()
+    assert double.count("calls") - before <= 20_000 // 500
+    assert user.read(target, 20_000) == data[1::2].tobytes()
+
+
+@pytest.mark.parametrize("how", ["start", "signal"])
+@isolated
+def test_no_copy_outlasts_a_batch_that_fails_in_part(how):
+    double, engine, user = Double("rocm"), Engine(), User()
+    source, target = user.allocate(8000), user.allocate(8000)
+    user.write(source, DATA[:8000])
+    if how == "start":
+        double.set(failing_op=3)
+    else:
+        double.fail("hsa_amd_signal_wait_all", 1)
+    engine.copy(WITHIN, target, source + 1, 1, 4000, 1, 2)
+    with pytest.raises((MemoryError, PinwireError), match="hsa_amd_memory_async_"):
+        engine.finish()
+    assert double.count("queued") == 0 < double.count("copies") < 4000
+    double.set(failing_op=0)
+    engine.copy(WITHIN, target, source + 1, 1, 4000, 1, 2)
+    engine.finish()
+    assert user.read(target, 4000) == DATA[1:8000:2].tobytes()
+
+
 @pytest.mark.parametrize("nth", [1, 2])
 @isolated
 def test_a_copy_that_was_kept_back_reports_its_failure_and_leaves_nothing(nth):

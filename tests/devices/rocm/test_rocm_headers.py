@@ -52,7 +52,7 @@ def signature_checks(signatures, includes, folder):
             if shape(kind) is not None:
                 size, is_pointer = shape(kind)
                 assert is_pointer == bool(
-                    re.search(r"\*|callback_t|hip(Event|Stream)_t", declared)
+                    re.search(r"\*|callback_t|hip(Event|Stream|Deviceptr)_t", declared)
                 ), (name, declared)
                 checks += holds(f"sizeof(struct {{ {declared}; }}) == {size}")
     return checks
@@ -91,6 +91,8 @@ def test_the_hsa_bindings(folder):
     compiled = compiled_calls(PXD, "hsa_")
     assert tuple(compiled) == calls.CALLS and len(values) > len(constants(hsa)) >= 20
     del compiled[hsa.BATCH_COPY]  # which is newer than both sets of headers
+    if folder == DEBIAN:
+        del compiled[hsa.WAIT_ALL]
     source += signature_checks(compiled, HSA, folder)
 
     fields = re.findall(r"    (.*)\n", re.search(r"PointerInfo:\n((?: .*\n)+)", PXD)[1])
@@ -109,7 +111,8 @@ def test_the_hip_bindings():
     assert tuple(compiled_calls(HIP_PXD)) == streams.CALLS
     source += signature_checks(compiled_calls(HIP_PXD), HIP, DEBIAN)
     for name, value in (constants(hip) | compiled_constants(HIP_PXD)).items():
-        source += holds(f"hip{name.title().replace('_', '')} == {value}")
+        known = f"HIP_{name}" if "ATTRIBUTE" in name else f"hip{name.title().replace('_', '')}"
+        source += holds(f"{known} == {value}")
     compile_c(source, DEBIAN)
 
 

@@ -111,21 +111,22 @@ def test_many_small_arrays_of_any_layout_change_their_own_bytes_alone(duet, orig
     duet(sender, receiver, ({"no_compiler": not compiler},) * 2)
 
 
-def test_scattered_rows_take_few_calls_and_one_wait(duet):
-    need(GPU)
+@pytest.mark.parametrize("device", GPUS)
+def test_scattered_rows_take_few_calls_and_one_wait(duet, device):
+    need(device)
     data = pattern(100_000 * 64).reshape(-1, 64)
     rows = np.random.default_rng(0).permutation(len(data))
 
     def owner(conn):
-        with conn.expose(tensor(data, GPU)) as window:
+        with conn.expose(tensor(data, device)) as window:
             conn.send(window.key)
             meet(conn)
 
     def reader(conn):
-        remote, memory = conn.open_window(conn.recv()), tensor(np.zeros_like(data), GPU)
-        target = Interface(memory.address, *data.shape)
+        remote, memory = conn.open_window(conn.recv()), tensor(np.zeros_like(data), device)
+        target = Producer(device, memory.address, *data.shape)
         remote.read(target, rows[::-1])
-        with counting("calls", "syncs") as counts:
+        with counting("calls", "syncs", device=device) as counts:
             remote.read(target, rows)
         assert counts[0] <= len(rows) / 500 and counts[1] <= 1
         assert holds(memory, data[rows])

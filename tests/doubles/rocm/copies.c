@@ -184,22 +184,31 @@ hsa_status_t hsa_amd_memory_async_copy_rect(
 }
 
 #ifndef NO_DMABUF /* that build stands for an old runtime */
-hsa_status_t hsa_amd_memory_async_batch_copy(const struct copy_op *op, uint32_t ops, uint32_t count,
-                                             const hsa_signal_t *dependencies) {
+/* Every descriptor is checked first. FAILING_OP is the one, from 1, that then fails to start. */
+hsa_status_t hsa_amd_memory_async_batch_copy(const struct copy_op *ops, uint32_t op_count,
+                                             uint32_t count, const hsa_signal_t *dependencies) {
     ENTER;
     static const uint64_t zeros[9];
     static struct copy copies[MAX_ENTRIES];
-    if (ops != 1 || count || dependencies || op->version != 1 || op->type || !op->num_entries ||
-        op->num_entries > MAX_ENTRIES || memcmp(op->reserved, zeros, sizeof zeros) ||
-        double_switch("NO_LISTS", 0))
+    if (!op_count || count || dependencies || double_switch("NO_LISTS", 0))
         return INVALID_ARGUMENT;
-    for (int index = 0; index < op->num_entries; index++) {
-        copies[index] = (struct copy){op->dst_list[index], op->src_list[index], op->size_list[index]};
-        if (!copies[index].size || op->dst_agent_list[index].handle != op->dst_agent_list->handle)
+    for (const struct copy_op *op = ops; op < ops + op_count; op++) {
+        if (op->version != 1 || op->type || !op->num_entries || op->num_entries > MAX_ENTRIES ||
+            memcmp(op->reserved, zeros, sizeof zeros))
             return INVALID_ARGUMENT;
+        for (int at = 0; at < op->num_entries; at++)
+            if (!op->size_list[at] || op->dst_agent_list[at].handle != op->dst_agent_list->handle)
+                return INVALID_ARGUMENT;
     }
-    return submit(copies, op->num_entries, device_of(*op->dst_agent_list), device_of(op->src_agent),
-                  op->completion_signal);
+    for (const struct copy_op *op = ops; op < ops + op_count; op++) {
+        if (op - ops + 1 == double_switch("FAILING_OP", 0))
+            return OUT_OF_RESOURCES;
+        for (int at = 0; at < op->num_entries; at++)
+            copies[at] = (struct copy){op->dst_list[at], op->src_list[at], op->size_list[at]};
+        TRY(submit(copies, op->num_entries, device_of(*op->dst_agent_list),
+                   device_of(op->src_agent), op->completion_signal));
+    }
+    return 0;
 }
 #endif
 
@@ -237,7 +246,7 @@ hsa_status_t hsa_signal_destroy(hsa_signal_t handle) {
     return injected;
 }
 
-/* The next two calls have no status, so an injected error fails the signal's copy. */
+/* The calls below have no status, so an injected error fails the signal's copy. */
 
 void hsa_signal_store_screlease(hsa_signal_t handle, hsa_signal_value_t value) {
     int injected = double_enter(__func__);
@@ -250,12 +259,8 @@ void hsa_signal_store_screlease(hsa_signal_t handle, hsa_signal_value_t value) {
     signal->value = value, signal->doomed = injected;
 }
 
-hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t handle, hsa_signal_condition_t condition,
-                                             hsa_signal_value_t value, uint64_t timeout,
-                                             hsa_wait_state_t state) {
-    (void)state;
-    int injected = double_enter(__func__);
-    LOCKED;
+static hsa_signal_value_t await(hsa_signal_t handle, hsa_signal_condition_t condition,
+                                hsa_signal_value_t value, uint64_t timeout, int injected) {
     struct signal *signal = signal_of(handle);
     if (!signal)
         return -1;
@@ -287,3 +292,34 @@ hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t handle, hsa_signal_con
     waiting = true;
     return signal->value;
 }
+
+hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t handle, hsa_signal_condition_t condition,
+                                             hsa_signal_value_t value, uint64_t timeout,
+                                             hsa_wait_state_t state) {
+    (void)state;
+    int injected = double_enter(__func__);
+    LOCKED;
+    return await(handle, condition, value, timeout, injected);
+}
+
+#ifndef NO_DMABUF
+/* Unlike the wait for one signal, this one ends early only at its timeout. */
+uint32_t hsa_amd_signal_wait_all(uint32_t count, hsa_signal_t *handles,
+                                 hsa_signal_condition_t *conditions, hsa_signal_value_t *values,
+                                 uint64_t timeout, hsa_wait_state_t state,
+                                 hsa_signal_value_t *found) {
+    (void)state;
+    int injected = double_enter(__func__);
+    LOCKED;
+    if (timeout != UINT64_MAX)
+        return -1;
+    for (uint32_t at = 0; at < count; at++) {
+        if (conditions[at] != HSA_SIGNAL_CONDITION_LT)
+            return -1;
+        do
+            found[at] = await(handles[at], conditions[at], values[at], timeout, at ? 0 : injected);
+        while (found[at] >= values[at]);
+    }
+    return 0;
+}
+#endif

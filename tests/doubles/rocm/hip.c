@@ -173,6 +173,39 @@ hipError_t hipMalloc(void **pointer, size_t size) {
     return hipSuccess;
 }
 
+hipError_t hipMallocManaged(void **pointer, size_t size, unsigned flags) {
+    BEGIN;
+    (void)flags;
+    if (allocate_on(CPU, size, pointer))
+        return last_error = hipErrorOutOfMemory;
+    find_block(*pointer)->reach = ~0u;
+    find_block(*pointer)->managed_on = ordinal + 1;
+    return hipSuccess;
+}
+
+hipError_t hipPointerGetAttribute(void *data, hipPointer_attribute attribute, hipDeviceptr_t at) {
+    BEGIN;
+    struct block *block = find_block(at);
+    if (!block)
+        return last_error = hipErrorInvalidValue;
+    if (attribute == HIP_POINTER_ATTRIBUTE_IS_MANAGED)
+        *(bool *)data = block->managed_on;
+    else if (attribute == HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        *(int *)data = block->managed_on ? block->managed_on - 1 : block->device - hidden;
+    else
+        return last_error = hipErrorNotSupported;
+    return hipSuccess;
+}
+
+hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t at) {
+    BEGIN;
+    struct block *block = find_block(at);
+    if (!block)
+        return last_error = hipErrorNotFound;
+    *base = block->address, *size = block->size;
+    return hipSuccess;
+}
+
 hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total) {
     BEGIN;
     *total = double_switch("MEMORY", 16l << 30);

@@ -195,6 +195,8 @@ hsa_status_t hsa_amd_pointer_info(const void *pointer, hsa_amd_pointer_info_t *i
         block = find_pin(pointer, 1);
     if (block && block->host && double_switch("HIDDEN_PINS", 0))
         block = NULL;
+    if (block && block->managed_on && !double_switch("NO_HMM", 0))
+        block = NULL; /* with HMM it is ordinary pages, which the kernel moves */
     hsa_amd_pointer_info_t found;
     memset(&found, 0xa5, sizeof found); /* only the type means anything for unknown memory */
     found.size = info->size < sizeof found ? info->size : sizeof found;

@@ -43,6 +43,7 @@ struct block {
     size_t chunk;          /* for mapped virtual memory: the size of each of its chunks */
     long written_in;       /* the device's count of acquires, plus 1, at HSA's last copy into it */
     int device;
+    int managed_on; /* for managed memory: the ordinal of its device, plus 1 */
     unsigned reach; /* a bit for each device that may touch it */
     uint64_t offset; /* of its header in the file */
     bool exported, is_shared; /* the second for a pin of shared memory */

@@ -41,7 +41,6 @@ class Agents:
         self.hsa = hsa.Hsa()
         self._fork_generation = current_generation()
         calls.bind(self.hsa.addresses)
-        allocation_ids.start()
         if status := self.hsa.functions["hsa_init"]():
             absent = status == hsa.STATUS_ERROR_OUT_OF_RESOURCES
             hint = "no AMD GPU or driver was found" if absent else "ROCm cannot start"
@@ -111,7 +110,7 @@ class Agents:
         """
         if block.is_chunk:
             return 0
-        status, generation = allocation_ids.generation_of(block.base)
+        status, generation = allocation_ids.generation_of(block.base, block.length)
         if status and status != hsa.STATUS_ERROR_INVALID_ALLOCATION:
             raise self.hsa.error("hsa_amd_register_deallocation_callback", status)
         return generation

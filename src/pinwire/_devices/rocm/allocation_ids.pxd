@@ -2,14 +2,10 @@ from libc.stdint cimport uint64_t
 
 from pinwire._devices.engine cimport Locator
 from pinwire._devices.rocm.calls cimport IpcHandle
-
-cdef enum:
-    BUCKET_BITS = 14
+from pinwire._devices.table cimport RangeEntry
 
 cdef struct Watched:
-    Watched* next
-    uint64_t base
-    uint64_t generation
+    RangeEntry entry  # comes first, so that a RangeEntry* can be cast to this
     bint exported
     IpcHandle handle
 
@@ -17,3 +13,6 @@ cdef class RocmLocator(Locator):
     cdef uint64_t generation_at(self, uint64_t addr) noexcept nogil
 
 cpdef bint is_current(uint64_t base, uint64_t generation) noexcept nogil
+cdef RangeEntry entry_at(uint64_t addr) noexcept nogil
+cdef void add_mapping(char* base, uint64_t length) noexcept nogil
+cdef void on_free(void* base, void* data) noexcept nogil

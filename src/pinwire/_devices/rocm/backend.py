@@ -88,6 +88,12 @@ class Rocm(Backend):
             block.base, block.length, self._agents.generation_of(block), block.is_chunk
         )
 
+    def find_managed(self, address: int) -> Allocation | None:
+        """Finds managed memory that was made on this GPU. It has no generation, so it is staged."""
+        ordinal = self._ordinal()
+        found = None if ordinal is None else streams.find_managed(address)
+        return Allocation(*found[:2]) if found and found[2] == ordinal else None
+
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to, origin = self._pieces(target, nbytes), self._pieces(source, nbytes)
         if not to and not origin:

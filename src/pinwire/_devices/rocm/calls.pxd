@@ -59,6 +59,10 @@ cdef struct Calls:
     int (*signal_destroy)(uint64_t) noexcept nogil
     void (*signal_store_screlease)(uint64_t, int64_t) noexcept nogil
     int64_t (*signal_wait_scacquire)(uint64_t, int, int64_t, uint64_t, int) noexcept nogil
+    # This one is NULL in older runtimes too.
+    uint32_t (*amd_signal_wait_all)(
+        uint32_t, uint64_t*, int*, int64_t*, uint64_t, int, int64_t*
+    ) noexcept nogil
     int (*amd_memory_lock)(void*, size_t, uint64_t*, int, char**) noexcept nogil
     int (*amd_memory_unlock)(void*) noexcept nogil
     int (*amd_memory_pool_free)(void*) noexcept nogil

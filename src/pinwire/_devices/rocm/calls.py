@@ -19,6 +19,7 @@ CALLS = (
     "hsa_signal_destroy",
     "hsa_signal_store_screlease",
     "hsa_signal_wait_scacquire",
+    "hsa_amd_signal_wait_all",
     "hsa_amd_memory_lock",
     "hsa_amd_memory_unlock",
     "hsa_amd_memory_pool_free",

@@ -11,6 +11,7 @@ cdef enum:
 cdef struct AllocationBounds:
     char* low
     char* high
+    bint is_managed
 
 cdef class RocmEngine(Engine):
     cdef CopyQueue queue
@@ -25,5 +26,6 @@ cdef class RocmEngine(Engine):
     cdef Outcome copy_run(
         self, char* target, char* source, uint64_t size, int direction
     ) noexcept nogil
-    cdef Outcome clip(self, char* start, uint64_t* size) noexcept nogil
+    cdef Outcome clip(self, char* start, uint64_t* size, bint* is_managed) noexcept nogil
+    cdef Outcome ask_runtime(self, char* start, AllocationBounds* bounds) noexcept nogil
     cdef char* on_device(self, char* host, uint64_t size) noexcept nogil

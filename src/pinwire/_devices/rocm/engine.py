@@ -16,11 +16,11 @@ from cython.cimports.pinwire._devices.engine import (
     Release,
     Rows,
 )
-from cython.cimports.pinwire._devices.rocm import allocation_ids, calls
+from cython.cimports.pinwire._devices.rocm import allocation_ids, calls, streams
 from cython.cimports.pinwire._devices.rocm.calls import PointerInfo, checked, hsa
 from cython.cimports.pinwire._devices.rocm.engine import MAX_REMEMBERED, AllocationBounds
 from cython.cimports.pinwire._devices.rocm.queue import CopyQueue
-from cython.cimports.pinwire._devices.rocm.streams import Fence
+from cython.cimports.pinwire._devices.rocm.streams import Fence, Managed
 from cython.cimports.pinwire._devices.rows import has_pitches, simplify
 from cython.cimports.pinwire._devices.table import RangeEntry, RangeTable
 from cython.cimports.posix import mman
@@ -95,15 +95,16 @@ class RocmEngine(Engine):
         if not has_pitches(address(rows), INT64_MAX):
             return False
         sides = cython.declare(pointer[p_char][2], [address(rows.target), address(rows.source)])
+        is_managed: bint = False
         for side in range(2):
             step: int64_t = rows.source_step if side else rows.target_step
             span: uint64_t = (rows.count - 1) * step + rows.run
             size = span
             if direction == (UPLOAD if side else DOWNLOAD):
                 sides[side][0] = self.on_device(sides[side][0], span)
-            elif self.clip(sides[side][0], address(size)).code:
+            elif self.clip(sides[side][0], address(size), address(is_managed)).code:
                 return False
-            if size < span or sides[side][0] == NULL:
+            if size < span or sides[side][0] == NULL or is_managed:
                 return False
         return self.queue.add_rectangle(address(rows), direction)
 
@@ -112,20 +113,22 @@ class RocmEngine(Engine):
     ) -> Outcome:
         """Copies one run, split at the ends of allocations. It blocks if the host's is not pinned.
 
-        The runtime would treat a range that runs past an allocation as host memory.
+        The runtime would treat a range that runs past an allocation as host memory. Managed memory
+        is unpinned host memory, as far as HSA knows.
         """
         outcome = checked(NULL, 0)
         while size and not outcome.code:
             part: uint64_t = size
+            is_managed: bint = False
             if direction != DOWNLOAD:
-                outcome = self.clip(target, address(part))
+                outcome = self.clip(target, address(part), address(is_managed))
             if direction != UPLOAD and not outcome.code:
-                outcome = self.clip(source, address(part))
+                outcome = self.clip(source, address(part), address(is_managed))
             if outcome.code:
                 break
             to: p_char = self.on_device(target, part) if direction == DOWNLOAD else target
             origin: p_char = self.on_device(source, part) if direction == UPLOAD else source
-            if to != NULL and origin != NULL:
+            if to != NULL and origin != NULL and not is_managed:
                 outcome = self.queue.add(to, origin, part, direction)
             else:
                 outcome = checked("hsa_memory_copy", hsa.memory_copy(target, source, part))
@@ -134,26 +137,40 @@ class RocmEngine(Engine):
             target, source, size = target + part, source + part, size - part
         return outcome
 
-    def clip(self, start: p_char, size: pointer[uint64_t]) -> Outcome:
-        """Shortens `size` to end within the allocation at `start`."""
-        bounds = cython.declare(AllocationBounds)
+    def clip(self, start: p_char, size: pointer[uint64_t], is_managed: pointer[bint]) -> Outcome:
+        """Shortens `size` to end within the allocation at `start`. Sets the flag if it is true."""
+        entry = allocation_ids.entry_at(cast(uint64_t, start))
+        low = cast(p_char, entry.base)
+        bounds = AllocationBounds(low, low + entry.length, False)
+        outcome = checked(NULL, 0) if entry.length else self.ask_runtime(start, address(bounds))
+        if not outcome.code:
+            size[0] = min(size[0], cast(uint64_t, bounds.high - start))
+            is_managed[0] |= bounds.is_managed
+        return outcome
+
+    def ask_runtime(self, start: p_char, bounds: pointer[AllocationBounds]) -> Outcome:
         count: uint64_t = min(self.lookups, cast(uint64_t, MAX_REMEMBERED))
         age: uint64_t
         for age in range(count):
-            bounds = self.remembered[(self.lookups - 1 - age) % MAX_REMEMBERED]
+            bounds[0] = self.remembered[(self.lookups - 1 - age) % MAX_REMEMBERED]
             if bounds.low <= start < bounds.high:
-                size[0] = min(size[0], cast(uint64_t, bounds.high - start))
                 return checked(NULL, 0)
         info = cython.declare(PointerInfo)
+        managed = cython.declare(Managed)
         outcome = describe(start, address(info))
-        if outcome.code:
+        is_foreign: bint = outcome.code or info.agentOwner != self.queue.gpu
+        if is_foreign and streams.describe_managed(start, address(managed)):
+            bounds[0] = AllocationBounds(managed.base, managed.base + managed.length, True)
+        elif outcome.code:
             return outcome
-        bounds = AllocationBounds(info.agentBaseAddress, info.agentBaseAddress + info.sizeInBytes)
-        size[0] = min(size[0], cast(uint64_t, bounds.high - start))
-        if info.type != calls.EXT_POINTER_TYPE_HSA_VMEM:  # whose bounds hold for this address alone
-            self.remembered[self.lookups % MAX_REMEMBERED] = bounds
-            self.lookups += 1
-        return outcome
+        else:
+            low = info.agentBaseAddress
+            bounds[0] = AllocationBounds(low, low + info.sizeInBytes, False)
+            if info.type == calls.EXT_POINTER_TYPE_HSA_VMEM:
+                return outcome  # these bounds hold for this address alone
+        self.remembered[self.lookups % MAX_REMEMBERED] = bounds[0]
+        self.lookups += 1
+        return checked(NULL, 0)
 
     def on_device(self, host: p_char, size: uint64_t) -> p_char:
         """Returns the GPU's address for host memory, or NULL unless all of it is pinned."""
@@ -219,11 +236,13 @@ class RocmEngine(Engine):
         if outcome.code:
             hsa.amd_ipc_memory_detach(mapped)
         else:
+            allocation_ids.add_mapping(mapped, length)
             base[0] = mapped
         return outcome
 
     def close(self, base: p_char, length: uint64_t, by_descriptor: bint) -> cython.void:
         if not calls.is_inherited():
+            allocation_ids.on_free(base, NULL)
             hsa.amd_ipc_memory_detach(base)
 
 

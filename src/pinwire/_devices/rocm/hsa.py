@@ -91,7 +91,8 @@ DMABUF: dict[str, tuple[Any, ...]] = {
     "hsa_amd_portable_export_dmabuf": (c_int, c_void_p, c_size_t, c_void_p, c_void_p),
     "hsa_amd_portable_close_dmabuf": (c_int, c_int),
 }
-BATCH_COPY = "hsa_amd_memory_async_batch_copy"  # optional, and called only from compiled code
+# These two are optional, and are called only from compiled code.
+BATCH_COPY, WAIT_ALL = "hsa_amd_memory_async_batch_copy", "hsa_amd_signal_wait_all"
 
 
 def is_started() -> bool:
@@ -128,8 +129,9 @@ class Hsa:
         self.has_dmabuf = all(hasattr(library, name) for name in DMABUF)
         self.functions = bind(library, REQUIRED | DMABUF if self.has_dmabuf else REQUIRED)
         self.addresses = {name: address_of(call) for name, call in self.functions.items()}
-        if hasattr(library, BATCH_COPY):
-            self.addresses[BATCH_COPY] = address_of(library[BATCH_COPY])
+        for name in BATCH_COPY, WAIT_ALL:
+            if hasattr(library, name):
+                self.addresses[name] = address_of(library[name])
 
     def call(self, name: str, *args: object) -> None:
         if status := self.functions[name](*args):

@@ -5,7 +5,11 @@ from pinwire._util.buffer cimport Buffer
 
 cdef enum:
     MAX_SIGNALS = 1 << 17
-    MAX_BATCH = 1024
+    MAX_ENTRIES = 1024  # the runtime's limit for the copies in one descriptor
+    MAX_OPS = 16        # descriptors in one batch call
+    MAX_BATCH = MAX_OPS * MAX_ENTRIES
+    MAX_AWAITED = 256   # signals in one wait
+    FAILURE_WAIT = 1000000000  # ns
     # Batches and 2-D copies go to a DMA engine, which is slower than the runtime's copy kernel.
     # That matters for runs of this size and more.
     MIN_LARGE = 256 << 10
@@ -49,6 +53,8 @@ cdef class CopyQueue:
 
     cdef Outcome start(self, char* target, char* source, uint64_t size, int direction) noexcept nogil
     cdef Outcome start_batch(self, int count) noexcept nogil
-    cdef Outcome next_signal(self, uint64_t* signal) noexcept nogil
+    cdef void abandon(self, int count) noexcept nogil
+    cdef Outcome next_signal(self, size_t ahead, uint64_t* signal) noexcept nogil
     cdef Outcome started(self, const char* call, int status) noexcept nogil
     cdef Outcome wait(self) noexcept nogil
+    cdef bint wait_for_many(self, int* failure) noexcept nogil

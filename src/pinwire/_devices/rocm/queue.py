@@ -1,15 +1,15 @@
 """Starts the runtime's asynchronous copies, in as few calls as it allows, and waits for them.
 
-Each call has a signal of its own. A shared signal could not tell which copies are still running
-after a failure, and without PCIe atomics the runtime overwrites a signal instead of decrementing
-it. The signals are of the kind that the host polls. The other kind takes one of the driver's 4,096
-events, which HIP needs too.
+Each copy, or each descriptor of a batch, has a signal of its own. A shared signal could not tell
+which copies are still running after a failure, and without PCIe atomics the runtime overwrites a
+signal instead of decrementing it. The signals are of the kind that the host polls. The other kind
+takes one of the driver's 4,096 events, which HIP needs too.
 """
 
 import cython
 from cython import NULL, address, bint, cast, declare, p_char, pointer, sizeof
-from cython.cimports.libc.stdint import UINT32_MAX, UINT64_MAX, uint64_t
-from cython.cimports.libc.string import memset
+from cython.cimports.libc.stdint import UINT32_MAX, UINT64_MAX, int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memmove, memset
 from cython.cimports.pinwire._devices.engine import DOWNLOAD, UPLOAD, Outcome, Rows
 from cython.cimports.pinwire._devices.rocm import calls
 from cython.cimports.pinwire._devices.rocm.calls import Dim3, PitchedPointer, checked, hsa
@@ -17,13 +17,20 @@ from cython.cimports.pinwire._devices.rocm.queue import (
     COPY_OP_VERSION,
     DEVICE_TO_DEVICE,
     DEVICE_TO_HOST,
+    FAILURE_WAIT,
     HOST_TO_DEVICE,
+    MAX_AWAITED,
     MAX_BATCH,
+    MAX_ENTRIES,
+    MAX_OPS,
     MAX_SIGNALS,
     MIN_LARGE,
     CopyOp,
 )
+from cython.cimports.pinwire._linux.atomics import fence
+from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
+from cython.cimports.posix.unistd import usleep
 
 
 @cython.final
@@ -62,9 +69,9 @@ class CopyQueue:
         suits: bint = is_aligned and rows.run < MIN_LARGE and rows.count <= UINT32_MAX
         signal: uint64_t = 0
         # A full queue is left to `add`, which can report the failure of an earlier copy.
-        if not (suits and self.has_rectangles) or self.busy == MAX_SIGNALS:
+        if not (suits and self.has_rectangles) or self.busy >= MAX_SIGNALS:
             return False
-        if self.next_signal(address(signal)).code:
+        if self.next_signal(0, address(signal)).code:
             return False
         to = PitchedPointer(rows.target, rows.target_step, 0)
         origin = PitchedPointer(rows.source, rows.source_step, 0)
@@ -95,10 +102,7 @@ class CopyQueue:
         outcome = checked(NULL, 0)
         if count > 1 and self.has_batches:
             outcome = self.start_batch(count)
-            if outcome.code not in (
-                calls.STATUS_ERROR_INVALID_ARGUMENT,
-                calls.STATUS_ERROR_INVALID_AGENT,
-            ):
+            if not is_refusal(outcome.code):
                 return outcome
             self.has_batches = False  # the first versions of the call take no lists
         for index in range(count):
@@ -118,7 +122,7 @@ class CopyQueue:
         self, target: p_char, source: p_char, size: uint64_t, direction: cython.int
     ) -> Outcome:
         signal: uint64_t = 0
-        outcome = self.next_signal(address(signal))
+        outcome = self.next_signal(0, address(signal))
         if outcome.code:
             return outcome
         to: uint64_t = self.cpu if direction == DOWNLOAD else self.gpu
@@ -127,31 +131,58 @@ class CopyQueue:
         return self.started("hsa_amd_memory_async_copy", status)
 
     def start_batch(self, count: cython.int) -> Outcome:
-        op = declare(CopyOp)
-        agents = declare(uint64_t[MAX_BATCH])
-        memset(address(op), 0, sizeof(op))
-        outcome = self.next_signal(address(op.completion_signal))
-        if outcome.code:
-            return outcome
-        for index in range(count):
+        ops = declare(CopyOp[MAX_OPS])
+        agents = declare(uint64_t[MAX_ENTRIES])
+        most: cython.int = min(count, cast(cython.int, MAX_ENTRIES))
+        for index in range(most):
             agents[index] = self.cpu if self.direction == DOWNLOAD else self.gpu
-        op.version, op.num_entries = COPY_OP_VERSION, count
-        op.src_agent = self.cpu if self.direction == UPLOAD else self.gpu
-        op.dst_agent_list = agents
-        op.src_list = self.sources
-        op.dst_list = self.targets
-        op.size_list = self.sizes
-        status = hsa.amd_memory_async_batch_copy(address(op), 1, 0, NULL)
-        return self.started("hsa_amd_memory_async_batch_copy", status)
+        op_count: cython.int = (count + MAX_ENTRIES - 1) // MAX_ENTRIES
+        memset(ops, 0, op_count * sizeof(CopyOp))
+        for number in range(op_count):
+            op: pointer[CopyOp] = address(ops[number])
+            outcome = self.next_signal(number, address(op.completion_signal))
+            if outcome.code:
+                return outcome
+            first: cython.int = number * MAX_ENTRIES
+            op.version = COPY_OP_VERSION
+            op.num_entries = min(count - first, cast(cython.int, MAX_ENTRIES))
+            op.src_agent = self.cpu if self.direction == UPLOAD else self.gpu
+            op.dst_agent_list = agents
+            op.src_list = address(self.sources[first])
+            op.dst_list = address(self.targets[first])
+            op.size_list = address(self.sizes[first])
+        status = hsa.amd_memory_async_batch_copy(ops, op_count, 0, NULL)
+        if not status:
+            self.busy += op_count
+        elif op_count > 1 and not is_refusal(status):
+            self.abandon(op_count)
+        return checked("hsa_amd_memory_async_batch_copy", status)
 
-    def next_signal(self, signal: pointer[uint64_t]) -> Outcome:
-        """Finds an idle signal, and sets it to 1. It stays idle until `started` is called."""
-        if self.busy == MAX_SIGNALS:
+    def abandon(self, count: cython.int) -> cython.void:
+        """Gives up the signals of a batch that failed, some of whose copies may have started.
+
+        The runtime does not say which, so they get far more time than they need. The signals are
+        then neither used again nor destroyed.
+        """
+        signals = cast(pointer[uint64_t], self.signals.data) + self.busy
+        end = now() + FAILURE_WAIT
+        for index in range(count):
+            while now() < end:
+                condition, state = calls.SIGNAL_CONDITION_LT, calls.WAIT_STATE_BLOCKED
+                if hsa.signal_wait_scacquire(signals[index], condition, 1, 0, state) < 1:
+                    break
+                usleep(1000)
+        self.signals.size -= count * sizeof(uint64_t)
+        memmove(signals, signals + count, self.signals.size - self.busy * sizeof(uint64_t))
+
+    def next_signal(self, ahead: cython.size_t, signal: pointer[uint64_t]) -> Outcome:
+        """Sets an idle signal to 1, passing over `ahead` of them. It stays idle until `started`."""
+        if not ahead and self.busy >= MAX_SIGNALS:
             outcome = self.wait()
             if outcome.code:
                 return outcome
-        if self.busy * sizeof(uint64_t) < self.signals.size:
-            signal[0] = cast(pointer[uint64_t], self.signals.data)[self.busy]
+        if (self.busy + ahead) * sizeof(uint64_t) < self.signals.size:
+            signal[0] = cast(pointer[uint64_t], self.signals.data)[self.busy + ahead]
             hsa.signal_store_screlease(signal[0], 1)
             return checked(NULL, 0)
         slot = cast(pointer[uint64_t], extend(address(self.signals), sizeof(uint64_t)))
@@ -169,6 +200,8 @@ class CopyQueue:
 
     def wait(self) -> Outcome:
         failure: cython.int = 0
+        while self.busy > 1 and self.wait_for_many(address(failure)):
+            pass
         while self.busy:  # wait for the newest first, since the others have usually ended by then
             value = hsa.signal_wait_scacquire(
                 cast(pointer[uint64_t], self.signals.data)[self.busy - 1],
@@ -182,3 +215,32 @@ class CopyQueue:
             if value < 1:  # a wait may end early
                 self.busy -= 1
         return checked("hsa_amd_memory_async_copy", failure)
+
+    def wait_for_many(self, failure: cython.p_int) -> bint:
+        """Waits for the newest signals in one call. Returns False if the runtime cannot."""
+        if hsa.amd_signal_wait_all == NULL:
+            return False
+        conditions = declare(cython.int[MAX_AWAITED])
+        limits = declare(int64_t[MAX_AWAITED])
+        values = declare(int64_t[MAX_AWAITED])
+        count: uint32_t = min(self.busy, cast(cython.size_t, MAX_AWAITED))
+        for index in range(count):
+            conditions[index], limits[index] = calls.SIGNAL_CONDITION_LT, 1
+        signals = cast(pointer[uint64_t], self.signals.data) + (self.busy - count)
+        state = calls.WAIT_STATE_BLOCKED
+        if hsa.amd_signal_wait_all(count, signals, conditions, limits, UINT64_MAX, state, values):
+            return False
+        fence()  # unlike the wait for one signal, this call does not acquire
+        for index in range(count):
+            if values[index] < 0:
+                failure[0] = -1
+        self.busy -= count
+        return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def is_refusal(status: cython.int) -> bint:
+    """Whether a batch failed the checks that come before any copy."""
+    return status in (calls.STATUS_ERROR_INVALID_ARGUMENT, calls.STATUS_ERROR_INVALID_AGENT)

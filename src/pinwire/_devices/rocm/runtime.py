@@ -2,7 +2,7 @@
 
 import hashlib
 
-from pinwire._devices.backend import Backend, Runtime
+from pinwire._devices.backend import Allocation, Runtime
 from pinwire._devices.rocm.agents import Agents
 from pinwire._devices.rocm.allocation_ids import RocmLocator
 from pinwire._devices.rocm.backend import Rocm
@@ -16,6 +16,7 @@ class RocmRuntime(Runtime):
         self._pins = Pins(self._agents)
         self.locator = RocmLocator()
         self._numbers = {gpu.agent: number for number, gpu in enumerate(self._agents.gpus)}
+        self._backends: dict[int, Rocm] = {}
         self.version, self.count = self._agents.version, len(self._agents.gpus)
 
     def identity(self, number: int) -> bytes:
@@ -31,11 +32,17 @@ class RocmRuntime(Runtime):
             raise UnavailableError(f"{address:#x} is on an AMD GPU that this process does not see")
         return self._numbers[block.owner]
 
+    def find_managed(self, address: int) -> tuple[int, Allocation] | None:
+        for number in range(self.count):
+            if allocation := self.open(number).find_managed(address):
+                return number, allocation
+        return None
+
     def is_in_use(self, number: int) -> bool:
         return True  # HSA has no contexts, and has opened every GPU that it sees
 
-    def open(self, number: int) -> Backend:
-        return Rocm(self._agents, self._pins, number)
+    def open(self, number: int) -> Rocm:
+        return self._backends.setdefault(number, Rocm(self._agents, self._pins, number))
 
 
 def load() -> Runtime:

@@ -7,6 +7,8 @@ cdef enum:
     ERROR_STREAM_CAPTURE_UNSUPPORTED = 900
     EVENT_DISABLE_TIMING = 2
     STREAM_CAPTURE_MODE_RELAXED = 2
+    POINTER_ATTRIBUTE_IS_MANAGED = 8
+    POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 
 # The fields are in the order of `CALLS` in streams.py.
 cdef struct Calls:
@@ -23,6 +25,14 @@ cdef struct Calls:
     int (*hipEventSynchronize)(void*) noexcept nogil
     int (*hipEventDestroy)(void*) noexcept nogil
     int (*hipFree)(void*) noexcept nogil
+    int (*hipPointerGetAttribute)(void*, int, void*) noexcept nogil
+    int (*hipMemGetAddressRange)(char**, size_t*, void*) noexcept nogil
+
+# An allocation from hipMallocManaged.
+cdef struct Managed:
+    char* base
+    size_t length
+    int ordinal  # of the device that was current when it was made
 
 # The settings that a thread had before it entered a device.
 cdef struct Saved:
@@ -41,3 +51,5 @@ cdef class Fence:
 
     cpdef void arm(self, int ordinal, size_t stream)
     cdef Outcome acquire(self) noexcept nogil
+
+cdef bint describe_managed(char* addr, Managed* found) noexcept nogil

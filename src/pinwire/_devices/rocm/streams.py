@@ -1,4 +1,4 @@
-"""Follows the work that the user has queued on HIP's streams, which HSA cannot see."""
+"""What HIP knows and HSA cannot see: the work on the user's streams, and managed memory."""
 
 import cython
 from cython import NULL, address, bint, cast, p_char, p_const_char, p_void, pointer, size_t
@@ -11,8 +11,11 @@ from cython.cimports.pinwire._devices.rocm.streams import (
     ERROR_NOT_READY,
     ERROR_STREAM_CAPTURE_UNSUPPORTED,
     EVENT_DISABLE_TIMING,
+    POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    POINTER_ATTRIBUTE_IS_MANAGED,
     STREAM_CAPTURE_MODE_RELAXED,
     Calls,
+    Managed,
     Saved,
 )
 
@@ -30,6 +33,8 @@ CALLS = (
     "hipEventSynchronize",
     "hipEventDestroy",
     "hipFree",
+    "hipPointerGetAttribute",
+    "hipMemGetAddressRange",
 )
 
 hip = cython.declare(Calls)
@@ -135,6 +140,26 @@ def order(ordinal: cython.int, first: size_t, second: size_t) -> None:
         status("hipStreamWaitEvent", hip.hipStreamWaitEvent(cast(p_void, second), event, 0))
         status("hipEventDestroy", hip.hipEventDestroy(event))
     leave(ordinal, saved)
+
+
+def find_managed(addr: size_t) -> tuple | None:
+    """Returns the base, the length and the device's ordinal, if the address is managed memory."""
+    found = cython.declare(Managed)
+    if not describe_managed(cast(p_char, addr), address(found)):
+        return None
+    return cast(size_t, found.base), found.length, found.ordinal
+
+
+def describe_managed(addr: p_char, found: pointer[Managed]) -> bint:
+    if hip.hipPointerGetAttribute == NULL:  # HIP is not loaded
+        return False
+    is_managed: uint64_t = 0  # HIP writes a bool
+    code = hip.hipPointerGetAttribute(address(is_managed), POINTER_ATTRIBUTE_IS_MANAGED, addr)
+    if not code and is_managed:
+        ordinal = address(found.ordinal)
+        code = hip.hipPointerGetAttribute(ordinal, POINTER_ATTRIBUTE_DEVICE_ORDINAL, addr)
+        code = code or hip.hipMemGetAddressRange(address(found.base), address(found.length), addr)
+    return not status("hipPointerGetAttribute", code).code and is_managed != 0
 
 
 def free_later(ordinal: cython.int, base: size_t, is_hips: bint) -> None:
