@@ -118,6 +118,7 @@ class Transfer:
         self.is_small = (
             packed.holders is None
             and packed.to_stage is None
+            and packed.host_copies is None
             and not (piece.ndim or piece.device)
             and 0 < packed.nbytes <= wire.MAX_WHOLE
             and packed.header.size + packed.nbytes <= wire.MAX_WHOLE

@@ -16,6 +16,7 @@ cdef class Packed:
     cdef dict gapped       # the staged entries whose dtype has gaps, with their arrays
     cdef Buffer staged
     cdef list stand_ins
+    cdef object host_copies  # see host_copies.py; None unless a tensor needs one
     cdef Buffer header
     cdef Buffer pieces
     cdef Buffer lent       # the pieces that are sent as zero-copy views
@@ -34,6 +35,7 @@ cdef class Packed:
     cdef dict seen
     cdef Buffer offsets
 
+    cdef object inspect(self, object value, View* view, uint32_t number, uint64_t structure)
     cdef bint add_bare(self, object value) except -1
     cdef int begin_structure(self) except -1
     cdef long add_entry(self, object value, KeyHash key_hash, int role, bint may_tie) except -2

@@ -21,6 +21,8 @@ from cython.cimports.pinwire._protocol.wire import MAX_HEADER
 from cython.cimports.pinwire._util.buffer import empty_buffer, extend_or_raise, free_buffer
 
 from pinwire._memory.array import gaps
+from pinwire._memory.array.frameworks import OpaqueTensorError
+from pinwire._memory.device.host_copies import HostCopies
 from pinwire.errors import LimitError
 
 structures = cython.declare(uint64_t, 0)
@@ -41,10 +43,23 @@ class Packed:
     A structure's first piece is its skeleton, and one piece for each entry follows it.
     """
 
+    def inspect(
+        self, value: object, view: pointer[View], number: uint32_t, structure: uint64_t
+    ) -> object:
+        """Inspects the array of an entry or, if only PyTorch can reach that, a host stand-in."""
+        try:
+            return inspection.inspect_part(value, view, self.is_target, structure)
+        except OpaqueTensorError:
+            pass
+        if self.host_copies is None:
+            self.host_copies = HostCopies()
+        host = self.host_copies.add(value, number, self.is_target)
+        return inspection.inspect_part(host, view, self.is_target, structure)
+
     def add_bare(self, value: object) -> bint:
         """Adds an array that is the whole message or target. Returns False if it is no array."""
         view = cython.declare(View)
-        holder = inspection.inspect(value, address(view), self.is_target)
+        holder = self.inspect(value, address(view), 0, 0)
         if holder is None:
             return False
         self.add_piece()[0] = view.piece
@@ -74,7 +89,7 @@ class Packed:
         both arrive as one object.
         """
         view = cython.declare(View)
-        holder = inspection.inspect_part(value, address(view), self.is_target, self.structure)
+        holder = self.inspect(value, address(view), self.count, self.structure)
         if holder is None:
             if self.is_template and isinstance(value, np.ndarray):
                 self.has_objects = True  # a subclass is pickled whole, which a Template warns of
@@ -209,7 +224,7 @@ class Packed:
         self.count, self.nbytes = original.count, original.nbytes
         self.is_target, self.on_device = original.is_target, original.on_device
         self.first, self.holders = original.first, original.holders
-        self.has_objects = original.has_objects
+        self.has_objects, self.host_copies = original.has_objects, original.host_copies
         if original.to_stage is not None:
             self.to_stage, self.gapped = set(original.to_stage), original.gapped
         return 0
@@ -236,7 +251,7 @@ class Packed:
         empty_buffer(address(self.offsets))
         self.count = self.nbytes = self.viewed = self.on_device = self.has_objects = 0
         self.first = self.root = self.holders = self.arrays = self.tensors = self.seen = None
-        self.stand_ins = None
+        self.stand_ins = self.host_copies = None
 
     def __dealloc__(self) -> None:
         self.clear()

@@ -65,6 +65,7 @@ class Template:
     def refresh(self) -> cython.int:
         """Brings `packed` up to date, or raises ValueError if an array no longer suits it."""
         packed, arrays = self.packed, self.arrays
+        packed.host_copies = None  # each transfer gets new ones
         if packed.on_device:
             packed.structure = next_structure()  # so that no allocation is taken from the last time
         number: uint32_t
@@ -178,9 +179,7 @@ class Template:
         view = cython.declare(View)
         view.piece.axes, self.scratch.size = NULL, 0
         try:
-            holder = inspection.inspect_part(
-                array, address(view), packed.is_target, packed.structure
-            )
+            holder = packed.inspect(array, address(view), number, packed.structure)
             if holder is None:
                 raise ValueError("no array")
             header.write_array_header(address(self.scratch), address(view))

@@ -53,6 +53,7 @@ cdef class Operation(Held):
     cdef int64_t grace(self) noexcept
     cdef int copy_rest(self) except -1
     cdef int fill_staged(self) except -1
+    cdef int fill_from_host(self) except -1
     cdef void let_go(self) noexcept
     cdef str circumstances(self)
     cdef object failure(self)

@@ -252,7 +252,7 @@ class Operation(Held):
 
     def copy_rest(self) -> cython.int:
         is_direct: bint = not (self.op.bounced or self.op.viewed or self.plan.message.is_structure)
-        if is_direct and self.packed.to_stage is None:
+        if is_direct and self.packed.to_stage is None and self.packed.host_copies is None:
             return 0
         if storages.have_moved(self.op.storages):  # the owner's code has run since it finished
             self.op.error = MOVED
@@ -270,6 +270,18 @@ class Operation(Held):
                 self.plan.copy_rest(None)
         if self.packed.to_stage is not None and self.plan.fits:
             self.fill_staged()
+        if self.packed.host_copies is not None and self.plan.fits:
+            self.fill_from_host()
+        return 0
+
+    def fill_from_host(self) -> cython.int:
+        sent, targets = self.plan.message.leaves, self.plan.target.leaves
+        sizes = [sent[targets[number].partner].nbytes for number in range(self.plan.target.count)]
+        try:
+            self.packed.host_copies.fill(sizes)
+        except Exception as error:
+            self.faulted = not is_interrupt(error)
+            raise
         return 0
 
     def fill_staged(self) -> cython.int:

@@ -17,6 +17,10 @@ from pinwire.errors import UnavailableError
 _OPAQUE = "torch."
 
 
+class OpaqueTensorError(UnavailableError):
+    """A PyTorch tensor is on a device whose memory only PyTorch can reach."""
+
+
 def refuse_device(device: object) -> UnavailableError:
     return UnavailableError(f"pinwire has no back end for {device}")
 
@@ -73,14 +77,13 @@ def explain_tensor(tensor: Any) -> Exception:
     """Returns the error for a tensor that is not dense memory on the host or a GPU."""
     if tensor.is_meta:
         return TypeError("a tensor on the meta device, which has no data")
-    if tensor.device.type in ("neuron", "xla"):
-        return UnavailableError(
-            f"pinwire has no back end for PyTorch's tensors on {tensor.device}, which do not give "
-            "out their memory; send tensor.cpu(), and receive on the host"
-        )
-    if not (tensor.is_cpu or tensor.is_cuda):
-        return refuse_device(tensor.device)
     quantized = numpy_dtype(tensor.dtype) is None
+    is_dense = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+    if is_dense and not (quantized or tensor.is_cpu or tensor.is_cuda):
+        return OpaqueTensorError(
+            f"pinwire has no back end for PyTorch's tensors on {tensor.device}. Only a "
+            "connection's sends and receives take them, through the host; here use tensor.cpu()"
+        )
     kind = "nested" if tensor.is_nested else "quantized" if quantized else tensor.layout
     return TypeError(f"a {kind} tensor")
 
