@@ -28,6 +28,7 @@ def test_the_defaults():
         "allow_pickle": False,
         "max_message_bytes": 64 << 30,
         "max_queued_bytes": 256 << 20,
+        "max_mapped_bytes": 1 << 40,
         "faults": {},
         "name": None,
     }

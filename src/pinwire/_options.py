@@ -156,6 +156,9 @@ class Options:
     max_queued_bytes: int = _option(
         SIZE, "256 MiB", "Unreceived data per connection; above it the sender is held back"
     )
+    max_mapped_bytes: int = _option(
+        SIZE, "1 TiB", "Most of a peer's device memory that stays mapped between messages"
+    )
     faults: Mapping[str, Fault] = _option(FAULTS, "none", "Faults to inject, for testing")
     name: str | None = None  # names one connection, so it has no environment variable
 
@@ -177,6 +180,7 @@ class Keywords(TypedDict, total=False):
     allow_pickle: int | str | None
     max_message_bytes: float | str | None
     max_queued_bytes: float | str | None
+    max_mapped_bytes: float | str | None
     faults: str | None
 
 

@@ -26,7 +26,7 @@ MODULES = {
         group Group Connection Listener Message Pool Request Status Tensor Window RemoteWindow
         Transfer""",
     aio: "listen connect pair Connection Listener Message",
-    memory: "Span DmaBuf RegistrationCache Lease from_handle open_domain query",
+    memory: "Span DmaBuf RegistrationCache Lease empty_cache from_handle open_domain query",
     errors: ERRORS,
 }
 CONNECTION = """send recv recv_into isend irecv irecv_into probe poll expose open_window on call

@@ -157,6 +157,11 @@ class User:
         self._back(address)
 
     @in_context
+    def remap_chunk(self, address, chunk):
+        ok(cu.cuMemUnmap(address, chunk))
+        self._map_chunks(address, chunk, chunk, True)
+
+    @in_context
     def free_vmm(self, address):
         self._unback(address)
         ok(cu.cuMemAddressFree(address, self._segments.pop(address)[0]))
@@ -192,7 +197,9 @@ class User:
         return lambda: setattr(flag, "value", 1)
 
     def _back(self, address):
-        nbytes, chunk, shareable = self._segments[address]
+        self._map_chunks(address, *self._segments[address])
+
+    def _map_chunks(self, address, nbytes, chunk, shareable):
         properties, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
         properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.requestedHandleTypes = cu.CUmemAllocationHandleType(int(shareable))

@@ -79,7 +79,8 @@ class Endpoint(Channel):
         self.max_message_bytes = options.max_message_bytes
         self.settings.eager_limit, self.settings.strict = options.eager_limit, options.strict
         self.settings.max_queued = options.max_queued_bytes
-        self.settings.keeps_mappings, self.settings.gdrcopy = options.cache != "no", options.gdrcopy
+        self.settings.max_mapped = 0 if options.cache == "no" else options.max_mapped_bytes
+        self.settings.gdrcopy = options.gdrcopy
         self.sending.credit = self.settings.peer_max_queued = peer_max_queued
         self.settings.cma = CMA_SETTINGS.index(options.cma)
         limit = spin.MEASURED_LIMIT if options.spin is None else int(min(options.spin, 1e6) * 1e9)

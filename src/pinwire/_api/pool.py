@@ -1,4 +1,4 @@
-"""`empty` and `Pool`: arrays that peers on this host can map."""
+"""`empty`, `Pool` and `empty_cache`: arrays that peers on this host can map."""
 
 import operator
 
@@ -10,6 +10,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.pinwire._api.arguments import read_deadline
 from cython.cimports.pinwire._api.endpoint import reap_all
+from cython.cimports.pinwire._api.ops import prepare_device
 from cython.cimports.pinwire._api.pool import Shape
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._linux.atomics import add
@@ -25,7 +26,7 @@ from cython.cimports.posix.mman import madvise
 
 from pinwire._devices.names import HOST, parse_device
 from pinwire._memory.array import dtypes, frameworks
-from pinwire._memory.device import strided
+from pinwire._memory.device import allocators, strided
 from pinwire._memory.device.backends import backend_for
 from pinwire._memory.device.tensor import tensor_of
 from pinwire._protocol.progress.thread import prepare_process
@@ -68,6 +69,23 @@ def from_handle(
     read_shape(address(wanted), shape, cast(cnp.dtype, dtype).itemsize)
     lengths = tuple([wanted.lengths[axis] for axis in range(wanted.ndim)])
     return tensor_of(strided.borrow(backend_for(device), handle, lengths, dtype))
+
+
+def empty_cache(timeout: object = 30.0) -> None:
+    """Gives back the device memory that pinwire keeps, and has peers unmap this process's.
+
+    Memory that a peer has mapped stays taken after it is freed. So call this after a framework has
+    run out of memory, and then try again.
+    """
+    deadline = read_deadline(timeout)
+    reap_all()  # finished sends may still hold their arrays
+    allocators.recycler.flush()
+    late = prepare_device.close_mappings(deadline)
+    if late:
+        raise TimeoutError(
+            f"{', '.join([endpoint.name for endpoint in late])}: the peer did not close its "
+            f"mappings within {seconds_in(timeout)} s; it may be stopped, or its GPU may be busy"
+        )
 
 
 @cython.final

@@ -11,6 +11,7 @@ MAX_IN_POOL: int
 def empty(
     shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = "float32", *, device: Any = "cpu"
 ) -> Any: ...
+def empty_cache(timeout: Timeout = 30.0) -> None: ...
 def from_handle(
     handle: Any,
     shape: SupportsIndex | Iterable[SupportsIndex],

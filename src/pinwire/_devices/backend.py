@@ -40,6 +40,7 @@ class Allocation(NamedTuple):
     generation: int = 0
     is_chunk: bool = False  # one chunk of a larger range, so an array may continue in the next
     context: int = 0  # its CUDA context, or 0 for the primary one
+    segment: tuple[int, int] = (0, 0)  # the base and length of that larger range, if known
 
 
 class Pin(NamedTuple):
@@ -198,6 +199,10 @@ class Runtime(ABC):
     @abstractmethod
     def device_of(self, address: int) -> int | None:
         """Returns the number of the address's device, or None for host memory, pinned or not."""
+
+    def find_managed(self, address: int) -> tuple[int, Allocation] | None:
+        """Returns the device and allocation of managed memory that `device_of` does not see."""
+        return None
 
     def is_in_use(self, number: int) -> bool:
         """Returns whether anything in this process is known to use the device."""

@@ -59,6 +59,11 @@ cdef class Engine:
     cdef int prepare_stores(self) except -1
     cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
 
+    cdef Outcome reserve(self, uint64_t length, char** base) noexcept nogil
+    cdef void unreserve(self, char* base, uint64_t length) noexcept nogil
+    cdef Outcome map_chunk(self, int fd, char* base, uint64_t length) noexcept nogil
+    cdef void unmap_chunk(self, char* base, uint64_t length) noexcept nogil
+
 cdef class Event:
     cdef Event next  # the next event of a chain, all of which must complete
     cdef int device  # as `_memory.device.registry` numbers it

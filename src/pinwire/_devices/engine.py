@@ -73,6 +73,21 @@ class Engine:
         """Uploads at once, with the CPU's own stores. Returns False if it cannot."""
         return False
 
+    # These map another process's chunks side by side, where the driver can.
+
+    def reserve(self, length: uint64_t, base: pointer[p_char]) -> Outcome:
+        """Reserves a range of addresses for `map_chunk`."""
+        return outcome_of("a reservation of addresses", -1)
+
+    def unreserve(self, base: p_char, length: uint64_t) -> cython.void:
+        """Frees a reserved range, after the chunks that `unmap_chunk` was given."""
+
+    def map_chunk(self, fd: cython.int, base: p_char, length: uint64_t) -> Outcome:
+        """Like `open` by descriptor, but at unused addresses of a reserved range."""
+
+    def unmap_chunk(self, base: p_char, length: uint64_t) -> cython.void:
+        """Undoes `map_chunk`. The addresses are unused once `releasing` has done its queue."""
+
 
 @cython.cclass
 class Event:

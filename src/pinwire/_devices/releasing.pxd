@@ -16,6 +16,8 @@ cdef int64_t started_at  # when the thread started
 
 cdef void later(Release release, char* base, uint64_t length) noexcept nogil
 cpdef void settle() noexcept nogil
+cdef uint64_t ticket() noexcept nogil
+cdef bint has_reached(uint64_t ticket) noexcept nogil
 
 cdef extern from "<stdlib.h>" nogil:
     int atexit(void (*handler)() noexcept nogil)

@@ -19,12 +19,14 @@ first = cython.declare(pointer[Job], NULL)
 last = cython.declare(pointer[Job], NULL)
 running = cython.declare(uint32_t, 0)
 hooked = cython.declare(bint, False)
+queued = cython.declare(uint64_t, 0)
+finished = cython.declare(uint64_t, 0)
 exiting = postponed = 0
 
 
 def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
     """Queues a release. If memory or a thread cannot be had, it runs in the calling thread."""
-    global first, last, hooked
+    global first, last, hooked, queued
     job = cast(pointer[Job], malloc(sizeof(Job)))
     if job == NULL:
         release.call(release.context, base, length)
@@ -37,12 +39,27 @@ def later(release: Release, base: p_char, length: uint64_t) -> cython.void:
         first = job
     else:
         last.next = job
-    last = job
+    last, queued = job, queued + 1
     starts: bint = not running
     store(address(running), 1)
     unlock(address(guard))
     if starts and start_thread(run, NULL, b"pinwire-release"):
         run(NULL)
+
+
+def ticket() -> uint64_t:
+    """Returns a number that stands for all the releases queued so far."""
+    lock(address(guard))
+    count = queued
+    unlock(address(guard))
+    return count
+
+
+def has_reached(ticket: uint64_t) -> bint:
+    lock(address(guard))
+    reached: bint = finished >= ticket
+    unlock(address(guard))
+    return reached
 
 
 def settle() -> cython.void:
@@ -56,7 +73,7 @@ def settle() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def run(unused: p_void) -> p_void:
-    global first, started_at
+    global first, started_at, finished
     started_at = now()
     while True:
         lock(address(guard))
@@ -71,6 +88,9 @@ def run(unused: p_void) -> p_void:
             return NULL
         job.release.call(job.release.context, job.base, job.length)
         free(job)
+        lock(address(guard))
+        finished += 1
+        unlock(address(guard))
 
 
 @cython.cfunc
@@ -88,9 +108,9 @@ def at_exit() -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def in_child() -> cython.void:
-    global first, running, postponed
+    global first, running, postponed, finished
     guard.state = guard.waiters = running = postponed = 0
-    first = NULL
+    first, finished = NULL, queued
 
 
 pthread_atfork(NULL, NULL, in_child)

@@ -45,7 +45,7 @@ cdef struct Settings:
     uint64_t peer_max_queued
     int cma
     bint strict
-    bint keeps_mappings
+    uint64_t max_mapped  # bytes of the peer's device memory that stay mapped between messages
     bint gdrcopy
 
 # Owned by send.py and rndv/sender.py.
@@ -107,10 +107,15 @@ cdef struct DeviceSide:
     int64_t deferred_at
     List needs_memory
     bint allocating
-    ControlFrame wanted  # a WANT to answer, unless its kind is 0
+    Buffer wanted        # the WANT frames to answer
     uint64_t audit_due
     uint64_t audited
     Buffer exported      # the allocations that the peer has mapped
+    uint64_t opened      # how many of those were added since duplicates were last dropped
+    bint may_be_mapped   # the peer has chosen device IPC at some time
+    uint64_t unmaps_sent, unmaps_answered
+    uint64_t unmap_owed    # the number of the peer's UNMAP that has no answer yet, or 0
+    uint64_t unmap_ticket  # which is due when `releasing` has reached this
     List deferred_sends[<int>SPACES]
     List deferred_receives
     IpcCache* device_cache

@@ -87,6 +87,7 @@ def shut(channel: Channel, complete: bint) -> cython.void:
     free_buffer(address(channel.sending.free_slots))
     free_buffer(address(channel.receiving.envelopes))
     free_buffer(address(channel.devices.exported))
+    free_buffer(address(channel.devices.wanted))
     check(
         channel.pending == 0 and channel.receiving.transfers == NULL, "a shut channel has no work"
     )

@@ -31,4 +31,6 @@ cdef Stats ipc_stats(Channel channel, bint of_devices) noexcept nogil
 cdef bint list_messages(Channel channel, Buffer* seen, uint64_t after, size_t most) noexcept nogil
 cdef int peer_pid(Channel channel) noexcept nogil
 cdef void unmap_idle(Channel channel) noexcept nogil
+cdef uint64_t ask_to_unmap(Channel channel) noexcept nogil
+cdef bint has_unmapped(Channel channel, uint64_t request) noexcept nogil
 cdef Op* take_retired(Channel channel) noexcept nogil

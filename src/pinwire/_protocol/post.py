@@ -15,6 +15,7 @@ from cython.cimports.pinwire._protocol.channel import (
     finish,
     free_envelope,
     hold_slot,
+    send_control,
     unlock_channel,
 )
 from cython.cimports.pinwire._protocol.match_queue import Node, Selector
@@ -312,6 +313,34 @@ def unmap_idle(channel: Channel) -> cython.void:
     if channel.devices.device_cache != NULL:
         mappings.evict_idle(channel.devices.device_cache)
     unlock_channel(channel)
+
+
+def ask_to_unmap(channel: Channel) -> uint64_t:
+    """Asks the peer to close its mappings of our device memory. Returns the request's number.
+
+    That is 0 if the peer cannot have any. The caller must go on to call `has_unmapped`.
+    """
+    control = wire.new_control(wire.UNMAP, 0, 0, 0)
+    lock_releasing_gil(address(channel.mutex))
+    if channel.devices.may_be_mapped and not channel.error:
+        channel.devices.unmaps_sent += 1
+        control.offset = channel.devices.unmaps_sent
+        send_control(channel, address(control))
+    unlock_channel(channel)
+    return control.offset
+
+
+def has_unmapped(channel: Channel, request: uint64_t) -> bint:
+    """Whether the peer has answered that request, or has gone. If not, this wakes its thread."""
+    lock_releasing_gil(address(channel.mutex))
+    engine.progress(channel, NULL, engine.POSTED_ONLY)
+    engine.leave_to_async(channel)
+    is_over: bint = channel.error or channel.devices.unmaps_answered >= request
+    is_over = is_over or channel.link.peer_state() >= link.CLOSED
+    if not is_over:
+        channel.link.wake_peer_thread()
+    unlock_channel(channel)
+    return is_over
 
 
 def take_retired(channel: Channel) -> pointer[Op]:

@@ -36,7 +36,7 @@ from cython.cimports.pinwire._protocol.op import (
     header_of,
 )
 from cython.cimports.pinwire._protocol.receive import MAX_READ_PER_PASS
-from cython.cimports.pinwire._protocol.rndv import device_ipc
+from cython.cimports.pinwire._protocol.rndv import device_import
 from cython.cimports.pinwire._protocol.wire import Head, Label, new_control, space_has
 from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES, SLOTS
 
@@ -85,10 +85,11 @@ def on_frame(channel: Channel, frame: p_char, size: uint32_t) -> bint:
     if kind == wire.DESCRIPTOR:
         return descriptors.on_frame(channel)
     if kind == wire.HANDLE:
-        if device_ipc.on_handle(channel, frame, size):
-            return True
-        cancel.end_posted(channel, NO_FILES)
-        return False
+        verdict = device_import.on_handle(channel, frame, size)
+        if verdict == device_import.HANDLE_REFUSED:
+            cancel.end_posted(channel, NO_FILES)
+        channel.has_work |= verdict == device_import.HANDLE_POSTPONED
+        return verdict == device_import.HANDLE_TAKEN
     if kind == wire.ABORT:
         if channel.receiving.arriving != NULL:
             match.drop_message(channel, channel.receiving.arriving, SENDER_WITHDREW)

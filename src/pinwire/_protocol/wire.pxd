@@ -31,6 +31,9 @@ cdef enum:
     # Also for a local link alone
     ACK = 19         # control lane, from the receiver: it has read the message with WANTS_ACK
     DESCRIPTOR = 20  # message lane, a Label: the descriptor passed with it is the next message's
+    # For device memory again, in the control lane. `offset` numbers the requests, from 1.
+    UNMAP = 21     # sender: close the idle mappings of its memory
+    UNMAPPED = 22  # receiver: the driver has closed them
 
 # Each message space has its own tags and queues. `space_has` says how each is treated.
 cdef enum:
@@ -111,6 +114,7 @@ cdef enum:
     MIN_RUN = 1024        # with shorter runs on average, the kernel's cost per run outweighs CMA
     ENVELOPE_COST = 256   # charged against the credit for each message, beside its bytes
     OVERTAKING_RATIO = 8  # a payload may overtake one with this many times its size left
+    MAX_WANTED = 32       # the most WANT frames of one attempt that await an answer
     MAX_RTS_BYTES = 64 << 20
     MAX_LOANS = 16000001
     MAX_HEADER = 2047 << 20

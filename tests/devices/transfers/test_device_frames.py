@@ -150,6 +150,35 @@ def test_memory_that_cannot_be_mapped_is_asked_for_as_a_stream(rogues):
             assert descriptors().total() <= before + 1  # the progress thread's first use
 
 
+def chunks(count, gap=0):
+    """Records of the chunks of one segment."""
+    segment = struct.pack("QQ", 1 << 40, 1 << 30)
+    bases = [(1 << 40) + number * (2 * MIB + gap) for number in range(count)]
+    return [record(segment, size=0, base=base) for base in bases]
+
+
+def test_descriptors_are_asked_for_without_waiting_for_each(rogues):
+    @rogues
+    def _(new):
+        target = tensor(np.zeros(SIZE, np.uint8), "cuda:0")
+        rows = stretch(run=SIZE // 64, axes=[(64, 2 * MIB)])
+        with new() as peer:
+            request = peer.victim.irecv_into(target)
+            send_rts(peer, chart(rows, records=chunks(64)))
+            assert eventually(lambda: answers(peer).count((WANT, 0)) == 32)
+            peer.write(MESSAGES, note(HANDLE, attempt=2))
+            peer.call()
+            assert eventually(lambda: answers(peer).count((WANT, 0)) == 33)
+            peer.write(MESSAGES, note(HANDLE, attempt=2, offset=5))
+            with pytest.raises(pinwire.ProtocolError, match="a handle out of order"):
+                request.wait(PATIENCE)
+        for records in chunks(63), chunks(64, gap=2 * MIB), [*chunks(64)[:-1], record(bytes(64))]:
+            with new() as peer:
+                send_rts(peer, chart(rows, records=records))
+                with pytest.raises(pinwire.ProtocolError, match="source map"):
+                    peer.victim.recv_into(target, timeout=5)
+
+
 def pass_descriptor(peer):
     fd = r.sealed_memory(SIZE)
     socket.send_fds(peer.socket, [bytes([PASSING])], [fd])

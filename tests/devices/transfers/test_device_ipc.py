@@ -168,7 +168,7 @@ def test_vmm_memory_goes_by_descriptors_or_by_staging(duet, shareable):
         meet(conn)
 
     def count(conn):
-        assert ipc(conn, "misses") == 1 + shareable * whole.size // CHUNK
+        assert ipc(conn, "misses") == (whole.size // CHUNK if shareable else 1)
         meet(conn)
 
     duet(sender, takes(lambda: expected, then=count))

@@ -102,3 +102,41 @@ def test_hip_sees_what_arrived_in_place(duet, size):
         assert user.read(target.address, size) == pattern(size, 2).tobytes()
 
     duet(sender, receiver, ({}, {"stale_caches": 1}))
+
+
+@pytest.mark.parametrize("no_hmm", [0, 1])
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_managed_memory_is_staged_and_filled_after_its_queued_work(duet, no_hmm, size):
+    def managed(user, byte):
+        address = user.allocate_managed(size)
+        user.write(address, pattern(size))
+        pending = lambda stream: user.fill_later(address, byte, 10, stream)  # noqa: E731
+        return Producer(GPU, address, size // 4, 2, strides=(4, 1), pending=pending), address
+
+    expected = pattern(size).copy()
+    expected[:10] = 7
+
+    def sender(conn):
+        source, address = managed(user_of(GPU), 7)
+        for _ in range(3):
+            conn.send(source)
+        with pytest.raises(ValueError, match="passes the end of its allocation"):
+            conn.send(Producer(GPU, address + 1, size))
+        meet(conn)
+        user_of(GPU).free(address)
+        with pytest.raises(ValueError, match="is freed"):
+            conn.send(Producer(GPU, address, size))
+
+    def receiver(conn):
+        user, rows = user_of(GPU), expected.reshape(-1, 4)[:, :2]
+        assert holds(conn.recv(device="cpu"), rows)
+        arrived = conn.recv()
+        assert arrived.device == GPU and holds(arrived, rows)
+        target, address = managed(user, 9)
+        assert conn.recv_into(target).path == ("device-ipc" if size == LARGE else "bounce")
+        found = np.frombuffer(user.read(address, size), np.uint8).reshape(-1, 4)
+        assert np.array_equal(found[:, :2], rows) and found[0, 2] == 9
+        assert np.array_equal(found[3:, 2:], expected.reshape(-1, 4)[3:, 2:])
+        meet(conn)
+
+    duet(sender, receiver, ({"no_hmm": no_hmm}, {"no_hmm": no_hmm}))

@@ -3,8 +3,9 @@
 import cython
 from cython import NULL, address, bint, cast, p_char, pointer, size_t, sizeof
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cython.cimports.libc.stdint import INT64_MAX, int64_t, uintptr_t
-from cython.cimports.pinwire._api.ops.prepare_device import DEFER
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t, uintptr_t
+from cython.cimports.pinwire._api.ops.prepare_device import DEFER, SHORTAGE_WAIT
 from cython.cimports.pinwire._codec import device_alloc
 from cython.cimports.pinwire._codec.packed import Packed
 from cython.cimports.pinwire._codec.scatter_plan import AS_SENT, ScatterPlan
@@ -24,6 +25,7 @@ from cython.cimports.pinwire._protocol.progress import allocator
 from cython.cimports.pinwire._protocol.rndv import source_map
 from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation, Sources
 from cython.cimports.pinwire._util.buffer import Buffer, extend_or_raise, free_buffer
+from cython.cimports.posix.unistd import usleep
 
 from pinwire._devices.names import HOST
 from pinwire._memory.device import allocators, backends, placement, registry
@@ -210,19 +212,41 @@ def allocate(table: bytes, wanted: bytes, device: cython.int) -> tuple:
     except MemoryError:
         made = None
     if made is None:  # retry outside `except`, whose traceback holds what was allocated
-        # An IPC mapping keeps device memory allocated, even after the peer has freed it.
-        other: Channel
-        for other in allocator.registered():
-            if other.generation == fork.generation:
-                with cython.nogil:
-                    post.unmap_idle(other)
-        with cython.nogil:
-            releasing.settle()
+        # An IPC mapping keeps device memory allocated, even after its owner has freed it.
+        close_mappings(now() + SHORTAGE_WAIT)
         made, streams = allocators.allocate_in_shortage(requests)
     events: Event = None
     for backend, stream in streams:
         events = device_arrays.record_event(registry.register_backend(backend), stream, 0, events)
     return made, events
+
+
+def close_mappings(deadline: int64_t) -> list:
+    """Closes the idle mappings of device memory, both here and in the peers.
+
+    Returns the channels whose peers have not closed theirs by the deadline.
+    """
+    channel: Channel
+    request: uint64_t
+    waiting = []
+    for channel in allocator.registered():
+        if channel.generation == fork.generation:
+            with cython.nogil:
+                post.unmap_idle(channel)
+                request = post.ask_to_unmap(channel)
+            if request:
+                waiting.append((channel, request))
+    with cython.nogil:
+        releasing.settle()
+    nap: cython.int = 50
+    while True:
+        waiting = [one for one in waiting if not post.has_unmapped(one[0], one[1])]
+        if not waiting or now() > deadline:
+            return [one[0] for one in waiting]
+        with cython.nogil:
+            usleep(nap)
+        nap = min(2 * nap, 5000)
+        PyErr_CheckSignals()
 
 
 def release(channel: Channel, last: bint) -> cython.int:

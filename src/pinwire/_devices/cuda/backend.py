@@ -94,11 +94,12 @@ class CudaBackend(Backend):
         return False
 
     def find(self, address: int) -> Allocation | None:
-        kind, number, buffer_id, reserved, context = self._driver.describe(
+        kind, number, buffer_id, start, reserved, context = self._driver.describe(
             address,
             cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             cu.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            cu.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             cu.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
             cu.CU_POINTER_ATTRIBUTE_CONTEXT,
         )
@@ -113,7 +114,9 @@ class CudaBackend(Backend):
             raise self.error("cuMemGetAddressRange_v2", code)
         if context := 0 if context == self._context.address else context:
             self._kernel.forbid()
-        return Allocation(base.value, length.value, buffer_id, reserved > length.value, context)
+        is_chunk = reserved > length.value
+        segment = (start, reserved) if is_chunk else (0, 0)
+        return Allocation(base.value, length.value, buffer_id, is_chunk, context, segment)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         to_device, from_device = self._is_ours(target, nbytes), self._is_ours(source, nbytes)

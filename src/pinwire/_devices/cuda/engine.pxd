@@ -36,6 +36,11 @@ cdef class CudaEngine(Engine):
     cdef int prepare_stores(self) except -1
     cdef bint store(self, char* target, char* source, uint64_t size) noexcept nogil
 
+    cdef Outcome reserve(self, uint64_t length, char** base) noexcept nogil
+    cdef void unreserve(self, char* base, uint64_t length) noexcept nogil
+    cdef Outcome map_chunk(self, int fd, char* base, uint64_t length) noexcept nogil
+    cdef void unmap_chunk(self, char* base, uint64_t length) noexcept nogil
+
     cdef void free_host(self, char* base) noexcept nogil
     cdef Outcome copy_by_kernel(self, Rows* rows) noexcept nogil
     cdef Outcome copy_by_driver(self, Rows* rows, int direction, bint may_stop) noexcept nogil
@@ -54,6 +59,7 @@ cdef class CudaEngine(Engine):
     ) noexcept nogil
     cdef Outcome open_handle(self, char* handle, uint64_t length, uint64_t* base) noexcept nogil
     cdef Outcome open_descriptor(self, int fd, uint64_t length, uint64_t* base) noexcept nogil
+    cdef Outcome import_chunk(self, int fd, uint64_t base, uint64_t length) noexcept nogil
 
 cdef class CudaLocator(Locator):
     cdef uint64_t generation_at(self, uint64_t addr) noexcept nogil

@@ -204,11 +204,39 @@ class CudaEngine(Engine):
         return outcome
 
     def close(self, base: p_char, length: uint64_t, by_descriptor: bint) -> cython.void:
-        release = Release(releases.close_handle, self.context)
         if by_descriptor:
-            release.call = releases.unmap_chunk
+            self.unmap_chunk(base, length)
+            self.unreserve(base, length)
+        elif calls.generation == fork.generation:
+            releasing.later(Release(releases.close_handle, self.context), base, length)
+
+    def reserve(self, length: uint64_t, base: pointer[p_char]) -> Outcome:
+        mode: cython.int = 0
+        reserved: uint64_t = 0
+        outcome = enter(self.context, address(mode))
+        if not outcome.code:
+            code = cu.cuMemAddressReserve(address(reserved), length, 0, 0, 0)
+            outcome = status("cuMemAddressReserve", code)
+            leave(mode)
+        if not outcome.code:
+            base[0] = cast(p_char, reserved)
+        return outcome
+
+    def unreserve(self, base: p_char, length: uint64_t) -> cython.void:
         if calls.generation == fork.generation:
-            releasing.later(release, base, length)
+            releasing.later(Release(releases.free_addresses, self.context), base, length)
+
+    def map_chunk(self, fd: cython.int, base: p_char, length: uint64_t) -> Outcome:
+        mode: cython.int = 0
+        outcome = enter(self.context, address(mode))
+        if not outcome.code:
+            outcome = self.import_chunk(fd, cast(uint64_t, base), length)
+            leave(mode)
+        return outcome
+
+    def unmap_chunk(self, base: p_char, length: uint64_t) -> cython.void:
+        if calls.generation == fork.generation:
+            releasing.later(Release(releases.unmap_chunk, self.context), base, length)
 
     def pin(self, base: p_char, length: uint64_t, undo: pointer[Release]) -> Outcome:
         undo[0] = Release(releases.unpin_and_unmap, self.context)
@@ -374,6 +402,14 @@ class CudaEngine(Engine):
         return status("cuMemGetAddressRange_v2", code)
 
     def open_descriptor(self, fd: cython.int, length: uint64_t, base: pointer[uint64_t]) -> Outcome:
+        outcome = status("cuMemAddressReserve", cu.cuMemAddressReserve(base, length, 0, 0, 0))
+        if not outcome.code:
+            outcome = self.import_chunk(fd, base[0], length)
+            if outcome.code:
+                cu.cuMemAddressFree(base[0], length)
+        return outcome
+
+    def import_chunk(self, fd: cython.int, base: uint64_t, length: uint64_t) -> Outcome:
         chunk: uint64_t = 0
         code = cu.cuMemImportFromShareableHandle(
             address(chunk),
@@ -382,21 +418,16 @@ class CudaEngine(Engine):
         )
         if code:
             return status("cuMemImportFromShareableHandle", code)
-        outcome = status("cuMemAddressReserve", cu.cuMemAddressReserve(base, length, 0, 0, 0))
+        # This refuses a length that passes the end of the chunk.
+        outcome = status("cuMemMap", cu.cuMemMap(base, length, 0, chunk, 0))
         if not outcome.code:
-            # This refuses a length that passes the end of the chunk.
-            outcome = status("cuMemMap", cu.cuMemMap(base[0], length, 0, chunk, 0))
-            if not outcome.code:
-                access = declare(calls.CUmemAccessDesc)
-                access.location.type = calls.CU_MEM_LOCATION_TYPE_DEVICE
-                access.location.id = self.number
-                access.flags = calls.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                code = cu.cuMemSetAccess(base[0], length, address(access), 1)
-                outcome = status("cuMemSetAccess", code)
-                if code:
-                    cu.cuMemUnmap(base[0], length)
+            access = declare(calls.CUmemAccessDesc)
+            access.location.type = calls.CU_MEM_LOCATION_TYPE_DEVICE
+            access.location.id = self.number
+            access.flags = calls.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            outcome = status("cuMemSetAccess", cu.cuMemSetAccess(base, length, address(access), 1))
             if outcome.code:
-                cu.cuMemAddressFree(base[0], length)
+                cu.cuMemUnmap(base, length)
         cu.cuMemRelease(chunk)  # the mapping keeps the memory
         return outcome
 

@@ -5,5 +5,6 @@ cdef enum:
 
 cdef void close_handle(void* context, char* base, uint64_t length) noexcept nogil
 cdef void unmap_chunk(void* context, char* base, uint64_t length) noexcept nogil
+cdef void free_addresses(void* context, char* base, uint64_t length) noexcept nogil
 cdef void unpin_and_unmap(void* context, char* base, uint64_t length) noexcept nogil
 cdef void free_host(void* context, char* base, uint64_t length) noexcept nogil

@@ -28,6 +28,12 @@ def unmap_chunk(context: p_void, base: p_char, length: uint64_t) -> cython.void:
     mode: cython.int = 0
     if enter_when_idle(context, address(mode)):
         cu.cuMemUnmap(cast(uint64_t, base), length)
+        leave(mode)
+
+
+def free_addresses(context: p_void, base: p_char, length: uint64_t) -> cython.void:
+    mode: cython.int = 0
+    if enter_when_idle(context, address(mode)):
         cu.cuMemAddressFree(cast(uint64_t, base), length)
         leave(mode)
 

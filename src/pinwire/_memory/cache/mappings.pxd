@@ -42,5 +42,7 @@ cdef IpcCache* new_cache(uint64_t max_entries, uint64_t max_bytes) noexcept nogi
 cdef int acquire(IpcCache* cache, Key* key, Opener* opener, Mapping** mapping) noexcept nogil
 cdef void release(Mapping* mapping) noexcept nogil
 cdef void forget(IpcCache* cache, int device, uint64_t base, uint64_t generation) noexcept nogil
+cdef void invalidate(IpcCache* cache, int device, uint64_t start, uint64_t end) noexcept nogil
+cdef Mapping* first_within(IpcCache* cache, int device, uint64_t start, uint64_t end) noexcept nogil
 cdef void evict_idle(IpcCache* cache) noexcept nogil
 cdef void close_cache(IpcCache* cache) noexcept nogil

@@ -86,6 +86,30 @@ def forget(
         leave(cache)
 
 
+def invalidate(
+    cache: pointer[IpcCache], device: cython.int, start: uint64_t, end: uint64_t
+) -> cython.void:
+    """Invalidates the mappings that overlap a range of the peer's addresses."""
+    if enter(cache):
+        lru.invalidate(address(cache.table), device, start, end)
+        leave(cache)
+
+
+def first_within(
+    cache: pointer[IpcCache], device: cython.int, start: uint64_t, end: uint64_t
+) -> pointer[Mapping]:
+    """Returns the lowest mapping that overlaps the range, or NULL.
+
+    It is not held, so the caller must be the cache's only user.
+    """
+    found: pointer[Mapping] = NULL
+    if enter(cache):
+        entry = lru.overlapping(address(cache.table), device, start, end, NULL)
+        found = cast(pointer[Mapping], entry)
+        leave(cache)
+    return found
+
+
 def evict_idle(cache: pointer[IpcCache]) -> cython.void:
     if enter(cache):
         lru.evict_idle(address(cache.table))

@@ -22,6 +22,7 @@ from pinwire._memory.device import backends, registry
 
 MIN_WAIT = 0.002  # seconds; even an idle stream takes a moment to report that it is idle
 RECORD = struct.Struct("24sQQQII64s")  # `DeviceAllocation` in rndv/source_map.pxd
+SEGMENT = struct.Struct("QQ")  # the start of `Chunk` in peer_memory.pxd
 LARGEST = cython.declare(int64_t, 2**62)
 
 by_kind = cython.declare(dict, {})
@@ -82,10 +83,14 @@ class Allocations:
 
     def ask_driver(self, addr: uint64_t) -> KnownAllocation:
         number = self.runtime.device_of(addr) if addr else None
+        managed = self.runtime.find_managed(addr) if addr and number is None else None
+        if managed is not None:
+            number, allocation = managed
         if number is None:
             return None
         backend = backends.backend_for(Device(self.kind, number))
-        allocation = backend.find(addr)
+        if managed is None:
+            allocation = backend.find(addr)
         if allocation is None:
             return None
         if len(self.by_extent) >= MAX_REMEMBERED:
@@ -242,9 +247,8 @@ def record_event(accelerator: object, stream: object, context: uint64_t, others:
 def record_of(accelerator: object, allocation: object, handle: object, is_staging: bint) -> bytes:
     size = cast(cython.int, UNSHARED) if handle is None else len(handle)
     base, length, generation = allocation[:3]
-    return RECORD.pack(
-        accelerator.device_id, base, length, generation, size, is_staging, handle or b""
-    )
+    handle = handle or SEGMENT.pack(*allocation.segment)
+    return RECORD.pack(accelerator.device_id, base, length, generation, size, is_staging, handle)
 
 
 def records_of(arrays: list) -> bytes:
@@ -266,7 +270,7 @@ def records_of(arrays: list) -> bytes:
 def needing_staging(arrays: list, in_rows: bint) -> list:
     """Returns the devices whose arrays need a staging buffer.
 
-    Those are arrays that a peer cannot map, or that cannot be split where their chunks meet. Call
+    Those are arrays that a peer cannot map, and strided ones that span several segments. Call
     `records_of` first, since it finds out which allocations can be shared.
     """
     found = {}
@@ -277,9 +281,11 @@ def needing_staging(arrays: list, in_rows: bint) -> list:
         array = cast(DeviceArray, value)
         staged: bint = not array.first.is_shared
         if array.chunks is not None:
-            staged = in_rows or not array.contiguous
+            is_strided: bint = in_rows or not array.contiguous
+            segment = array.first.allocation.segment
             for chunk in array.chunks:
                 staged |= not chunk.is_shared
+                staged |= is_strided and chunk.allocation.segment != segment
         if staged:
             found[array.accelerator.number] = array.accelerator
     return [one for one in found.values() if one.backend.capabilities().ipc]

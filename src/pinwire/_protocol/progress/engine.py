@@ -35,7 +35,7 @@ from cython.cimports.pinwire._protocol.progress.engine import (
 )
 from cython.cimports.pinwire._protocol.rndv import (
     device_export,
-    device_ipc,
+    device_import,
     receiver,
     sender,
 )
@@ -68,8 +68,10 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
             and peer_state == link.OPEN
         ):
             shared_arrays.write_freed(channel)
-        if channel.devices.wanted.kind and peer_state == link.OPEN:
-            device_export.write_handle(channel)
+        if channel.devices.wanted.size and peer_state == link.OPEN:
+            device_export.write_handles(channel)
+        if channel.devices.unmap_owed:
+            device_import.answer_unmap(channel)
         if channel.devices.audit_due and peer_state == link.OPEN:
             device_export.audit(channel)
         drained = receive.read_messages(channel, goal, effort == POSTED_ONLY)
@@ -151,11 +153,15 @@ def on_control(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
     elif control.kind == wire.PUSHED:
         receiver.on_pushed(channel, control)
     elif control.kind == wire.WANT:
-        channel.devices.wanted = control[0]
+        device_export.on_want(channel, control)
     elif control.kind == wire.OPENED:
         device_export.on_opened(channel, control)
     elif control.kind == wire.RELEASED:
-        device_ipc.on_released(channel, control)
+        device_import.on_released(channel, control)
+    elif control.kind == wire.UNMAP:
+        device_import.on_unmap(channel, control)
+    elif control.kind == wire.UNMAPPED:
+        channel.devices.unmaps_answered = control.offset
     elif control.kind == wire.ACK:
         channel.sending.awaits_ack = False
     elif control.kind == wire.CREDIT and control.value > 0:
@@ -302,4 +308,4 @@ def end_channel(channel: Channel, error: cython.int) -> cython.void:
     cancel.end_posted(channel, error)
     rma.end(channel)
     shared_arrays.end(channel)
-    device_ipc.end(channel)
+    device_import.end(channel)

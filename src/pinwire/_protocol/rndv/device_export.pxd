@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 from pinwire._linux.atomics cimport Mutex
 from pinwire._protocol.wire cimport ControlFrame
 from pinwire._protocol.channel cimport Channel
@@ -12,11 +12,12 @@ cdef enum:
 cdef struct Export:
     uint64_t base
     uint64_t generation
-    uint32_t device
+    uint64_t device  # so wide that the struct has no padding, and can be compared whole
 
 cdef void on_opened(Channel channel, ControlFrame* control) noexcept nogil
 cdef void audit(Channel channel) noexcept nogil
-cdef void write_handle(Channel channel) noexcept nogil
+cdef void on_want(Channel channel, ControlFrame* control) noexcept nogil
+cdef void write_handles(Channel channel) noexcept nogil
 cdef bint stage(Channel channel, Op* op, uint64_t size) noexcept nogil
 
 # A sender in this same process is read in place, so no mapping keeps its memory alive after it

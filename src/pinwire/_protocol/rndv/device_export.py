@@ -5,9 +5,10 @@ turn, at each tick of the progress thread.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_void, pointer, sizeof
+from cython import NULL, address, bint, cast, p_const_void, p_void, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.stdlib import qsort
+from cython.cimports.libc.string import memcmp, memcpy, memmove
 from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
@@ -20,7 +21,7 @@ from cython.cimports.pinwire._protocol.channel import (
     slot_holder,
     write_controls,
 )
-from cython.cimports.pinwire._protocol.op import MALFORMED, Op
+from cython.cimports.pinwire._protocol.op import MALFORMED, NO_MEMORY, Op
 from cython.cimports.pinwire._protocol.rndv import source_map
 from cython.cimports.pinwire._protocol.rndv.device_export import (
     AUDIT_ON_OPEN,
@@ -29,7 +30,7 @@ from cython.cimports.pinwire._protocol.rndv.device_export import (
     own_reads,
 )
 from cython.cimports.pinwire._protocol.rndv.source_map import DeviceAllocation
-from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control
+from cython.cimports.pinwire._protocol.wire import MAX_WANTED, ControlFrame, new_control
 from cython.cimports.pinwire._transport.link import MESSAGES
 from cython.cimports.pinwire._util.buffer import extend
 from cython.cimports.posix.unistd import close
@@ -54,6 +55,34 @@ def on_opened(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
         channel.devices.audit_due = min(
             channel.devices.audit_due + 16, cast(uint64_t, AUDIT_ON_OPEN)
         )
+        channel.devices.may_be_mapped = True  # even if the CTS came too late for its send
+        channel.devices.opened += 1
+        if 2 * channel.devices.opened * sizeof(Export) > channel.devices.exported.size:
+            drop_duplicates(channel)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def drop_duplicates(channel: Channel) -> cython.void:
+    """The peer reports an allocation again each time that it maps it after an eviction."""
+    exports = cast(pointer[Export], channel.devices.exported.data)
+    count: uint64_t = channel.devices.exported.size // sizeof(Export)
+    kept: uint64_t = 0
+    if count > 1:
+        qsort(exports, count, sizeof(Export), compare_exports)
+    for index in range(count):
+        if not kept or compare_exports(exports + kept - 1, exports + index):
+            exports[kept] = exports[index]
+            kept += 1
+    channel.devices.exported.size, channel.devices.opened = kept * sizeof(Export), 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def compare_exports(first: p_const_void, second: p_const_void) -> cython.int:
+    return memcmp(first, second, sizeof(Export))
 
 
 def audit(channel: Channel) -> cython.void:
@@ -79,13 +108,34 @@ def audit(channel: Channel) -> cython.void:
         channel.link.wake_peer_thread()  # an idle peer would keep the mapping
 
 
-def write_handle(channel: Channel) -> cython.void:
-    """Answers the pending WANT with a HANDLE frame, if the lane has room."""
-    control = address(channel.devices.wanted)
+def on_want(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
+    wanted = address(channel.devices.wanted)
+    if wanted.size and cast(pointer[ControlFrame], wanted.data).attempt != control.attempt:
+        wanted.size = 0  # the receiver has given up that attempt
+    if wanted.size == MAX_WANTED * sizeof(ControlFrame):
+        fail(channel, MALFORMED, b"too many requests for descriptors")
+    elif extend(wanted, sizeof(ControlFrame)) == NULL:
+        fail(channel, NO_MEMORY, b"a control frame of 32 bytes")
+    else:
+        memcpy(wanted.data + wanted.size - sizeof(ControlFrame), control, sizeof(ControlFrame))
+
+
+def write_handles(channel: Channel) -> cython.void:
+    """Answers the pending WANTs with HANDLE frames, as far as the lane has room."""
+    wanted = address(channel.devices.wanted)
+    while wanted.size and write_handle(channel, cast(pointer[ControlFrame], wanted.data)[0]):
+        wanted.size -= sizeof(ControlFrame)
+        memmove(wanted.data, wanted.data + sizeof(ControlFrame), wanted.size)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def write_handle(channel: Channel, control: ControlFrame) -> bint:
+    """Returns False if the WANT has to wait."""
     op = cast(pointer[Op], slot_holder(address(channel.sending.rndv_sends), control.slot))
     if op == NULL or op.send.id != control.id:
-        control.kind = 0
-        return
+        return True
     record: pointer[DeviceAllocation] = NULL
     if op.send.map_size:
         record = source_map.record_in(
@@ -93,10 +143,10 @@ def write_handle(channel: Channel) -> cython.void:
         )
     if record == NULL or record.handle_size:
         fail(channel, MALFORMED, b"a request for a descriptor that there is not")
-        return
+        return True
     frame = channel.link.reserve(MESSAGES, sizeof(ControlFrame))
     if frame == NULL:
-        return
+        return False
     fd: cython.int = -1
     device_copier = device_copier_of(channel, record.device_id.index)
     outcome = cast(DeviceCopier, device_copier).engine.export_descriptor(
@@ -107,11 +157,12 @@ def write_handle(channel: Channel) -> cython.void:
         passed = channel.link.pass_descriptor(fd)
         close(fd)
         if not passed:
-            return
+            return False
     control.kind = wire.HANDLE
-    memcpy(frame, control, sizeof(ControlFrame))
+    memcpy(frame, address(control), sizeof(ControlFrame))
     channel.link.commit(MESSAGES, sizeof(ControlFrame))
-    channel.urgent, control.kind = True, 0
+    channel.urgent = True
+    return True
 
 
 def stage(channel: Channel, op: pointer[Op], size: uint64_t) -> bint:

@@ -2,28 +2,17 @@
 
 An extent that can be mapped onto the target's device is copied from that mapping, or through the
 sender's staging buffer. An extent with a host target is also copied from a mapping, if this process
-already uses the sender's device. The sender is asked to stream the rest. `device_export` has the
-sender's bookkeeping.
+already uses the sender's device. The sender is asked to stream the rest. `device_import` makes the
+mappings, and `device_export` has the sender's bookkeeping.
 """
 
 import cython
-from cython import NULL, address, bint, cast, p_char, p_const_char, p_int, p_void, pointer, sizeof
-from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy
-from cython.cimports.pinwire._devices.engine import (
-    IS_MAPPED,
-    MAX_HANDLE_BYTES,
-    NO_DEVICE_MEMORY,
-    Engine,
-)
-from cython.cimports.pinwire._linux import fork
-from cython.cimports.pinwire._linux.atomics import barrier, lock, unlock
-from cython.cimports.pinwire._linux.syscalls import now
+from cython import NULL, address, bint, cast, p_char, p_const_char, pointer, sizeof
+from cython.cimports.libc.stdint import UINT64_MAX, int64_t, uint64_t
+from cython.cimports.pinwire._devices.engine import MAX_HANDLE_BYTES
+from cython.cimports.pinwire._linux.atomics import lock, unlock
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import Cursor, Piece
-from cython.cimports.pinwire._memory.cache import mappings
-from cython.cimports.pinwire._memory.cache.mappings import Key, Mapping, Opener
 from cython.cimports.pinwire._memory.device.copiers import (
     MAX_DEVICES,
     MIN_DIRECT,
@@ -34,14 +23,11 @@ from cython.cimports.pinwire._memory.device.copiers import (
 from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import Channel, count_fallback, fail, send_control
 from cython.cimports.pinwire._protocol.op import MALFORMED, OK, PEER_LOST, VIA_BOUNCE, VIA_IPC, Op
-from cython.cimports.pinwire._protocol.rndv import device_export, stream, transfers
+from cython.cimports.pinwire._protocol.rndv import device_export, device_import, stream
 from cython.cimports.pinwire._protocol.rndv.device_ipc import (
-    AWAITED,
     MAX_DOWNLOADED,
-    MAX_MAPPINGS,
     MAX_PARTS,
     MAX_ROWS,
-    SLOW_FAILURE,
     IpcState,
 )
 from cython.cimports.pinwire._protocol.rndv.method import (
@@ -57,7 +43,6 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     Transfer,
     install,
     landed,
-    next_control,
     send_cts,
 )
 from cython.cimports.pinwire._protocol.rndv.source_map import (
@@ -70,7 +55,6 @@ from cython.cimports.pinwire._protocol.rndv.source_map import (
 )
 from cython.cimports.pinwire._protocol.wire import ControlFrame, new_control
 from cython.cimports.pinwire._transport import link
-from cython.cimports.pinwire._util.buffer import extend, free_buffer
 from cython.cimports.pinwire._util.debug import check
 
 
@@ -88,8 +72,7 @@ class DeviceIpc(Method):
         return YES if transfer.op.on_device or may_download(channel, transfer) else NO
 
     def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
-        state = state_of(transfer)
-        state.descriptor, state.downloads = -1, may_download(channel, transfer)
+        state_of(transfer).downloads = may_download(channel, transfer)
         transfer.op.on_device = True
         if not channel.devices.knows_peer:
             channel.devices.knows_peer = True
@@ -98,9 +81,8 @@ class DeviceIpc(Method):
 
     def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
         state = state_of(transfer)
-        return (
-            NO_WORK if transfer.streaming or state.asked or state.descriptor == AWAITED else COPYING
-        )
+        awaits_handle: bint = state.imports.mapped == state.imports.answered < state.imports.asked
+        return NO_WORK if transfer.streaming or state.asked or awaits_handle else COPYING
 
     def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
         """Starts copies and reports their size, or asks the sender to stage or stream bytes."""
@@ -131,19 +113,14 @@ class DeviceIpc(Method):
         return PEER_LOST if channel.link.peer_state() >= link.CLOSED else OK
 
     def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
-        state = state_of(transfer)
-        held = cast(pointer[pointer[Mapping]], state.mappings.data)
-        for index in range(state.mappings.size // sizeof(p_void)):
-            if held[index] != NULL:
-                mappings.release(held[index])
-        free_buffer(address(state.mappings))
-        drop_descriptor(transfer)
+        device_import.release(transfer)
 
     def check_cts(
         self, channel: Channel, op: pointer[Op], cts: pointer[ControlFrame]
     ) -> p_const_char:
         if not channel.remote and not op.on_device:
             return b"a CTS for a method that does not suit the memory"
+        channel.devices.may_be_mapped = not channel.remote
         return Method.check_cts(self, channel, op, cts)
 
     def sends(self, cts: pointer[ControlFrame]) -> bint:
@@ -161,52 +138,6 @@ class DeviceIpc(Method):
         send_control(channel, address(reply))
         op.send.cts.offset += op.send.cts.value
         return SENT_ALL
-
-
-def on_handle(channel: Channel, frame: p_char, size: uint32_t) -> bint:
-    """Handles a HANDLE frame. Returns False if the frame must stay in the lane."""
-    control = cython.declare(ControlFrame)
-    fd: cython.int = -errno.EPROTO
-    if size == sizeof(ControlFrame):
-        memcpy(address(control), frame, sizeof(ControlFrame))
-        barrier()
-        fd = channel.link.next_descriptor() if control.value else -errno.ENOENT
-    if fd == -errno.EPROTO:
-        fail(channel, MALFORMED, b"a handle without its descriptor")
-        return True
-    if fd >= 0:
-        channel.link.take_descriptor()
-    transfer = transfers.find(channel, control.attempt)
-    if (
-        transfer != NULL
-        and transfer.method == wire.DEVICE_IPC
-        and state_of(transfer).descriptor == AWAITED
-    ):
-        state_of(transfer).descriptor = max(fd, -1)
-        if fd < 0:
-            number = extent_at(transfer, address(transfer.remote)).source
-            transfer.peer_map.records[number].handle_size = UNSHARED
-            count_fallback(channel, wire.IPC_FAILED, True)
-    elif fd >= 0:
-        fork.close_tracked(fd)
-    # At the descriptor limit the descriptor stays in the socket. The frame must stay too, or a
-    # later frame would take that descriptor for its own.
-    return fd >= 0 or fd == -errno.ENOENT
-
-
-def on_released(channel: Channel, control: pointer[ControlFrame]) -> cython.void:
-    if channel.devices.device_cache != NULL:
-        for device in range(cast(cython.int, MAX_DEVICES)):
-            if channel.inbound.device_copiers[device] != NULL:
-                mappings.forget(channel.devices.device_cache, device, control.offset, control.value)
-
-
-def end(channel: Channel) -> cython.void:
-    if channel.devices.device_cache != NULL:
-        channel.counters.device_stats = channel.devices.device_cache.stats
-        channel.counters.device_stats.entries = channel.counters.device_stats.bytes = 0
-        mappings.close_cache(channel.devices.device_cache)
-        channel.devices.device_cache = NULL
 
 
 @cython.cfunc
@@ -265,8 +196,10 @@ def take_steps(channel: Channel, transfer: pointer[Transfer]) -> uint64_t:
         channel.inbound.failure = channel.inbound.finish()  # before the sender fills it again
         state.staged = 0
         return size
+    if state.imports.wanted.size:
+        device_import.fetch(channel, transfer)
     for _ in range(MAX_PARTS):
-        if size == left:
+        if size == left or state.imports.wanted.size:
             break
         reach = reach_at(channel, transfer, target, source)
         number = extent_at(transfer, source).source
@@ -276,14 +209,15 @@ def take_steps(channel: Channel, transfer: pointer[Transfer]) -> uint64_t:
         device: cython.int = 0
         if reach != STREAMED:
             device = device_for(channel, target.piece, transfer.peer_map.records + number)
-            base = map_record(channel, transfer, number, device)
-        if state.descriptor == AWAITED:
+            base = device_import.map_extent(channel, transfer, source, device)
+        if state.imports.wanted.size:
+            fetch_descriptors(channel, transfer, left - size)
             break
         if reach == STREAMED:
             ask_for(channel, transfer, reach, UINT64_MAX)
             break
         if base == NULL:
-            continue  # the record now counts as unshared
+            continue
         if reach == STAGED:
             state.staging = base
             ask_for(
@@ -415,94 +349,23 @@ def ask_for(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def map_record(
-    channel: Channel, transfer: pointer[Transfer], number: uint32_t, device: cython.int
-) -> p_char:
-    """Maps an allocation. Returns NULL if that fails, or if its descriptor had to be requested."""
-    state, envelope = state_of(transfer), transfer.envelope
-    record: pointer[DeviceAllocation] = transfer.peer_map.records + number
-    if channel.link.is_self:
-        return cast(p_char, record.base)
-    key = cython.declare(Key)
-    key.device, key.handle_size = device, record.handle_size
-    key.base, key.length, key.generation = record.base, record.length, record.generation
-    memcpy(key.handle, record.handle, MAX_HANDLE_BYTES)
-    if not key.handle_size:
-        memcpy(key.handle, address(state.descriptor), sizeof(cython.int))
-    engine = cast(p_void, cast(DeviceCopier, channel.inbound.device_copiers[key.device]).engine)
-    opener = Opener(open_allocation, close_allocation, engine)
-    if channel.devices.device_cache == NULL:
-        channel.devices.device_cache = mappings.new_cache(
-            MAX_MAPPINGS * channel.settings.keeps_mappings, UINT64_MAX
+def fetch_descriptors(channel: Channel, transfer: pointer[Transfer], left: uint64_t) -> cython.void:
+    """Starts to fetch every descriptor that the last `left` bytes need."""
+    target, source = transfer.op.cursor, transfer.remote
+    while left:
+        reach = reach_at(channel, transfer, address(target), address(source))
+        if reach == MAPPABLE:
+            record = transfer.peer_map.records + extent_at(transfer, address(source)).source
+            if not record.handle_size:
+                device = device_for(channel, target.piece, record)
+                device_import.map_extent(channel, transfer, address(source), device)
+        part: uint64_t = min(
+            layout.left_in_piece(address(target)), layout.left_in_piece(address(source)), left
         )
-    held = cast(pointer[pointer[Mapping]], extend(address(state.mappings), sizeof(p_void)))
-    error: cython.int = errno.ENOMEM
-    misses: uint64_t = 0
-    began: int64_t = now()
-    if held != NULL:
-        held[0] = NULL
-        if channel.devices.device_cache != NULL:
-            misses = channel.devices.device_cache.stats.misses
-            error = mappings.acquire(
-                channel.devices.device_cache, address(key), address(opener), held
-            )
-    drop_descriptor(transfer)
-    control = new_control(wire.OPENED, record.device_id.index, 0, 0)
-    if not error:
-        if channel.devices.device_cache.stats.misses != misses and channel.settings.keeps_mappings:
-            control.offset, control.value = record.base, record.generation
-            send_control(channel, address(control))
-        return held[0].address
-    if error == errno.EAGAIN:
-        # The miss is counted on the retry, when the descriptor has arrived.
-        channel.devices.device_cache.stats.misses = misses
-        state.descriptor = AWAITED
-        control = next_control(channel, transfer, wire.WANT)
-        control.offset = number
-        send_control(channel, address(control))
-    else:
-        record.handle_size = UNSHARED
-        hidden: bint = not cast(DeviceCopier, channel.inbound.device_copiers[device]).sees(
-            address(record.device_id)
-        )
-        count_fallback(channel, wire.IPC_UNSEEN if hidden else wire.IPC_FAILED, True)
-        # ROCm tries for 10 s if it cannot reach the sender, as from another network namespace.
-        will_recur: bint = hidden or now() - began > SLOW_FAILURE
-        is_refusal: bint = error in (errno.EIO, errno.ENOMEM)  # ROCm gives either
-        if will_recur and is_refusal and channel.link.is_rndv_open(envelope.slot, envelope.id):
-            channel.devices.unmappable |= cast(uint64_t, 1) << record.device_id.index % MAX_DEVICES
-    return NULL
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def drop_descriptor(transfer: pointer[Transfer]) -> cython.void:
-    if state_of(transfer).descriptor >= 0:
-        fork.close_tracked(state_of(transfer).descriptor)
-    state_of(transfer).descriptor = -1
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def open_allocation(engine: p_void, key: pointer[Key], addr: pointer[p_char]) -> cython.int:
-    fd: cython.int = -1 if key.handle_size else cast(p_int, key.handle)[0]
-    if fd < 0 and not key.handle_size:
-        return errno.EAGAIN
-    outcome = cast(Engine, engine).open(key.handle, key.handle_size, fd, key.length, addr)
-    if outcome.call == NULL:
-        return 0
-    if outcome.meaning == IS_MAPPED:
-        return mappings.ALREADY_MAPPED
-    return errno.ENOMEM if outcome.meaning == NO_DEVICE_MEMORY else errno.EIO
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def close_allocation(engine: p_void, key: pointer[Key], addr: p_char) -> cython.void:
-    cast(Engine, engine).close(addr, key.length, key.handle_size == 0)
+        layout.skip(address(target), part)
+        layout.skip(address(source), part)
+        left -= part
+    device_import.fetch(channel, transfer)
 
 
 install(DeviceIpc(), wire.DEVICE_IPC, VIA_IPC)

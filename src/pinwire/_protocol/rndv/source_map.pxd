@@ -14,7 +14,8 @@ cdef enum:
     STREAMED
     PRIVATE   # by CMA, at `address`
     LOANED    # at the offset `address` in the loan number `source`
-    MAPPABLE  # at the offset `address` in the allocation of the record number `source`
+    MAPPABLE  # at the offset `address` in the allocation of the record number `source`, and
+              # perhaps in the next records too, if those are the next chunks of its segment
     STAGED    # through the staging buffer of the record number `source`
     MIXED
 
@@ -32,7 +33,7 @@ cdef struct DeviceAllocation:
     uint64_t base
     uint64_t length
     uint64_t generation
-    uint32_t handle_size  # 0 if a descriptor serves instead
+    uint32_t handle_size  # 0 if a descriptor serves instead; `handle` is then a `Chunk`
     uint32_t is_staging
     char handle[<int>MAX_HANDLE_BYTES]
 
@@ -61,6 +62,8 @@ cdef struct SourceMap:
     DeviceAllocation* records
     Piece* pieces  # NULL if there is no source map
     Extent** extents
+    uint32_t* spans  # for each extent on a device, the number of records that it lies in
+    uint32_t record_count
     int reach
 
 cdef bint write(Buffer* header, Piece* pieces, uint64_t count, Sources* sources) noexcept nogil

@@ -3,8 +3,8 @@
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
-from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.array.layout import MAX_AXES, Axis, Piece, overflows
 from cython.cimports.pinwire._memory.host.imported import Bundle, pieces_of
@@ -67,14 +67,18 @@ def write(
 def write_device_piece(
     header: pointer[Buffer], piece: pointer[Piece], sources: pointer[Sources]
 ) -> cython.int:
-    """Writes a piece as one extent per allocation. Returns how many, or 0 if memory runs out."""
-    number = find_record(sources, piece.device, piece.base)
+    """Writes a piece's extents. Returns how many, or 0 if memory runs out.
+
+    A contiguous piece has one for each allocation, and any other has one in all.
+    """
+    number = find_record(sources, piece.device, lowest_of(piece, sources.highest))
     if number < 0:
         return write_unmapped(header, piece, sources)
     record: pointer[DeviceAllocation] = sources.records + number
     base = cast(p_char, record.base)
     if piece.axes != NULL:
-        if record.handle_size != UNSHARED and fits(piece, sources.highest, base, record.length):
+        most: uint64_t = sources.record_count - number
+        if record.handle_size != UNSHARED and span_of(piece, sources.highest, base, record, most):
             return write_extent(header, piece, MAPPABLE, number, base)
         return write_unmapped(header, piece, sources)
     part: Piece = piece[0]
@@ -190,12 +194,13 @@ def read(
     highest = highest_of(index, map_header.index_length)
     if highest < 0:
         return errno.EPROTO
-    pieces = cast(
-        pointer[Piece], extend(memory, map_header.extents * (sizeof(Piece) + sizeof(p_void)))
-    )
+    size_of_each: uint64_t = sizeof(Piece) + sizeof(p_void) + sizeof(uint32_t)
+    pieces = cast(pointer[Piece], extend(memory, map_header.extents * size_of_each))
     if pieces == NULL:
         return errno.ENOMEM
     peer_map.extents = cast(pointer[pointer[Extent]], pieces + map_header.extents)
+    peer_map.spans = cast(pointer[uint32_t], peer_map.extents + map_header.extents)
+    peer_map.record_count = map_header.records
     data = cast(p_char, index + map_header.index_length)
     for number in range(map_header.extents):
         extent = peer_map.extents[number] = cast(pointer[Extent], data)
@@ -211,7 +216,8 @@ def read(
             piece.axes = cast(pointer[Axis], extent + 1)
         if extent.indexed:
             piece.index, piece.indexed = index, extent.indexed - 1
-        if not is_sound(peer_map, map_header, extent, piece, highest, loans):
+        peer_map.spans[number] = check_extent(peer_map, map_header, extent, piece, highest, loans)
+        if not peer_map.spans[number]:
             return errno.EPROTO
         if extent.reach == LOANED:
             piece.base = pieces_of(loans)[extent.source].base + extent.address
@@ -226,31 +232,82 @@ def read(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def is_sound(
+def check_extent(
     peer_map: pointer[SourceMap],
     map_header: pointer[MapHeader],
     extent: pointer[Extent],
     piece: pointer[Piece],
     highest: int64_t,
     loans: pointer[Bundle],
-) -> bint:
-    """Whether the piece makes sense, and stays inside what it is said to lie in."""
+) -> uint32_t:
+    """Returns 0 unless the piece makes sense, and stays inside what it is said to lie in.
+
+    Otherwise it returns the number of allocations that hold it, which on the host is 1.
+    """
     length: uint64_t = INT64_MAX // 2
     if extent.reach == LOANED:
         if loans == NULL or extent.source >= loans.count or pieces_of(loans)[extent.source].ndim:
-            return False
+            return 0
         length = pieces_of(loans)[extent.source].nbytes
-    elif extent.reach > LOANED:
-        if extent.reach > STAGED or extent.source >= map_header.records:
-            return False
-        if extent.reach == MAPPABLE:
-            length = min(length, peer_map.records[extent.source].length)
+    elif extent.reach > STAGED or (extent.reach > LOANED and extent.source >= map_header.records):
+        return 0
     if (
         piece.index != NULL
         and cast(uint64_t, piece.axes[piece.indexed].length) > map_header.index_length
     ):
-        return False
+        return 0
+    if extent.reach == MAPPABLE:
+        most: uint64_t = map_header.records - extent.source
+        return span_of(piece, highest, NULL, peer_map.records + extent.source, most)
     return fits(piece, highest, NULL, length)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def span_of(
+    piece: pointer[Piece],
+    highest: int64_t,
+    first: p_char,
+    records: pointer[DeviceAllocation],
+    most: uint64_t,
+) -> uint32_t:
+    """Returns how many of the records it takes to hold the piece, or 0 if they do not.
+
+    The first record's allocation starts at `first`.
+    """
+    length: uint64_t = 0
+    for number in range(most):
+        if number and not is_next_chunk(records + number - 1, records + number):
+            break
+        length += min(records[number].length, cast(uint64_t, INT64_MAX // 2) - length)
+        if fits(piece, highest, first, length):
+            return number + 1
+    return 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def is_next_chunk(one: pointer[DeviceAllocation], other: pointer[DeviceAllocation]) -> bint:
+    if one.handle_size or other.handle_size or one.device_id.index != other.device_id.index:
+        return False
+    is_adjacent: bint = one.base < one.base + one.length == other.base
+    return is_adjacent and not memcmp(one.handle, other.handle, sizeof(one.handle))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def lowest_of(piece: pointer[Piece], highest: int64_t) -> p_char:
+    """Returns the lowest address of a piece, which has every row up to the highest."""
+    lowest = piece.base
+    for axis in range(0 if piece.axes == NULL else piece.ndim):
+        last: int64_t = piece.axes[axis].length - 1
+        if piece.index != NULL and axis == piece.indexed:
+            last = highest
+        lowest += min(last * piece.axes[axis].stride, 0)
+    return lowest
 
 
 @cython.cfunc
