@@ -7,7 +7,7 @@ PyTorch/XLA is built. `neuron` is a private-use back end under that name, writte
 import numpy as np
 import pytest
 import torch
-from support.peers import PATIENCE
+from support.peers import PATIENCE, unique_address
 
 import pinwire
 
@@ -44,6 +44,11 @@ def start_neuron():
     library.impl("_copy_from", copy, "PrivateUse1")
 
 
+def start(device):
+    torch.set_num_threads(1)
+    {"neuron": start_neuron, "lazy": start_lazy}[device]()
+
+
 @pytest.fixture(params=["neuron", "lazy"])
 def device(request):
     return request.param
@@ -55,8 +60,7 @@ def paired(wire, device):
 
     def paired(test):
         def run():
-            torch.set_num_threads(1)
-            {"neuron": start_neuron, "lazy": start_lazy}[device]()
+            start(device)
             near, far = pinwire.pair()
             with near, far:
                 test(near, far)
@@ -162,3 +166,25 @@ def test_a_window_is_refused_since_a_copy_would_go_stale(paired, device):
     def _(near, far):
         with pytest.raises(pinwire.UnavailableError, match=rf"on {device}.*use tensor\.cpu\(\)"):
             near.expose(values(4).to(device))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_collectives(wire, device, size):
+    address = unique_address()
+
+    def run(rank):
+        start(device)
+        with pinwire.group(address, rank, 2, timeout=PATIENCE) as group:
+            total = values(size, 0) + values(size, 1)
+            own, out = values(size, rank).to(device), torch.zeros_like(total).to(device)
+            assert group.iallreduce(own, out=out).wait(PATIENCE) is out
+            assert out.cpu().equal(total) and own.cpu().equal(values(size, rank))
+            assert group.allgather(own)[1].equal(values(size, 1))
+            group.allreduce({"own": own})
+            assert own.cpu().equal(total)
+            weight = torch.nn.Parameter(values(size, 5 + rank).to(device))
+            group.broadcast_into(weight, root=1)
+            assert weight.detach().cpu().equal(values(size, 6))
+
+    for child in [wire.fork(run, rank) for rank in range(2)]:
+        child.finish()

@@ -35,6 +35,7 @@ cdef class Operands:
     cdef object first, second  # keep the memory of the first two arrays alive
     cdef list holders          # and that of the rest
     cdef list tensors, stand_ins
+    cdef object host_copies    # see host_copies.py; None unless a tensor needs one
 
     cdef int add_array(self, object value, int use, View* view, str name) except -1
     cdef int add_structure(self, object value, int use, Signature* whole, str name) except -1
@@ -43,6 +44,7 @@ cdef class Operands:
     cdef void clear(self) noexcept
 
     cdef bint add(self, object value, int use, View* view) except -1
+    cdef object host_copy(self, object tensor, int number, int use)
     cdef int walk(self, object value, int use, Signature* whole, list keys) except -1
     cdef int choose_type(self, View* view, bytes text) except -1
     cdef StandIn stage(self, int number, object dtype, object wide)

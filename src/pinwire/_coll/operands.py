@@ -48,6 +48,7 @@ from pinwire._codec import key_path
 from pinwire._codec.values import classes
 from pinwire._coll import names
 from pinwire._memory.array import dtypes, frameworks, gaps
+from pinwire._memory.device.host_copies import HostCopies
 from pinwire._util.interrupts import reraise_interrupt
 from pinwire.errors import LimitError
 
@@ -139,7 +140,10 @@ class Operands:
         extend_or_raise(address(self.operands), sizeof(Operand))
         self.signatures.size = number * sizeof(Signature)
         extend_or_raise(address(self.signatures), sizeof(Signature))
-        holder = inspection.inspect(value, view, use & WRITTEN)
+        try:
+            holder = inspection.inspect(value, view, use & WRITTEN)
+        except frameworks.OpaqueTensorError:
+            holder = inspection.inspect(self.host_copy(value, number, use), view, use & WRITTEN)
         if holder is None:
             return False
         piece_at(self, number)[0], self.count = view.piece, number + 1
@@ -171,6 +175,14 @@ class Operands:
         if use & WRITTEN and text is not None and gaps.may_be_foreign(value):
             self.stage(number, None, None).gapped = value
         return True
+
+    def host_copy(self, tensor: object, number: cython.int, use: cython.int) -> object:
+        """Returns a copy on the host of a tensor whose memory only PyTorch can reach."""
+        if self.host_copies is None:
+            self.host_copies = HostCopies()
+            self.stand_ins = self.stand_ins or []  # so that `write_back` is called
+        host = self.host_copies.add(tensor, number, use & WRITTEN != 0)
+        return host.copy_(tensor.detach().cpu()) if use & READ and use & WRITTEN else host
 
     def choose_type(self, view: pointer[View], text: bytes | None) -> cython.int:
         """Finds the kernel for the latest array, and checks that the operation suits its dtype."""
@@ -270,6 +282,8 @@ class Operands:
             for stand_in in self.stand_ins or ():
                 if stand_in.use & WRITTEN and (stand_in.may_overlap or not only_checks):
                     stand_in.write_back(only_checks)
+        if self.host_copies is not None:
+            self.host_copies.fill(None)
         return 0
 
     def clear(self) -> cython.void:
@@ -278,7 +292,7 @@ class Operands:
                 free(piece_at(self, number).axes)
         # Even storing None costs a few nanoseconds, and most calls have one or two plain arrays.
         if self.count > 2 or self.tensors is not None or self.stand_ins is not None:
-            self.holders = self.tensors = self.stand_ins = None
+            self.holders = self.tensors = self.stand_ins = self.host_copies = None
         if self.count > 1:
             self.second = None
         self.first, self.count = None, 0

@@ -58,9 +58,9 @@ def at_each_call(device, address, one_round):
             return operation()
         except pinwire.PinwireError as error:
             # A signal reports the failure of its copy.
-            assert re.sub("signal_(wait|store).*", "amd_memory_async", driver.failed()) in str(
-                error
-            )
+            assert re.sub(
+                "(amd_)?signal_(wait|store).*", "amd_memory_async", driver.failed()
+            ) in str(error)
         finally:
             failed.append(driver.failed())
             driver.fail(None, 0, 0)

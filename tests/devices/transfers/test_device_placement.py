@@ -264,6 +264,22 @@ def test_idle_memory_is_bounded_and_goes_with_the_last_connection(duet, device):
 
 
 @on_doubles
+@pytest.mark.parametrize("device", GPUS)
+def test_arrays_of_changing_sizes_reuse_their_memory(duet, device):
+    sizes = [20 * MIB + 5000 + 4096 * turn for turn in range(10)]
+    calls = "cuMemAlloc_v2", "hsa_amd_memory_pool_allocate"
+
+    def receiver(conn):
+        conn.recv(device=device)
+        with gear.counting(*calls, device=device) as counts:
+            for size in sizes[1:]:
+                assert conn.recv(device=device).nbytes == size
+        assert counts == [0, 0]
+
+    duet(sends("cpu", *sizes), receiver)
+
+
+@on_doubles
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_a_full_device_gives_up_idle_memory_and_then_keeps_the_message(duet, device):
     def receiver(conn):

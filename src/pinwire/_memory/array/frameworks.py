@@ -81,8 +81,8 @@ def explain_tensor(tensor: Any) -> Exception:
     is_dense = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
     if is_dense and not (quantized or tensor.is_cpu or tensor.is_cuda):
         return OpaqueTensorError(
-            f"pinwire has no back end for PyTorch's tensors on {tensor.device}. Only a "
-            "connection's sends and receives take them, through the host; here use tensor.cpu()"
+            f"pinwire has no back end for PyTorch's tensors on {tensor.device}. Only sends, "
+            "receives and collectives take them, through the host; here use tensor.cpu()"
         )
     kind = "nested" if tensor.is_nested else "quantized" if quantized else tensor.layout
     return TypeError(f"a {kind} tensor")

@@ -11,7 +11,7 @@ from pinwire._util.interrupts import suppress
 
 
 class HostCopies:
-    """The tensors on the host that stand in for those of one message or target."""
+    """The tensors on the host that stand in for those of one message, target or collective."""
 
     def __init__(self) -> None:
         self._by_view: dict[object, Any] = {}
@@ -33,10 +33,10 @@ class HostCopies:
         # Such a device's strides can be nominal, so an equal key is only a hint of a tie.
         return first if first is host or _bytes_of(first).equal(_bytes_of(host)) else host
 
-    def fill(self, sizes: list[int]) -> None:
-        """Copies the stand-ins to their tensors. `sizes` has the bytes that each entry received."""
+    def fill(self, sizes: list[int] | None) -> None:
+        """Copies the stand-ins to their tensors. `sizes` may give the bytes that each received."""
         for number, (tensor, received) in self._targets.items():
-            host, nbytes = received, sizes[number]
+            host, nbytes = received, received.nbytes if sizes is None else sizes[number]
             with sys.modules["torch"].inference_mode(tensor.is_inference()):
                 if nbytes < host.nbytes:  # the rest of a partial receive's target stays as it is
                     host = _empty_like(tensor).copy_(tensor.cpu())
