@@ -90,7 +90,7 @@ def test_rows_of_a_pool_that_spans_chunks_are_read_directly(duet, step):
     duet(owner, reader)
 
 
-@pytest.mark.parametrize("spare", [None, 8])
+@pytest.mark.parametrize("spare", [None, pytest.param(4, marks=on_doubles)])
 def test_more_chunks_than_descriptors_at_a_time(duet, spare):
     need(GPU)
     count = 100
@@ -107,13 +107,15 @@ def test_more_chunks_than_descriptors_at_a_time(duet, spare):
     def receiver(conn):
         receive(conn, pattern(MIB))
         target, before = pinwire.empty((count, 1000), "u1", device=GPU), descriptors().total()
+        bystander = conn.irecv(5)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         if spare:
-            highest = max(map(int, os.listdir("/proc/self/fd")))
-            resource.setrlimit(resource.RLIMIT_NOFILE, (highest + spare, limits[1]))
-        path = conn.recv_into(target, timeout=PATIENCE).path
+            free = sorted(set(range(1000)) - set(map(int, os.listdir("/proc/self/fd"))))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (free[spare], limits[1]))
+        path = conn.recv_into(target, 0, timeout=PATIENCE).path
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert spare or path == "device-ipc"
+        assert not bystander.done() and bystander.cancel()
         assert holds(target, np.stack([pattern(1000, number) for number in range(count)]))
         assert gear.ON_HARDWARE or descriptors().total() <= before
         meet(conn)
