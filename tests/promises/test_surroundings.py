@@ -59,6 +59,7 @@ def test_a_python_without_memfd_create_works():
         near, far = pinwire.pair()
         near.send(pinwire.empty(4), copy=False)
         assert far.recv().shape == (4,)
+        pinwire.listen("tcp://127.0.0.1:0", authkey="key", transport="fabric").close()
         """
     )
 

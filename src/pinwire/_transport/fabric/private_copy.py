@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pinwire._linux import memfd
 from pinwire.errors import UnavailableError
 
 RDMACM = b"librdmacm.so.1\0"
@@ -42,7 +43,7 @@ def paths(libfabric: str, librdmacm: str | None) -> Iterator[list[str]]:
             images = [bytearray(Path(librdmacm).read_bytes()), *images]
             images = [image.replace(RDMACM, name) for image in images]
         for image in images:
-            descriptors.append(os.memfd_create("pinwire-libfabric"))
+            descriptors.append(memfd.create("pinwire-libfabric", len(image)))
             with open(descriptors[-1], "wb", closefd=False) as file:
                 file.write(image)
         # The loader returns the library that it has if it has seen a path before, so each differs.
