@@ -7,6 +7,8 @@ word for what came of the input, and raises only if pinwire did something that i
 import logging
 import sys
 
+from support import missing_calls
+
 TARGETS = ("handshake", "frames", "stream", "structures", "keys", "settings")
 
 
@@ -14,3 +16,4 @@ def prepare_process():
     # A damaged table may name these, and importing one would look like a hang.
     sys.modules["jax"] = sys.modules["torch"] = None
     logging.disable()
+    missing_calls.fill_in()

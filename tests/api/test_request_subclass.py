@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 import pytest
 from support.loops import on_both_loops, started
-from support.peers import PATIENCE, in_thread
+from support.peers import PATIENCE, eventually, in_thread
 
 import pinwire
 from pinwire._api.aio import reactor
@@ -44,8 +44,8 @@ class Plain(pinwire.Request):
 def test_wait_sleeps_on_its_source(wire, cleanup):
     request, idle = Plain(Source(cleanup)), wire.pair()[0].irecv()
     assert pinwire.wait([idle, request], 0.01) == []
-    assert any(request.source.fd in known for known in watched_descriptors())
     waiter = in_thread(pinwire.wait, [idle, request])
+    assert eventually(lambda: any(request.source.fd in known for known in watched_descriptors()))
     time.sleep(0.01)
     request.finish(5)
     assert waiter.result(PATIENCE) == [request]

@@ -26,8 +26,10 @@ def test_libraries_are_imported_only_by_what_needs_them():
         assert not {"click", "rich"} & set(sys.modules)
         from pinwire.cli import main
         from pinwire.cli.info import software
-        assert software.frameworks().facts["torch"]
+        version = software.frameworks().facts["torch"]
         assert not {"torch", "jax", "matplotlib"} & set(sys.modules)
+        import torch
+        assert torch.__version__.startswith(version)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -38,6 +38,10 @@ class Proxy:
         self._thread.start()
         cleanup.callback(self._stop)
 
+    def flip_after(self, size):
+        """Changes the byte that the client sends after that many more."""
+        self._flips["up"] = len(self.seen["up"]) + size
+
     def hold(self):
         """From now on, what the client sends goes no further."""
         self._held_from = len(self.seen["up"])

@@ -32,6 +32,8 @@ def exactly(value):
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.names:  # the padding between fields means nothing
             content = [exactly(value[name]) for name in value.dtype.names]
+        elif value.dtype.char in "gG" and isinstance(value, np.generic):
+            content = repr(value)  # NumPy leaves the padding of such a scalar uninitialised
         else:
             content = value.tobytes()
         return type(value), value.dtype, value.shape, content

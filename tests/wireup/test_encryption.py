@@ -105,6 +105,12 @@ def test_a_certificate_is_no_substitute_for_the_key(cleanup, wire):
         connecting.result(PATIENCE)
 
 
+# LD_LIBRARY_PATH cannot hide the library from an interpreter that has an RPATH, as conda's has.
+HIDE_OPENSSL = """
+#include <string.h>
+unsigned la_version(unsigned version) { return version; }
+const char *la_objsearch(const char *name) { return strstr(name, "libssl.so") ? NULL : name; }
+"""
 WITHOUT_OPENSSL = """
 import sys, pinwire
 options = {"authkey": sys.argv[1], "transport": "socket"}
@@ -124,12 +130,13 @@ with pinwire.listen("tcp://127.0.0.1:0", **options) as listener:
 
 
 def test_a_missing_openssl_is_an_error_on_whichever_side_lacks_it(cleanup, wire, tmp_path, caplog):
-    for version in 3, 4:
-        (tmp_path / f"libssl.so.{version}").touch()  # the loader stops at the first of that name
+    hider = tmp_path / "hider.so"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", hider, "-"]
+    subprocess.run(command, input=HIDE_OPENSSL, text=True, check=True)
     listener = wire.listen(encrypt=True)
     process = subprocess.Popen(
         [sys.executable, "-c", WITHOUT_OPENSSL, KEY, listener.address],
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
+        env=os.environ | {"LD_AUDIT": str(hider)},
         stdout=subprocess.PIPE,
         text=True,
     )

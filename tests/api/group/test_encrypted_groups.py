@@ -89,11 +89,13 @@ def test_a_changed_record_breaks_the_group_until_it_shrinks(cleanup, monkeypatch
     def dial_through_proxy(address, options, hello, is_users):
         said = decode_hello(hello)
         if (said.purpose, said.rank) == (mesh.Purpose.DATA, 1) and not proxies:
-            proxies.append(Proxy(ExitStack(), SimpleNamespace(address=address), up=offset))
+            proxies.append(Proxy(ExitStack(), SimpleNamespace(address=address)))
             address = proxies[0].address
         return dial(address, options, hello, is_users)
 
     def check(group):
+        if group.rank == 1:
+            proxies[0].flip_after(offset)  # the handshake's length depends on OpenSSL's version
         with pytest.raises(pinwire.PinwireError) as caught:
             use_collective(group)
             group.barrier()
