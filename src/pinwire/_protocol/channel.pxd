@@ -84,11 +84,11 @@ cdef struct ReceiveSide:
     uint64_t requeued          # how many USER messages were queued behind that order
     Buffer envelopes           # the Envelope in each of the peer's slots
     uint64_t rts_bytes_received
-    List matched               # receives that wait for a Transfer, oldest first
+    List matched               # receives that wait for a RndvTransfer, oldest first
     bint may_start             # one of those receives may have become able to start
     void* transfers            # the Transfers under way, newest first
     void* spare_transfer
-    void* granted              # the Transfer that holds the link's only put grant, or NULL
+    void* granted              # the RndvTransfer that holds the link's only put grant, or NULL
     uint32_t last_attempt
     uint32_t passes            # counts the passes over `transfers`
     int cma_obstacle

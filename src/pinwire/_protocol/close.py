@@ -10,7 +10,7 @@ from cython.cimports.pinwire._protocol import cancel, match, rma, wire
 from cython.cimports.pinwire._protocol.channel import Channel, unlock_channel
 from cython.cimports.pinwire._protocol.op import CLOSED_HERE, Envelope, Op
 from cython.cimports.pinwire._protocol.progress import channel_set, engine, wait
-from cython.cimports.pinwire._protocol.rndv.method import Transfer
+from cython.cimports.pinwire._protocol.rndv.method import RndvTransfer
 from cython.cimports.pinwire._transport import link
 from cython.cimports.pinwire._util.buffer import free_buffer
 from cython.cimports.pinwire._util.debug import check
@@ -93,7 +93,7 @@ def shut(channel: Channel, complete: bint) -> cython.void:
     )
     if channel.receiving.spare_transfer != NULL:
         free_buffer(
-            address(cast(pointer[Transfer], channel.receiving.spare_transfer).remote_pieces)
+            address(cast(pointer[RndvTransfer], channel.receiving.spare_transfer).remote_pieces)
         )
         free(channel.receiving.spare_transfer)
         channel.receiving.spare_transfer = NULL

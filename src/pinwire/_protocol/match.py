@@ -44,7 +44,7 @@ from cython.cimports.pinwire._protocol.op import (
     Op,
 )
 from cython.cimports.pinwire._protocol.rndv import transfers
-from cython.cimports.pinwire._protocol.rndv.method import Transfer
+from cython.cimports.pinwire._protocol.rndv.method import RndvTransfer
 from cython.cimports.pinwire._protocol.wire import new_control, space_has
 from cython.cimports.pinwire._transport import link
 
@@ -181,7 +181,7 @@ def account(channel: Channel, envelope: pointer[Envelope]) -> cython.void:
         if envelope.next_held != NULL:
             credit.unhold(channel, envelope)
         if envelope.transfer != NULL:  # it was being salvaged
-            transfers.stop(channel, cast(pointer[Transfer], envelope.transfer))
+            transfers.stop(channel, cast(pointer[RndvTransfer], envelope.transfer))
     credit.return_credit(channel, envelope.cost)
     envelope.cost = 0
 

@@ -69,7 +69,7 @@ cdef enum:
     NEEDS_DEVICE_MEMORY  # it waits for Python to allocate its target
     DEFERRED_RECEIVE     # it has its message, and waits for its events
     MATCHED              # it has its message, and waits for its turn to move the payload
-    TRANSFERRING         # a Transfer is moving the payload
+    TRANSFERRING         # a RndvTransfer is moving the payload
 
 # Holds a message from its first frame until it is received. The header follows the struct.
 cdef struct Envelope:
@@ -85,7 +85,7 @@ cdef struct Envelope:
     uint64_t capacity    # bytes allocated after the struct
     char* data           # the payload, if it is stored on this side
     Op* op               # the receive that is bound to it
-    void* transfer       # the Transfer that is moving its payload, or NULL
+    void* transfer       # the RndvTransfer that is moving its payload, or NULL
     uint64_t cost        # credit that the sender gets back
     uint64_t address
     uint64_t runs

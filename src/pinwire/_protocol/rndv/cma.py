@@ -37,8 +37,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     STEP,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     fall_back,
     install,
     landed,
@@ -58,7 +58,7 @@ from cython.cimports.posix.uio import iovec
 @cython.final
 @cython.cclass
 class CmaGet(Method):
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         if transfer.source == SOURCE_SHARED:
             return NO
         if transfer.cma == wire.CMA_GET:
@@ -70,7 +70,7 @@ class CmaGet(Method):
         is_covered: bint = transfer.op.nbytes >= MIN_LARGE and not channel.receiving.cannot_split
         return NO if is_covered else IF_FASTEST
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         if transfer.cma_obstacle:
             return fall_back(transfer.cma_obstacle)
         error = locate_source(channel, transfer)
@@ -78,7 +78,7 @@ class CmaGet(Method):
             on_error(channel, transfer, -error) if error else Method.start(self, channel, transfer)
         )
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
         pulled = pull(channel, address(transfer.op.cursor), address(transfer.remote), size)
         return on_error(channel, transfer, -pulled) if pulled < 0 else landed(pulled)
@@ -86,16 +86,16 @@ class CmaGet(Method):
 
 @cython.cclass
 class CmaPut(Method):
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return YES if transfer.cma == wire.CMA_PUT else NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         return fall_back(transfer.cma_obstacle) if transfer.cma_obstacle else landed(0)
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return LIGHT_WORK if channel.receiving.granted == NULL else NO_WORK
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
         error = grant(channel, transfer, transfer.moved, size)
         if error == -errno.EBUSY:  # a stopped peer is in the middle of an earlier put
@@ -103,7 +103,7 @@ class CmaPut(Method):
         return on_error(channel, transfer, -error) if error else landed(0)
 
     def on_control(
-        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+        self, channel: Channel, transfer: pointer[RndvTransfer], control: pointer[ControlFrame]
     ) -> Step:
         if not end_put(channel, transfer, control):
             return landed(0)
@@ -112,7 +112,7 @@ class CmaPut(Method):
         layout.skip(address(transfer.op.cursor), control.value)
         return landed(control.value)
 
-    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+    def abort(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
         if channel.receiving.granted == transfer:
             channel.link.cma.revoke()
             channel.receiving.granted = NULL
@@ -147,7 +147,7 @@ class CmaPut(Method):
 class CmaSplit(CmaPut):
     """Splits a copy from private memory or, as MAPPED_SPLIT, from shared arrays."""
 
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         is_mapped: bint = self.number == wire.MAPPED_SPLIT
         if is_mapped != (transfer.source == SOURCE_SHARED) or transfer.op.nbytes < MIN_SPLIT:
             return NO
@@ -157,7 +157,7 @@ class CmaSplit(CmaPut):
         has_huge_pages: bint = transfer.op.nbytes // transfer.runs >= MIN_HUGE_ARRAY
         return LIKELY_FASTEST if is_mapped or has_huge_pages else IF_FASTEST
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         error = locate_source(channel, transfer)
         if error:
             return on_error(channel, transfer, -error)
@@ -167,10 +167,10 @@ class CmaSplit(CmaPut):
             send_cts(channel, transfer, wire.GET if self.number == wire.SPLIT else wire.MAPPED, 0)
         return landed(0)
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return NO_WORK if shares_of(transfer).awaited else COPYING
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         pulled = pull_share(channel, transfer)
         if pulled >= 0:
             return landed(pulled)
@@ -180,7 +180,7 @@ class CmaSplit(CmaPut):
         return on_error(channel, transfer, -pulled)
 
     def on_control(
-        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+        self, channel: Channel, transfer: pointer[RndvTransfer], control: pointer[ControlFrame]
     ) -> Step:
         shares = shares_of(transfer)
         if not end_put(channel, transfer, control):
@@ -212,7 +212,7 @@ def wanted(channel: Channel, flags: cython.int) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def shares_of(transfer: pointer[Transfer]) -> pointer[Shares]:
+def shares_of(transfer: pointer[RndvTransfer]) -> pointer[Shares]:
     check(sizeof(Shares) <= sizeof(transfer.scratch), "a method's state fits its room")
     return cast(pointer[Shares], transfer.scratch)
 
@@ -220,7 +220,7 @@ def shares_of(transfer: pointer[Transfer]) -> pointer[Shares]:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def on_error(channel: Channel, transfer: pointer[Transfer], code: int64_t) -> Step:
+def on_error(channel: Channel, transfer: pointer[RndvTransfer], code: int64_t) -> Step:
     is_open = channel.link.is_rndv_open(transfer.envelope.slot, transfer.envelope.id)
     if not is_open or channel.link.peer_state() >= link.CLOSED:
         return fall_back(wire.NO_FALLBACK)  # the sender's array is gone, so CMA is not at fault
@@ -237,7 +237,7 @@ def on_error(channel: Channel, transfer: pointer[Transfer], code: int64_t) -> St
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def locate_source(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
+def locate_source(channel: Channel, transfer: pointer[RndvTransfer]) -> int64_t:
     """Builds pieces from the sender's runs. If there are several, it reads their list by CMA."""
     if transfer.peer_map.pieces != NULL or transfer.source == SOURCE_SHARED:
         return 0
@@ -288,7 +288,7 @@ def pull(
 @cython.nogil
 @cython.exceptval(check=False)
 def grant(
-    channel: Channel, transfer: pointer[Transfer], offset: uint64_t, size: uint64_t
+    channel: Channel, transfer: pointer[RndvTransfer], offset: uint64_t, size: uint64_t
 ) -> cython.int:
     """Asks the sender to write at most `size` bytes at the cursor. A failure is -errno."""
     runs = cython.declare(iovec[MAX_RUNS])
@@ -306,7 +306,9 @@ def grant(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def end_put(channel: Channel, transfer: pointer[Transfer], pushed: pointer[ControlFrame]) -> bint:
+def end_put(
+    channel: Channel, transfer: pointer[RndvTransfer], pushed: pointer[ControlFrame]
+) -> bint:
     """Takes the grant back. False if the frame does not answer it."""
     if channel.receiving.granted != transfer:
         return False
@@ -321,7 +323,7 @@ def end_put(channel: Channel, transfer: pointer[Transfer], pushed: pointer[Contr
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def share_of(channel: Channel, transfer: pointer[Transfer]) -> cython.p_int:
+def share_of(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.p_int:
     """Returns the 64ths of a split that the sender writes, which start as a half."""
     timings = tuner.timings_of(address(channel.tuner), transfer.tuner_key)
     timings.share = timings.share or 32
@@ -331,7 +333,9 @@ def share_of(channel: Channel, transfer: pointer[Transfer]) -> cython.p_int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def balance(channel: Channel, transfer: pointer[Transfer], sender_was_late: bint) -> cython.void:
+def balance(
+    channel: Channel, transfer: pointer[RndvTransfer], sender_was_late: bint
+) -> cython.void:
     """Moves a little of the next split's work to the side that has finished first."""
     share = share_of(channel, transfer)
     share[0] = max(share[0] - 1, 8) if sender_was_late else min(share[0] + 1, 48)
@@ -340,7 +344,7 @@ def balance(channel: Channel, transfer: pointer[Transfer], sender_was_late: bint
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def deal(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+def deal(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
     """Gives the sender its next share, if it has written the last."""
     shares = shares_of(transfer)
     size: uint64_t = (transfer.op.nbytes - shares.dealt) // 64 * share_of(channel, transfer)[0]
@@ -365,7 +369,7 @@ def deal(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def pull_share(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
+def pull_share(channel: Channel, transfer: pointer[RndvTransfer]) -> int64_t:
     """Does the receiver's next read in a split. Returns the bytes read, perhaps 0, or -errno."""
     shares = shares_of(transfer)
     size: uint64_t = transfer.op.nbytes - shares.dealt
@@ -392,7 +396,7 @@ def pull_share(channel: Channel, transfer: pointer[Transfer]) -> int64_t:
 @cython.exceptval(check=False)
 def read(
     channel: Channel,
-    transfer: pointer[Transfer],
+    transfer: pointer[RndvTransfer],
     target: pointer[Cursor],
     source: pointer[Cursor],
     size: uint64_t,

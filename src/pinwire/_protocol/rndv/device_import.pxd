@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._memory.array.layout cimport Cursor
 from pinwire._protocol.channel cimport Channel
-from pinwire._protocol.rndv.method cimport Transfer
+from pinwire._protocol.rndv.method cimport RndvTransfer
 from pinwire._protocol.wire cimport ControlFrame
 from pinwire._util.buffer cimport Buffer
 
@@ -34,9 +34,11 @@ cdef struct DeviceImports:
     Buffer wanted    # the descriptors to fetch, of which the first so many have been:
     uint32_t asked, answered, mapped
 
-cdef char* map_extent(Channel channel, Transfer* transfer, Cursor* source, int device) noexcept nogil
-cdef void fetch(Channel channel, Transfer* transfer) noexcept nogil
-cdef void release(Transfer* transfer) noexcept nogil
+cdef char* map_extent(
+    Channel channel, RndvTransfer* transfer, Cursor* source, int device
+) noexcept nogil
+cdef void fetch(Channel channel, RndvTransfer* transfer) noexcept nogil
+cdef void release(RndvTransfer* transfer) noexcept nogil
 cdef int on_handle(Channel channel, char* frame, uint32_t size) noexcept nogil
 cdef void on_released(Channel channel, ControlFrame* control) noexcept nogil
 cdef void on_unmap(Channel channel, ControlFrame* control) noexcept nogil

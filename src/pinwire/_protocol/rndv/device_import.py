@@ -33,14 +33,14 @@ from cython.cimports.pinwire._protocol.rndv.device_import import (
     Imported,
     Wanted,
 )
-from cython.cimports.pinwire._protocol.rndv.method import Transfer, next_control
+from cython.cimports.pinwire._protocol.rndv.method import RndvTransfer, next_control
 from cython.cimports.pinwire._protocol.rndv.source_map import UNSHARED, DeviceAllocation
 from cython.cimports.pinwire._protocol.wire import MAX_WANTED, ControlFrame, new_control
 from cython.cimports.pinwire._util.buffer import extend, free_buffer
 
 
 def map_extent(
-    channel: Channel, transfer: pointer[Transfer], source: pointer[Cursor], device: cython.int
+    channel: Channel, transfer: pointer[RndvTransfer], source: pointer[Cursor], device: cython.int
 ) -> p_char:
     """Maps the allocations of the cursor's extent, and returns the address of the first.
 
@@ -81,7 +81,7 @@ def map_extent(
     return NULL
 
 
-def fetch(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+def fetch(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
     """Maps the allocations whose descriptors have come, and asks for more."""
     imports = imports_of(transfer)
     wanted = cast(pointer[Wanted], imports.wanted.data)
@@ -108,7 +108,7 @@ def fetch(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
         imports.asked += 1
 
 
-def release(transfer: pointer[Transfer]) -> cython.void:
+def release(transfer: pointer[RndvTransfer]) -> cython.void:
     """Lets go of a transfer's mappings and descriptors. Its copies have finished."""
     imports = imports_of(transfer)
     held = cast(pointer[pointer[Mapping]], imports.held.data)
@@ -190,7 +190,7 @@ def end(channel: Channel) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def imports_of(transfer: pointer[Transfer]) -> pointer[DeviceImports]:
+def imports_of(transfer: pointer[RndvTransfer]) -> pointer[DeviceImports]:
     return cast(pointer[DeviceImports], transfer.scratch)
 
 
@@ -206,7 +206,7 @@ def give_up(channel: Channel, record: pointer[DeviceAllocation]) -> cython.void:
 @cython.nogil
 @cython.exceptval(check=False)
 def map_record(
-    channel: Channel, transfer: pointer[Transfer], number: uint32_t, device: cython.int
+    channel: Channel, transfer: pointer[RndvTransfer], number: uint32_t, device: cython.int
 ) -> p_char:
     """Returns an allocation's mapping, or NULL if it is unshared or waits for its descriptor."""
     imports, record = imports_of(transfer), transfer.peer_map.records + number
@@ -231,7 +231,7 @@ def map_record(
 @cython.exceptval(check=False)
 def open_record(
     channel: Channel,
-    transfer: pointer[Transfer],
+    transfer: pointer[RndvTransfer],
     number: uint32_t,
     device: cython.int,
     fd: cython.int,

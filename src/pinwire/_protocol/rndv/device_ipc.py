@@ -39,8 +39,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     SOURCE_DEVICE,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     install,
     landed,
     send_cts,
@@ -61,7 +61,7 @@ from cython.cimports.pinwire._util.debug import check
 @cython.final
 @cython.cclass
 class DeviceIpc(Method):
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         if transfer.source != SOURCE_DEVICE:
             return NO
         other = transfer.next
@@ -71,7 +71,7 @@ class DeviceIpc(Method):
             other = other.next
         return YES if transfer.op.on_device or may_download(channel, transfer) else NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         state_of(transfer).downloads = may_download(channel, transfer)
         transfer.op.on_device = True
         if not channel.devices.knows_peer:
@@ -79,12 +79,12 @@ class DeviceIpc(Method):
             channel.link.read_socket()  # which finds out whether the peer is this process
         return Method.start(self, channel, transfer)
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         state = state_of(transfer)
         awaits_handle: bint = state.imports.mapped == state.imports.answered < state.imports.asked
         return NO_WORK if transfer.streaming or state.asked or awaits_handle else COPYING
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         """Starts copies and reports their size, or asks the sender to stage or stream bytes."""
         if not channel.link.is_self:
             return landed(take_steps(channel, transfer))
@@ -97,7 +97,7 @@ class DeviceIpc(Method):
         return landed(size)
 
     def on_control(
-        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+        self, channel: Channel, transfer: pointer[RndvTransfer], control: pointer[ControlFrame]
     ) -> Step:
         state = state_of(transfer)
         if state.asked and cast(uint64_t, control.value) != state.asked:
@@ -106,13 +106,13 @@ class DeviceIpc(Method):
             state.staged, state.asked = state.asked, 0
         return landed(0)
 
-    def confirm(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def confirm(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         op = transfer.op
         op.path = VIA_IPC if state_of(transfer).by_ipc > op.nbytes // 2 else VIA_BOUNCE
         # If the exporter has gone, the bytes copied from its memory cannot be trusted.
         return PEER_LOST if channel.link.peer_state() >= link.CLOSED else OK
 
-    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+    def abort(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
         device_import.release(transfer)
 
     def check_cts(
@@ -143,7 +143,7 @@ class DeviceIpc(Method):
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def state_of(transfer: pointer[Transfer]) -> pointer[IpcState]:
+def state_of(transfer: pointer[RndvTransfer]) -> pointer[IpcState]:
     check(sizeof(IpcState) <= sizeof(transfer.scratch), "a method's state fits its room")
     return cast(pointer[IpcState], transfer.scratch)
 
@@ -151,7 +151,7 @@ def state_of(transfer: pointer[Transfer]) -> pointer[IpcState]:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def may_download(channel: Channel, transfer: pointer[Transfer]) -> bint:
+def may_download(channel: Channel, transfer: pointer[RndvTransfer]) -> bint:
     """Whether this side is ready to copy from the sender's device to the host, in long runs."""
     op, peer_map = transfer.op, address(transfer.peer_map)
     if channel.inbound is None:
@@ -180,7 +180,7 @@ def may_download(channel: Channel, transfer: pointer[Transfer]) -> bint:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def take_steps(channel: Channel, transfer: pointer[Transfer]) -> uint64_t:
+def take_steps(channel: Channel, transfer: pointer[RndvTransfer]) -> uint64_t:
     state, target, source = (
         state_of(transfer),
         address(transfer.op.cursor),
@@ -246,7 +246,11 @@ def take_steps(channel: Channel, transfer: pointer[Transfer]) -> uint64_t:
 @cython.nogil
 @cython.exceptval(check=False)
 def copy_from(
-    channel: Channel, transfer: pointer[Transfer], piece: Piece, offset: uint64_t, size: uint64_t
+    channel: Channel,
+    transfer: pointer[RndvTransfer],
+    piece: Piece,
+    offset: uint64_t,
+    size: uint64_t,
 ) -> cython.void:
     source = Cursor(address(piece), address(piece), offset)
     channel.inbound.copy(address(transfer.op.cursor), address(source), size)
@@ -257,7 +261,7 @@ def copy_from(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def extent_at(transfer: pointer[Transfer], source: pointer[Cursor]) -> pointer[Extent]:
+def extent_at(transfer: pointer[RndvTransfer], source: pointer[Cursor]) -> pointer[Extent]:
     return transfer.peer_map.extents[source.piece - transfer.peer_map.pieces]
 
 
@@ -284,7 +288,10 @@ def device_for(
 @cython.nogil
 @cython.exceptval(check=False)
 def reach_at(
-    channel: Channel, transfer: pointer[Transfer], target: pointer[Cursor], source: pointer[Cursor]
+    channel: Channel,
+    transfer: pointer[RndvTransfer],
+    target: pointer[Cursor],
+    source: pointer[Cursor],
 ) -> cython.int:
     layout.left_in_piece(target)
     layout.left_in_piece(source)
@@ -318,7 +325,7 @@ def reach_at(
 @cython.nogil
 @cython.exceptval(check=False)
 def ask_for(
-    channel: Channel, transfer: pointer[Transfer], reach: cython.int, most: uint64_t
+    channel: Channel, transfer: pointer[RndvTransfer], reach: cython.int, most: uint64_t
 ) -> cython.void:
     """Asks the sender to stage or stream the following bytes that have the same `reach`."""
     target, source = transfer.op.cursor, transfer.remote
@@ -349,7 +356,9 @@ def ask_for(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def fetch_descriptors(channel: Channel, transfer: pointer[Transfer], left: uint64_t) -> cython.void:
+def fetch_descriptors(
+    channel: Channel, transfer: pointer[RndvTransfer], left: uint64_t
+) -> cython.void:
     """Starts to fetch every descriptor that the last `left` bytes need."""
     target, source = transfer.op.cursor, transfer.remote
     while left:

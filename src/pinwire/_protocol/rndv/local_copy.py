@@ -13,8 +13,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     STEP,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     install,
     landed,
     remaining,
@@ -25,14 +25,14 @@ from cython.cimports.pinwire._protocol.wire import ControlFrame
 @cython.final
 @cython.cclass
 class LocalCopy(Method):
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return YES if transfer.source == SOURCE_HERE else NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         transfer.op.path = transfer.envelope.path
         return landed(0)
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         op, data = transfer.op, transfer.envelope.data + transfer.moved
         size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
         if op.on_device:  # the message was salvaged after this receive had taken it

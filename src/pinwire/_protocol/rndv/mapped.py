@@ -14,8 +14,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     STEP,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     install,
     landed,
     remaining,
@@ -26,12 +26,12 @@ from cython.cimports.pinwire._protocol.rndv.tuner import MIN_NONTEMPORAL
 @cython.final
 @cython.cclass
 class MappedCopy(Method):
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         if transfer.source != SOURCE_SHARED:
             return NO
         return LIKELY_FASTEST if transfer.is_tuned else YES
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         op, source = transfer.op, address(transfer.remote)
         size: uint64_t = min(remaining(transfer), cast(uint64_t, STEP))
         if op.on_device:

@@ -9,7 +9,7 @@ from pinwire._util.buffer cimport Buffer
 cdef enum:
     STEP = 2 << 20  # the most bytes that are copied while the lock is held once
 
-# Transfer.source: where the payload lies.
+# RndvTransfer.source: where the payload lies.
 cdef enum:
     SOURCE_HERE     # in the envelope
     SOURCE_REMOTE   # on another host
@@ -41,12 +41,12 @@ cdef enum:
 # What a step of the receiver has achieved.
 cdef struct Step:
     uint64_t size    # bytes that have landed
-    bint falls_back  # the rest, from `Transfer.moved` on, is to be streamed
+    bint falls_back  # the rest, from `RndvTransfer.moved` on, is to be streamed
     int reason       # why it falls back, or NO_FALLBACK if that is not to be reported
 
 # The receiver's state for one payload that is moving.
-cdef struct Transfer:
-    Transfer* next
+cdef struct RndvTransfer:
+    RndvTransfer* next
     Op* op
     Envelope* envelope
     int method
@@ -80,15 +80,15 @@ cdef class Method:
     cdef int path
     cdef bint reads_source
 
-    cdef int applies(self, Channel channel, Transfer* transfer) noexcept nogil
-    cdef Step start(self, Channel channel, Transfer* transfer) noexcept nogil
-    cdef int next_work(self, Channel channel, Transfer* transfer) noexcept nogil
-    cdef Step step(self, Channel channel, Transfer* transfer) noexcept nogil
+    cdef int applies(self, Channel channel, RndvTransfer* transfer) noexcept nogil
+    cdef Step start(self, Channel channel, RndvTransfer* transfer) noexcept nogil
+    cdef int next_work(self, Channel channel, RndvTransfer* transfer) noexcept nogil
+    cdef Step step(self, Channel channel, RndvTransfer* transfer) noexcept nogil
     cdef Step on_control(
-        self, Channel channel, Transfer* transfer, ControlFrame* control
+        self, Channel channel, RndvTransfer* transfer, ControlFrame* control
     ) noexcept nogil
-    cdef int confirm(self, Channel channel, Transfer* transfer) noexcept nogil
-    cdef void abort(self, Channel channel, Transfer* transfer) noexcept nogil
+    cdef int confirm(self, Channel channel, RndvTransfer* transfer) noexcept nogil
+    cdef void abort(self, Channel channel, RndvTransfer* transfer) noexcept nogil
 
     cdef const char* check_cts(self, Channel channel, Op* op, ControlFrame* cts) noexcept nogil
     cdef bint sends(self, ControlFrame* cts) noexcept nogil
@@ -97,8 +97,10 @@ cdef class Method:
 cdef void* methods[<int>METHODS]  # each Method, by its number
 
 cdef int install(Method method, int number, int path) except -1
-cdef ControlFrame next_control(Channel channel, Transfer* transfer, int kind) noexcept nogil
-cdef void send_cts(Channel channel, Transfer* transfer, int method, uint64_t size) noexcept nogil
+cdef ControlFrame next_control(Channel channel, RndvTransfer* transfer, int kind) noexcept nogil
+cdef void send_cts(
+    Channel channel, RndvTransfer* transfer, int method, uint64_t size
+) noexcept nogil
 
 
 cdef inline Step landed(uint64_t size) noexcept nogil:
@@ -109,5 +111,5 @@ cdef inline Step fall_back(int reason) noexcept nogil:
     return Step(0, True, reason)
 
 
-cdef inline uint64_t remaining(Transfer* transfer) noexcept nogil:
+cdef inline uint64_t remaining(RndvTransfer* transfer) noexcept nogil:
     return transfer.op.nbytes - transfer.moved

@@ -14,8 +14,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     COPYING,
     NO,
     SENT_ALL,
+    RndvTransfer,
     Step,
-    Transfer,
     landed,
     methods,
 )
@@ -34,34 +34,34 @@ class Method:
 
     # The receiver's side
 
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         """Whether it can move this payload: NO, YES or IF_FASTEST."""
         return NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         """Tells the sender how the payload will move."""
         send_cts(channel, transfer, self.number, 0)
         return landed(0)
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         """What `step` could do now: NO_WORK, LIGHT_WORK or COPYING."""
         return COPYING
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         """Moves at most about STEP bytes. The driver adds them to `transfer.moved`."""
         return landed(0)
 
     def on_control(
-        self, channel: Channel, transfer: pointer[Transfer], control: pointer[ControlFrame]
+        self, channel: Channel, transfer: pointer[RndvTransfer], control: pointer[ControlFrame]
     ) -> Step:
         """Takes the PUSHED frame that answers the latest CTS."""
         return landed(0)
 
-    def confirm(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def confirm(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         """Called after the device copies have ended. Returns OK, or why the bytes are invalid."""
         return OK
 
-    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+    def abort(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
         """Called however the method ends. Afterwards nothing more may land in the target."""
 
     # The sender's side
@@ -93,7 +93,9 @@ def install(method: Method, number: cython.int, path: cython.int) -> cython.int:
     return 0
 
 
-def next_control(channel: Channel, transfer: pointer[Transfer], kind: cython.int) -> ControlFrame:
+def next_control(
+    channel: Channel, transfer: pointer[RndvTransfer], kind: cython.int
+) -> ControlFrame:
     """Begins a new attempt, and returns the frame that is to announce it."""
     channel.receiving.last_attempt += 1
     if channel.receiving.last_attempt == 0:  # it has wrapped, and 0 stands for no attempt
@@ -103,7 +105,7 @@ def next_control(channel: Channel, transfer: pointer[Transfer], kind: cython.int
 
 
 def send_cts(
-    channel: Channel, transfer: pointer[Transfer], method: cython.int, size: uint64_t
+    channel: Channel, transfer: pointer[RndvTransfer], method: cython.int, size: uint64_t
 ) -> cython.void:
     """Asks for the next `size` bytes or, if that is 0, for all the rest."""
     cts = next_control(channel, transfer, wire.CTS)

@@ -21,8 +21,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     SOURCE_REMOTE,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     fall_back,
     install,
     landed,
@@ -47,7 +47,7 @@ class RdmaRead(Method):
     def __init__(self) -> None:
         self.reads_source = True
 
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         op = transfer.op
         if transfer.source != SOURCE_REMOTE or not transfer.envelope.flags & wire.HAS_SOURCE_MAP:
             return NO
@@ -65,7 +65,7 @@ class RdmaRead(Method):
                 return NO
         return YES if pays(channel, op.cursor.first, op.nbytes) else NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         envelope, reads = transfer.envelope, reads_of(transfer)
         epoch = cast(pointer[int64_t], header_of(envelope) + arrays_size(envelope))
         runs, size = cast(pointer[RemoteRun], epoch + 1), envelope.address - sizeof(int64_t)
@@ -80,10 +80,10 @@ class RdmaRead(Method):
             send_cts(channel, transfer, self.number, 0)
         return step
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return LIGHT_WORK
 
-    def step(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def step(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         op, epoch = transfer.op, reads_of(transfer).epoch
         error = post(channel, op, reads_of(transfer))
         pending = channel.link.rdma.count_reads(epoch)
@@ -95,7 +95,7 @@ class RdmaRead(Method):
             transfer.moved = op.nbytes
         return fall_back(wire.NO_FALLBACK)
 
-    def abort(self, channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+    def abort(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
         channel.link.rdma.stop_reading(reads_of(transfer).epoch)
 
     def check_cts(
@@ -157,7 +157,7 @@ def is_sound(sources: pointer[RemoteRun], count: uint64_t, nbytes: uint64_t) -> 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def reads_of(transfer: pointer[Transfer]) -> pointer[ReadState]:
+def reads_of(transfer: pointer[RndvTransfer]) -> pointer[ReadState]:
     return cast(pointer[ReadState], transfer.scratch)
 
 

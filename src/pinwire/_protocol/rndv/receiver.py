@@ -38,8 +38,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     LIGHT_WORK,
     STEP,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     methods,
     remaining,
 )
@@ -83,7 +83,7 @@ def read_stream(channel: Channel, chunks: cython.int) -> cython.void:
         if stream.zcopy_left(channel):
             part = stream.zcopy_left(channel)
             control.offset += control.value - part
-        transfer: pointer[Transfer] = transfers.find(channel, control.attempt)
+        transfer: pointer[RndvTransfer] = transfers.find(channel, control.attempt)
         if transfer != NULL and not transfer.streaming:
             transfer = NULL
         if control.kind != wire.DATA or (
@@ -206,7 +206,9 @@ def start(channel: Channel, op: pointer[Op]) -> cython.void:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def start_method(channel: Channel, transfer: pointer[Transfer], number: cython.int) -> cython.void:
+def start_method(
+    channel: Channel, transfer: pointer[RndvTransfer], number: cython.int
+) -> cython.void:
     transfer.method, transfer.op.path = number, cast(Method, methods[number]).path
     memset(transfer.scratch, 0, sizeof(transfer.scratch))
     follow(channel, transfer, cast(Method, methods[number]).start(channel, transfer))
@@ -240,7 +242,7 @@ def step_each(channel: Channel, work: cython.int) -> bint:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def follow(channel: Channel, transfer: pointer[Transfer], step: Step) -> cython.void:
+def follow(channel: Channel, transfer: pointer[RndvTransfer], step: Step) -> cython.void:
     """Acts on what a method has reported. The transfer may have ended when this returns."""
     if step.falls_back:
         stream_rest(channel, transfer, step.reason)
@@ -251,7 +253,7 @@ def follow(channel: Channel, transfer: pointer[Transfer], step: Step) -> cython.
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def drop_if_withdrawn(channel: Channel, transfer: pointer[Transfer]) -> bint:
+def drop_if_withdrawn(channel: Channel, transfer: pointer[RndvTransfer]) -> bint:
     """Drops a message that its sender has withdrawn, so that no more of it lands."""
     envelope = transfer.envelope
     if not envelope.at_sender or channel.link.is_rndv_open(envelope.slot, envelope.id):
@@ -263,7 +265,9 @@ def drop_if_withdrawn(channel: Channel, transfer: pointer[Transfer]) -> bint:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def stream_rest(channel: Channel, transfer: pointer[Transfer], reason: cython.int) -> cython.void:
+def stream_rest(
+    channel: Channel, transfer: pointer[RndvTransfer], reason: cython.int
+) -> cython.void:
     """Falls back to streaming. With a `reason`, it fails if a strict side chose the method."""
     if drop_if_withdrawn(channel, transfer):
         return
@@ -286,7 +290,7 @@ def stream_rest(channel: Channel, transfer: pointer[Transfer], reason: cython.in
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def advance(channel: Channel, transfer: pointer[Transfer], size: uint64_t) -> cython.void:
+def advance(channel: Channel, transfer: pointer[RndvTransfer], size: uint64_t) -> cython.void:
     check(size <= remaining(transfer), "no more lands than the payload has")
     transfer.moved += size
     if transfer.op.on_device and not check_devices(channel, transfer):
@@ -307,7 +311,7 @@ def advance(channel: Channel, transfer: pointer[Transfer], size: uint64_t) -> cy
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def check_devices(channel: Channel, transfer: pointer[Transfer]) -> bint:
+def check_devices(channel: Channel, transfer: pointer[RndvTransfer]) -> bint:
     """Waits for the device copies once all have started. False if the transfer has ended."""
     op = transfer.op
     if remaining(transfer) and not has_failed(channel.inbound.failure):
@@ -331,7 +335,7 @@ def check_devices(channel: Channel, transfer: pointer[Transfer]) -> bint:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def conclude(channel: Channel, transfer: pointer[Transfer], error: cython.int) -> cython.void:
+def conclude(channel: Channel, transfer: pointer[RndvTransfer], error: cython.int) -> cython.void:
     """Decides the outcome. If the sender withdrew first, the bytes may be torn and are dropped."""
     op, envelope = transfer.op, transfer.envelope
     if transfers.is_salvage(transfer):

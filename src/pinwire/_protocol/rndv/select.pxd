@@ -1,4 +1,4 @@
 from pinwire._protocol.channel cimport Channel
-from pinwire._protocol.rndv.method cimport Transfer
+from pinwire._protocol.rndv.method cimport RndvTransfer
 
-cdef int choose(Channel channel, Transfer* transfer) noexcept nogil
+cdef int choose(Channel channel, RndvTransfer* transfer) noexcept nogil

@@ -21,7 +21,7 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     SOURCE_SHARED,
     YES,
     Method,
-    Transfer,
+    RndvTransfer,
     methods,
 )
 from cython.cimports.pinwire._protocol.wire import METHODS
@@ -52,7 +52,7 @@ for number in range(cast(cython.int, METHODS)):
         )
 
 
-def choose(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+def choose(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
     """Returns the number of the method for a new transfer."""
     transfer.source = find_source(channel, transfer)
     find_cma(channel, transfer)
@@ -76,7 +76,7 @@ def choose(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def find_source(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+def find_source(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
     """Returns where the payload lies, and points `transfer.remote` at it if the RTS allows."""
     envelope = transfer.envelope
     transfer.peer_map.pieces = NULL
@@ -98,7 +98,7 @@ def find_source(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def read_source_map(channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+def read_source_map(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
     envelope = transfer.envelope
     data = header_of(envelope) + arrays_size(envelope)
     loans = envelope.bundle if envelope.flags & wire.LENT else NULL
@@ -121,7 +121,7 @@ def read_source_map(channel: Channel, transfer: pointer[Transfer]) -> cython.int
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def find_cma(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+def find_cma(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
     """Finds whether CMA is wanted for the payload, and whether it could move it."""
     op, envelope, peer_map = transfer.op, transfer.envelope, address(transfer.peer_map)
     transfer.cma, transfer.cma_obstacle, transfer.is_tuned = wire.CMA_OFF, wire.NO_FALLBACK, False

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._protocol.channel cimport Channel
-from pinwire._protocol.rndv.method cimport Method, Transfer
+from pinwire._protocol.rndv.method cimport Method, RndvTransfer
 
 cdef enum:
     MIN_ZCOPY = 32 << 10  # if one call would send fewer bytes than this, they are copied
@@ -12,10 +12,10 @@ cdef class Stream(Method):
     pass
 
 cdef void request(
-    Channel channel, Transfer* transfer, int method, uint64_t size, int reason
+    Channel channel, RndvTransfer* transfer, int method, uint64_t size, int reason
 ) noexcept nogil
 cdef uint64_t take_data(
-    Channel channel, Transfer* transfer, char* frame, uint32_t size
+    Channel channel, RndvTransfer* transfer, char* frame, uint32_t size
 ) noexcept nogil
 
 

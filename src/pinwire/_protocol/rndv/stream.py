@@ -26,8 +26,8 @@ from cython.cimports.pinwire._protocol.rndv.method import (
     SOURCE_SHARED,
     YES,
     Method,
+    RndvTransfer,
     Step,
-    Transfer,
     install,
     landed,
     next_control,
@@ -44,7 +44,7 @@ from cython.cimports.posix.uio import iovec
 class Stream(Method):
     """Streams in one of three variants, which differ in which copy, if any, is non-temporal."""
 
-    def applies(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def applies(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         if transfer.source == SOURCE_SHARED:
             return NO
         if not transfer.is_tuned:
@@ -57,11 +57,11 @@ class Stream(Method):
         # A smaller target could stay in the cache for its reader, a gain that timing misses.
         return LIKELY_FASTEST if nbytes >= MIN_LARGE else NO
 
-    def start(self, channel: Channel, transfer: pointer[Transfer]) -> Step:
+    def start(self, channel: Channel, transfer: pointer[RndvTransfer]) -> Step:
         request(channel, transfer, self.number, 0, transfer.fallback)
         return landed(0)
 
-    def next_work(self, channel: Channel, transfer: pointer[Transfer]) -> cython.int:
+    def next_work(self, channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
         return NO_WORK
 
     def check_cts(
@@ -101,7 +101,7 @@ class Stream(Method):
 
 def request(
     channel: Channel,
-    transfer: pointer[Transfer],
+    transfer: pointer[RndvTransfer],
     method: cython.int,
     size: uint64_t,
     reason: cython.int,
@@ -117,7 +117,7 @@ def request(
 
 
 def take_data(
-    channel: Channel, transfer: pointer[Transfer], frame: p_char, size: uint32_t
+    channel: Channel, transfer: pointer[RndvTransfer], frame: p_char, size: uint32_t
 ) -> uint64_t:
     """Copies a DATA frame to the target, or drops it if `transfer` is NULL. Returns its bytes."""
     op: pointer[Op] = NULL if transfer == NULL else transfer.op

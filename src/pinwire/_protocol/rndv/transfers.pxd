@@ -1,25 +1,25 @@
 from libc.stdint cimport uint32_t
 from pinwire._protocol.channel cimport Channel
 from pinwire._protocol.op cimport Envelope, Op
-from pinwire._protocol.rndv.method cimport Transfer
+from pinwire._protocol.rndv.method cimport RndvTransfer
 
 cdef void enqueue(Channel channel, Op* op) noexcept nogil
-cdef Transfer* create(Channel channel, Op* op) noexcept nogil
-cdef Transfer* find(Channel channel, uint32_t attempt) noexcept nogil
-cdef void stop(Channel channel, Transfer* transfer) noexcept nogil
+cdef RndvTransfer* create(Channel channel, Op* op) noexcept nogil
+cdef RndvTransfer* find(Channel channel, uint32_t attempt) noexcept nogil
+cdef void stop(Channel channel, RndvTransfer* transfer) noexcept nogil
 cdef bint must_go_on(Channel channel, Op* op) noexcept nogil
-cdef void salvage(Channel channel, Transfer* transfer) noexcept nogil
+cdef void salvage(Channel channel, RndvTransfer* transfer) noexcept nogil
 
 
-cdef inline Transfer* newest(Channel channel) noexcept nogil:
-    return <Transfer*>channel.receiving.transfers
+cdef inline RndvTransfer* newest(Channel channel) noexcept nogil:
+    return <RndvTransfer*>channel.receiving.transfers
 
 
-cdef inline Transfer* of(Op* op) noexcept nogil:
+cdef inline RndvTransfer* of(Op* op) noexcept nogil:
     # NULL unless this receive is the one that its message's payload is moving to.
-    cdef Transfer* transfer = <Transfer*>op.recv.envelope.transfer
+    cdef RndvTransfer* transfer = <RndvTransfer*>op.recv.envelope.transfer
     return transfer if transfer != NULL and transfer.op == op else NULL
 
 
-cdef inline bint is_salvage(Transfer* transfer) noexcept nogil:
+cdef inline bint is_salvage(RndvTransfer* transfer) noexcept nogil:
     return transfer.op == &transfer.salvage

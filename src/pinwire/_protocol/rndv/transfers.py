@@ -8,7 +8,7 @@ from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._protocol import match_queue, wire
 from cython.cimports.pinwire._protocol.channel import Channel, begin, finish
 from cython.cimports.pinwire._protocol.op import MATCHED, OK, TRANSFERRING, Op, reset
-from cython.cimports.pinwire._protocol.rndv.method import Method, Transfer, methods
+from cython.cimports.pinwire._protocol.rndv.method import Method, RndvTransfer, methods
 from cython.cimports.pinwire._protocol.rndv.transfers import is_salvage, newest, of
 from cython.cimports.pinwire._protocol.wire import space_has
 from cython.cimports.pinwire._util.buffer import empty_buffer, free_buffer
@@ -22,13 +22,13 @@ def enqueue(channel: Channel, op: pointer[Op]) -> cython.void:
     channel.receiving.may_start = channel.has_work = True
 
 
-def create(channel: Channel, op: pointer[Op]) -> pointer[Transfer]:
+def create(channel: Channel, op: pointer[Op]) -> pointer[RndvTransfer]:
     """Takes a receive out of `matched` and gives it a transfer. NULL if memory runs out."""
     check(op.state == MATCHED and op.recv.envelope.transfer == NULL, "a message has one transfer")
-    transfer = cast(pointer[Transfer], channel.receiving.spare_transfer)
+    transfer = cast(pointer[RndvTransfer], channel.receiving.spare_transfer)
     channel.receiving.spare_transfer = NULL
     if transfer == NULL:
-        transfer = cast(pointer[Transfer], calloc(1, sizeof(Transfer)))
+        transfer = cast(pointer[RndvTransfer], calloc(1, sizeof(RndvTransfer)))
         if transfer == NULL:
             return NULL
     match_queue.remove(address(channel.receiving.matched), address(op.node))
@@ -40,7 +40,7 @@ def create(channel: Channel, op: pointer[Op]) -> pointer[Transfer]:
     return transfer
 
 
-def find(channel: Channel, attempt: uint32_t) -> pointer[Transfer]:
+def find(channel: Channel, attempt: uint32_t) -> pointer[RndvTransfer]:
     """The transfer whose latest attempt this is, or NULL."""
     transfer = newest(channel) if attempt else NULL
     while transfer != NULL and transfer.attempt != attempt:
@@ -48,13 +48,13 @@ def find(channel: Channel, attempt: uint32_t) -> pointer[Transfer]:
     return transfer
 
 
-def stop(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+def stop(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
     """Ends and frees a transfer, whole or not. Afterwards nothing lands in its target."""
     if transfer.op.on_device:
         channel.inbound.finish()
     cast(Method, methods[transfer.method]).abort(channel, transfer)
     check(channel.receiving.granted != transfer, "a method gives up its grant")
-    link = cast(pointer[pointer[Transfer]], address(channel.receiving.transfers))
+    link = cast(pointer[pointer[RndvTransfer]], address(channel.receiving.transfers))
     while link[0] != transfer:
         link = address(link[0].next)
     link[0], transfer.envelope.transfer = transfer.next, NULL
@@ -79,7 +79,7 @@ def must_go_on(channel: Channel, op: pointer[Op]) -> bint:
     return not is_ending and space_has(op.recv.envelope.space, wire.SALVAGED)
 
 
-def salvage(channel: Channel, transfer: pointer[Transfer]) -> cython.void:
+def salvage(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.void:
     """Continues a transfer into `envelope.data`, which already holds the bytes that have landed.
 
     The message goes back to its place meanwhile. A receive that takes it waits for the rest, and
