@@ -53,6 +53,10 @@ cdef extern from "<sched.h>" nogil:
 
 
 cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC, EFD_NONBLOCK
+
+    int eventfd(unsigned int value, int flags)
     int eventfd_write(int fd, uint64_t value)
 
 

@@ -21,7 +21,7 @@ test-fabric: build .venv/test.stamp doubles support $(FABRIC_STAMP) $(FABRIC_ROO
 
 VERBS := tests/transport/fabric/verbs
 VERBS_HEAVY = $(filter tests/conformance/%,$(HEAVY))
-VERBS_TESTS = $(VERBS) $(addprefix tests/transport/fabric/test_fabric_,reads.py neighbours.py) \
+VERBS_TESTS = $(VERBS) $(addprefix tests/transport/fabric/test_fabric_,reads.py neighbours.py descriptors.py) \
 	tests/conformance tests/api/group tests/coll/test_against_numpy.py \
 	$(addprefix --ignore ,$(VERBS_HEAVY))
 VERBS_PYTEST := $(BIN)/pytest --disable-plugin-autoload -p timeout --verbs --timeout 600

@@ -14,7 +14,7 @@ from cython.cimports.pinwire._transport.fabric.cm import getrandom
 from cython.cimports.pinwire._transport.fabric.domain import MAX_NAME, Port
 from cython.cimports.pinwire._transport.fabric.library import QUEUE_DEPTH, Provider
 from cython.cimports.pinwire._transport.fabric.ofi import MrRequest, Signals, fid_mr
-from cython.cimports.pinwire._transport.fabric.workarounds import leaked_sockets
+from cython.cimports.pinwire._transport.fabric.workarounds import leaked_sockets, shared_signal
 from cython.cimports.pinwire._transport.mr_set import Registered
 from cython.cimports.pinwire._util.buffer import free_buffer
 
@@ -119,7 +119,9 @@ class FabricDomain:
         library.enter(address(saved))
         port.failed_call = b"fi_cq_open"
         if beside == NULL:
+            shared_signal.share(self.shared != NULL)
             code = self.open_queue(port)
+            shared_signal.share(False)
         else:
             port.cq = beside.cq
         if not code and self.shared == NULL:

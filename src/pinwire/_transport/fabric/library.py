@@ -20,6 +20,7 @@ from cython.cimports.pinwire._transport.fabric.library import (
     FabricCalls,
 )
 from cython.cimports.pinwire._transport.fabric.ofi import Signals, fi_info
+from cython.cimports.pinwire._transport.fabric.workarounds import shared_signal
 from cython.cimports.posix.dlfcn import RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
 
 from pinwire._linux.fork import PerProcess
@@ -106,6 +107,7 @@ def start(is_private: bint) -> int:
         with private_copy.paths(libfabric, librdmacm) as paths:
             for path in paths:
                 handle = open_library(os.fsencode(path))
+        shared_signal.install(symbol(handle, b"fi_version"))
     slots = cast(pointer[p_void], address(calls))
     for index, call in enumerate(b"version getinfo dupinfo freeinfo fabric strerror".split()):
         slots[cast(cython.int, index)] = symbol(handle, b"fi_" + call)

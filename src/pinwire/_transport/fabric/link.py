@@ -42,10 +42,11 @@ class FabricLink(StreamLink):
         domain = packets.domain
         self.name, self.is_self = "fabric", is_self
         self.registrar = Registrar(domain, options.cache)
-        # In the `net` provider `fi_trywait` does nothing, so its descriptors are edge-triggered.
-        wait_set = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain.choice.name == "net")
+        wait_set = FabricWaitSet(fork.close_on_fork(sock.fileno()), domain)
         try:
             self.open(sock, wait_set.descriptor, options.peer_timeout, options.faults, HEADROOM)
+            self.waker.use_alarm_pool()
+            wait_set.adopt(self.event_fd)
             self.byte_stream = FabricStream(
                 packets, wait_set, dials, options.faults.get("read_err")
             )

@@ -58,7 +58,7 @@ class Reads:
     def open(self) -> bint:
         port = address(self.port)
         if not port.name_size and self.failures < MAX_FAILURES:
-            # A completion queue takes three descriptors on verbs, so there both ports use one.
+            # A completion queue takes a descriptor, so on verbs both ports use one.
             beside = NULL if self.domain.shared == NULL else address(self.packets.port)
             failed: bint = self.domain.open_port(port, self.dials, beside) != 0
             if not failed:

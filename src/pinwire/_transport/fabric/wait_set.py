@@ -1,4 +1,8 @@
-"""One epoll descriptor for all that can wake a link: its socket, completion queues and timer."""
+"""One epoll descriptor for all that can wake a link: its socket, completion queues and timer.
+
+To ring at once, the set asks for room in an eventfd, which always has some. That leaves the timer
+for naps, which are rare on verbs, so there it is open only during one.
+"""
 
 import os
 
@@ -8,7 +12,7 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.pinwire._linux import fork, syscalls
 from cython.cimports.pinwire._linux.syscalls import EPOLL_BATCH
-from cython.cimports.pinwire._transport.fabric.domain import Port
+from cython.cimports.pinwire._transport.fabric.domain import FabricDomain, Port
 from cython.cimports.pinwire._transport.fabric.wait_set import (
     EPOLL_CTL_ADD,
     EPOLL_CTL_DEL,
@@ -26,18 +30,27 @@ from cython.cimports.pinwire._transport.fabric.wait_set import (
 @cython.final
 @cython.cclass
 class FabricWaitSet:
-    def __init__(self, socket: cython.int, by_edge: bint) -> None:
-        self.by_edge = by_edge
+    def __init__(self, socket: cython.int, domain: FabricDomain) -> None:
+        # In the `net` provider `fi_trywait` does nothing, so its descriptors are edge-triggered.
+        self.by_edge = domain.choice.name == "net"
+        self.keeps_timer = not domain.choice.is_connected
         self.socket, self.descriptor, self.timer = socket, -1, -1
         try:
             self.descriptor = kept(syscalls.epoll_create1(syscalls.EPOLL_CLOEXEC))
-            self.timer = kept(new_timer())
-            for fd in (socket, self.timer):
-                if epoll_set(self.descriptor, EPOLL_CTL_ADD, fd, EPOLLIN, fd):
-                    kept(-1)
+            if epoll_set(self.descriptor, EPOLL_CTL_ADD, socket, EPOLLIN, socket):
+                kept(-1)
+            if self.keeps_timer and not self.open_timer():
+                kept(-1)
         except BaseException:
             self.release()
             raise
+
+    def adopt(self, event_fd: cython.int) -> cython.int:
+        """Gives the set an eventfd to ring by. It never reads or writes that."""
+        self.writable = event_fd
+        if epoll_set(self.descriptor, EPOLL_CTL_ADD, event_fd, 0, event_fd):
+            kept(-1)
+        return 0
 
     def release(self) -> cython.void:
         fork.close_tracked(self.descriptor)
@@ -67,9 +80,27 @@ class FabricWaitSet:
 
     def ring_in(self, ns: int64_t) -> cython.void:
         due = syscalls.now() + ns
-        if not self.due or due < self.due:
-            self.due = due
+        if self.rings_now or (self.due and due >= self.due):
+            return
+        self.due = due
+        if ns > 1 and (self.timer >= 0 or self.open_timer()):
+            self.is_timed = True
             set_timer(self.timer, ns)
+        else:  # so a process that is out of descriptors polls
+            self.rings_now = True
+            epoll_set(self.descriptor, EPOLL_CTL_MOD, self.writable, EPOLLOUT, 0)
+
+    def open_timer(self) -> bint:
+        timer = new_timer()
+        if timer < 0:
+            return False
+        if fork.try_close_on_fork(timer) and not epoll_set(
+            self.descriptor, EPOLL_CTL_ADD, timer, EPOLLIN, timer
+        ):
+            self.timer = timer
+            return True
+        fork.close_tracked(timer)
+        return False
 
     def forget_edges(self) -> cython.void:
         ignored = cython.declare(cython.int[EPOLL_BATCH])
@@ -77,9 +108,15 @@ class FabricWaitSet:
             syscalls.epoll_wait(self.descriptor, ignored, 0)
 
     def silence(self) -> cython.void:
-        if self.due:
-            self.due = 0
+        if self.rings_now:
+            epoll_set(self.descriptor, EPOLL_CTL_MOD, self.writable, 0, 0)
+        if self.is_timed and self.keeps_timer:
             set_timer(self.timer, 0)
+        elif self.is_timed:
+            timer, self.timer = self.timer, -1
+            epoll_set(self.descriptor, EPOLL_CTL_DEL, timer, 0, 0)  # a child may hold a copy
+            fork.close_tracked(timer)
+        self.due = self.is_timed = self.rings_now = 0
 
 
 @cython.cfunc

@@ -1,9 +1,14 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._linux.atomics cimport Mutex
 
+cdef enum:
+    NAP_WITHOUT_ALARM = 1000000  # ns
+
 cdef class Waker:
     cdef int descriptor
     cdef int event_fd, alarm
+    cdef bint borrows_alarm  # `alarm` is from the pool, and is -1 unless there is a leader
+    cdef uint32_t generation
     cdef uint32_t count      # counts wake-ups; it is both the ticket and the futex word
     cdef uint32_t leader     # 1 while a sleeper is in the kernel's poll
     cdef uint32_t followers  # sleepers on the futex, and threads that are about to lead or follow
@@ -15,6 +20,7 @@ cdef class Waker:
     cdef Mutex guard         # protects `armed`, because `watch` holds no other lock
     cdef int epoll, armed
 
+    cdef int use_alarm_pool(self) except -1
     cdef void register(self, int epoll) noexcept nogil
     cdef void rearm(self) noexcept nogil
     cdef int events(self) noexcept nogil

@@ -8,11 +8,13 @@ no thread.
 import os
 
 import cython
-from cython import address, bint
+from cython import address, bint, cast
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.pinwire._linux import fork, syscalls, tcp
 from cython.cimports.pinwire._linux.atomics import add, fence, load, lock, swap, unlock
 from cython.cimports.pinwire._linux.tcp import POLLIN, POLLOUT
+from cython.cimports.pinwire._transport.stream import alarm_pool
+from cython.cimports.pinwire._transport.stream.waker import NAP_WITHOUT_ALARM
 
 
 @cython.final
@@ -28,10 +30,22 @@ class Waker:
             self.release()
             raise
 
+    def use_alarm_pool(self) -> cython.int:
+        """Saves a descriptor, at the cost of a lock for each sleep. Call it before the first."""
+        fork.close_tracked(self.alarm)
+        self.alarm = -1
+        alarm_pool.join()
+        self.borrows_alarm, self.generation = True, fork.generation
+        return 0
+
     def release(self) -> cython.void:
         fork.close_tracked(self.event_fd)
-        fork.close_tracked(self.alarm)
+        if not self.borrows_alarm:
+            fork.close_tracked(self.alarm)
+        elif self.generation == fork.generation:
+            alarm_pool.leave()
         self.event_fd = self.alarm = -1
+        self.borrows_alarm = False
 
     def register(self, epoll: cython.int) -> cython.void:
         """Called just before the descriptor is added to `epoll` for input."""
@@ -63,8 +77,14 @@ class Waker:
         add(address(self.followers), -1)
         outcome: cython.int = 0
         rings: uint64_t = 0
+        if self.borrows_alarm:
+            self.alarm = alarm_pool.borrow()
+            if self.alarm < 0:
+                ns = min(ns, cast(int64_t, NAP_WITHOUT_ALARM))
         self.blind_to_room = True
-        fence()  # either we see `wants_room`, or `rearm` sees `blind_to_room`
+        # Either we see `wants_room`, or `rearm` sees `blind_to_room`. Either we see the new
+        # `count`, or `wake` sees the alarm.
+        fence()
         events = self.events()
         self.blind_to_room = not events & POLLOUT
         if load(address(self.count)) == ticket:
@@ -72,6 +92,9 @@ class Waker:
         self.blind_to_room = False
         if outcome > 0:
             tcp.eventfd_read(self.alarm, address(rings))
+        if self.borrows_alarm:
+            alarm, self.alarm = self.alarm, -1
+            alarm_pool.give_back(alarm)
         swap(address(self.leader), 0)
         if load(address(self.followers)):  # a follower must become the leader
             add(address(self.count), 1)
@@ -87,6 +110,7 @@ class Waker:
         if load(address(self.followers)):
             syscalls.futex_wake(address(self.count))
         if load(address(self.leader)):
+            fence()  # pairs with the one in `sleep`
             syscalls.eventfd_write(self.alarm, 1)
         if load(address(self.watched)) and swap(address(self.watched), 0):
             syscalls.eventfd_write(self.event_fd, 1)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import fabric, leaks
 from support.payloads import noise, same
-from support.peers import PATIENCE
+from support.peers import PATIENCE, eventually
 from support.stage import MIB
 
 import pinwire
@@ -39,7 +39,7 @@ def with_limit(verbs, nbytes, function):
 
 
 @pytest.mark.parametrize("count", [pytest.param(4, marks=pytest.mark.quick), 64])
-def test_each_peer_costs_under_2_mib(verbs, count):
+def test_each_peer_costs_under_2_mib_and_4_descriptors(verbs, count):
     def connect_all():
         with ExitStack() as cleanup:
             for _ in range(count):
@@ -57,13 +57,17 @@ def test_each_peer_costs_under_2_mib(verbs, count):
         conn.send(source, timeout=PATIENCE)
         assert same(conn.recv(timeout=PATIENCE), source)
         assert conn.stats()["fabric"]["bytes_read"] == source.nbytes
-        held.append(leaks.descriptors().total())
+        # A connection has a timer only while it retries something, such as its second port.
+        assert eventually(lambda: not leaks.descriptors()["anon_inode:[timerfd]"])
+        held.append(leaks.descriptors())
         conn.send("next")
     pinned = fabric.pinned_bytes() - before
-    each = (held[-1] - held[0]) / (count - 1)
-    print(f"{count} peers: {pinned / MIB:.1f} MiB pinned, {each:.1f} descriptors for each")
+    added = held[-1] - held[0]
+    each = added.total() / (count - 1)
+    print(f"{count} peers: {pinned / MIB:.1f} MiB pinned, {each:.1f} descriptors for each: {added}")
     assert count * MIB < pinned < (count + 1) * 2 * MIB
-    assert each <= 8
+    assert count < 64 or pinned < 128 * MIB
+    assert each <= 4
 
 
 def test_a_key_serves_one_peer(verbs):

@@ -1,1 +1,1 @@
-"""Workarounds for defects of libfabric's TCP providers."""
+"""Workarounds for defects of libfabric's providers."""
