@@ -4,9 +4,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from pinwire._api.group import inquiry
 from support import fabric, jobs
 
 jobs.IN_PLACE_OF_SOCKETS = {"transport": "fabric", "provider": "verbs"}
+# To ask a rank who is late can take a new connection, which is slow under emulation. The answer is
+# still due within the communicator's INQUIRY_TIME.
+inquiry._STEP = 1.5
 
 
 def pytest_configure(config):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import hosts, jobs
 from support.peers import PATIENCE, eventually, in_thread
+from support.sanitizer import EMULATION
 from support.stage import Flag, shared
 
 import pinwire
@@ -93,10 +94,9 @@ def test_a_late_rank_is_named_and_then_dropped(cleanup, layout, late):
                 group.shrink()
             refused.set()
             return
-        raises(
-            pinwire.GroupTimeoutError, (late,), group.barrier, timeout=0.5 + 30 * (group.rank != 1)
-        )
-        with group.shrink(timeout=0.7) as smaller:
+        timeout = (0.5 + 30 * (group.rank != 1)) * EMULATION
+        raises(pinwire.GroupTimeoutError, (late,), group.barrier, timeout=timeout)
+        with group.shrink(timeout=0.7 * EMULATION) as smaller:
             assert smaller.allgather(group.rank) == [rank for rank in range(4) if rank != late]
             shrunk.set()
             refused.wait()
@@ -116,8 +116,8 @@ def test_a_stopped_rank_is_late_and_learns_that_it_was_dropped(cleanup, layout):
             with pytest.raises(pinwire.ClosedError):
                 group.shrink()
             return
-        raises(pinwire.GroupTimeoutError, (1,), group.barrier, timeout=0.5)
-        with group.shrink(timeout=0.5) as smaller:
+        raises(pinwire.GroupTimeoutError, (1,), group.barrier, timeout=0.5 * EMULATION)
+        with group.shrink(timeout=0.5 * EMULATION) as smaller:
             assert smaller.allgather(group.rank) == [0, 2]
         group.close()
         left[group.rank].set()
@@ -142,7 +142,7 @@ def test_a_posted_call_does_not_outlive_shrink(cleanup, layout):
             refused.set()
             return
         request = group.iallreduce(array, timeout=None)
-        with group.shrink(timeout=0.3):
+        with group.shrink(timeout=0.3 * EMULATION):
             assert request.done()
             shrunk[group.rank].set()
             refused.wait()
