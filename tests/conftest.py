@@ -114,7 +114,8 @@ def no_leaks(library_started):
     if after - before:
         gc.collect()
         eventually(lambda: not holdings() - before, 3)
-        assert not holdings() - before, "the test left these behind"
+        left = holdings() - before
+        assert not left, f"the test left these behind: {dict(left)}"
     else:
         _last_holdings.append(after)
 

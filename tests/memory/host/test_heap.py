@@ -301,3 +301,22 @@ def test_a_child_keeps_no_arena_that_it_has_no_array_in(wire):
     place = pool.get().ctypes.data
     wire.fork(check).finish()
     assert pool.get(0).ctypes.data == place
+
+
+@pytest.mark.parametrize("returned", [1, 5, 9])
+def test_an_arena_is_closed_though_an_older_cell_came_free_as_it_was_made(wire, returned):
+    def allocate():
+        near, far = pinwire.pair()
+        arrays = [pinwire.empty(MIB, "u1") for _ in range(12)]  # which fill two arenas
+        near.send(arrays, copy=False)
+        views = far.recv(timeout=PATIENCE)
+        arrays.clear()
+        del views[returned]
+        pinwire.empty(MIB, "u1")
+        views.clear()
+        near.close()
+        far.close()
+        allocation.trim()
+        assert eventually(lambda: not arenas.descriptors(), 1)
+
+    wire.fork(allocate).finish()

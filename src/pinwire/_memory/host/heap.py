@@ -84,11 +84,11 @@ def take(
     """Takes a cell, which may lack pages. Returns 0 or an errno: EAGAIN if a pool is exhausted."""
     lock(address(arenas.guard))
     error: cython.int = 0
-    cell = find_free(size_class)
-    while cell == NULL and not error:
+    cell: pointer[Cell] = find_free(size_class)
+    if cell == NULL:
         error = errno.EAGAIN if 0 < size_class.limit <= size_class.used else grow(size_class)
-        if not error:
-            cell = find_free(size_class)
+        # The new arena has to be used, since only the release of its last cell closes it.
+        cell = NULL if error else find_without_pages(size_class)
     if cell != NULL:
         cell.size, cell.forks = size, load(address(cell.arena.header.forks))
         move(cell, arenas.HELD)
@@ -108,6 +108,13 @@ def find_free(size_class: pointer[SizeClass]) -> pointer[Cell]:
         return NULL
     if size_class.idle != NULL:
         return size_class.idle.prev  # the newest is the likeliest to be in cache
+    return find_without_pages(size_class)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def find_without_pages(size_class: pointer[SizeClass]) -> pointer[Cell]:
     cell, arena = size_class.vacant, size_class.newest
     if cell == NULL and arena != NULL and arena.started < arena.count:
         cell = arena.cells + arena.started
