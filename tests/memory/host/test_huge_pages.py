@@ -67,6 +67,32 @@ def test_the_whole_huge_pages_of_an_array_and_no_more_memory(wire, source, refus
     wire.fork(allocate).finish()
 
 
+@pytest.mark.parametrize("size", [MIB // 4, MIB - 8])
+def test_smaller_arrays_that_fill_their_cells_share_a_huge_page(wire, size):
+    def allocate():
+        expected, before, count = are_expected(), huge_bytes(), 2 * MIB // size
+        arrays = [arenas.filled(size, number) for number in range(count + 1)]
+        assert huge_bytes() - before == (4 * MIB if expected else 0)
+        assert arenas.memory() < 4 * MIB + 4 * mmap.PAGESIZE
+        del arrays[0]
+        allocation.trim()
+        assert all((array == number).all() for number, array in enumerate(arrays, 1))
+        arrays.clear()
+        allocation.trim()
+        assert arenas.comes_to(0, 1)
+
+    wire.fork(allocate).finish()
+
+
+@pytest.mark.parametrize("size", [MIB // 8, MIB // 2 + 1])
+def test_other_small_arrays_take_only_their_own_pages(wire, size):
+    def allocate():
+        array = arenas.filled(size, 1)
+        assert arenas.memory() < array.nbytes + 4 * mmap.PAGESIZE
+
+    wire.fork(allocate).finish()
+
+
 def test_a_cell_that_is_used_again_for_more_gets_the_rest_and_gives_all_back(wire):
     def grow():
         expected, before = are_expected(), huge_bytes()

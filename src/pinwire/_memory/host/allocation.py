@@ -101,10 +101,14 @@ def give_pages(cell: pointer[Cell]) -> cython.int:
     """
     error: cython.int
     step: uint64_t = 32 << 20
-    huge: cython.bint = cell.size >= HUGE_PAGE and pages.huge_setting() in ("always", "madvise")
+    shares: cython.bint = arenas.can_share_huge_page(cell)
+    huge: cython.bint = shares or cell.size >= HUGE_PAGE
+    huge = huge and pages.huge_setting() in ("always", "madvise")
     while True:
         check_rest(cell.size, cell.committed)
         with cython.nogil:
+            if huge and shares:
+                arenas.share_huge_page(cell)
             huge = huge and arenas.take_huge_pages(cell, step)
             error = arenas.commit(cell, step)
         if error:

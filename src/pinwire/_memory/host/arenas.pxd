@@ -8,6 +8,8 @@ cdef enum:
     # The number of counters in `Header.returned`. Each loan uses one, called its word.
     WORDS = (1 << 20) - 32
     NO_WORD = 0x7FFFFFFF   # marks an array that is only copied from, and so needs no loan
+    MAX_SHARED_PAGE = 2 << 20  # a larger huge page would waste too much on one array
+    MAX_SHARERS = 8
     HEADER_SIZE = 4 << 20  # address space only: just the pages in use take memory
 
 # The start of an arena. Readers write to it directly, so they can do so after a disconnect.
@@ -82,6 +84,8 @@ cdef bint enlist(Arena* arena) noexcept nogil
 cdef void strike(Arena* arena) noexcept nogil
 cdef int commit(Cell* cell, uint64_t most) noexcept nogil
 cdef bint take_huge_pages(Cell* cell, uint64_t most) noexcept nogil
+cdef bint can_share_huge_page(Cell* cell) noexcept nogil
+cdef void share_huge_page(Cell* cell) noexcept nogil
 cdef void punch(Cell* cell) noexcept nogil
 cdef Cell* find(char* address) noexcept nogil
 cdef Cell* cell_of(Piece* piece) noexcept nogil

@@ -5,6 +5,8 @@ Pages are allocated when a cell is handed out, so that a shortage is an error an
 without it, since that is slow.
 """
 
+# ruff: noqa: F821 - `guard` is declared in the .pxd
+
 import cython
 from cython import NULL, address, bint, cast, p_char, p_void, pointer, sizeof
 from cython.cimports.libc import errno
@@ -12,7 +14,7 @@ from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import syscalls
-from cython.cimports.pinwire._linux.atomics import add, store
+from cython.cimports.pinwire._linux.atomics import add, lock, store, unlock
 from cython.cimports.pinwire._linux.memfd import map_shared
 from cython.cimports.pinwire._linux.pages import HUGE_PAGE
 from cython.cimports.pinwire._memory.array import layout
@@ -21,6 +23,8 @@ from cython.cimports.pinwire._memory.host import pinning
 from cython.cimports.pinwire._memory.host.arenas import (
     HEADER_SIZE,
     HELD,
+    MAX_SHARED_PAGE,
+    MAX_SHARERS,
     Arena,
     Borrower,
     Cell,
@@ -141,6 +145,34 @@ def take_huge_pages(cell: pointer[Cell], most: uint64_t) -> bint:
         if take_pages(cell.arena.fd, number * step, 1):
             return False
     return first >= end or not mman.madvise(base + first, end - first, syscalls.MADV_COLLAPSE)
+
+
+def can_share_huge_page(cell: pointer[Cell]) -> bint:
+    """Whether this cell starts a huge page whose other cells are still unused.
+
+    The array must nearly fill the cell, since those that follow are likely to be of its size.
+    """
+    arena = cell.arena
+    size: uint64_t = arena.cell_size
+    if not size < HUGE_PAGE <= min(size * MAX_SHARERS, cast(uint64_t, MAX_SHARED_PAGE)):
+        return False
+    offset: uint64_t = cell.data - cast(p_char, arena.header)
+    if offset % HUGE_PAGE or offset + HUGE_PAGE > arena.length or cell.size < size - size // 8:
+        return False
+    lock(address(guard))
+    is_last: bint = cell == arena.cells + arena.started - 1
+    unlock(address(guard))
+    return is_last and not cell.committed
+
+
+def share_huge_page(cell: pointer[Cell]) -> cython.void:
+    """Backs the cell and its next neighbours with one huge page, if the kernel agrees.
+
+    The kernel pins each page that cross-memory attach copies, and with small pages that takes
+    longer than the copy.
+    """
+    if not take_pages(cell.arena.fd, cell.data - cast(p_char, cell.arena.header), 1):
+        mman.madvise(cell.data, HUGE_PAGE, syscalls.MADV_COLLAPSE)
 
 
 def take_pages(fd: cython.int, offset: uint64_t, length: uint64_t) -> cython.int:

@@ -5,7 +5,7 @@ cdef enum:
     MIN_BITS = 6
     SIZES = 56                 # the number of size classes, each a power of two
     MAX_IDLE_BYTES = 256 << 20
-    MIN_ARENA = 1 << 20
+    MIN_ARENA = 2 << 20
     MAX_ARENA = 1 << 30    # exceeded only if one cell or one pool needs more
     MAX_CELLS = 1 << 16
 
