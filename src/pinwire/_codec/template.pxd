@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from pinwire._codec.header cimport ArrayEntry, ArrayHeader
 from pinwire._codec.packed cimport Packed
+from pinwire._memory.storages cimport Watch
 from pinwire._util.buffer cimport Buffer
 
 cdef enum:
@@ -9,6 +10,7 @@ cdef enum:
 # What shows quickly that a contiguous CPU tensor is as it was.
 cdef struct TensorState:
     int64_t storage_size  # 0 if the entry is no such tensor
+    Watch held            # on the storage that the template holds
     int dtype             # PyTorch's number for it
 
 cdef class Template:

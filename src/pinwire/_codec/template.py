@@ -19,7 +19,7 @@ from cython.cimports.pinwire._codec.packed import Packed, is_same_view, next_str
 from cython.cimports.pinwire._codec.staging import arrays_of
 from cython.cimports.pinwire._codec.template import PREFETCH_DISTANCE, TensorState
 from cython.cimports.pinwire._linux.memcpy import prefetch
-from cython.cimports.pinwire._memory import inspection
+from cython.cimports.pinwire._memory import inspection, storages
 from cython.cimports.pinwire._memory.array import tensors
 from cython.cimports.pinwire._memory.array.dlpack import DL_COMPLEX, DL_CPU
 from cython.cimports.pinwire._memory.array.layout import Piece
@@ -172,7 +172,7 @@ class Template:
                 return False
             stride *= shape[axis]
         # If the storage that is held has been freed, the tensor has another at the old address.
-        return cast(int64_t, self.holder_of(number).nbytes()) == state.storage_size
+        return state.held.word[0] == state.held.address
 
     def inspect_again(self, array: object, number: uint32_t) -> cython.int:
         packed = self.packed
@@ -215,7 +215,9 @@ class Template:
         if not tensors.describe(array, address(info)) or info.layout.data != piece.base:
             return 0
         # The quick check cannot see a lazy conjugation.
-        if info.layout.code != DL_COMPLEX and not piece.device:
+        if info.layout.code == DL_COMPLEX or piece.device:
+            return 0
+        if storages.locate(self.holder_of(number), address(state.held)):
             state.dtype, state.storage_size = info.dtype, info.storage_size
         return 0
 
@@ -260,4 +262,8 @@ class Template:
 @cython.inline
 @cython.exceptval(check=False)
 def has_shape(shape: pointer[int64_t], known: pointer[ArrayHeader]) -> bint:
-    return not known.ndim or not memcmp(shape, known + 1, 8 * known.ndim)
+    axis: cython.int
+    for axis in range(known.ndim):  # noqa: SIM110
+        if shape[axis] != cast(pointer[int64_t], known + 1)[axis]:
+            return False
+    return True

@@ -1,6 +1,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._memory.array.layout cimport MAX_AXES, Piece
+from pinwire._memory.array.tensors cimport TensorInfo
 
 # The type that an array is received as. The values are part of the protocol.
 cdef enum:
@@ -31,6 +32,7 @@ cdef object storage_type  # torch.UntypedStorage, or None until a tensor has bee
 cdef char codes[32]  # the dtype's wire code for each NumPy type number
 
 cdef object inspect(object value, View* view, bint as_target)
+cdef object inspect_described(object tensor, TensorInfo* info, View* view, bint as_target)
 cdef object inspect_part(object value, View* view, bint as_target, uint64_t structure)
 
 cdef extern from "numpy/arrayobject.h":

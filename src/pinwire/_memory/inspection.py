@@ -278,11 +278,19 @@ def inspect_buffer(value: object, view: pointer[View]) -> object:
 def inspect_torch(tensor: object, view: pointer[View], as_target: bint) -> object:
     info = cython.declare(TensorInfo)
     strides = cython.declare(int64_t[MAX_AXES])
-    found = address(info.layout)
     if not tensors.describe(tensor, address(info)):
-        found.shape, found.strides = view.shape, strides
+        info.layout.shape, info.layout.strides = view.shape, strides
         tensors.describe_slowly(tensor, address(info))
-    dtype, text, is_complex = tensors.read_dtype(tensor, address(info))
+    return inspect_described(tensor, address(info), view, as_target)
+
+
+def inspect_described(
+    tensor: object, info: pointer[TensorInfo], view: pointer[View], as_target: bint
+) -> object:
+    """Like `inspect`, for a PyTorch tensor that has just been described."""
+    strides = cython.declare(int64_t[MAX_AXES])
+    found = address(info.layout)
+    dtype, text, is_complex = tensors.read_dtype(tensor, info)
     if dtype is None:
         raise frameworks.explain_tensor(tensor)
     # If the negation or conjugation is lazy, the memory does not hold the tensor's values.

@@ -9,6 +9,7 @@ cdef struct Watch:
     uint64_t address
 
 cdef int watch(list holders, object bare, Buffer* watches) except -1
+cdef bint locate(object holder, Watch* found) except -1
 
 
 cdef inline bint have_moved(Buffer* watches) noexcept nogil:

@@ -5,7 +5,7 @@ replace it. PyTorch can forbid only `resize_`, and only permanently.
 """
 
 import cython
-from cython import cast, pointer, sizeof
+from cython import address, bint, cast, pointer, sizeof
 from cython.cimports.libc.stdint import uint64_t, uintptr_t
 from cython.cimports.pinwire._memory.device.device_arrays import DeviceArray
 from cython.cimports.pinwire._memory.inspection import storage_type
@@ -29,11 +29,19 @@ def watch(holders: list, bare: object, watches: pointer[Buffer]) -> cython.int:
 @cython.cfunc
 @cython.exceptval(-1, check=False)
 def watch_one(holder: object, watches: pointer[Buffer]) -> cython.int:
+    found = cython.declare(Watch)
+    if locate(holder, address(found)):
+        cast(pointer[Watch], extend_or_raise(watches, sizeof(Watch)))[0] = found
+    return 0
+
+
+def locate(holder: object, found: pointer[Watch]) -> bint:
+    """Finds a storage's data pointer. Returns False if it cannot, or the holder is no storage."""
     global word_number
     if type(holder) is DeviceArray:
         holder = cast(DeviceArray, holder).owner
     if type(holder) is not storage_type:
-        return 0
+        return False
     words = cast(pointer[uint64_t], cast(uintptr_t, holder._cdata))
     if word_number < 0:  # the C++ layout is private, so find the data pointer by its value
         start: uint64_t = holder.data_ptr()
@@ -41,6 +49,5 @@ def watch_one(holder: object, watches: pointer[Buffer]) -> cython.int:
             if start and words[number] == start:
                 word_number = number
     if word_number >= 0:
-        added = cast(pointer[Watch], extend_or_raise(watches, sizeof(Watch)))
-        added[0] = Watch(words + word_number, words[word_number])
-    return 0
+        found[0] = Watch(words + word_number, words[word_number])
+    return word_number >= 0

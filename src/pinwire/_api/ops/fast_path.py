@@ -192,7 +192,8 @@ def describe_tensor(
         return None
     view = cython.declare(View)
     try:
-        storage = inspection.inspect(value, address(view), as_target)
+        view.structure = 0
+        storage = inspection.inspect_described(value, address(info), address(view), as_target)
     except TypeError as error:
         reraise_interrupt(error)
         return None
