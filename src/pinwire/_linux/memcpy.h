@@ -6,6 +6,7 @@
 #include "atomics.h"
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 
 __attribute__((target("avx"))) static inline void pw_lines_avx(char *to, const char *from, size_t n) {
@@ -42,13 +43,26 @@ __attribute__((target("avx"))) static inline void pw_copy_avx(char *to, const ch
     memcpy(to + n - 128, from + n - 128, 128);
 }
 
-/* At these sizes glibc may use `rep movsb`, which on AMD is slower than a loop, and many
-   times slower at some alignments. */
+static inline int pw_is_zen5_or_later(void) {
+    static uint32_t family; /* kept, since a virtual machine traps `cpuid` */
+    if (!pw_load(&family)) {
+        unsigned signature, unused[3];
+        __cpuid(1, signature, unused[0], unused[1], unused[2]);
+        pw_store(&family, (signature >> 8 & 0xF) + (signature >> 20 & 0xFF));
+    }
+    return pw_load(&family) >= 0x1A;
+}
+
+/* On AMD, glibc's choice between `rep movsb` and a loop depends on its version and not on the
+   processor. Before Zen 5 the instruction is slower than a loop, and many times slower at some
+   alignments. On Zen 5 it is up to three times faster where another core has the target cached. */
 static inline void pw_copy(char *to, const char *from, size_t n) {
-    if (n >= 2048 && n <= 1 << 20 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx"))
-        pw_copy_avx(to, from, n);
-    else
+    if (n < 2048 || n > 1 << 20 || !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx"))
         memcpy(to, from, n);
+    else if (pw_is_zen5_or_later())
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(n) : : "memory");
+    else
+        pw_copy_avx(to, from, n);
 }
 #elif defined(__aarch64__)
 #define pw_copy memcpy

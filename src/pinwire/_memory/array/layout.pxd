@@ -6,7 +6,7 @@ from posix.uio cimport iovec
 
 cdef enum:
     MAX_AXES = 64
-    AHEAD = 64            # how many runs ahead a strided copy prefetches
+    AHEAD = 128           # how many runs ahead a strided copy prefetches
     MAX_NEIGHBOURS = 64  # the most consecutive indices that are merged into one stripe
 
 cdef struct Axis:
@@ -89,9 +89,13 @@ cdef inline uint64_t left_in_piece(Cursor* cursor) noexcept nogil:
 
 cdef inline void copy_runs(Rows rows, size_t run) noexcept nogil:
     # Prefetch explicitly, since hardware prefetchers do not follow strides across pages.
+    cdef bint gathers = rows.source_step != <int64_t>run
+    cdef bint scatters = rows.target_step != <int64_t>run
     for _ in range(rows.count):
-        prefetch(rows.source + AHEAD * rows.source_step)
-        prefetch_for_write(rows.target + AHEAD * rows.target_step)
+        if gathers:
+            prefetch(rows.source + AHEAD * rows.source_step)
+        if scatters:
+            prefetch_for_write(rows.target + AHEAD * rows.target_step)
         copy_cached(rows.target, rows.source, run)
         rows.target += rows.target_step
         rows.source += rows.source_step
