@@ -67,6 +67,28 @@ def test_a_dropped_request_runs_on_and_fills_the_target(wire, size):
     assert eventually(starts_again)
 
 
+def test_a_list_of_large_ones_runs_on_without_its_caller(wire):
+    a, b = wire.pair()
+    targets = np.zeros((2, LARGE), np.uint8)
+    requests = pinwire.start_all([b.recv_init(row, tag) for tag, row in enumerate(targets)])
+    for tag in range(2):
+        a.send(noise(LARGE), tag, timeout=PATIENCE)
+    assert all(same(status.value, noise(LARGE)) for status in pinwire.wait_all(requests, PATIENCE))
+
+
+@pytest.mark.parametrize("early", [0, 20, 40])
+def test_a_long_list_of_small_receives_takes_early_and_late_messages_in_order(wire, early):
+    a, b = wire.pair()
+    targets = np.full((40, 1), -1)
+    for number in range(early):
+        a.send(np.array([number]))
+    requests = pinwire.start_all([b.recv_init(row) for row in targets])
+    for number in range(early, 40):
+        a.send(np.array([number]))
+    pinwire.wait_all(requests, PATIENCE)
+    assert targets.ravel().tolist() == list(range(40))
+
+
 def test_a_closed_connection_is_refused(wire):
     (a, b), (c, d) = wire.pair(), wire.pair()
     transfers = a.send_init(noise(TINY)), a.recv_init(noise(TINY))

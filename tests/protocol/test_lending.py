@@ -144,6 +144,19 @@ def test_views_count_against_the_queue_and_do_not_wait_for_a_receive(wire):
     assert [set(view[::999]) for view in kept] == [{0}, {1}, {2}, {3}] and not far.poll(0)
 
 
+def test_a_held_back_send_goes_on_though_its_wake_up_was_read_with_a_descriptor(wire):
+    for _ in range(40):  # the receive has to reach the socket before the progress thread does
+        near, far = wire.pair(max_queued_bytes=4 * MIB)
+        arrays = [filled(MIB, number) for number in range(4)]
+        for array in arrays[:3]:
+            near.send(array, copy=False)
+        held_back = near.isend(arrays[3], copy=False)
+        far.recv(timeout=PATIENCE)
+        held_back.wait(PATIENCE)
+        far.close()
+        near.close()
+
+
 def test_an_empty_queue_takes_one_view_of_any_size(wire):
     near, far = wire.pair(max_queued_bytes=MIB, max_message_bytes=MIB)
     array = pinwire.empty(8 * MIB, "u1")

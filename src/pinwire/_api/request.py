@@ -299,11 +299,14 @@ def wait_all(requests: Iterable, timeout: object = None) -> list:
     deadline = read_deadline(timeout)
     if isinstance(requests, Waitable):
         raise TypeError(f"wait_all takes a list of requests; got one {type(requests).__name__}")
-    waited = list(requests)
+    waited: list = list(requests)
     for request in waited:
         if not isinstance(request, Request):
             raise TypeError(f"wait_all takes requests; got {type(request).__name__}")
-    return [result_by(request, deadline, timeout) for request in waited]
+    index: cython.Py_ssize_t
+    for index in range(len(waited)):
+        waited[index] = result_by(cast(Request, waited[index]), deadline, timeout)
+    return waited
 
 
 @cython.cfunc

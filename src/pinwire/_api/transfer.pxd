@@ -8,6 +8,7 @@ from pinwire._protocol.match_queue cimport Selector
 
 cdef enum:
     MAX_BATCH = 16  # few enough that the peer can begin while the rest are written
+    MIN_SPINNING_BATCH = 16
 
 cdef class Transfer:
     cdef object connection  # held so that it is not closed for having been dropped

@@ -17,14 +17,14 @@ from cython.cimports.pinwire._api.ops.operation import Operation, new_operation
 from cython.cimports.pinwire._api.ops.prepare_device import DEFER
 from cython.cimports.pinwire._api.ops.status import Status, new_status
 from cython.cimports.pinwire._api.request import Request
-from cython.cimports.pinwire._api.transfer import MAX_BATCH
+from cython.cimports.pinwire._api.transfer import MAX_BATCH, MIN_SPINNING_BATCH
 from cython.cimports.pinwire._codec import template
 from cython.cimports.pinwire._linux import fork
 from cython.cimports.pinwire._memory.array import tensors
 from cython.cimports.pinwire._memory.array.layout import Piece
 from cython.cimports.pinwire._protocol import post, wire
 from cython.cimports.pinwire._protocol.channel import path_of_eager
-from cython.cimports.pinwire._protocol.fast_path import Whole
+from cython.cimports.pinwire._protocol.fast_path import Whole, await_frame, is_usable
 from cython.cimports.pinwire._protocol.fast_path import send as send_wholes
 from cython.cimports.pinwire._protocol.match_queue import Selector
 from cython.cimports.pinwire._protocol.op import CLOSED_HERE
@@ -216,25 +216,51 @@ def start_all(transfers: Iterable) -> list:
                 raise ValueError("start_all was given the same Transfer twice")
             cast(Transfer, transfer).claim()
             claimed += 1
-        requests: list = []
-        while len(requests) < claimed:
-            if not send_batch(listed, requests):
-                requests.append(cast(Transfer, listed[len(requests)]).begin())
-        return requests
+        return begin_all(listed)
     finally:
         for index in range(claimed):
             cast(Transfer, listed[index]).is_busy = False
 
 
 @cython.cfunc
+def begin_all(transfers: list) -> list:
+    requests: list = [None] * len(transfers)
+    started: cython.Py_ssize_t = 0
+    may_spin: bint = len(transfers) >= MIN_SPINNING_BATCH
+    batched: Endpoint = None
+    try:
+        while started < len(transfers):
+            transfer = cast(Transfer, transfers[started])
+            endpoint = transfer.endpoint
+            sent = send_batch(transfers, started, requests) if transfer.is_send else 0
+            if sent:
+                started += sent
+                continue
+            begun = None
+            if may_spin and transfer.is_small and not transfer.is_send:
+                # The fast path takes only a message that is here, and none once a receive has been
+                # posted. Posting many receives costs more than one spin in vain.
+                begun = transfer.try_fast_path(False)
+                may_spin = begun is not None or (is_usable(endpoint) and await_frame(endpoint))
+            if batched is None and not transfer.is_small and started < len(transfers) - 1:
+                batched = endpoint
+                post.begin_batch(batched)
+            requests[started] = transfer.begin() if begun is None else begun
+            started += 1
+        return requests
+    finally:
+        if batched is not None and batched.generation == fork.generation:
+            post.end_batch(batched)
+
+
+@cython.cfunc
 @cython.exceptval(-1, check=False)
-def send_batch(transfers: list, requests: list) -> cython.int:
+def send_batch(transfers: list, first: cython.Py_ssize_t, requests: list) -> cython.int:
     """Sends the next few, if they are small sends of one connection. Returns how many went.
 
     They share one turn of the lock, and one flush.
     """
     wholes = cython.declare(Whole[MAX_BATCH])
-    first = len(requests)
     transfer = cast(Transfer, transfers[first])
     endpoint = transfer.endpoint
     count: cython.int = 0
@@ -248,5 +274,5 @@ def send_batch(transfers: list, requests: list) -> cython.int:
         count = send_wholes(endpoint, wholes, count)
     for index in range(count):
         transfer = cast(Transfer, transfers[first + index])
-        requests.append(transfer.conclude(path_of_eager(endpoint, transfer.whole.nbytes)))
+        requests[first + index] = transfer.conclude(path_of_eager(endpoint, transfer.whole.nbytes))
     return count

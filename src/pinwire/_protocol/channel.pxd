@@ -50,6 +50,7 @@ cdef struct Settings:
 
 # Owned by send.py and rndv/sender.py.
 cdef struct SendSide:
+    Op* prefilled  # the send whose first chunk lies uncommitted in the bulk lane, or NULL
     List outbox
     uint64_t credit
     bint owes_abort     # a send was withdrawn after its first frame
@@ -170,6 +171,7 @@ cdef class Channel:
 
     cdef uint32_t pending   # unfinished operations
     cdef uint32_t waiters   # threads that are driving it
+    cdef uint32_t batches  # how many callers are between `post.begin_batch` and `end_batch`
     cdef uint32_t has_work  # another pass could do more without the peer
     cdef uint32_t kicked    # this process has asked its progress thread to serve it
     cdef bint async_armed   # the peer's urgent frames wake the progress thread

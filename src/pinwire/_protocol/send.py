@@ -127,7 +127,7 @@ def choose_copy(channel: Channel, op: pointer[Op]) -> cython.void:
     candidates: cython.int = 1 << wire.STREAM | 1 << wire.STREAM_NONTEMPORAL
     channel.sending.eager_key, channel.sending.eager_ns = key, 0
     channel.sending.eager_method = tuner.choose(
-        address(channel.tuner), key, candidates, wire.STREAM
+        address(channel.tuner), key, candidates, wire.STREAM, 0
     )
 
 

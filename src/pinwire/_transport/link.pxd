@@ -82,7 +82,9 @@ cdef class Link:
     cdef int descriptor  # readable when the peer wakes our progress thread, or has gone
     cdef bint is_local  # the peer is on this host, and can be passed descriptors
     cdef bint is_self  # the peer is known to be this process
+    cdef bint keeps_reserved  # an uncommitted frame is intact if its lane next reserves that size
     cdef bint retry  # an operation was refused, and no event will say when to retry it
+    cdef bint was_called  # `read_socket` has taken a wake-up that was meant for the progress thread
     cdef int event_fd  # signalled once after each `watch`
     cdef bint is_silent  # the peer's host did not answer for `peer_timeout`
     cdef bint is_unfinished  # sent data still needs progress here, and wakes no thread for it

@@ -82,14 +82,14 @@ def test_off_wins_and_then_the_receivers_setting(wire, sender, receiver):
     assert set(conn.stats()["sent"]["paths"]) == expected
 
 
-@pytest.mark.parametrize("size", [100_000, 8 << 20])
-def test_auto_tries_each_way_for_each_size(wire, size):
+@pytest.mark.parametrize(("size", "guessed"), [(100_000, 16), (8 << 20, 3)])
+def test_auto_tries_each_way_for_each_size(wire, size, guessed):
     def check():
         a, b = wire.pair()
         for _ in range(UNTIL_TRIED):
             move(a, b)
         paths = [move(a, b, size) for _ in range(UNTIL_TRIED)]
-        assert len(set(paths[:16])) == 1 and set(paths) == {"stream", "cma-get"}
+        assert len(set(paths[:guessed])) == 1 and set(paths) == {"stream", "cma-get"}
         assert fallbacks(b) == {}
 
     wire.fork(check).finish()

@@ -15,8 +15,8 @@ from support.stage import MIB, Flag, pattern, same
 
 import pinwire
 
-SIZE, GUARD = 6 * MIB + 123, 4096
-MESSAGES = 8  # in a new process `auto` splits all of these, unless they are strided
+SIZE, GUARD = 9 * MIB + 123, 4096
+MESSAGES = 3  # in a new process `auto` splits all of these, unless they are strided
 UNTIL_TRIED = 32
 
 

@@ -20,6 +20,16 @@ def test_it_starts_with_the_guess_and_then_finds_the_fastest(apart, nbytes):
     apart(check)
 
 
+def test_a_likely_method_is_tried_early_and_once(apart):
+    def check():
+        chosen = BareTuner().run({3: 2, 0: 4, 1: 1}, 16, 64 * MIB, likely=[3, 0])
+        assert chosen == [3] * 3 + [0] + [3] * 12
+        chosen = BareTuner().run({3: 2, 0: 4, 1: 1}, 16, 16 * MIB, likely=[3, 1])
+        assert chosen == [3] * 3 + [1] * 13
+
+    apart(check)
+
+
 @pytest.mark.parametrize("slower", [1, 2, 5])
 def test_trials_cost_little(apart, slower):
     def check():

@@ -5,7 +5,7 @@ from pinwire._transport.link cimport Link
 
 cdef class PythonLink(Link):
     cdef object half
-    cdef char frame[32768]
+    cdef char frame[65536]
 
 cdef class BareRequest:
     cdef Op op

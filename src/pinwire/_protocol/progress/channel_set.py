@@ -70,6 +70,8 @@ def register(channel: Channel) -> cython.int:
     unlock(address(guard))
     if error:
         raise OSError(error, f"cannot watch a connection: {os.strerror(error)}")
+    if channel.link.was_called:  # while the link was being made
+        kick(channel)
     return 0
 
 

@@ -22,6 +22,7 @@ from cython.cimports.pinwire._protocol.op import (
     MALFORMED,
     PEER_CLOSED,
     PEER_LOST,
+    RTS_SENT,
     SENDER_WITHDREW,
     Envelope,
     Op,
@@ -38,6 +39,7 @@ from cython.cimports.pinwire._protocol.rndv import (
     device_import,
     receiver,
     sender,
+    stream,
 )
 from cython.cimports.pinwire._protocol.wire import ControlFrame
 from cython.cimports.pinwire._transport import link
@@ -97,6 +99,8 @@ def progress(channel: Channel, goal: pointer[Op], effort: cython.int) -> cython.
         if channel.receiving.has_replacements and not channel.receiving.fetches_replacements:
             replace.fetch_all(channel)
     flush(channel)
+    if effort == HEAVY and goal != NULL and goal.state == RTS_SENT and not channel.has_work:
+        stream.prefill(channel, goal)
 
 
 @cython.cfunc
@@ -227,6 +231,8 @@ def leave_to_async(channel: Channel) -> cython.void:
         return
     if not channel.pending:
         channel.link.set_busy(False)
+    if channel.link.was_called:  # a caller has read the socket, to take a descriptor from it
+        channel.peer_called, channel.link.was_called = True, False
     channel.has_work |= (channel.link.retry or channel.peer_called) and not channel.error
     channel.has_work |= (
         channel.devices.needs_memory.first != NULL and not channel.devices.allocating

@@ -108,7 +108,7 @@ def serve(channel: Channel, called: bint) -> cython.void:
     lock_last(address(channel.mutex))
     if called and not channel.shut:
         channel.link.read_socket()
-        channel.peer_called = True
+        channel.peer_called, channel.link.was_called = True, False
     if called or channel.waiters:
         channel.ready.is_watched = False  # whoever leaves the channel last watches it again
     if channel.waiters:

@@ -6,7 +6,7 @@ from pinwire._protocol.rndv.method cimport Method
 cdef enum:
     MAX_RUNS = 256
     SPLIT_STEP = 256 << 10  # one read of a split; the sender may idle that long between shares
-    MIN_HUGE_ARRAY = 2 << 20
+    MIN_HUGE_ARRAY = 8 << 20  # an array from malloc has up to 2 MiB of small pages at its ends
     MIN_SHARE = 32 << 10
     MAX_SHARE = 4 << 20
 

@@ -57,6 +57,7 @@ def choose(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
     transfer.source = find_source(channel, transfer)
     find_cma(channel, transfer)
     candidates: cython.int = 0
+    likely: cython.int = 0
     guess: cython.int = -1
     for index in range(cast(cython.int, wire.METHODS)):
         answer = cast(Method, methods[ORDER[index]]).applies(channel, transfer)
@@ -64,13 +65,14 @@ def choose(channel: Channel, transfer: pointer[RndvTransfer]) -> cython.int:
             return ORDER[index]
         if answer != NO:
             candidates |= 1 << ORDER[index]
-        if answer == LIKELY_FASTEST and guess < 0:
-            guess = ORDER[index]
+        if answer == LIKELY_FASTEST:
+            guess = guess if likely else ORDER[index]
+            likely |= 1 << ORDER[index]
     check(guess >= 0, "a stream or a mapped copy always applies")
     origin = tuner.FROM_SHARED if transfer.source == SOURCE_SHARED else tuner.FROM_PRIVATE
     transfer.tuner_key = tuner.key_for(origin, transfer.op.nbytes, transfer.runs)
     transfer.began = now() if transfer.next == NULL else 0
-    return tuner.choose(address(channel.tuner), transfer.tuner_key, candidates, guess)
+    return tuner.choose(address(channel.tuner), transfer.tuner_key, candidates, guess, likely)
 
 
 @cython.cfunc

@@ -308,6 +308,8 @@ def free_slot(channel: Channel, op: pointer[Op]) -> cython.void:
     channel.has_work |= channel.sending.outbox.first != NULL
     free(op.send.runs)
     op.send.runs = NULL
+    if channel.sending.prefilled == op:
+        channel.sending.prefilled = NULL
     stop_streaming(channel, op)
 
 

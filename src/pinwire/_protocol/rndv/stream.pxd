@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 from pinwire._protocol.channel cimport Channel
+from pinwire._protocol.op cimport Op
 from pinwire._protocol.rndv.method cimport Method, RndvTransfer
 
 cdef enum:
@@ -14,6 +15,7 @@ cdef class Stream(Method):
 cdef void request(
     Channel channel, RndvTransfer* transfer, int method, uint64_t size, int reason
 ) noexcept nogil
+cdef void prefill(Channel channel, Op* op) noexcept nogil
 cdef uint64_t take_data(
     Channel channel, RndvTransfer* transfer, char* frame, uint32_t size
 ) noexcept nogil

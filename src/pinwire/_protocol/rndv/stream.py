@@ -11,6 +11,7 @@ from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.pinwire._memory.array import layout
 from cython.cimports.pinwire._memory.device.copiers import has_failed
+from cython.cimports.pinwire._memory.storages import have_moved
 from cython.cimports.pinwire._protocol import wire
 from cython.cimports.pinwire._protocol.channel import Channel, send_control
 from cython.cimports.pinwire._protocol.op import VIA_STREAM, Op
@@ -116,6 +117,23 @@ def request(
     send_control(channel, address(cts))
 
 
+def prefill(channel: Channel, op: pointer[Op]) -> cython.void:
+    """Copies a send's first chunk into the lane while its RTS is on the way.
+
+    The receiver can then begin as soon as its CTS is answered. The frame is committed only if that
+    CTS asks for a stream.
+    """
+    is_plain: bint = not (op.on_device or op.send.lent_count) and op.nbytes >= wire.CHUNK
+    is_free: bint = channel.sending.prefilled == NULL and channel.sending.streams.first == NULL
+    if not (is_plain and is_free and channel.link.keeps_reserved) or have_moved(op.storages):
+        return
+    frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + wire.CHUNK)
+    if frame != NULL:
+        layout.start(address(op.cursor), op.cursor.first)
+        layout.copy(address(op.cursor), frame + FRAME_ALIGNMENT, wire.CHUNK, layout.GATHER)
+        channel.sending.prefilled = op
+
+
 def take_data(
     channel: Channel, transfer: pointer[RndvTransfer], frame: p_char, size: uint32_t
 ) -> uint64_t:
@@ -139,9 +157,13 @@ def send_chunk(channel: Channel, op: pointer[Op], left: uint64_t, how: layout.Co
     """Copies some bytes into a frame. Returns how many, FULL or FAILED."""
     size: uint64_t = min(left, cast(uint64_t, wire.CHUNK))
     frame = channel.link.reserve(BULK, FRAME_ALIGNMENT + size)
+    is_filled: bint = channel.sending.prefilled == op and left == op.nbytes
+    channel.sending.prefilled = NULL
     if frame == NULL:
         return FULL
-    if op.on_device:
+    if is_filled:
+        layout.skip(address(op.cursor), size)
+    elif op.on_device:
         channel.outbound.gather(address(op.cursor), frame + FRAME_ALIGNMENT, size, left)
         if has_failed(channel.outbound.failure):
             return FAILED

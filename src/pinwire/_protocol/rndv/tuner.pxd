@@ -37,5 +37,5 @@ cdef struct Tuner:
 
 cdef int key_for(int origin, uint64_t nbytes, uint64_t runs) noexcept nogil
 cdef Timings* timings_of(Tuner* tuner, int key) noexcept nogil
-cdef int choose(Tuner* tuner, int key, int candidates, int guess) noexcept nogil
+cdef int choose(Tuner* tuner, int key, int candidates, int guess, int likely) noexcept nogil
 cdef void measure(Tuner* tuner, int key, int method, uint64_t nbytes, int64_t ns) noexcept nogil

@@ -26,6 +26,9 @@ from cython.cimports.pinwire._protocol.rndv.tuner import (
 # A trial can take several times as long as the guess, so the first waits for this many messages.
 # Then even a short run loses only a small part of its time.
 FIRST_TRIAL = cython.declare(cython.int, 20)
+EARLY_TRIAL = cython.declare(
+    cython.int, 4
+)  # the same for a likely method, whose trial costs little
 MIN_CONTIGUOUS_RUN = cython.declare(uint64_t, 256 << 10)
 FEW_RUNS = cython.declare(uint64_t, 8)
 
@@ -61,9 +64,16 @@ def timings_of(tuner: pointer[Tuner], key: cython.int) -> pointer[Timings]:
 
 
 def choose(
-    tuner: pointer[Tuner], key: cython.int, candidates: cython.int, guess: cython.int
+    tuner: pointer[Tuner],
+    key: cython.int,
+    candidates: cython.int,
+    guess: cython.int,
+    likely: cython.int,
 ) -> cython.int:
-    """`candidates` has a bit for each method that may be used, and `guess` is one of them."""
+    """`candidates` has a bit for each method that may be used, and `guess` is one of them.
+
+    `likely` has a bit for those that are the fastest on some machines, and seldom far behind.
+    """
     record = timings_of(tuner, key)
     if record.trial_left and candidates >> record.trial & 1:
         return record.trial
@@ -75,7 +85,8 @@ def choose(
             best = method
     for method in range(wire.METHODS):
         if candidates >> method & 1 and method != best:
-            record.due[method] -= 1
+            is_early: bint = likely >> method & 1 and not record.cost[method]
+            record.due[method] -= FIRST_TRIAL // EARLY_TRIAL if is_early else 1
             if record.due[method] <= 0:
                 record.trial, record.trial_left = method, trial_length(key)
                 return method

@@ -70,8 +70,8 @@ def grant(
         return -peer.obstacle
     if load(address(own.state)) & PHASE == WRITING:
         return -errno.EBUSY  # a stopped peer would resume an old write into the new runs
-    memset(own.runs, 0, sizeof(own.runs))
     memcpy(own.runs, runs, count * sizeof(iovec))
+    store(address(own.count), count)
     store(address(own.state), attempt << 2 | GRANTED)
     return 0
 
@@ -88,7 +88,7 @@ def revoke(peer: pointer[CmaPeer], own: pointer[Grant]) -> cython.void:
     write nothing. A call that has begun ends before its thread can stop or sleep, so we wait until
     the peer finishes or halts.
     """
-    if recall(own):
+    if recall(own) or load(address(own.state)) & PHASE != WRITING:
         return
     memset(own.runs, 0, sizeof(own.runs))
     fence()
@@ -112,7 +112,8 @@ def push(
     granted: uint32_t = attempt << 2 | GRANTED
     if replace(address(theirs.state), granted, attempt << 2 | WRITING) != granted:
         return 0
-    size: int64_t = process_vm_writev(peer.pid, local, count, theirs.runs, MAX_GRANTED_RUNS, 0)
+    remote_count: uint32_t = min(load(address(theirs.count)), cast(uint32_t, MAX_GRANTED_RUNS))
+    size: int64_t = process_vm_writev(peer.pid, local, count, theirs.runs, remote_count, 0)
     if size < 0:
         size = -errno.errno
     store(address(theirs.state), IDLE)

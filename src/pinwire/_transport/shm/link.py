@@ -14,7 +14,15 @@ from cython.cimports.libc import errno
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
 from cython.cimports.pinwire._linux import fork, liveness, syscalls
-from cython.cimports.pinwire._linux.atomics import fence, load, replace, set_bits, store, swap
+from cython.cimports.pinwire._linux.atomics import (
+    fence,
+    load,
+    prefetch_for_write,
+    replace,
+    set_bits,
+    store,
+    swap,
+)
 from cython.cimports.pinwire._transport.link import (
     BULK,
     CLOSED,
@@ -59,7 +67,7 @@ class ShmLink(Link):
         `pid` is the peer's, if a handshake has shown it. It stands in until the greeting comes.
         """
         self.expected_pid = pid
-        self.name, self.is_local = "shm", True
+        self.name, self.is_local, self.keeps_reserved = "shm", True, True
         absent = FaultInjector(0, 0, 0)
         load_injector(address(absent), faults.get("cma_notavail"))
         load_injector(address(self.peer.errors), faults.get("cma_err"))
@@ -85,6 +93,7 @@ class ShmLink(Link):
         self.sides = end.take_mapping()
         self.own, self.theirs = self.sides + end.side, self.sides + (1 - end.side)
         lay_rings(self.outgoing, self.own)
+        self.outgoing[BULK].short_laps = ring.SHORT_LAPS
         lay_rings(self.incoming, self.theirs)
         self.cma = ShmCma(self)
         end.socket.detach()
@@ -146,6 +155,8 @@ class ShmLink(Link):
         return woke
 
     def call_for_room(self) -> cython.void:
+        if self.outgoing[BULK].full:  # with a reader that is not running, a longer lap saves sleeps
+            self.outgoing[BULK].short_laps = 0
         messages: pointer[Ring] = self.outgoing + MESSAGES
         if messages.full and self.called_at != messages.known_tail + 1:
             self.called_at = messages.known_tail + 1
@@ -230,6 +241,7 @@ class ShmLink(Link):
             elif extras.fd >= 0:
                 close(extras.fd)
             if size > 0:
+                self.was_called |= size > 1 or extras.fd < 0
                 syscalls.recv(self.descriptor, data, size, syscalls.MSG_DONTWAIT)
             else:
                 unused: bint = not load(address(self.theirs.claimed))
@@ -322,6 +334,7 @@ class ShmLink(Link):
         store(self.own.slots + slot, id << 3)
 
     def is_rndv_open(self, slot: uint32_t, id: uint32_t) -> bint:
+        prefetch_for_write(self.theirs.slots + slot)  # for `resolve`, which is to follow
         return load(self.theirs.slots + slot) == id << 3
 
     def resolve(

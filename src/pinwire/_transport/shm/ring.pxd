@@ -13,6 +13,8 @@ cdef enum:
     PREFIX = 8
     MIN_PREPARED = 512
     MAX_PREPARED = 8192
+    SHORT_LAP = 128 << 10  # where a ring wraps while it is new
+    SHORT_LAPS = 2048      # that is, for its first 256 MiB
     WRAP = 1  # stored in place of a size when the next frame is at the ring's start
 
 cdef struct Tail:
@@ -28,7 +30,8 @@ cdef struct Ring:
     uint64_t position
     uint64_t known_tail  # the tail that the writer last read, or the reader last published
     uint64_t prepared    # writer: the position up to which cache lines have been claimed
-    uint32_t last_length
+    uint64_t flushed     # writer: the position at the last `prepare_next`
+    uint32_t short_laps  # writer: how many more times it may wrap early
     uint32_t batch   # reader: bytes to consume before publishing
     bint next_clear  # writer: the word one line after `offset` is clear too
     bint full
@@ -49,7 +52,10 @@ cdef inline bint has_room(Ring* ring, uint32_t needed) noexcept nogil:
 cdef inline char* reserve_frame(Ring* ring, uint32_t size) noexcept nogil:
     cdef uint32_t needed = footprint(size) + 2 * LINE  # for the words that are cleared ahead
     cdef uint32_t rest = ring.capacity - ring.offset
-    cdef uint32_t skipped = rest if needed > rest else 0
+    # The first use of a page costs as much as dozens of copies of it. So a ring may keep to its
+    # first pages until it has carried enough to repay the others.
+    cdef bint wraps_early = ring.short_laps and ring.offset >= SHORT_LAP
+    cdef uint32_t skipped = rest if needed > rest or wraps_early else 0
     if not has_room(ring, skipped + needed):
         ring.known_tail = load64(&ring.tail.position)
     if not has_room(ring, skipped + needed):
@@ -64,7 +70,12 @@ cdef inline char* reserve_frame(Ring* ring, uint32_t size) noexcept nogil:
         store(word_at(ring, ring.offset), WRAP)
         ring.position += skipped
         ring.offset = 0
+        ring.short_laps -= wraps_early
         ring.next_clear = False
+    if size > MAX_PREPARED:  # so that `commit_frame` does not wait for the lines that it clears
+        prefetch_for_write(ring.data + ring.offset + footprint(size))
+        prefetch_for_write(ring.data + ring.offset + footprint(size) + LINE)
+        ring.next_clear = False  # the caller may fill this frame, and then reserve a shorter one
     return ring.data + ring.offset + PREFIX
 
 
@@ -75,22 +86,22 @@ cdef inline void commit_frame(Ring* ring, uint32_t size) noexcept nogil:
     store(word_at(ring, ring.offset), size)
     ring.offset += length
     ring.position += length
-    ring.last_length = length
     # Clearing early keeps that line's cache miss out of the next small frame's latency.
     store(word_at(ring, ring.offset + LINE), 0)
     ring.next_clear = True
 
 
 cdef inline void prepare_next(Ring* ring) noexcept nogil:
-    # Prefetches for the next frame, which is likely to be as long as the last. Its first line is
-    # skipped, because the reader is polling it.
-    cdef uint64_t end = ring.position + min(ring.last_length, MAX_PREPARED) + MIN_PREPARED
+    # Prefetches for the next frames, which are likely to be as long as those just written. The
+    # first line is skipped, because the reader is polling it.
+    cdef uint64_t written = min(ring.position - ring.flushed, <uint64_t>MAX_PREPARED)
+    cdef uint64_t end = ring.position + written + MIN_PREPARED
     cdef uint64_t at = max(ring.prepared, ring.position + 2 * LINE)
     end = min(end, ring.position + ring.capacity - ring.offset, ring.known_tail + ring.capacity)
     while at < end:
         prefetch_for_write(ring.data + ring.offset + (at - ring.position))
         at += LINE
-    ring.prepared = at
+    ring.prepared, ring.flushed = at, ring.position
 
 
 cdef inline bint has_new_room(Ring* ring) noexcept nogil:

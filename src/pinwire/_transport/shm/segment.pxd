@@ -10,7 +10,8 @@ cdef enum:
 
 cdef struct Grant:
     uint32_t state
-    char padding[124]
+    uint32_t count  # of `runs`
+    char padding[120]
     iovec runs[<int>MAX_GRANTED_RUNS]
 
 # What one end writes, and the words that it waits on. Groups that change at different times
