@@ -227,30 +227,21 @@ def begin_all(transfers: list) -> list:
     requests: list = [None] * len(transfers)
     started: cython.Py_ssize_t = 0
     may_spin: bint = len(transfers) >= MIN_SPINNING_BATCH
-    batched: Endpoint = None
-    try:
-        while started < len(transfers):
-            transfer = cast(Transfer, transfers[started])
-            endpoint = transfer.endpoint
-            sent = send_batch(transfers, started, requests) if transfer.is_send else 0
-            if sent:
-                started += sent
-                continue
-            begun = None
-            if may_spin and transfer.is_small and not transfer.is_send:
-                # The fast path takes only a message that is here, and none once a receive has been
-                # posted. Posting many receives costs more than one spin in vain.
-                begun = transfer.try_fast_path(False)
-                may_spin = begun is not None or (is_usable(endpoint) and await_frame(endpoint))
-            if batched is None and not transfer.is_small and started < len(transfers) - 1:
-                batched = endpoint
-                post.begin_batch(batched)
-            requests[started] = transfer.begin() if begun is None else begun
-            started += 1
-        return requests
-    finally:
-        if batched is not None and batched.generation == fork.generation:
-            post.end_batch(batched)
+    while started < len(transfers):
+        transfer = cast(Transfer, transfers[started])
+        sent = send_batch(transfers, started, requests) if transfer.is_send else 0
+        if sent:
+            started += sent
+            continue
+        begun = None
+        if may_spin and transfer.is_small and not transfer.is_send:
+            # The fast path takes only a message that is here, and none once a receive has been
+            # posted. Posting many receives costs more than one spin in vain.
+            begun, endpoint = transfer.try_fast_path(False), transfer.endpoint
+            may_spin = begun is not None or (is_usable(endpoint) and await_frame(endpoint))
+        requests[started] = transfer.begin() if begun is None else begun
+        started += 1
+    return requests
 
 
 @cython.cfunc

@@ -171,7 +171,6 @@ cdef class Channel:
 
     cdef uint32_t pending   # unfinished operations
     cdef uint32_t waiters   # threads that are driving it
-    cdef uint32_t batches  # how many callers are between `post.begin_batch` and `end_batch`
     cdef uint32_t has_work  # another pass could do more without the peer
     cdef uint32_t kicked    # this process has asked its progress thread to serve it
     cdef bint async_armed   # the peer's urgent frames wake the progress thread

@@ -16,8 +16,6 @@ cdef struct Seen:
 cdef void post_send(Channel channel, Op* op, bint will_wait) noexcept nogil
 cdef bint has_no_room(Channel channel, Op* op) noexcept nogil
 cdef void post_receive(Channel channel, Op* op, Envelope* claimed, bint will_wait) noexcept nogil
-cdef void begin_batch(Channel channel) noexcept nogil
-cdef void end_batch(Channel channel) noexcept nogil
 cdef bint withdraw(Channel channel, Op* op) noexcept nogil
 cdef void give_back(Channel channel, Op* op) noexcept nogil
 cdef void make_progress(Channel channel, Op* goal) noexcept nogil

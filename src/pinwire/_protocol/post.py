@@ -134,27 +134,10 @@ def leave(channel: Channel, op: pointer[Op], will_wait: bint) -> cython.void:
     if channel.pending_error and not channel.error:
         engine.progress(channel, NULL, engine.LIGHT)
     engine.flush(channel)
-    if not (will_wait or channel.batches) or op.state == FINISHED:
+    if not will_wait or op.state == FINISHED:
         engine.leave_to_async(channel)
     if not will_wait and op.state != FINISHED and op.on_done == NULL:
         op.held = True
-    unlock_channel(channel)
-
-
-def begin_batch(channel: Channel) -> cython.void:
-    """Leaves nothing that is posted to the progress thread until `end_batch`.
-
-    That thread could take the caller's core for the first large copy, and so delay the other posts.
-    """
-    lock_releasing_gil(address(channel.mutex))
-    channel.batches += 1
-    unlock_channel(channel)
-
-
-def end_batch(channel: Channel) -> cython.void:
-    lock_releasing_gil(address(channel.mutex))
-    channel.batches -= 1
-    engine.leave_to_async(channel)
     unlock_channel(channel)
 
 

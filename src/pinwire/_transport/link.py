@@ -40,7 +40,7 @@ class Link:
         """Wakes the peer's waiters, and if `urgent` its progress thread. True if any was woken."""
 
     def call_for_room(self) -> cython.void:
-        """If the message lane is full, asks the peer's progress thread to empty it."""
+        """Before a writer sleeps: asks the peer's progress thread to empty a full message lane."""
 
     def wake_peer_thread(self) -> cython.void:
         """Wakes the peer's progress thread, so that it reads what was sent."""

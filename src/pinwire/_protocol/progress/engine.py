@@ -273,7 +273,7 @@ def leave_to_async(channel: Channel) -> cython.void:
             channel_set.kick_after(channel, deferred.poll_interval(channel))
         elif polls:
             channel_set.kick_after(channel, CALL_POLL_INTERVAL)
-    if channel.sending.outbox.first != NULL:
+    if channel.sending.outbox.first != NULL or channel.sending.streams.first != NULL:
         channel.link.call_for_room()
 
 
