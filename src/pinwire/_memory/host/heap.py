@@ -44,7 +44,7 @@ idle_bytes = cython.declare(uint64_t, 0)  # excludes the cells of pools
 def size_class_for(size: uint64_t) -> pointer[SizeClass]:
     """Returns the power-of-two size class for `size`.
 
-    Rounding up costs only address space, since a cell gets pages only for the size requested.
+    A cell gets pages only for the size requested, unless it shares a huge page with others.
     """
     cell_size: uint64_t = 1 << MIN_BITS
     size_class: pointer[SizeClass] = by_size

@@ -26,9 +26,8 @@ from cython.cimports.pinwire._protocol.rndv.tuner import (
 # A trial can take several times as long as the guess, so the first waits for this many messages.
 # Then even a short run loses only a small part of its time.
 FIRST_TRIAL = cython.declare(cython.int, 20)
-EARLY_TRIAL = cython.declare(
-    cython.int, 4
-)  # the same for a likely method, whose trial costs little
+# The same for a likely method, whose trial costs little.
+EARLY_TRIAL = cython.declare(cython.int, 4)
 MIN_CONTIGUOUS_RUN = cython.declare(uint64_t, 256 << 10)
 FEW_RUNS = cython.declare(uint64_t, 8)
 
