@@ -43,7 +43,8 @@ __attribute__((target("avx"))) static inline void pw_copy_avx(char *to, const ch
     memcpy(to + n - 128, from + n - 128, 128);
 }
 
-static inline int pw_is_zen5_or_later(void) {
+/* True on Zen 5 and later. */
+static inline int pw_copies_by_movsb(void) {
     static uint32_t family; /* kept, since a virtual machine traps `cpuid` */
     if (!pw_load(&family)) {
         unsigned signature, unused[3];
@@ -59,13 +60,14 @@ static inline int pw_is_zen5_or_later(void) {
 static inline void pw_copy(char *to, const char *from, size_t n) {
     if (n < 2048 || n > 1 << 20 || !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx"))
         memcpy(to, from, n);
-    else if (pw_is_zen5_or_later())
+    else if (pw_copies_by_movsb())
         __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(n) : : "memory");
     else
         pw_copy_avx(to, from, n);
 }
 #elif defined(__aarch64__)
 #define pw_copy memcpy
+#define pw_copies_by_movsb() 0
 
 static inline void pw_lines(char *to, const char *from, size_t n) {
     for (size_t i = 0; i < n; i += 32)
@@ -74,8 +76,12 @@ static inline void pw_lines(char *to, const char *from, size_t n) {
 }
 #else
 #define pw_copy memcpy
+#define pw_copies_by_movsb() 0
 #define pw_lines memcpy
 #endif
+
+/* The second-level cache can wait for more lines at once than the first. */
+static inline void pw_prefetch_to_l2(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 static inline void pw_copy_nontemporal(char *to, const char *from, size_t n) {
     if (n < 1024) {

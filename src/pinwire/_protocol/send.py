@@ -4,6 +4,7 @@ import cython
 from cython import NULL, address, bint, cast, p_char, pointer, sizeof
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
+from cython.cimports.pinwire._linux.memcpy import copies_by_movsb
 from cython.cimports.pinwire._linux.syscalls import now
 from cython.cimports.pinwire._memory import storages
 from cython.cimports.pinwire._memory.array import layout
@@ -29,6 +30,10 @@ from cython.cimports.pinwire._protocol.rndv import sender, tuner
 from cython.cimports.pinwire._protocol.send import MAX_TIMED, MIN_TIMED
 from cython.cimports.pinwire._protocol.wire import Head, Label, space_has
 from cython.cimports.pinwire._transport.link import FRAME_ALIGNMENT, MESSAGES
+
+# The most bytes of an eager message in one frame. It is small, so that the receiver copies one
+# while the next is written. `rep movsb` is slow to start, and so needs longer ones.
+FRAGMENT = cython.declare(uint64_t, 16 << 10 if copies_by_movsb() else 8 << 10)
 
 
 def cost_of(channel: Channel, op: pointer[Op]) -> uint64_t:
@@ -97,7 +102,7 @@ def write_first(channel: Channel, op: pointer[Op]) -> bint:
         return write_whole(channel, op)
     # The header is sent ahead of a long payload, so the receiver finds its target meanwhile.
     first: uint64_t = op.send.header_size if op.nbytes >= MIN_TIMED else body_size(op)
-    size: uint32_t = min(first, cast(uint64_t, wire.FRAGMENT))
+    size: uint32_t = min(first, FRAGMENT)
     head = cast(pointer[Head], channel.link.reserve(MESSAGES, sizeof(Head) + size))
     if head == NULL:
         return False
@@ -194,7 +199,7 @@ def is_timed(channel: Channel, op: pointer[Op]) -> bint:
 @cython.exceptval(check=False)
 def write_fragments(channel: Channel, op: pointer[Op], how: layout.Copy) -> bint:
     for _ in range(64):
-        size: uint32_t = min(body_size(op) - op.send.written, cast(uint64_t, wire.FRAGMENT))
+        size: uint32_t = min(body_size(op) - op.send.written, FRAGMENT)
         frame = channel.link.reserve(MESSAGES, FRAME_ALIGNMENT + size)
         if frame == NULL:
             return False

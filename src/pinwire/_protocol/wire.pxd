@@ -109,7 +109,6 @@ cdef enum:
 cdef enum:
     MAX_INLINE = 2048     # an eager message of up to this size reports the path "inline"
     MAX_WHOLE = 4096
-    FRAGMENT = 16 << 10   # small, so that the receiver copies one while the next is written
     CHUNK = 32 << 10      # the most payload that is copied into one DATA frame
     MIN_RUN = 1024        # with shorter runs on average, the kernel's cost per run outweighs CMA
     ENVELOPE_COST = 256   # charged against the credit for each message, beside its bytes

@@ -1,7 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 from pinwire._devices.engine cimport Rows
-from pinwire._linux.atomics cimport prefetch_for_write
-from pinwire._linux.memcpy cimport copy_cached, prefetch
+from pinwire._linux.memcpy cimport copy_cached, prefetch_to_l2
 from posix.uio cimport iovec
 
 cdef enum:
@@ -93,9 +92,9 @@ cdef inline void copy_runs(Rows rows, size_t run) noexcept nogil:
     cdef bint scatters = rows.target_step != <int64_t>run
     for _ in range(rows.count):
         if gathers:
-            prefetch(rows.source + AHEAD * rows.source_step)
+            prefetch_to_l2(rows.source + AHEAD * rows.source_step)
         if scatters:
-            prefetch_for_write(rows.target + AHEAD * rows.target_step)
+            prefetch_to_l2(rows.target + AHEAD * rows.target_step)
         copy_cached(rows.target, rows.source, run)
         rows.target += rows.target_step
         rows.source += rows.source_step
