@@ -5,6 +5,7 @@ The first run fetches the kernel and QEMU into build/guest, which needs apt-get 
 """
 
 import argparse
+import fcntl
 import lzma
 import os
 import shlex
@@ -98,12 +99,15 @@ def share(tag, folder, writable=False):
 
 def run(arguments, job):
     machine, home = MACHINES[arguments.arch], BUILD / arguments.arch
-    tools = unpacked(home / "tools", "--with-dependencies", machine.package, "kmod", "cpio")
     image = arguments.kernel or f"linux-image-{arguments.arch}"
-    kernel = unpacked(home / image, image, "busybox-static", options=("-a", arguments.arch))
-    environment = environment_for(tools)
     shared = [folder.resolve() for folder in arguments.share]
-    initrd = make_initrd(kernel, ["/", *shared], job, environment)
+    home.mkdir(parents=True, exist_ok=True)
+    with (home / "lock").open("w") as lock:  # `make -j` starts guests together
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        tools = unpacked(home / "tools", "--with-dependencies", machine.package, "kmod", "cpio")
+        kernel = unpacked(home / image, image, "busybox-static", options=("-a", arguments.arch))
+        environment = environment_for(tools)
+        initrd = make_initrd(kernel, ["/", *shared], job, environment)
     shutil.copy(kernel / "bin/busybox", job)
     write_script(job, arguments.env, arguments.command)
     job.chmod(0o755)
