@@ -179,7 +179,7 @@ def peak_row(size):
         Entry(PINWIRE, echo, size=size),
         up_to(2 * MIB, "2 MiB"),
         figure="bytes",
-        count=10 if size < GIB else 3,  # enough for pinwire to try more than one way
+        count=25 if size < GIB else 3,  # at the smaller size, enough for a trial of every method
         rounds=1,
         new_processes=True,
     )

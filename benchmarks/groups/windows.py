@@ -24,7 +24,7 @@ from benchmarks.harness.rows import (
 )
 
 CASES = [(size, shared) for size in (4 * KIB, 32 * KIB) for shared in (False, True)]
-WAYS = 4  # `auto` tries each once, on a connection's first transfers of a size
+WARM_UPS = 4  # on a connection's first transfers of a kind
 
 
 def blocks(size):
@@ -42,7 +42,7 @@ def measure(link, count, kind, array, is_source, move):
         fill(array, 1)
     link.barrier()
     warm = vars(link).setdefault("warm", set())
-    for _ in range(1 if kind is None or kind in warm else WAYS):
+    for _ in range(1 if kind is None or kind in warm else WARM_UPS):
         move()
     warm.add(kind)
     if not is_source:
