@@ -11,6 +11,10 @@ import pinwire
 
 SIZES = pytest.mark.parametrize("size", [8, 100_000])
 
+# With some C++ libraries, PyTorch's first shared tensor opens /dev/urandom for good. That must
+# happen before any test, or the leak check would blame the test.
+torch.zeros(1).share_memory_()
+
 
 @SIZES
 def test_arrays_of_a_target_may_overlap_only_if_they_get_equal_values(wire, size):
