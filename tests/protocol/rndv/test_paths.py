@@ -192,10 +192,13 @@ def test_each_kind_of_fallback_is_one_warning(wire, warnings_logged, capfd):
 
 
 def test_auto_warns_when_cma_turns_out_to_be_absent(wire, warnings_logged):
-    a, b = wire.pair(faults="cma_notavail=1:1")
-    for _ in range(20):
-        move(a, b)
-    assert len(warnings_logged()) == len(fallbacks(b)) == 1
+    def check():
+        a, b = wire.pair(faults="cma_notavail=1:1")
+        for _ in range(UNTIL_TRIED):
+            move(a, b)
+        assert len(warnings_logged()) == len(fallbacks(b)) == 1
+
+    wire.fork(check).finish()  # earlier tests may have taught this process to try CMA rarely
 
 
 def test_the_debug_log_names_each_path_that_is_chosen(wire, caplog):
