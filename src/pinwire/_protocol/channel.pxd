@@ -87,7 +87,7 @@ cdef struct ReceiveSide:
     uint64_t rts_bytes_received
     List matched               # receives that wait for a RndvTransfer, oldest first
     bint may_start             # one of those receives may have become able to start
-    void* transfers            # the Transfers under way, newest first
+    void* transfers            # the RndvTransfers under way, newest first
     void* spare_transfer
     void* granted              # the RndvTransfer that holds the link's only put grant, or NULL
     uint32_t last_attempt

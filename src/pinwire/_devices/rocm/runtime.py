@@ -42,7 +42,9 @@ class RocmRuntime(Runtime):
         return True  # HSA has no contexts, and has opened every GPU that it sees
 
     def open(self, number: int) -> Rocm:
-        return self._backends.setdefault(number, Rocm(self._agents, self._pins, number))
+        if number not in self._backends:  # if two threads race, both get the first one's
+            self._backends.setdefault(number, Rocm(self._agents, self._pins, number))
+        return self._backends[number]
 
 
 def load() -> Runtime:
